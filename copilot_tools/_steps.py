@@ -1,0 +1,105 @@
+"""One body for sync and async: a generator yields each call that may block."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Callable, Generator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextvars import copy_context
+from functools import partial
+from typing import Any, NamedTuple, TypeVar
+
+from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+
+T = TypeVar("T")
+
+
+class Step(NamedTuple):
+    run: Callable[[], Any]
+    arun: Callable[[], Awaitable[Any]]
+
+
+Steps = Generator[Step, Any, T]
+
+
+def call(function: Callable[..., Any], *args: Any) -> Step:
+    """Call a plain or an async function."""
+    bound = partial(function, *args)
+
+    def run() -> Any:
+        result = bound()
+        if inspect.iscoroutine(result):
+            with ThreadPoolExecutor(1) as thread:  # this thread may have a loop, as in Jupyter
+                return thread.submit(copy_context().run, asyncio.run, result).result()
+        return result
+
+    async def arun() -> Any:
+        if inspect.iscoroutinefunction(function):
+            return await bound()
+        # A thread of its own: the loop's shared pool has only cores + 4.
+        thread = ThreadPoolExecutor(1)
+        future = thread.submit(copy_context().run, bound)
+        thread.shutdown(wait=False)
+        result = await asyncio.wrap_future(future)
+        return await result if inspect.iscoroutine(result) else result
+
+    return Step(run, arun)
+
+
+def invoke(runnable: Runnable[Any, Any], *args: Any, **kwargs: Any) -> Step:
+    return Step(
+        partial(runnable.invoke, *args, **kwargs), partial(runnable.ainvoke, *args, **kwargs)
+    )
+
+
+def wait(future: Future[Any]) -> Step:
+    return Step(future.result, partial(asyncio.wrap_future, future))
+
+
+def run_steps(steps: Steps[T]) -> T:
+    resume: Callable[[], Step] = partial(next, steps)
+    while True:
+        try:
+            step = resume()
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        try:
+            resume = partial(steps.send, step.run())
+        except BaseException as error:
+            resume = partial(steps.throw, error)
+
+
+async def arun_steps(steps: Steps[T]) -> T:
+    resume: Callable[[], Step] = partial(next, steps)
+    while True:
+        try:
+            step = resume()
+        except StopIteration as stop:
+            result: T = stop.value
+            return result
+        try:
+            resume = partial(steps.send, await step.arun())
+        except BaseException as error:
+            resume = partial(steps.throw, error)
+
+
+class StepsNode(RunnableLambda[Any, Any]):
+    """A graph node that runs `body(state, config)` under `invoke` and `ainvoke`."""
+
+    def __init__(
+        self,
+        body: Callable[[Any, RunnableConfig], Steps[Any]],
+        name: str,
+        subgraphs: Sequence[Runnable[Any, Any]] = (),
+    ) -> None:
+        super().__init__(lambda state: state, name=name)
+        self._body = body
+        # LangGraph finds a node's subgraph here, for drawing and for get_state(subgraphs=True).
+        self.deps = list(subgraphs)
+
+    # LangGraph traces the node already. Skipping a second trace saves a third of a small task.
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return run_steps(self._body(input, config or {}))
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        return await arun_steps(self._body(input, config or {}))

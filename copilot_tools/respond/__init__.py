@@ -1,0 +1,8 @@
+"""Results that say exactly how far an action got, and workflows that answer with them."""
+
+from .outcome import Outcome
+from .response import Response, WorkflowState
+from .tools import outcome_tool, workflow_tool
+from .workflow import load_workflow
+
+__all__ = ["Outcome", "Response", "WorkflowState", "load_workflow", "outcome_tool", "workflow_tool"]

@@ -1,0 +1,61 @@
+"""The `http-request` processor."""
+
+import json
+import time
+from collections.abc import Mapping
+from functools import cache
+from typing import Any
+
+from .._extras import require
+from .response import StepFailed
+
+_SETTINGS = ("url", "method", "body", "parseJson")
+
+
+@cache
+def _tls() -> Any:
+    return require("httpx", "js").create_ssl_context()  # 20 ms, so only once
+
+
+def http_request(configs: Mapping[str, Any], *, timeout: float, max_bytes: int) -> dict[str, Any]:
+    """Send the request, and give `httpResponse`. Errors leave out the URL, which may hold a key."""
+    httpx = require("httpx", "js")
+    headers = {name: str(value) for name, value in configs.items() if name not in _SETTINGS}
+    body = configs.get("body")
+    deadline = time.monotonic() + timeout
+    content = bytearray()
+    try:
+        with httpx.stream(
+            str(configs.get("method") or "GET").upper(),
+            configs["url"],
+            headers=headers,
+            timeout=timeout,
+            verify=_tls(),
+            **{"content" if isinstance(body, str) else "json": body},
+        ) as reply:
+            for chunk in reply.iter_bytes():
+                content += chunk
+                if len(content) > max_bytes:
+                    raise ValueError(f"the reply is larger than the limit of {max_bytes:,} bytes")
+                if time.monotonic() > deadline:  # httpx times each read, not their sum
+                    raise httpx.ReadTimeout("")
+    except httpx.TimeoutException:
+        raise ValueError(
+            f"the request timed out after {timeout:g} seconds; it may still have taken effect"
+        ) from None
+    except (httpx.HTTPError, httpx.InvalidURL) as error:
+        raise ValueError(f"the request failed with {type(error).__name__}") from None
+
+    text = content.decode(reply.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
+    response = {"statusCode": reply.status_code, "body": text, "json": None}
+    problem = None
+    if text and str(configs.get("parseJson")).lower() == "true":
+        try:
+            response["json"] = json.loads(text)
+        except (ValueError, RecursionError):
+            problem = "the reply is not JSON"
+    if not reply.is_success:
+        problem = f"the server answered {reply.status_code} {reply.reason_phrase}".strip()
+    if problem:
+        raise StepFailed(problem, {"httpResponse": response})
+    return {"httpResponse": response}

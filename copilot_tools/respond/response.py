@@ -1,0 +1,149 @@
+"""The Response node, and the Success and Failure exits that every workflow step has."""
+
+import json
+from collections.abc import Callable, Mapping
+from typing import Any, TypedDict
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import GraphBubbleUp
+from langgraph.graph import END, StateGraph
+from langgraph.types import Command
+from pydantic_core import to_jsonable_python
+
+from .._state import as_dict
+from .._steps import Steps, StepsNode, call
+from .javascript import Expression
+from .outcome import Outcome
+
+
+class WorkflowState(TypedDict, total=False):
+    """The state of a workflow. Extend it: each key that you add is a variable too.
+
+    >>> class Lookup(WorkflowState):
+    ...     price: int
+    """
+
+    prevPayload: dict[str, Any]
+    """The tool's arguments."""
+    prevError: str | None
+    """What went wrong, on a Failure branch."""
+    context: dict[str, Any]
+    """Variables that have no key of their own."""
+    response: dict[str, Any] | None
+    """The result so far: a `payload`, an `outcome`, or an unhandled `error`."""
+
+
+class StepFailed(ValueError):
+    """A failure that still sets variables, for the Failure branch to read."""
+
+    def __init__(self, cause: str, variables: dict[str, Any]) -> None:
+        super().__init__(cause)
+        self.variables = variables
+
+
+def setting(state: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+    """The update that sets these variables."""
+    return {"context": {**(as_dict(state).get("context") or {}), **variables}}
+
+
+def variables_of(state: Any) -> dict[str, Any]:
+    values = {"prevPayload": {}, "prevError": None, **as_dict(state)}
+    values.pop("response", None)
+    context = values.pop("context", None) or {}
+    return {**values, **context}
+
+
+def add_step(
+    builder: StateGraph[Any, Any, Any, Any],
+    name: str,
+    action: Callable[[Any], Steps[dict[str, Any]]],
+    *,
+    description: str,
+    on_success: str | None,
+    on_failure: str | None,
+) -> None:
+    """Add a node that leaves by Success with `action`'s update, or by Failure if it raises."""
+
+    def step(state: Any, _: RunnableConfig) -> Steps[Command[str]]:
+        try:
+            update = yield from action(state)
+        except GraphBubbleUp:
+            raise
+        except Exception as error:
+            explained = type(error) in (ValueError, StepFailed)
+            cause = str(error) if explained else f"{type(error).__name__}: {error}"
+            update = setting(state, error.variables) if isinstance(error, StepFailed) else {}
+            # An earlier Response no longer tells the whole story.
+            result = None if on_failure else {"error": f'The step "{name}" failed: {cause}'}
+            update |= {"prevError": cause, "response": result}
+            return Command(update=update, goto=on_failure or END)
+        return Command(update=update, goto=on_success or END)
+
+    exits = {on_failure: "Failure"} if on_failure else {}
+    builder.add_node(
+        name,
+        StepsNode(step, name),
+        destinations=exits | {on_success or END: "Success"},
+        metadata={"description": description} if description else None,
+    )
+
+
+def respond_with(
+    payload: Callable[[dict[str, Any]], Any],
+) -> Callable[[Any], Steps[dict[str, Any]]]:
+    def action(state: Any) -> Steps[dict[str, Any]]:
+        result = yield call(payload, variables_of(state))
+        if isinstance(result, Outcome):
+            return {"response": {"outcome": to_jsonable_python(result)}}
+        # The round trip copies the payload, and refuses what is not JSON.
+        text = json.dumps(result, allow_nan=False, default=to_jsonable_python)
+        return {"response": {"payload": json.loads(text)}}
+
+    return action
+
+
+class Response:
+    """The node that shapes a workflow's variables into its result.
+
+    Args:
+        name: The node's name.
+        payload: A function of the variables, plain or async, or a JavaScript expression.
+            A function may return an `Outcome`.
+        description: What it answers, kept in the node's metadata.
+
+    >>> builder = StateGraph(WorkflowState).set_entry_point("answer")
+    >>> Response("answer", payload=lambda v: {"hello": v["prevPayload"]["name"]}).add_to(builder)
+    >>> builder.compile().invoke({"prevPayload": {"name": "world"}})["response"]
+    {'payload': {'hello': 'world'}}
+    """
+
+    def __init__(
+        self, name: str, *, payload: str | Callable[[dict[str, Any]], Any], description: str = ""
+    ) -> None:
+        if isinstance(payload, str):
+            try:
+                payload = Expression(payload)
+            except ValueError as error:
+                raise ValueError(f'The payload of the Response "{name}": {error}') from None
+        if not callable(payload):
+            raise TypeError(f'The Response "{name}" needs a payload: a function or JavaScript.')
+        self.name, self.description, self.payload = name, description, payload
+
+    def add_to(
+        self,
+        builder: StateGraph[Any, Any, Any, Any],
+        *,
+        on_success: str | None = None,
+        on_failure: str | None = None,
+    ) -> None:
+        """Add the node, with the nodes that its exits lead to. An open exit ends the workflow."""
+        if missing := {"response", "prevError"} - builder.channels.keys():
+            raise ValueError(f"The graph's state lacks {sorted(missing)}. Extend WorkflowState.")
+        add_step(
+            builder,
+            self.name,
+            respond_with(self.payload),
+            description=self.description,
+            on_success=on_success,
+            on_failure=on_failure,
+        )

@@ -1,0 +1,176 @@
+"""Tools whose results carry the right status: from a function, or from a whole workflow."""
+
+import inspect
+import json
+from collections.abc import Callable, Mapping
+from contextvars import ContextVar
+from functools import wraps
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, StructuredTool
+from langgraph.errors import GraphBubbleUp
+from langgraph.graph.state import CompiledStateGraph
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from .._extras import require
+from .._state import last_words
+from .._steps import Steps, arun_steps, invoke, run_steps
+from .outcome import Outcome
+
+# The id of the call being answered and the tool's name. No id means a plain `invoke`.
+_call: ContextVar[tuple[str | None, str]] = ContextVar("call", default=(None, ""))
+
+
+class _AnsweringTool(StructuredTool):
+    """Lets its function build the `ToolMessage`, without an argument for the call's id."""
+
+    def run(self, *args: Any, **kwargs: Any) -> Any:
+        token = _call.set((kwargs.get("tool_call_id"), self.name))
+        try:
+            return super().run(*args, **kwargs)
+        finally:
+            _call.reset(token)
+
+    async def arun(self, *args: Any, **kwargs: Any) -> Any:
+        token = _call.set((kwargs.get("tool_call_id"), self.name))
+        try:
+            return await super().arun(*args, **kwargs)
+        finally:
+            _call.reset(token)
+
+
+def _answer(outcome: Outcome) -> Any:
+    call_id, name = _call.get()
+    if not isinstance(outcome, Outcome):
+        raise TypeError(f"The tool {name} must return an Outcome, not {type(outcome).__name__}.")
+    return outcome if call_id is None else outcome.to_message(call_id, name=name)
+
+
+def outcome_tool(function: Callable[..., Any]) -> BaseTool:
+    """Like `@tool`, for a plain or async function that returns an `Outcome`.
+
+    >>> @outcome_tool
+    ... def refund(order: str) -> Outcome:
+    ...     '''Ask the bank to refund an order.'''
+    ...     return Outcome("requested", f"Asked the bank to refund {order}.")
+    """
+
+    @wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return _answer(function(*args, **kwargs))
+
+    @wraps(function)
+    async def arun(*args: Any, **kwargs: Any) -> Any:
+        return _answer(await function(*args, **kwargs))
+
+    if inspect.iscoroutinefunction(function):
+        return _AnsweringTool.from_function(coroutine=arun)
+    return _AnsweringTool.from_function(run)
+
+
+class WorkflowTool(_AnsweringTool):
+    graph: Any
+    """The compiled graph, for drawing or for running directly."""
+
+    # StructuredTool would take an argument named `config` or `run_manager` for its own.
+    def _run(self, /, **args: Any) -> Any:  # type: ignore[override]
+        assert self.func
+        return self.func(**args)
+
+    async def _arun(self, /, **args: Any) -> Any:  # type: ignore[override]
+        assert self.coroutine
+        return await self.coroutine(**args)
+
+
+def workflow_tool(
+    graph: CompiledStateGraph[Any, Any, Any, Any],
+    *,
+    name: str,
+    description: str,
+    args_schema: type[BaseModel] | Mapping[str, Any],
+) -> WorkflowTool:
+    """A graph that ends in a `Response`, or one that is verified, as a tool.
+
+    The arguments reach the graph as `prevPayload`, and as any state keys of the same names.
+    The Response's payload is the tool's result, unchanged. No Response, an unhandled failure or
+    a failed verification gives an error message. `args_schema` is a model or a JSON Schema.
+
+    >>> tool = workflow_tool(graph, name="greet", description="Greet someone.", args_schema=Person)
+    ... # doctest: +SKIP
+    """
+    if not {"response", "verification"} & graph.channels.keys():
+        raise ValueError(
+            "This graph cannot answer: give it a state that extends WorkflowState and a Response "
+            "node, or wrap it with `with_verification`."
+        )
+    validator = _validator(args_schema) if isinstance(args_schema, Mapping) else None
+
+    def steps(args: dict[str, Any]) -> Steps[Any]:
+        if validator and (errors := list(validator.iter_errors(args))):
+            problems = "; ".join(f"{error.json_path}: {error.message}" for error in errors[:5])
+            return _failure(f"The arguments are not valid, so nothing was run. {problems}")
+        start = {**args, "prevPayload": to_jsonable_python(args), "response": None}
+        try:
+            state = yield invoke(graph, start, output_keys=graph.stream_channels_asis)
+        except GraphBubbleUp:
+            raise
+        except Exception as error:
+            return _failure(f"The workflow stopped with {type(error).__name__}: {error}")
+        return _result(state, verified="verification" in graph.channels)
+
+    def run(**args: Any) -> Any:
+        return run_steps(steps(args))
+
+    async def arun(**args: Any) -> Any:
+        return await arun_steps(steps(args))
+
+    return WorkflowTool(
+        name=name,
+        description=description,
+        args_schema=dict(args_schema) if isinstance(args_schema, Mapping) else args_schema,
+        func=run,
+        coroutine=arun,
+        graph=graph,
+    )
+
+
+def _validator(schema: Mapping[str, Any]) -> Any:
+    jsonschema = require("jsonschema", "js")
+    kind = jsonschema.validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except jsonschema.SchemaError as error:
+        raise ValueError(f"The argument schema is not valid: {error.message}") from None
+    if schema.get("type") != "object":
+        raise ValueError('The argument schema must have "type": "object".')
+    # An empty registry, so that a `$ref` is never fetched over the network.
+    return kind(schema, registry=require("referencing", "js").Registry())
+
+
+def _failure(summary: str) -> Any:
+    return _answer(Outcome("failed", summary))
+
+
+def _result(state: Mapping[str, Any], *, verified: bool) -> Any:
+    response = state.get("response") or {}
+    if "__interrupt__" in state:
+        return _failure("The workflow paused for a person, and has not finished.")
+    if "error" in response:
+        return _failure(response["error"])
+    if verified:
+        outcome = Outcome.from_report(state.get("verification"), last_words(state.get("messages")))
+        if outcome.status != "done" or "response" not in state:
+            return _answer(outcome)
+    if "outcome" in response:
+        return _answer(Outcome(**response["outcome"]))
+    if "payload" not in response:
+        return _failure("The workflow ended without a Response, so what it did is not known.")
+    payload = response["payload"]
+    call_id, name = _call.get()
+    if call_id is None:
+        return payload
+    is_text = isinstance(payload, str) and payload.strip()
+    content = payload if is_text else json.dumps(payload, ensure_ascii=False)
+    return ToolMessage(content, tool_call_id=call_id, name=name, artifact=payload)

@@ -1,0 +1,1 @@
+"""The queue: its rules, its state layouts, and the tools and graphs that work it."""

@@ -1,0 +1,63 @@
+"""A handoff between agents that carries the queue."""
+
+import re
+from typing import Annotated, Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
+from langgraph.prebuilt import InjectedState
+from langgraph.types import Command
+from pydantic import BaseModel, Field
+
+from .._state import as_dict
+from ..respond.outcome import Outcome
+from .history import turns_backwards
+from .state import LIST_KEYS, uses_records
+
+HANDOFF_PREFIX = "transfer_to_"
+# langgraph-swarm and langgraph-supervisor both find handoff tools by this key.
+_DESTINATION = "__handoff_destination"
+
+
+class _Arguments(BaseModel):
+    state: Annotated[Any, InjectedState] = Field(exclude=True)
+    tool_call_id: Annotated[str, InjectedToolCallId]
+
+
+def make_handoff_tool(agent_name: str, *, description: str | None = None) -> BaseTool:
+    """A tool that passes control to the parent graph's node `agent_name`, with the queue.
+
+    Beside other calls it is refused, because a handoff would discard their results.
+
+    >>> make_handoff_tool("billing").name
+    'transfer_to_billing'
+    """
+    if not agent_name.strip():
+        raise ValueError("A handoff needs the name of the agent to hand over to.")
+    name = HANDOFF_PREFIX + re.sub(r"[^a-z0-9_-]+", "_", agent_name.strip().lower())
+
+    def hand_off(
+        state: Annotated[Any, InjectedState], tool_call_id: Annotated[str, InjectedToolCallId]
+    ) -> ToolMessage | Command[str]:
+        values = as_dict(state)
+        messages = values["messages"]
+        turn = next(turns_backwards(messages), None)
+        if turn and len(turn.unanswered()) > 1:
+            reason = f"Not transferred. Call {name} alone, in a message with no other tool calls."
+            return Outcome("failed", reason).to_message(tool_call_id, name=name)
+        answer = Outcome("done", f"Transferred to {agent_name}.").to_message(
+            tool_call_id, name=name
+        )
+        answer.response_metadata[_DESTINATION] = agent_name
+        keys = ("tasks", "current_task") if uses_records(values) else LIST_KEYS
+        update = {key: values[key] for key in keys if key in values}
+        update |= {"messages": [*messages, answer], "active_agent": agent_name}
+        return Command(graph=Command.PARENT, goto=agent_name, update=update)
+
+    return StructuredTool(
+        name=name,
+        description=description or f"Hand over to {agent_name}. Call this alone.",
+        args_schema=_Arguments,
+        func=hand_off,
+        metadata={_DESTINATION: agent_name},
+    )

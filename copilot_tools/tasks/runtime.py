@@ -1,0 +1,50 @@
+"""What a node or tool can learn from the run that it is in, and tell it."""
+
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from langchain_core.messages import HumanMessage
+from langchain_core.runnables import RunnableConfig, ensure_config
+from langgraph.config import get_stream_writer
+
+from .records import TaskRecord, digest
+
+
+def _namespace(config: RunnableConfig) -> str:
+    return str(config.get("metadata", {}).get("langgraph_checkpoint_ns", ""))
+
+
+def branch(config: RunnableConfig) -> str:
+    """Differs between parallel runs of a subgraph, even of the same one, and survives a resume."""
+    enclosing, _, node = _namespace(config).rpartition("|")
+    return f"{enclosing}|{node.partition(':')[0]}"
+
+
+def origin(values: Mapping[str, Any], config: RunnableConfig) -> str:
+    """Where new tasks come from, without the run's own ids, so that task ids are repeatable."""
+    messages = reversed(values.get("messages") or [])
+    request = next((m.content for m in messages if isinstance(m, HumanMessage)), None)
+    return digest(re.sub(r":[^|]*", "", _namespace(config)), request)
+
+
+def idempotency_key(task: TaskRecord) -> str:
+    thread = ensure_config().get("configurable", {}).get("thread_id")
+    return task.get("idempotency_key") or digest(thread, task["id"]) + digest(task["id"], thread)
+
+
+def announce(tasks: Iterable[TaskRecord], event: str | None = None) -> None:
+    """Put progress on the custom stream. By default the event follows from the record."""
+    try:
+        write = get_stream_writer()
+    except (RuntimeError, KeyError):  # called outside a graph
+        return
+    for task in tasks:
+        if task["status"] in ("done", "failed"):
+            happened: str = task["status"]
+        elif task["attempts"]:
+            happened = "retry"
+        else:
+            happened = "started" if task["status"] == "current" else "added"
+        fields = {"id": task["id"], "title": task["title"], "result": task["result"]}
+        write({"type": "task", "event": event or happened, **fields})

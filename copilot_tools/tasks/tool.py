@@ -1,0 +1,221 @@
+"""The task-management tool: a thin shell over the queue's rules."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import ensure_config
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
+from langgraph.prebuilt import InjectedState
+from langgraph.types import Command
+from pydantic import BaseModel, Field, WithJsonSchema, model_validator
+
+from .._state import as_dict
+from .._steps import Steps, arun_steps, run_steps
+from ..respond.outcome import Outcome
+from ..verify.paths import Ignore
+from . import runtime
+from .calls import MODES, Effect, Setting, apply
+from .checks import Check, Completion
+from .handoff import HANDOFF_PREFIX
+from .history import Place, Turn, fingerprint, turns_backwards, was_tampered_with
+from .queue import Queue, titles
+from .records import digest
+from .state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
+
+TASK_TOOL_MARK = "copilot_tools_task_tool"
+_DESCRIPTION = """\
+Manage the shared task queue. Modes:
+add_tasks: append new_tasks.
+get_next: take the next task as your current task.
+mark_done: finish the current task, once its work has really succeeded.
+mark_failed: give up on the current task.
+status: list current, pending, done and failed tasks."""
+_SNAPSHOT_SIZE = 20
+
+
+def _nullable(schema: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [schema, {"type": "null"}]})
+
+
+class _Arguments(BaseModel):
+    # Strict for the model, and open here: every call must reach the tool, so that it is
+    # answered with what is valid and so that its siblings can count on it.
+    mode: Annotated[Any, WithJsonSchema({"type": "string", "enum": list(MODES)})]
+    new_tasks: Annotated[Any, _nullable({"type": "array", "items": {"type": "string"}})] = Field(
+        None, description="Task titles. Required for add_tasks."
+    )
+    note: Annotated[Any, _nullable({"type": "string"})] = Field(
+        None, description="The result for mark_done, or the reason for mark_failed."
+    )
+    # Excluded, or LangChain would dump the whole state on every call.
+    state: Annotated[Any, InjectedState] = Field(exclude=True)
+    tool_call_id: Annotated[str, InjectedToolCallId]
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, args: dict[str, Any]) -> dict[str, Any]:
+        if "state" not in args:
+            raise TypeError("The task tool needs the graph's state: run it in a ToolNode or agent.")
+        return {"mode": None, **args}
+
+
+def make_task_tool(
+    *,
+    world: Any = None,
+    check: Check | None = None,
+    ignore: Ignore | None = None,
+    max_attempts: int = 3,
+    auto_advance: bool = False,
+    name: str = "task_management_tool",
+) -> BaseTool:
+    """The task tool, configured.
+
+    Args:
+        world: Where `mark_done` looks for a task's `changes`. See `as_world`.
+        check: A function of the `TaskRecord`, plain or async, run on `mark_done`. It passes with
+            `None` or `True`, and objects with `False`, a reason or a failed `Report`. It may be
+            run more than once for one call, so it must only read.
+        ignore: Paths in the world that are not compared, each with its reason.
+        max_attempts: A task fails when its check has objected this many times.
+        auto_advance: Finishing a task also takes the next one, which saves a model call.
+        name: The name that the model sees.
+
+    >>> tool = make_task_tool(world={"A17": {"status": "paid"}}, auto_advance=True)
+    """
+    completion = Completion.of(world, check, ignore, max_attempts)
+
+    def run(
+        state: Annotated[Any, InjectedState],
+        tool_call_id: Annotated[str, InjectedToolCallId],
+        **args: Any,
+    ) -> Command[Any]:
+        return run_steps(_answer(state, tool_call_id, args, name, completion, auto_advance))
+
+    async def arun(state: Any, tool_call_id: str, **args: Any) -> Command[Any]:
+        return await arun_steps(_answer(state, tool_call_id, args, name, completion, auto_advance))
+
+    advance = "\nmark_done and mark_failed also take the next task." if auto_advance else ""
+    return StructuredTool(
+        name=name,
+        description=_DESCRIPTION + advance,
+        args_schema=_Arguments,
+        func=run,
+        coroutine=arun,
+        metadata={TASK_TOOL_MARK: True},
+    )
+
+
+def _answer(
+    state: Any,
+    call_id: str,
+    args: Mapping[str, Any],
+    name: str,
+    completion: Completion,
+    auto_advance: bool,
+) -> Steps[Command[Any]]:
+    """Calls in one message all see the same state, so each first plays those before it."""
+    values, start, config = as_dict(state), read_queue(state), ensure_config()
+    this, previous = _turns(values.get("messages") or [], call_id)
+    tampered = previous is not None and was_tampered_with(previous)
+    _check_layout(state, start, None if tampered else previous, completion)
+
+    place = Place.of(this, name, call_id, args)
+    source, branch = runtime.origin(values, config), runtime.branch(config)
+    queue = start
+    effect = Effect(Outcome("failed", "Identical calls share one id. Send them one at a time."))
+    for step_id, step_args in place.calls_so_far:
+        setting = Setting(
+            completion,
+            auto_advance,
+            can_fail=uses_records(values) or "failed_tasks" in values,
+            beside_work=any(not other.startswith(HANDOFF_PREFIX) for other in place.other_tools),
+            origin=digest(source, step_id),
+            claim=digest(branch, step_id),
+        )
+        effect = yield from apply(queue, step_args, setting)
+        queue = effect.after(queue)
+    runtime.announce(effect.changed)
+
+    update: dict[str, Any] = {}
+    if uses_records(values):
+        if effect.changed:
+            update["tasks"] = effect.changed
+        if effect.changed or place.is_last:
+            update["current_task"] = queue.current["title"] if queue.current else no_task(state)
+    elif place.is_last:  # a plain key takes one write in a step
+        update = _changed_lists(state, start, queue)
+
+    outcome = effect.outcome
+    if tampered:
+        outcome = Outcome(
+            outcome.status,
+            f"{outcome.summary}\nOne of your earlier queue calls was denied or edited, so the "
+            f"answers to that message may be wrong. The queue is now:\n{queue.summary()}",
+        )
+    message = outcome.to_message(call_id, name=name)
+    _describe(message, args.get("mode"), effect, queue)
+    if len(place.siblings) > 1:
+        message.artifact |= {"call": fingerprint(call_id, args), "siblings": place.siblings}
+    return Command(update={**update, "messages": [message]})
+
+
+def _turns(messages: Any, call_id: str) -> tuple[Turn | None, Turn | None]:
+    """The turn that holds this call, and the last one before it that the tool answered."""
+    this = None
+    for index, turn in enumerate(turns_backwards(messages)):
+        if index == 0 and any(call["id"] == call_id for call in turn.unanswered()):
+            this = turn
+        elif turn.artifacts():
+            return this, turn
+    return this, None
+
+
+def _check_layout(state: Any, queue: Queue, previous: Turn | None, completion: Completion) -> None:
+    """LangGraph drops writes to undeclared keys, so a dict state gives itself away a call late."""
+    values = as_dict(state)
+    last = previous.artifacts()[-1] if previous else None
+    if uses_records(values):
+        shrank = last and sum(last["counts"].values()) > len(queue.records) > 0
+        if last and shrank and [task["id"] for task in queue.records] == last["ids"]:
+            raise missing_keys("`tasks` kept only the last write, so it lacks the queue's reducer.")
+        return
+    if completion.check or completion.world:
+        raise missing_keys("Checked completion needs TaskState: plain lists cannot count attempts.")
+    absent = [key for key in LIST_KEYS[:3] if key not in values]
+    if absent and (last or not isinstance(state, Mapping)):
+        raise missing_keys(f"The state lacks {absent}, so task changes are being dropped.")
+
+
+def _changed_lists(state: Any, before: Queue, after: Queue) -> dict[str, Any]:
+    """Unset keys are written too. The next call then sees which of them the state declares."""
+    values, old = as_dict(state), dict(before.lists())
+    return {
+        key: no_task(state) if new is None else new
+        for key, new in after.lists().items()
+        if new != old[key] or key not in values
+    }
+
+
+def _describe(message: ToolMessage, mode: Any, effect: Effect, queue: Queue) -> None:
+    current = queue.current
+    changed = effect.changed[:_SNAPSHOT_SIZE]
+    groups = {status: queue.having(status) for status in ("pending", "current", "done", "failed")}
+    message.artifact = {
+        "outcome": effect.outcome.status,
+        "mode": mode if mode in MODES else None,
+        "current_task": current["title"] if current else None,
+        "counts": {status: len(found) for status, found in groups.items()},
+        "ids": [task["id"] for task in changed],
+        "finished": [t["title"] for t in changed if t["status"] in ("done", "failed")],
+    }
+    if mode == "status":
+        groups |= {"blocked": queue.blocked(), "double_claimed": queue.double_claimed()}
+        message.artifact["snapshot"] = {k: titles(v[:_SNAPSHOT_SIZE]) for k, v in groups.items()}
+
+
+task_management_tool = make_task_tool()
+task_management_tool.__doc__ = """The task tool, with no checks. See `make_task_tool` for those.
+
+>>> agent = create_agent(model, [task_management_tool], state_schema=TaskState)  # doctest: +SKIP
+"""

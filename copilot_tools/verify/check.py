@@ -1,0 +1,123 @@
+"""Verify three states, and report."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .changes import overlay
+from .diff import Differ, Difference, record_kinds
+from .paths import Ignore, Path, Rules, Selector, Unordered
+from .report import Report, VerificationError
+from .values import MAX_DEPTH, SCALARS, opened
+
+NOTHING_NEEDED = "A run that did nothing would meet this expectation."
+
+
+def verify_state(
+    *,
+    start: Any,
+    final: Any,
+    expected: Any = None,
+    changes: Any = None,
+    ignore: Ignore | None = None,
+    unordered: Unordered | None = None,
+) -> Report:
+    """Compare all of `final` with what was expected, and name each difference.
+
+    Args:
+        start: The state before the run. Take a copy: the run must not have changed this one.
+        final: The state after the run.
+        expected: The whole state that the run should leave.
+        changes: Instead of `expected`, only what should change. With neither, nothing should.
+        ignore: Path patterns that are not compared, each with its reason.
+        unordered: Path patterns of lists whose order does not count. As a mapping, it gives
+            for each the field that identifies an item, or `None`.
+
+    >>> start = {"A17": {"status": "paid"}, "B02": {"status": "shipped"}}
+    >>> final = {"A17": {"status": "refunded"}, "B02": {"status": "refunded"}}
+    >>> verify_state(start=start, final=final, changes={"A17": {"status": "refunded"}})
+    FAILED: 1 difference
+    Side effects (changed, and should not have):
+      B02.status: was 'shipped', now 'refunded'
+    """
+    return build_report(start, final, expected, changes, Rules(ignore, unordered))
+
+
+def assert_state(
+    *,
+    start: Any,
+    final: Any,
+    expected: Any = None,
+    changes: Any = None,
+    ignore: Ignore | None = None,
+    unordered: Unordered | None = None,
+) -> None:
+    """`verify_state` for tests: on a difference, fail with the report's text.
+
+    >>> assert_state(start={"n": 1}, final={"n": 2}, changes={"n": 2})
+    """
+    __tracebackhide__ = True
+    report = build_report(start, final, expected, changes, Rules(ignore, unordered))
+    if not report.passed:
+        raise VerificationError(report)
+
+
+def refuse_both(expected: Any, changes: Any) -> None:
+    if expected is not None and changes is not None:
+        raise ValueError("Give `expected` (a whole state) or `changes` (from the start), not both.")
+
+
+def build_report(
+    start: Any,
+    final: Any,
+    expected: Any,
+    changes: Any,
+    rules: Rules,
+    others: Sequence[Difference] = (),
+    other_paths: Iterable[Path] = (),
+) -> Report:
+    """`others` are differences found outside these states, under one of `other_paths`."""
+    refuse_both(expected, changes)
+    if expected is None:
+        expected = start if changes is None else overlay(start, changes, rules)
+    differ = Differ(rules)
+    differences = differ.differences(start, expected, final)
+    records = record_kinds(differ, differences, start, expected, final)
+    # Only what broke on the final state is worth a warning; the start is expected not to match.
+    warnings = list(differ.broken) if differences else []
+    for other in others:
+        prefixes = (other.path[: length + 1] for length in range(len(other.path)))
+        if rule := next(filter(None, map(rules.ignoring, prefixes)), None):
+            differ.hidden[rule].append(other.path)
+        else:
+            differences.append(other)
+            records.setdefault(other.path[:1], other.kind)
+    ignored = []
+    for rule, reason in rules.reasons.items():
+        paths = differ.hidden[rule]
+        ignored.append(
+            {"pattern": rule.text, "reason": reason, "count": len(paths), "paths": paths[:10]}
+        )
+        used = paths or any(map(rule.selects, other_paths))
+        if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
+            warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
+    if all(d.kind == "side_effect" for d in differences) and differ.matches(
+        expected, start, start=start
+    ):
+        warnings.append(NOTHING_NEEDED)
+    return Report(differences, records, ignored, warnings)
+
+
+def _reaches(rule: Selector, value: Any, path: Path) -> bool:
+    if rule.selects(path):
+        return True
+    if type(value) in SCALARS or len(path) >= (rule.depth or MAX_DEPTH):
+        return False
+    try:
+        value = opened(value, path)
+    except TypeError:  # under another rule, which is why the diff got past it
+        return False
+    if isinstance(value, list):
+        value = dict(enumerate(value))
+    return isinstance(value, dict) and any(
+        _reaches(rule, item, (*path, key)) for key, item in value.items()
+    )

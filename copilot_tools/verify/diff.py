@@ -1,0 +1,286 @@
+"""The three-way diff: where `final` departs from `expected`, named by what `start` held."""
+
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, Literal, TypeAlias
+
+import orjson
+
+from . import pairing
+from .changes import by_key, overlay, with_key
+from .matchers import Matcher, NewRecords, OneOf
+from .paths import Path, Rules, Selector, show_path
+from .values import (
+    ABSENT,
+    LEAVES,
+    SCALARS,
+    Bag,
+    Expectation,
+    check_depth,
+    leaf_identity,
+    opened,
+    plain,
+)
+
+Kind: TypeAlias = Literal["missing", "wrong", "side_effect"]
+# A path, and the start, expected and final values there.
+_Place: TypeAlias = tuple[Path, Any, Any, Any]
+
+# Larger containers are compared record by record, so that no record is read twice.
+_RECORD_SIZE = 64
+
+
+@dataclass(frozen=True)
+class Difference:
+    """One place where the final state is not as expected. A value that is not there is `ABSENT`.
+
+    >>> Difference("missing", ("A17",), start="paid", expected="refunded", actual="paid").path
+    ('A17',)
+    """
+
+    kind: Kind
+    path: tuple[Any, ...]
+    start: Any
+    expected: Any
+    actual: Any
+
+
+def _leaf_text(value: Any) -> str:
+    if isinstance(value, (bytes, *LEAVES)):
+        return ""  # `==` has compared it already
+    raise TypeError
+
+
+def _identical(a: Any, b: Any) -> bool:
+    """Sure equality, at C speed. `==` takes True for 1, and the JSON bytes do not."""
+    try:
+        if a != b:
+            return False
+        option = orjson.OPT_PASSTHROUGH_DATACLASS
+        return orjson.dumps(a, _leaf_text, option) == orjson.dumps(b, _leaf_text, option)
+    except Exception:  # not JSON, too deep, or an odd `__eq__`: the slow way decides
+        return False
+
+
+class _HasMatcher(Exception):
+    pass
+
+
+class Differ:
+    def __init__(self, rules: Rules) -> None:
+        self.rules = rules
+        self.hidden: defaultdict[Selector, list[Path]] = defaultdict(list)
+        self.broken: dict[str, None] = {}
+
+    def differences(self, start: Any, expected: Any, final: Any) -> list[Difference]:
+        return [
+            Difference(self.kind(path, *values), path, *(plain(value, path) for value in values))
+            for path, *values in self._walk((), start, expected, final, note_hidden=True)
+        ]
+
+    def kind(self, path: Path, start: Any, expected: Any, final: Any) -> Kind:
+        if self.matches(start, final, path):
+            return "missing"
+        return "side_effect" if self.matches(expected, start, path, start) else "wrong"
+
+    def matches(self, expected: Any, final: Any, path: Path = (), start: Any = ABSENT) -> bool:
+        return next(self._walk(path, start, expected, final, note_hidden=False), None) is None
+
+    def _walk(
+        self, path: Path, start: Any, expected: Any, final: Any, *, note_hidden: bool
+    ) -> Iterator[_Place]:
+        check_depth(path)
+        if self.rules.reasons and (rule := self.rules.ignoring(path)):
+            if note_hidden and not _equal_or_unreadable(expected, final, path):
+                self.hidden[rule].append(path)
+            return
+        start, expected, final = opened(start, path), opened(expected, path), opened(final, path)
+        if isinstance(expected, NewRecords):
+            expected = self._with_new_records(path, start, expected, final)
+        if field := self.rules.key_field(path):
+            start, expected, final = (
+                by_key(value, field, path) if isinstance(value, list) else value
+                for value in (start, expected, final)
+            )
+        if isinstance(expected, dict) and isinstance(final, dict):
+            places = self._fields(path, start if isinstance(start, dict) else {}, expected, final)
+        elif isinstance(expected, list) and isinstance(final, list):
+            places = self._items(path, start if isinstance(start, list) else [], expected, final)
+        else:
+            if not self._leaf_matches(path, start, expected, final):
+                yield path, start, expected, final
+            return
+        for place in places:
+            yield from self._walk(*place, note_hidden=note_hidden)
+
+    def _leaf_matches(self, path: Path, start: Any, expected: Any, final: Any) -> bool:
+        if isinstance(expected, OneOf):
+            return any(self.matches(option, final, path, start) for option in expected.options)
+        if not isinstance(expected, Matcher):
+            return bool(leaf_identity(expected) == leaf_identity(final))
+        try:
+            return final is not ABSENT and expected.matches(plain(final, path))
+        except Exception as error:
+            self.broken[f"{expected!r} raised {type(error).__name__} at {show_path(path)}."] = None
+            return False
+
+    def _fields(
+        self, path: Path, start: dict[Any, Any], expected: dict[Any, Any], final: dict[Any, Any]
+    ) -> Iterator[_Place]:
+        for key, wanted in expected.items():
+            found = final.get(key, ABSENT)
+            is_table = type(wanted) is dict and len(wanted) > _RECORD_SIZE
+            if is_table or found is ABSENT or not _identical(wanted, found):
+                yield (*path, key), start.get(key, ABSENT), wanted, found
+        if not final.keys() <= expected.keys():
+            for key, found in final.items():
+                if key not in expected:
+                    yield (*path, key), start.get(key, ABSENT), ABSENT, found
+
+    def _items(
+        self, path: Path, start: list[Any], expected: list[Any], final: list[Any]
+    ) -> Iterator[_Place]:
+        ordered = not self._is_unordered(path, start, expected, final)
+        found_at = self._pair(path, expected, final, ordered)
+        unequal = [
+            row
+            for row, wanted in enumerate(expected)
+            if row not in found_at or not _identical(wanted, final[found_at[row]])
+        ]
+        extra = sorted(set(range(len(final))) - set(found_at.values()))
+        if not unequal and not extra:
+            return
+        was_at = self._pair(path, expected, start, ordered)
+        for row in unequal:
+            before = start[was_at[row]] if row in was_at else ABSENT
+            found = final[found_at[row]] if row in found_at else ABSENT
+            yield (*path, found_at.get(row, row)), before, expected[row], found
+        # An extra item is a missing change if it was there at the start and had to go.
+        to_go = [start[i] for i in sorted(set(range(len(start))) - set(was_at.values()))]
+        stayed = self._pair(path, [final[column] for column in extra], to_go, ordered=False)
+        for index, column in enumerate(extra):
+            before = to_go[stayed[index]] if index in stayed else ABSENT
+            yield (*path, column), before, ABSENT, final[column]
+
+    def _is_unordered(self, path: Path, *lists: Any) -> bool:
+        return any(isinstance(items, Bag) for items in lists) or self.rules.is_unordered(path)
+
+    def _pair(self, path: Path, left: list[Any], right: list[Any], ordered: bool) -> pairing.Pairs:
+        def fits(row: int, column: int) -> bool:
+            a, b = left[row], right[column]
+            return _identical(a, b) or self.matches(a, b, (*path, column))
+
+        def identities(items: list[Any]) -> pairing.Identities:
+            return lambda begin, end: [
+                self._identity_or_none(items[index], (*path, index)) for index in range(begin, end)
+            ]
+
+        if ordered:
+            sizes = len(left), len(right)
+            return pairing.in_order(sizes, fits, identities(left), identities(right))
+        return pairing.any_order(
+            identities(left)(0, len(left)), identities(right)(0, len(right)), fits
+        )
+
+    def _identity_or_none(self, value: Any, path: Path) -> Hashable | None:
+        try:
+            return (self._identity(value, path),)
+        except _HasMatcher:
+            return None
+
+    def _identity(self, value: Any, path: Path) -> Hashable:
+        """Equal for values between which there would be no difference."""
+        check_depth(path)
+        value = opened(value, path)
+        if isinstance(value, Expectation):
+            raise _HasMatcher
+        if not isinstance(value, dict | list):
+            leaf: Hashable = leaf_identity(value)
+            return leaf
+        parts = [
+            (key, item if type(item) is str else self._identity(item, (*path, key)))
+            for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+            if item is not ABSENT and not (self.rules.reasons and self.rules.ignoring((*path, key)))
+        ]
+        if isinstance(value, dict):
+            return frozenset(parts)
+        if self._is_unordered(path, value):
+            return "bag", frozenset(Counter(identity for _, identity in parts).items())
+        return "list", tuple(identity for _, identity in parts)
+
+    def _with_new_records(self, path: Path, start: Any, new: NewRecords, final: Any) -> Any:
+        """The table that `new` stands for, with the keys that the run really generated."""
+        if not isinstance(start, dict | list):
+            start = [] if isinstance(final, list) else {}
+        field = self.rules.key_field(path)
+        if field and isinstance(start, list) and isinstance(final, list):
+            start, final = by_key(start, field, path), by_key(final, field, path)
+        kept = overlay(start, new.changes, self.rules, path)
+        if isinstance(kept, list):
+            tail = final[len(kept) :] if isinstance(final, list) else []
+            fresh = dict(enumerate(tail, len(kept)))
+        else:
+            fresh = {k: v for k, v in final.items() if k not in kept} if type(final) is dict else {}
+        keys = list(fresh)
+
+        def wanted(row: int, key: Any) -> Any:
+            record = new.records[row]
+            return record if isinstance(kept, list) else with_key(record, key, fresh.get(key))
+
+        def fits(row: int, column: int) -> bool:
+            key = keys[column]
+            return self.matches(wanted(row, key), fresh[key], (*path, key))
+
+        pairs = pairing.best_fit(range(len(new.records)), range(len(keys)), fits)
+        taken = set(pairs.values())
+        # A record that fits nothing is set against a leftover, to show which fields are wrong.
+        spare = chain(
+            (key for column, key in enumerate(keys) if column not in taken),
+            (f"<new {number}>" for number in range(1, len(new.records) + 1)),
+        )
+        rows = {keys[pairs[r]] if r in pairs else next(spare): r for r in range(len(new.records))}
+        in_order = sorted(rows, key=lambda key: keys.index(key) if key in fresh else len(keys))
+        added = {key: wanted(rows[key], key) for key in in_order}
+        return type(kept)([*kept, *added.values()]) if isinstance(kept, list) else kept | added
+
+
+def _equal_or_unreadable(expected: Any, final: Any, path: Path) -> bool:
+    """Ignoring a path also excuses it from being comparable."""
+    try:
+        return Differ(Rules()).matches(expected, final, path)
+    except (TypeError, ValueError):
+        return True
+
+
+def record_kinds(
+    differ: Differ, differences: list[Difference], start: Any, expected: Any, final: Any
+) -> dict[Path, Kind]:
+    """Judge whole records: one that got half of its change is wrong, not missing.
+
+    A record is the first thing along a path that is not merely a table of other things.
+    """
+    tables: dict[Path, bool] = {(): True}
+    kinds: dict[Path, Kind] = {}
+    for difference in differences:
+        path: Path = ()
+        values = [opened(value) for value in (start, expected, final)]
+        while path != difference.path and isinstance(values[2], dict):
+            if path not in tables:
+                tables[path] = not any(type(item) in SCALARS for item in values[2].values())
+            if not tables[path]:
+                break
+            key = difference.path[len(path)]
+            path = (*path, key)
+            values = [
+                opened(value.get(key, ABSENT), path) if isinstance(value, dict) else ABSENT
+                for value in values
+            ]
+        if path == difference.path:
+            kinds[path] = difference.kind
+        elif path not in kinds:
+            # Under NewRecords the expected value is not at hand, and the first field decides.
+            unknown = values[1] is ABSENT
+            kinds[path] = difference.kind if unknown else differ.kind(path, *values)
+    return kinds

@@ -1,0 +1,103 @@
+"""Store snapshots and expectations in graph state as plain JSON, and get the same back."""
+
+import base64
+import json
+import math
+import zlib
+from collections.abc import Callable
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from fractions import Fraction
+from typing import Any
+from uuid import UUID
+
+from .matchers import Anything, Approx, NewRecords, OneOf, Regex
+from .paths import Path
+from .values import ABSENT, Bag, check_depth, opened
+
+_TAG = "$type"
+
+
+class NotStorable(TypeError):
+    pass
+
+
+# The tag, the type, and how to take it apart and put it together. A datetime is also a date.
+_CODECS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "absent": (type(ABSENT), lambda _: None, lambda _: ABSENT),
+    "int": (int, hex, lambda text: int(text, 16)),
+    "float": (float, repr, float),
+    "complex": (complex, repr, complex),
+    "decimal": (Decimal, str, Decimal),
+    "fraction": (Fraction, str, Fraction),
+    "uuid": (UUID, str, UUID),
+    "bytes": (bytes, bytes.hex, bytes.fromhex),
+    "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
+    "date": (date, date.isoformat, date.fromisoformat),
+    "time": (time, time.isoformat, time.fromisoformat),
+    "timedelta": (
+        timedelta,
+        lambda t: [t.days, t.seconds, t.microseconds],
+        lambda p: timedelta(*p),
+    ),
+    "bag": (Bag, list, Bag),
+    "anything": (Anything, lambda _: None, lambda _: Anything()),
+    "approx": (Approx, lambda m: [m.value, m.tolerance], lambda parts: Approx(*parts)),
+    "regex": (Regex, lambda m: m.pattern, Regex),
+    "one_of": (OneOf, lambda m: m.options, lambda options: OneOf(*options)),
+    "new": (
+        NewRecords,
+        lambda m: [m.records, m.changes],
+        lambda p: NewRecords(*p[0], changes=p[1]),
+    ),
+}
+
+
+def encode(value: Any, path: Path = ()) -> Any:
+    check_depth(path)
+    value = opened(value, path)
+    kind = type(value)
+    if kind in (str, bool, type(None)) or (kind is int and abs(value) < 2**53):
+        return value
+    if kind is float and math.isfinite(value):
+        return value
+    if kind is list:
+        return [encode(item, (*path, index)) for index, item in enumerate(value)]
+    if kind is dict:
+        items = {k: v if type(v) is str else encode(v, (*path, k)) for k, v in value.items()}
+        if all(type(key) is str and key != _TAG for key in value):
+            return items
+        return {_TAG: "pairs", "value": [[encode(key, path), v] for key, v in items.items()]}
+    for tag, (wanted, take_apart, _) in _CODECS.items():
+        if isinstance(value, wanted) and (kind is wanted or wanted in (datetime, date, UUID)):
+            return {_TAG: tag, "value": encode(take_apart(value), path)}
+    raise NotStorable(f"{value!r} holds code, so it cannot be stored in a checkpoint.")
+
+
+def decode(data: Any) -> Any:
+    if isinstance(data, list):
+        return [decode(item) for item in data]
+    if not isinstance(data, dict):
+        return data
+    if _TAG not in data:
+        return {key: decode(item) for key, item in data.items()}
+    value = decode(data["value"])
+    if data[_TAG] == "pairs":
+        return {_hashable(key): item for key, item in value}
+    return _CODECS[data[_TAG]][2](value)
+
+
+def _hashable(key: Any) -> Any:
+    if isinstance(key, list):
+        return (frozenset if isinstance(key, Bag) else tuple)(map(_hashable, key))
+    return key
+
+
+def pack(value: Any) -> str:
+    """Compressed text, which costs nothing to copy and little to store."""
+    text = json.dumps(encode(value), separators=(",", ":"))
+    return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
+
+
+def unpack(packed: str) -> Any:
+    return decode(json.loads(zlib.decompress(base64.b64decode(packed))))

@@ -1,0 +1,45 @@
+"""Read a state from a JSON or YAML file, a SQLite file or a folder."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from .._documents import MAX_BYTES, read_text, read_yaml, unique_keys
+from .values import Bag, plain
+from .worlds import as_world
+
+
+def read_state(path: Path) -> Any:
+    """Keys become text, since JSON has no other way to name row 17 of a table."""
+    return _text_keys(plain(_read(path)))
+
+
+def _read(path: Path) -> Any:
+    if path.is_dir() or _is_sqlite(path):
+        return as_world(path).snapshot()
+    text = read_text(path, MAX_BYTES)
+    if not text.strip():
+        raise ValueError("the file is empty")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_yaml(text)
+    return json.loads(text, object_pairs_hook=unique_keys)
+
+
+def _is_sqlite(path: Path) -> bool:
+    if not path.is_file():  # a pipe can be read only once
+        return False
+    with path.open("rb") as file:
+        return file.read(16) == b"SQLite format 3\0"
+
+
+def _text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return unique_keys(
+            [
+                (",".join(map(str, key)) if isinstance(key, tuple) else str(key), _text_keys(item))
+                for key, item in value.items()
+            ]
+        )
+    if isinstance(value, list):
+        return (Bag if isinstance(value, Bag) else list)(map(_text_keys, value))
+    return value

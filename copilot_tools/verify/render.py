@@ -1,0 +1,143 @@
+"""Reports as terminal text and as HTML."""
+
+import reprlib
+from collections import Counter
+from html import escape
+from typing import TYPE_CHECKING, Any
+
+from .._text import html_table, plural, printable, shorten
+from .diff import Difference, Kind
+from .paths import Path, show_path
+from .values import ABSENT
+
+if TYPE_CHECKING:
+    from .report import Report
+
+_KINDS: dict[Kind, tuple[str, str]] = {
+    "missing": ("Missing", "should have changed, and did not"),
+    "wrong": ("Wrong", "changed, but not as expected"),
+    "side_effect": ("Side effects", "changed, and should not have"),
+}
+_WIDTH = 120
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = _WIDTH
+_short.maxdict = _short.maxlist = 12
+
+
+def _show(value: Any) -> str:
+    return "(absent)" if value is ABSENT else printable(shorten(_short.repr(value), _WIDTH))
+
+
+def _values(d: Difference) -> list[str]:
+    """Start, expected and actual. Long texts are shown from where they part."""
+    values = [d.start, d.expected, d.actual]
+    if isinstance(d.expected, str) and isinstance(d.actual, str) and len(d.actual) > _WIDTH:
+        pairs = enumerate(zip(d.expected, d.actual, strict=False))
+        parting = next((i for i, (a, b) in pairs if a != b), min(map(len, values[1:])))
+        skip = max(0, parting - 20)
+        values = [
+            "…" * bool(skip) + shorten(v[skip:], 80) if isinstance(v, str) else v for v in values
+        ]
+    return [_show(value) for value in values]
+
+
+def _headline(report: "Report") -> str:
+    if report.passed:
+        return "PASSED: the final state is as expected"
+    return f"FAILED: {plural(len(report.differences) + report.omitted, 'difference')}"
+
+
+def _groups(report: "Report", limit: int) -> dict[Kind, dict[Path, list[Difference]]]:
+    """At most `limit` differences, shared out so that one kind cannot crowd out another."""
+    seen: Counter[Kind] = Counter()
+    ranked = []
+    for index, d in enumerate(report.differences):
+        seen[d.kind] += 1
+        ranked.append((seen[d.kind], index))
+    groups: dict[Kind, dict[Path, list[Difference]]] = {kind: {} for kind in _KINDS}
+    for index in sorted(index for _, index in sorted(ranked)[:limit]):
+        d = report.differences[index]
+        prefixes = (d.path[:length] for length in range(len(d.path)))
+        record = next((prefix for prefix in prefixes if prefix in report.records), d.path)
+        groups[d.kind].setdefault(record, []).append(d)
+    return {kind: records for kind, records in groups.items() if records}
+
+
+def _notes(report: "Report", limit: int) -> list[str]:
+    cut = max(0, len(report.differences) - limit) + report.omitted
+    return [
+        *([f"… and {cut} more"] if cut else []),
+        *(
+            f"Ignored {rule['pattern']}"
+            + (f" ({plural(rule['count'], 'difference')})" if rule["count"] else "")
+            + f": {rule['reason']}"
+            for rule in report.ignored
+        ),
+        *(f"Warning: {warning}" for warning in report.warnings),
+    ]
+
+
+def _line(d: Difference) -> str:
+    start, expected, actual = _values(d)
+    if d.kind == "missing":
+        return f"expected {expected}, still {actual}"
+    if d.kind == "wrong":
+        return f"was {start}, expected {expected}, now {actual}"
+    return f"was {start}, now {actual}"
+
+
+def text(report: "Report", limit: int) -> str:
+    lines = [_headline(report)]
+    if report.said:
+        lines.append(f'The agent said: "{shorten(" ".join(report.said.split()), 300)}"')
+    for kind, records in _groups(report, limit).items():
+        lines.append("{} ({}):".format(*_KINDS[kind]))
+        for record, found in records.items():
+            if len(found) == 1:
+                lines.append(f"  {shorten(show_path(found[0].path), _WIDTH)}: {_line(found[0])}")
+                continue
+            lines.append(f"  {shorten(show_path(record), _WIDTH)}")
+            for d in found:
+                lines.append(f"    {shorten(show_path(d.path[len(record) :]), _WIDTH)}: {_line(d)}")
+    return "\n".join(map(printable, [*lines, *_notes(report, limit)]))
+
+
+def fragment(report: "Report", limit: int) -> str:
+    changed = "".join(
+        '<p style="margin:10px 0 2px"><b>{}</b>: {}</p>'.format(*_KINDS[kind])
+        + html_table(
+            ["Record", "Field", "Start", "Expected", "Actual"],
+            (
+                [show_path(record), show_path(rest) if rest else "", *_values(d)]
+                for record, found in records.items()
+                for d in found
+                for rest in [d.path[len(record) :]]
+            ),
+        )
+        for kind, records in _groups(report, limit).items()
+    )
+    said = ""
+    if report.said:
+        words = escape(printable(shorten(" ".join(report.said.split()), 1000)))
+        said = f'<p style="flex:0 1 15em;margin:10px 0"><b>The agent said</b><br>“{words}”</p>'
+    notes = "".join(
+        f'<p style="margin:6px 0;opacity:.75">{escape(printable(note))}</p>'
+        for note in _notes(report, limit)
+    )
+    colour = "#1f9d55" if report.passed else "#d64545"
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="font:14px system-ui,sans-serif;'
+        f'border-left:4px solid {colour};padding:4px 14px;margin:8px 0">'
+        f'<b style="color:{colour}">{_headline(report)}</b>'
+        f'<div style="display:flex;flex-wrap:wrap;gap:0 28px">{said}'
+        f'<div style="flex:1 1 26em">{changed}</div></div>{notes}</div>'
+    )
+
+
+def page(report: "Report", limit: int) -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        "<title>Verification report</title>"
+        f'<body style="max-width:70em;margin:2em auto">{fragment(report, limit)}</body></html>'
+    )

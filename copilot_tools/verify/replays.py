@@ -1,0 +1,109 @@
+"""Replay recorded tool calls on a fresh copy of a world, and verify what they leave."""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from langchain_core.messages import BaseMessage
+from langchain_core.tools import BaseTool
+
+from .._state import last_words
+from .._steps import call
+from .check import build_report, refuse_both
+from .paths import Ignore, Rules, Unordered
+from .report import Report
+from .worlds import World, as_world
+
+MakeTools: TypeAlias = Callable[[Any], Iterable[BaseTool | Callable[..., Any]]]
+
+
+def replay(
+    calls: Iterable[Any],
+    *,
+    world: Any,
+    make_tools: MakeTools,
+    reference: Iterable[Any] | None = None,
+    expected: Any = None,
+    changes: Any = None,
+    ignore: Ignore | None = None,
+    unordered: Unordered | None = None,
+    skip: Iterable[str] = ("task_management_tool",),
+) -> Report:
+    """Run recorded calls in order on a copy of `world`. The original is not touched.
+
+    A call that raises becomes a warning and the replay goes on, as the recorded run did.
+
+    Args:
+        calls: LangChain messages, OpenAI-format messages, or `{"name": …, "args": …}` items.
+        make_tools: Given the copy, returns the tools or functions that act on it.
+        reference: The calls of a correct run. What they leave is the expected state.
+        skip: Tools that leave the world alone and need not be supplied.
+
+    >>> def make_tools(orders):
+    ...     def refund(order): orders[order] = "refunded"
+    ...     return [refund]
+    >>> calls = [{"name": "refund", "args": {"order": "A17"}}]
+    >>> replay(calls, world={"A17": "paid"}, make_tools=make_tools, changes={"A17": "refunded"})
+    PASSED: the final state is as expected
+    """
+    refuse_both(expected, changes)
+    rules, source, log, skipped = Rules(ignore, unordered), as_world(world), list(calls), set(skip)
+    if reference is not None:
+        if expected is not None or changes is not None:
+            raise ValueError("Give `reference`, `expected` or `changes`, and only one of them.")
+        _, expected, errors = _run(reference, source, make_tools, skipped)
+        if errors:
+            raise ValueError(f"The reference is not a correct run. {errors[0]}")
+    start, final, errors = _run(log, source, make_tools, skipped)
+    report = build_report(start, final, expected, changes, rules)
+    return replace(report, said=last_words(log), warnings=[*report.warnings, *errors])
+
+
+def _run(
+    log: Iterable[Any], world: World, make_tools: MakeTools, skip: set[str]
+) -> tuple[Any, Any, list[str]]:
+    calls = [(name, args) for name, args in _calls(log) if name not in skip]
+    with world.copy() as copy:
+        tools = {
+            t.name if isinstance(t, BaseTool) else t.__name__: t for t in make_tools(copy.target)
+        }
+        if unknown := sorted({name for name, _ in calls} - tools.keys()):
+            raise ValueError(
+                f"The log calls {unknown}, but `make_tools` gave {sorted(tools)}. "
+                "Supply them, or name them in `skip`."
+            )
+        start, errors = copy.snapshot(), []
+        for number, (name, args) in enumerate(calls, 1):
+            try:
+                _call(tools[name], json.loads(args or "{}") if isinstance(args, str) else args)
+            except Exception as error:
+                errors.append(f"Call {number}, to {name}, raised {type(error).__name__}: {error}")
+        return start, copy.snapshot(), errors
+
+
+def _call(tool: BaseTool | Callable[..., Any], args: dict[str, Any]) -> None:
+    args = deepcopy(args)  # a tool may keep an argument in the world and change it later
+    if isinstance(tool, BaseTool):
+        run = tool.ainvoke if getattr(tool, "func", tool) is None else tool.invoke
+        call(run, {"type": "tool_call", "id": "replay", "name": tool.name, "args": args}).run()
+    else:
+        call(lambda: tool(**args)).run()
+
+
+def _calls(log: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+    for item in log:
+        if isinstance(item, BaseMessage):
+            yield from _calls(getattr(item, "tool_calls", ()))
+        elif not isinstance(item, Mapping):
+            raise TypeError(f"A log holds messages or tool calls, not {type(item).__name__}.")
+        elif "function" in item:
+            yield item["function"]["name"], item["function"].get("arguments", "")
+        elif "name" in item and ("args" in item or "arguments" in item):
+            yield item["name"], item.get("args", item.get("arguments"))
+        elif "role" in item or "type" in item:
+            yield from _calls(item.get("tool_calls") or ())
+            yield from _calls(filter(None, [item.get("function_call")]))
+        else:
+            raise ValueError(f"This is neither a message nor a tool call: keys {sorted(item)}.")

@@ -1,0 +1,1 @@
+"""Runnable templates. Copy one into your project and change it."""

@@ -1,0 +1,53 @@
+import asyncio
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+from tests.servers import Postgres
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+def unavailable(reason):
+    """CI has everything, so there a skip would hide a broken set-up."""
+    (pytest.fail if os.environ.get("COPILOT_TOOLS_NO_SKIPS") else pytest.skip)(reason)
+
+
+@pytest.fixture(params=["sync", "async"])
+def run(request):
+    """Invoke a graph or a tool, once each way."""
+    if request.param == "sync":
+        return lambda graph, *args, **kwargs: graph.invoke(*args, **kwargs)
+    return lambda graph, *args, **kwargs: asyncio.run(graph.ainvoke(*args, **kwargs))
+
+
+@pytest.fixture
+def thread():
+    return {"configurable": {"thread_id": "one"}}
+
+
+@pytest.fixture(scope="session")
+def data():
+    default = Path(__file__).resolve().parents[2] / "shared" / "data"
+    folder = Path(os.environ.get("COPILOT_TOOLS_TEST_DATA", default)).resolve()
+    if not folder.is_dir():
+        unavailable("the public test data is absent; set COPILOT_TOOLS_TEST_DATA")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    if not Postgres.binaries():
+        unavailable("PostgreSQL is not installed")
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server):
+    """The URL of a new, empty database."""
+    return postgres_server.create_database(f"test_{uuid.uuid4().hex}")

@@ -1,0 +1,98 @@
+"""Small graphs and scripts that many tests share."""
+
+import json
+
+from langchain.agents import create_agent
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import tool
+from langgraph.graph import START, StateGraph
+from langgraph.prebuilt import ToolNode, tools_condition
+
+from copilot_tools import TaskState, task_management_tool
+from copilot_tools.testing import ScriptedModel, task_call
+
+NEXT, DONE, STATUS = task_call("get_next"), task_call("mark_done"), task_call("status")
+
+
+def add(*titles):
+    return task_call("add_tasks", new_tasks=list(titles))
+
+
+def lists(pending=(), current=None, done=(), failed=()):
+    return {
+        "tasks_to_process": list(pending),
+        "current_task": current,
+        "done_tasks": list(done),
+        "failed_tasks": list(failed),
+    }
+
+
+def agent(script, tools=(task_management_tool,), state=TaskState, **options):
+    return create_agent(ScriptedModel(script=script), list(tools), state_schema=state, **options)
+
+
+def tool_node_graph(script, tools=(task_management_tool,), state=TaskState, **options):
+    model = ScriptedModel(script=script)
+
+    def think(state):
+        messages = state["messages"] if isinstance(state, dict) else state.messages
+        return {"messages": [model.invoke(messages)]}
+
+    builder = StateGraph(state).add_node(think).add_node("tools", ToolNode(list(tools)))
+    builder.add_edge(START, "think").add_edge("tools", "think")
+    return builder.add_conditional_edges("think", tools_condition).compile(**options)
+
+
+def chain(state, *nodes, **options):
+    builder = StateGraph(state).add_sequence([(f"n{i}", node) for i, node in enumerate(nodes)])
+    return builder.add_edge(START, "n0").compile(**options)
+
+
+def by_turn(*replies):
+    """A script that follows the conversation, so it can be replayed or shared by workers."""
+    return lambda messages: replies[sum(message.type == "ai" for message in messages)]
+
+
+def answers(state):
+    return [message for message in state["messages"] if isinstance(message, ToolMessage)]
+
+
+def assert_every_call_answered(messages):
+    calls = [
+        call["id"]
+        for message in messages
+        if message.type == "ai"
+        for call in [*message.tool_calls, *message.invalid_tool_calls]
+    ]
+    assert sorted(calls) == sorted(m.tool_call_id for m in messages if m.type == "tool")
+
+
+def found(report):
+    """Kinds and paths, from a Report or from a verified state."""
+    if isinstance(report, dict):
+        return [(d["kind"], tuple(d["path"])) for d in report["verification"]["differences"]]
+    return [(d.kind, d.path) for d in report.differences]
+
+
+def refund_tool(orders):
+    @tool
+    def refund(order: str) -> str:
+        """Refund an order."""
+        orders[order]["status"] = "refunded"
+        return "ok"
+
+    return refund
+
+
+def openai_reply(content=None, calls=()):
+    """The body of a chat completion, for a loopback server. `calls` are (name, JSON text)."""
+    message = {"role": "assistant", "content": content}
+    if calls:
+        message["tool_calls"] = [
+            {"id": f"call_{i}", "type": "function", "function": {"name": name, "arguments": text}}
+            for i, (name, text) in enumerate(calls)
+        ]
+    choice = {"index": 0, "message": message, "finish_reason": "tool_calls" if calls else "stop"}
+    return 200, json.dumps(
+        {"object": "chat.completion", "model": "x", "choices": [choice]}
+    ).encode()
