@@ -1,7 +1,7 @@
 """The queue for `create_agent` and deepagents, in one line."""
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Annotated, Any, NotRequired, Required, TypedDict
+from typing import Annotated, Any, NotRequired, Required
 
 from langchain_core.messages import (
     AIMessage,
@@ -11,6 +11,7 @@ from langchain_core.messages import (
     SystemMessage,
 )
 from langgraph.graph import add_messages
+from typing_extensions import TypedDict
 
 from ._channels import stored_as_writes
 from ._extras import require

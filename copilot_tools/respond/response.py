@@ -2,13 +2,14 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any, TypedDict
+from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp
 from langgraph.graph import END, StateGraph
 from langgraph.types import Command
 from pydantic_core import to_jsonable_python
+from typing_extensions import TypedDict
 
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call

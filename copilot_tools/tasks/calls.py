@@ -134,13 +134,13 @@ def _mark_failed(queue: Queue, task: TaskRecord, note: str | None, setting: Sett
             f"{_quote(task)} is still the current task."
         )
     reason = note or "No reason was given."
-    failed = finish(task, "failed", reason, queue.finished_count, setting.claim)
+    failed = finish(task, "failed", reason, queue.next_order, setting.claim)
     summary = f"Marked {_quote(task)} as failed; it is not done: {printable(shorten(reason, 200))}"
     return Effect(Outcome("done", summary), [failed])
 
 
 def _mark_done(queue: Queue, task: TaskRecord, note: str | None, setting: Setting) -> Steps[Effect]:
-    completion, order = setting.completion, queue.finished_count
+    completion, order = setting.completion, queue.next_order
     checked_later = task.get("assigned") == "checked_later"
     if "changes" in task and completion.world is None and not checked_later:
         raise needs_world(task)

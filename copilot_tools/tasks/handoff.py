@@ -8,6 +8,7 @@ from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
 from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
 
 from .._state import as_dict
 from ..respond.outcome import Outcome
@@ -19,9 +20,11 @@ HANDOFF_PREFIX = "transfer_to_"
 _DESTINATION = "__handoff_destination"
 
 
-class _Arguments(BaseModel):
-    state: Annotated[Any, InjectedState] = Field(exclude=True)
-    tool_call_id: Annotated[str, InjectedToolCallId]
+class Injected(BaseModel):
+    # Excluded, or LangChain would dump the whole state on every call. Skipped in the schema for
+    # converters, such as Gemini's, that read this class and not the tool's own view of it.
+    state: Annotated[Any, InjectedState, SkipJsonSchema()] = Field(exclude=True)
+    tool_call_id: Annotated[str, InjectedToolCallId, SkipJsonSchema()]
 
 
 def make_handoff_tool(agent_name: str, *, description: str | None = None) -> BaseTool:
@@ -57,7 +60,7 @@ def make_handoff_tool(agent_name: str, *, description: str | None = None) -> Bas
     return StructuredTool(
         name=name,
         description=description or f"Hand over to {agent_name}. Call this alone.",
-        args_schema=_Arguments,
+        args_schema=Injected,
         func=hand_off,
         metadata={_DESTINATION: agent_name},
     )

@@ -3,7 +3,9 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, TypedDict
+from typing import Literal
+
+from typing_extensions import TypedDict
 
 from .._text import some
 from .records import TaskRecord, revised, without
@@ -42,6 +44,11 @@ class Queue:
     @property
     def finished_count(self) -> int:
         return sum(record["status"] in ("done", "failed") for record in self.records)
+
+    @property
+    def next_order(self) -> int:
+        """Where the next task to finish goes in the done or failed list."""
+        return max((record.get("finished", -1) for record in self.records), default=-1) + 1
 
     def ready(self) -> list[TaskRecord]:
         """The pending tasks that wait for nothing, in the order in which they are handed out."""

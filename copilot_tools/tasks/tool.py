@@ -8,7 +8,7 @@ from langchain_core.runnables import ensure_config
 from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
-from pydantic import BaseModel, Field, WithJsonSchema, model_validator
+from pydantic import Field, WithJsonSchema, model_validator
 
 from .._state import as_dict
 from .._steps import Steps, arun_steps, run_steps
@@ -17,7 +17,7 @@ from ..verify.paths import Ignore
 from . import runtime
 from .calls import MODES, Effect, Setting, apply
 from .checks import Check, Completion
-from .handoff import HANDOFF_PREFIX
+from .handoff import HANDOFF_PREFIX, Injected
 from .history import Place, Turn, fingerprint, turns_backwards, was_tampered_with
 from .queue import Queue, titles
 from .records import digest
@@ -38,7 +38,7 @@ def _nullable(schema: dict[str, Any]) -> WithJsonSchema:
     return WithJsonSchema({"anyOf": [schema, {"type": "null"}]})
 
 
-class _Arguments(BaseModel):
+class _Arguments(Injected):
     # Strict for the model, and open here: every call must reach the tool, so that it is
     # answered with what is valid and so that its siblings can count on it.
     mode: Annotated[Any, WithJsonSchema({"type": "string", "enum": list(MODES)})]
@@ -48,9 +48,6 @@ class _Arguments(BaseModel):
     note: Annotated[Any, _nullable({"type": "string"})] = Field(
         None, description="The result for mark_done, or the reason for mark_failed."
     )
-    # Excluded, or LangChain would dump the whole state on every call.
-    state: Annotated[Any, InjectedState] = Field(exclude=True)
-    tool_call_id: Annotated[str, InjectedToolCallId]
 
     @model_validator(mode="before")
     @classmethod

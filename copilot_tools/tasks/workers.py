@@ -3,7 +3,7 @@
 import logging
 import threading
 from concurrent.futures import BrokenExecutor, Executor
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, Any
 from weakref import WeakValueDictionary
 
 from langchain_core.messages import AIMessage
@@ -14,6 +14,7 @@ from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer, Command, Send
+from typing_extensions import TypedDict
 
 from .._steps import Steps, StepsNode, wait
 from .._text import plural
@@ -81,7 +82,7 @@ class _Pool:
         if alone and any(map(self.completion.looks_at_world, wave)):
             wave = wave[:1]  # with nobody else at work, each task answers for the whole world
         wave = yield from self.completion.with_baselines(wave, shared=not alone)
-        gate, first = Gate(self.concurrency), queue.finished_count
+        gate, first = Gate(self.concurrency), queue.next_order
         sends = [
             Send("work", _Assignment(task=task, ticket=ticket, order=first + ticket, gate=gate))
             for ticket, task in enumerate(wave)

@@ -1,10 +1,11 @@
 """The verification node."""
 
 from collections.abc import Iterable, Sequence
-from typing import Annotated, Any, Literal, NotRequired, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
 from langchain_core.messages import HumanMessage
 from langgraph.types import interrupt
+from typing_extensions import TypedDict
 
 from .._channels import stored_as_writes
 from .._state import as_dict
