@@ -132,7 +132,8 @@ def _answer(
         )
         effect = yield from apply(queue, step_args, setting)
         queue = effect.after(queue)
-    runtime.announce(effect.changed)
+    if not start.assigned:  # task_workers reports on its own tasks, once it has checked them
+        runtime.announce(effect.changed)
 
     update: dict[str, Any] = {}
     if uses_records(values):

@@ -1,0 +1,1 @@
+"""Invoice validation: files in, one verified decision for each invoice out."""

@@ -1,0 +1,191 @@
+"""The checks. To add one, write one function here and mark it with `@check`."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from decimal import Decimal
+
+from stdnum import iban, vatin
+
+from .context import Context, Earlier, supplier_key
+from .invoice import Finding, Invoice, money, squash
+from .official_rules import failed_rules
+from .readers.einvoice import xml_of
+
+Check = Callable[[Invoice, Context], Iterable[Finding]]
+Findings = Iterator[Finding]
+CHECKS: list[Check] = []
+
+
+def check(function: Check) -> Check:
+    CHECKS.append(function)
+    return function
+
+
+def reject(rule: str, message: str) -> Finding:
+    return Finding(rule=rule, severity="reject", message=message)
+
+
+def review(rule: str, message: str) -> Finding:
+    return Finding(rule=rule, severity="review", message=message)
+
+
+def run_checks(invoice: Invoice, context: Context, *, official: bool = True) -> list[Finding]:
+    findings = list(invoice.problems)
+    if not any(problem.rule == "unreadable" for problem in findings):
+        if official and invoice.document:
+            findings += failed_rules(xml_of(invoice))
+        findings += [finding for function in CHECKS for finding in function(invoice, context)]
+    chosen = context.policy.severity
+    return [
+        f.model_copy(update={"severity": chosen[f.rule]}) if f.rule in chosen else f
+        for f in findings
+    ]
+
+
+@check
+def required_fields(invoice: Invoice, context: Context) -> Findings:
+    for name in invoice.required:
+        already_reported = any(p.message.startswith(f"The {name} ") for p in invoice.problems)
+        if getattr(invoice, name) is None and not already_reported:
+            yield reject("missing_field", f"The {name} is missing.")
+
+
+@check
+def totals(invoice: Invoice, context: Context) -> Findings:
+    net, tax, total = invoice.net, invoice.tax, invoice.total
+    tolerance = context.policy.rounding_tolerance
+    if net is None or invoice.document:  # the official rules add up an e-invoice
+        return
+    if tax is not None and total is not None and abs(net + tax - total) > tolerance:
+        sums = f"Net {money(net)} + tax {money(tax)} is {money(net + tax)}"
+        yield reject("totals", f"{sums}, but the total is {money(total)}.")
+    amounts = [line.amount for line in invoice.lines if line.amount is not None]
+    if amounts and abs((summed := sum(amounts, Decimal(0))) - net) > tolerance * len(amounts):
+        yield review(
+            "line_sum", f"The lines add up to {money(summed)}, but the net is {money(net)}."
+        )
+
+
+@check
+def line_amounts(invoice: Invoice, context: Context) -> Findings:
+    for number, line in enumerate(invoice.lines, 1):
+        if line.quantity is None or line.price is None or line.amount is None:
+            continue
+        worked_out = line.quantity * line.price + line.adjustment
+        if abs(worked_out - line.amount) > context.policy.rounding_tolerance:
+            yield review(
+                "line_amount",
+                f"Line {number}: quantity × price is {worked_out:.2f}, not {money(line.amount)}.",
+            )
+            return
+
+
+@check
+def dates(invoice: Invoice, context: Context) -> Findings:
+    if invoice.date is None:
+        return
+    age, oldest = (context.today - invoice.date).days, context.policy.max_age_days
+    if age < 0:
+        yield review("future_date", f"It is dated {invoice.date}, which is in the future.")
+    if oldest is not None and age > oldest:
+        yield review("old_date", f"It is dated {invoice.date}, more than {oldest} days ago.")
+    if invoice.due_date and invoice.due_date < invoice.date:
+        yield review(
+            "due_date", f"It is due on {invoice.due_date}, before its date {invoice.date}."
+        )
+
+
+def _where(earlier: Earlier) -> str:
+    return earlier.source + (f" ({earlier.decision} in the ledger)" if earlier.decision else "")
+
+
+@check
+def duplicates(invoice: Invoice, context: Context) -> Findings:
+    if earlier := context.same_number:
+        if earlier.total != invoice.total:
+            # An instalment, a correction or a mistake: only a person can tell.
+            other = money(earlier.total)
+            yield review("duplicate", f"Same number as {_where(earlier)}, whose total is {other}.")
+        else:
+            verdict = review if earlier.decision == "rejected" else reject
+            yield verdict("duplicate", f"Same supplier, number and total as {_where(earlier)}.")
+    elif earlier := context.similar:
+        details = f"number {earlier.number or 'missing'}, total {money(earlier.total)}"
+        yield review("near_duplicate", f"Much like {_where(earlier)}: {details}.")
+
+
+@check
+def known_vendor(invoice: Invoice, context: Context) -> Findings:
+    if context.has_vendors and invoice.supplier and context.vendor is None:
+        yield review("unknown_vendor", f"{invoice.supplier} is not in the vendor list.")
+
+
+@check
+def bank_account(invoice: Invoice, context: Context) -> Findings:
+    if not invoice.iban:
+        return
+    account = squash(invoice.iban)
+    if context.known_ibans and account not in map(squash, context.known_ibans):
+        known = context.known_ibans[0]
+        yield review("bank_account_changed", f"It asks for payment to {invoice.iban}, not {known}.")
+    # Domestic account numbers have no check digits of this kind.
+    if re.match(r"[a-z]{2}\d\d", account) and not iban.is_valid(account, check_country=False):
+        yield review("iban", f"The IBAN {invoice.iban} has a wrong length or check digits.")
+
+
+@check
+def vat_number(invoice: Invoice, context: Context) -> Findings:
+    if not invoice.vat_id or not invoice.vat_id[:2].isalpha():
+        return  # without a country there is no rule to apply
+    if not vatin.is_valid(invoice.vat_id):
+        yield review("vat_id", f"The VAT number {invoice.vat_id} has a wrong form or check digit.")
+
+
+@check
+def purchase_order(invoice: Invoice, context: Context) -> Findings:
+    order, policy = context.order, context.policy
+    if not invoice.order and policy.require_order:
+        yield review("no_order", "It names no purchase order.")
+    if invoice.order and context.has_orders and order is None:
+        yield review("unknown_order", f"There is no purchase order {invoice.order}.")
+    if order is None or context.invoiced is None:
+        return
+    names = {
+        supplier_key(name)
+        for name in (invoice.supplier, context.vendor.name if context.vendor else None)
+    }
+    if order.supplier and invoice.supplier and supplier_key(order.supplier) not in names:
+        yield review("order_supplier", f"Order {order.number} was placed with {order.supplier}.")
+    if order.currency and invoice.currency and order.currency != invoice.currency:
+        yield review("order_currency", f"Order {order.number} is in {order.currency}.")
+    if invoice.is_credit:
+        return
+    share = policy.match_tolerance_percent / 100
+    billed = f"Invoices against {order.number} come to {money(context.invoiced)}"
+    for rule, limit, verb in (
+        ("over_order", order.net, "ordered"),
+        ("over_receipt", order.received, "received"),
+    ):
+        if limit is not None and context.invoiced > limit + max(
+            limit * share, policy.match_tolerance_amount
+        ):
+            yield review(rule, f"{billed}, but {money(limit)} was {verb}.")
+    for line in invoice.lines:
+        agreed = order.prices.get(squash(line.item)) if line.item else None
+        if agreed is not None and line.price is not None and line.price > agreed * (1 + share):
+            yield review(
+                "over_price", f"{line.item} costs {money(line.price)}, not {money(agreed)}."
+            )
+
+
+@check
+def approval_limit(invoice: Invoice, context: Context) -> Findings:
+    limit = context.policy.approval_limit
+    if limit is None or invoice.total is None or invoice.is_credit:
+        return
+    if isinstance(limit, dict):
+        limit = limit.get(invoice.currency or "")
+    if limit is None:
+        yield review("approval_limit", f"No approval limit is set for {invoice.currency or 'it'}.")
+    elif invoice.total > limit:
+        yield review("approval_limit", f"The total is over the approval limit of {money(limit)}.")

@@ -1,0 +1,1 @@
+"""Show the result of a run: in a terminal, as a page, as a spreadsheet."""

@@ -1,0 +1,107 @@
+"""Read invoices from files and folders."""
+
+import hashlib
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from ..errors import CannotRun, Unreadable
+from ..invoice import Finding, Invoice
+from .columns import INVOICE_NAMES
+from .einvoice import read_einvoice, xml_of
+from .options import ReadOptions
+from .table import NoHeader
+from .tabular import read_table_invoices
+
+MAX_FILE_BYTES = 100_000_000
+_TABLES = {".csv", ".tsv", ".txt", ".xlsx", ".xlsm", ".xls", ".ods", ".json", ".jsonl", ".ndjson"}
+_SCANS = {".png", ".jpg", ".jpeg", ".tif", ".tiff", ".heic"}
+_EINVOICES = {".xml", ".pdf"}
+
+
+@dataclass
+class Batch:
+    invoices: dict[str, Invoice] = field(default_factory=dict)
+    """By entry id, in the order read. The id is the same whenever the same row is read again."""
+    notices: list[str] = field(default_factory=list)
+    """What was passed over, and why."""
+
+
+def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> Batch:
+    options, batch = options or ReadOptions(), Batch()
+    if unknown := options.columns.keys() - INVOICE_NAMES.keys():
+        raise CannotRun(f"--column: {min(unknown)!r} is not one of {', '.join(INVOICE_NAMES)}.")
+    found = {path.resolve(): (path, label, named) for path, label, named in _files(paths, batch)}
+    labels = Counter(label for _, label, _ in found.values())
+    for place, (path, label, named) in found.items():
+        label = (label if labels[label] == 1 else str(path)).encode(errors="replace").decode()
+        try:
+            invoices = _read(path, label, options, batch.notices)
+        except NoHeader as error:
+            advice = "Name the supplier, number and total with --column FIELD=HEADER"
+            if named:
+                raise CannotRun(f"{label}: {error}. {advice}.") from None
+            invoices = [_unreadable(label, f"{error}. {advice}")]
+        except (Unreadable, OSError) as error:
+            invoices = [_unreadable(label, str(error))]
+        for invoice in invoices:
+            row = invoice.source.removeprefix(label)
+            batch.invoices[_entry_id(place, row, invoice)] = invoice
+    if not batch.invoices:
+        raise CannotRun(" ".join(["No invoices were found.", *batch.notices[:3]]))
+    return batch
+
+
+def _entry_id(place: Path, row: str, invoice: Invoice) -> str:
+    """The same invoice in another file or row is another entry, and so a duplicate."""
+    content = invoice.model_dump_json(
+        exclude={"source", "document", "problems"}, exclude_defaults=True
+    )
+    xml = xml_of(invoice) if invoice.document else ""
+    return hashlib.sha256(repr((str(place), row, content, xml)).encode()).hexdigest()[:24]
+
+
+def _files(paths: Iterable[Path], batch: Batch) -> Iterator[tuple[Path, str, bool]]:
+    """Each file, its label, and whether the user named it."""
+    for path in map(Path, paths):
+        if not path.exists():
+            raise CannotRun(f"{path}: there is no such file or folder.")
+        if not path.is_dir():
+            yield path, path.name, True
+            continue
+        for file in sorted(filter(Path.is_file, path.rglob("*"))):
+            name = file.relative_to(path)
+            if any(part.startswith((".", "~$", "__MACOSX")) for part in name.parts):
+                continue
+            if file.suffix.lower() in _TABLES | _SCANS | _EINVOICES:
+                yield file, name.as_posix(), False
+            else:
+                batch.notices.append(f"{name}: not an invoice format, so it was not read")
+
+
+def read_bytes(path: Path) -> bytes:
+    if path.stat().st_size <= MAX_FILE_BYTES:
+        with path.open("rb") as file:
+            if len(data := file.read(MAX_FILE_BYTES + 1)) <= MAX_FILE_BYTES:
+                return data
+    raise Unreadable(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
+
+
+def _read(path: Path, label: str, options: ReadOptions, notices: list[str]) -> list[Invoice]:
+    if path.suffix.lower() in _SCANS:
+        raise Unreadable("it is a picture, and scans are not read")
+    data = read_bytes(path)
+    if not data.strip():
+        raise Unreadable("it is empty")
+    if path.suffix.lower() in _EINVOICES or re.match(rb"%PDF-|(\xef\xbb\xbf)?\s*<\?xml", data):
+        return [read_einvoice(data, label)]
+    return read_table_invoices(data, label, options, notices)
+
+
+def _unreadable(label: str, cause: str) -> Invoice:
+    message = f"The file cannot be read: {cause[:600].rstrip('.')}."
+    return Invoice(
+        source=label, problems=[Finding(rule="unreadable", severity="review", message=message)]
+    )

@@ -1,0 +1,142 @@
+"""UBL, CII and Factur-X/ZUGFeRD, read by the `factur-x` package."""
+
+import base64
+import logging
+import zlib
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+import facturx
+from lxml import etree
+
+from ..errors import Unreadable
+from ..invoice import Invoice, Line
+from .values import text_of
+
+MAX_XML_BYTES = 30_000_000
+
+# It reports every blemish of a PDF that it goes on to read perfectly well.
+logging.getLogger("pypdf").setLevel(logging.ERROR)
+
+
+def read_einvoice(data: bytes, label: str) -> Invoice:
+    root = _parse(_embedded_xml(data) if b"%PDF-" in data[:1024] else data)
+    # Attachments can run to megabytes, and no rule looks inside them.
+    for attachment in root.iter("{*}EmbeddedDocumentBinaryObject", "{*}AttachmentBinaryObject"):
+        attachment.text = "AA==" if attachment.text else None
+    document = base64.b64encode(zlib.compress(etree.tostring(root, encoding="utf-8"))).decode()
+    terms, has_currency = _terms(root)
+    seller = terms.get("BG-4") or {}
+    total = _amount(terms.get("BT-112"))
+    is_credit = root.tag.endswith("CreditNote") or (
+        "BT-3" in terms and facturx.is_credit_note(terms)
+    )
+    account = text_of(terms.get("BT-84"))
+    return Invoice(
+        source=label,
+        supplier=text_of(seller.get("name") or seller.get("biz_name")),
+        number=text_of(terms.get("BT-1")),
+        date=terms.get("BT-2"),
+        due_date=terms.get("BT-9"),
+        currency=text_of(terms.get("BT-5")) if has_currency else None,
+        net=_amount(terms.get("BT-109")),
+        tax=_amount(terms.get("BT-110")),
+        total=total,
+        is_credit=is_credit or (total or 0) < 0,
+        vat_id=text_of(seller.get("vat_identifier")),
+        iban=account,
+        order=text_of(terms.get("BT-13")),
+        description=text_of(
+            " ".join(note.get("BT-22", "") for note in terms.get("BG-1", ()))[:2000]
+        ),
+        lines=[_line(line) for line in terms.get("BG-25", ())],
+        required=["supplier", "number", "date", "total"],
+        document=document,
+    )
+
+
+def xml_of(invoice: Invoice) -> str:
+    return zlib.decompress(base64.b64decode(invoice.document or "")).decode()
+
+
+def _embedded_xml(pdf: bytes) -> bytes:
+    try:
+        xml: bytes = facturx.get_xml_from_pdf(pdf, check_xsd=False)[1]
+    except Exception as error:
+        raise Unreadable(f"it is a broken or encrypted PDF: {error}") from None
+    if not xml:
+        raise Unreadable("the PDF has no e-invoice XML in it; it may be a scan or a plain print")
+    return xml
+
+
+def _parse(xml: bytes) -> Any:
+    if len(xml) > MAX_XML_BYTES:
+        raise Unreadable(f"its XML is larger than the limit of {MAX_XML_BYTES:,} bytes")
+    parser = etree.XMLParser(resolve_entities=False, no_network=True, remove_comments=True)
+    try:
+        root: Any = etree.fromstring(xml.lstrip(), parser)
+    except etree.XMLSyntaxError as error:
+        raise Unreadable(f"it is not well-formed XML: {error}") from None
+    if root.getroottree().docinfo.doctype:
+        raise Unreadable("its XML has a DOCTYPE, which may declare entities; e-invoices have none")
+    if etree.QName(root).localname == "StandardBusinessDocument" and len(root):  # Peppol's envelope
+        root = root[-1]
+    name = etree.QName(root)
+    is_ubl = name.localname in ("Invoice", "CreditNote") and ":ubl:" in (name.namespace or "")
+    if not is_ubl and name.localname != "CrossIndustryInvoice":
+        raise Unreadable(f"<{name.localname}> is not a UBL or CII invoice (ZUGFeRD 1 is not read)")
+    return root
+
+
+def _terms(root: Any) -> tuple[dict[str, Any], bool]:
+    """The EN 16931 business terms, and whether the currency among them is the file's own."""
+    own = next(root.iter("{*}DocumentCurrencyCode", "{*}InvoiceCurrencyCode"), None)
+    has_currency = own is not None and bool((own.text or "").strip())
+    if not has_currency:
+        _lend_currency(root, own)
+    for day in root.iter("{*}IssueDate", "{*}DueDate", "{*}StartDate", "{*}EndDate"):
+        day.text = day.text and day.text.strip()[:10]  # an XML date may carry a time zone
+    try:
+        # The widest level reads every profile, and skips a lookup that refuses unknown ones.
+        terms = facturx.parse_ubl_cii_xml(root, level="extended", check_xsd=False)
+    except Exception as error:
+        raise Unreadable(f"its fields cannot be read: {error}") from None
+    return terms, has_currency
+
+
+def _lend_currency(root: Any, element: Any) -> None:
+    """`factur-x` cannot read an invoice with no currency. The official rules will report it."""
+    if element is None:
+        is_cii = root.tag.endswith("CrossIndustryInvoice")
+        spaces = facturx.get_xml_namespaces("factur-x" if is_cii else "ubl-2.1-invoice")
+        parent = next(root.iter("{*}ApplicableHeaderTradeSettlement"), root)
+        tag = "{%(ram)s}InvoiceCurrencyCode" if is_cii else "{%(cbc)s}DocumentCurrencyCode"
+        element = etree.SubElement(parent, tag % spaces)
+    element.text = next(iter(root.xpath("//@currencyID")), "XXX")
+
+
+def _amount(text: Any) -> Decimal | None:
+    if text is None:
+        return None
+    try:
+        value = Decimal(text)
+        if value.is_finite() and -30 < value.adjusted() < 18:
+            return value
+    except InvalidOperation:
+        pass
+    raise Unreadable(f"the amount {str(text)[:40]!r} is not a decimal number such as 250.33")
+
+
+def _line(terms: dict[str, Any]) -> Line:
+    def total(group: str) -> Decimal:
+        amounts = (_amount(part.get("amount")) for part in terms.get(group, ()))
+        return sum(filter(None, amounts), Decimal(0))
+
+    price = _amount(terms.get("BT-146"))
+    return Line(
+        item=text_of(terms.get("BT-155") or terms.get("BT-153")),
+        quantity=_amount(terms.get("BT-129")),
+        price=price and price / (_amount(terms.get("BT-149")) or 1),
+        adjustment=total("BG-28") - total("BG-27"),
+        amount=_amount(terms.get("BT-131")),
+    )

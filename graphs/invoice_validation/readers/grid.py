@@ -1,0 +1,204 @@
+"""Turn the bytes of a CSV, XLSX or JSON file into rows of cells."""
+
+import codecs
+import csv
+import io
+import json
+import re
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from decimal import Decimal
+from itertools import islice
+from typing import Any
+
+import openpyxl
+
+from ..errors import Unreadable
+
+MAX_ROWS = 200_000
+MAX_COLUMNS = 500
+MAX_UNZIPPED_BYTES = 500_000_000
+HEADER_SEARCH_ROWS = 50
+
+Row = tuple[int, list[Any]]
+"""The row's number in the file, and its cells."""
+
+
+@dataclass(frozen=True)
+class Grid:
+    rows: list[Row]
+    sheet: str | None = None
+    has_lines: bool = False
+    """Whether the file itself says that each row is a line of an invoice."""
+
+
+def decode(data: bytes, encoding: str | None) -> str:
+    """By byte-order mark, else UTF-8, else Windows-1252. Statistical guessers garble `£`."""
+    guesses = [encoding] if encoding else [json.detect_encoding(data), "cp1252"]
+    for guess in guesses:
+        try:
+            text = data.decode(guess).lstrip("\ufeff")
+        except UnicodeDecodeError:
+            if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+                break
+        else:
+            if "\0" not in text.rstrip("\0"):
+                return text.rstrip("\0\x1a")
+    raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252; try --encoding")
+
+
+def from_text(text: str, score: Callable[[list[Any]], int]) -> Grid:
+    """The separator is the one that gives the best header, as `score` judges it."""
+    declared = re.match(r'"?sep=(.)"?\s*[\r\n]', text)
+
+    def rows(separator: str, strict: bool) -> Iterator[Row]:
+        stream = io.StringIO(text, newline="")
+        reader = csv.reader(stream, delimiter=separator, skipinitialspace=True, strict=strict)
+        line = 1
+        try:
+            for cells in reader:
+                yield line, list(cells)
+                line = reader.line_num + 1
+        except csv.Error as error:
+            # Text after a closing quote is harmless. A quote that never closes swallows rows.
+            if strict and "expected after" not in str(error):
+                raise Unreadable(f"line {line}: a quote is not closed, or a cell is huge") from None
+            if strict:
+                raise
+
+    def best_header(separator: str) -> tuple[int, int]:
+        top = islice(rows(separator, strict=False), HEADER_SEARCH_ROWS)
+        return max(((score(cells), len(cells)) for _, cells in top), default=(0, 0))
+
+    separator = declared[1] if declared else max(",;\t|", key=best_header)
+    try:
+        return Grid(_limited(rows(separator, strict=True)))
+    except csv.Error:
+        lenient = _limited(rows(separator, strict=False))
+        for line, cells in lenient:
+            if any("\n" in cell and separator in cell for cell in cells):
+                raise Unreadable(f"line {line}: a quote is not closed") from None
+        return Grid(lenient)
+
+
+def _limited(rows: Iterator[Row]) -> list[Row]:
+    kept = list(
+        islice((row for row in rows if any(c not in (None, "") for c in row[1])), MAX_ROWS + 1)
+    )
+    if len(kept) > MAX_ROWS:
+        raise Unreadable(f"it has more than {MAX_ROWS:,} rows; split it")
+    return kept
+
+
+def from_workbook(data: bytes, notices: list[str]) -> list[Grid]:
+    try:
+        with zipfile.ZipFile(io.BytesIO(data)) as archive:
+            if sum(member.file_size for member in archive.infolist()) > MAX_UNZIPPED_BYTES:
+                raise Unreadable(f"it unpacks to more than {MAX_UNZIPPED_BYTES:,} bytes")
+        with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
+            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
+            grids = []
+            for sheet in book.worksheets:
+                if sheet.sheet_state != "visible":
+                    notices.append(f"the hidden sheet {sheet.title!r} was not read")
+                    continue
+                grids.append(Grid(_limited(_sheet_rows(sheet)), sheet.title))
+            return grids
+    except Unreadable:
+        raise
+    except Exception as error:
+        raise Unreadable(f"it is not a readable XLSX workbook: {error}") from None
+
+
+def _sheet_rows(sheet: Any) -> Iterator[Row]:
+    sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        yield number, [_cell(cell) for cell in cells[:MAX_COLUMNS]]
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A number cell whose format adds something: leading zeros, or a currency."""
+
+    value: Decimal
+    number_format: str
+
+
+def _cell(cell: Any) -> Any:
+    if type(cell.value) not in (int, float):
+        return cell.value
+    # A spreadsheet keeps 15 digits; the rest of a float is noise.
+    value = Decimal(cell.value if isinstance(cell.value, int) else f"{cell.value:.15g}")
+    return value if cell.number_format == "General" else Shown(value, cell.number_format)
+
+
+def from_json(text: str) -> Grid:
+    """A list of objects, an object that holds one such list, or one object a line."""
+    decoder = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, object_pairs_hook=_object)
+    documents, position, line = [], 0, 1
+    try:
+        while gap := re.compile(r"\s*(?=\S)").match(text, position):
+            line += text.count("\n", position, gap.end())
+            document, position = decoder.raw_decode(text, gap.end())
+            documents.append((line, document))
+            line += text.count("\n", gap.end(), position)
+        if len(documents) == 1:
+            documents = list(enumerate(_records(documents[0][1]), 1))
+        flat = [(number, row) for number, record in documents for row in _flatten(record, number)]
+    except ValueError as error:
+        raise Unreadable(f"it is not valid JSON: {error}") from None
+    except RecursionError:
+        raise Unreadable("its JSON is nested too deeply") from None
+    header = list(dict.fromkeys(key for _, row in flat for key in row))
+    if len(header) > MAX_COLUMNS:
+        raise Unreadable(f"it has more than {MAX_COLUMNS} different keys")
+    rows = _limited((number, [row.get(key) for key in header]) for number, row in flat)
+    return Grid([(0, header), *rows], has_lines=any(_lines_key(r) for _, r in documents))
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    if len(found := dict(pairs)) < len(pairs):
+        keys = [key for key, _ in pairs]
+        raise ValueError(f"the key {max(keys, key=keys.count)!r} appears twice in one object")
+    return found
+
+
+def _lines_key(record: dict[str, Any]) -> str | None:
+    names = r"(invoice|line)?[ _]?(lines|items)|positionen|l[ií]neas|lignes"
+    return next(
+        (k for k, v in record.items() if type(v) is list and re.fullmatch(names, k, re.I)), None
+    )
+
+
+def _records(document: Any) -> list[Any]:
+    if not isinstance(document, dict):
+        return document if isinstance(document, list) else [document]
+    tables = [key for key, value in document.items() if type(value) is list and value]
+    tables = [key for key in tables if isinstance(document[key][0], dict)]
+    is_one_invoice = any(re.search("supplier|vendor|number", key, re.I) for key in document)
+    if not tables or (is_one_invoice and _lines_key(document)):
+        only = next(iter(document.values())) if len(document) == 1 else None
+        return _records(only) if isinstance(only, dict | list) else [document]
+    if len(tables) > 1 and "invoices" not in tables:
+        raise Unreadable(f"it holds several lists, {tables}; name the right one 'invoices'")
+    return list(document["invoices" if "invoices" in tables else tables[0]])
+
+
+def _flatten(record: Any, number: int) -> list[dict[str, Any]]:
+    if not isinstance(record, dict):
+        raise Unreadable(f"item {number} is not a JSON object")
+
+    def fields(value: dict[str, Any], prefix: str) -> dict[str, Any]:
+        flat: dict[str, Any] = {}
+        for key, item in value.items():
+            if isinstance(item, dict):
+                flat |= fields(item, f"{prefix}{key} ")
+            elif not isinstance(item, list):
+                flat[prefix + key] = item
+        return flat
+
+    key = _lines_key(record)
+    lines = [line for line in record[key] if isinstance(line, dict)] if key else []
+    return [fields(record, "") | fields(line, "line ") for line in lines or [{}]]

@@ -1,0 +1,16 @@
+"""What the user can say about a file when the file does not say it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class ReadOptions:
+    columns: Mapping[str, str] = field(default_factory=dict)
+    """For each field, the header that holds it."""
+    decimal: Literal[".", ","] | None = None
+    date_order: Literal["dmy", "mdy", "ymd"] | None = None
+    rows: Literal["invoices", "lines"] | None = None
+    currency: str | None = None
+    encoding: str | None = None
