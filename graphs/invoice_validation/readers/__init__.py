@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import CannotRun, Unreadable
 from ..invoice import Finding, Invoice
-from .columns import INVOICE_NAMES
+from .columns import INVOICE_NAMES, Headers
 from .einvoice import read_einvoice, xml_of
 from .options import ReadOptions
 from .table import NoHeader
@@ -34,11 +34,12 @@ def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> 
     if unknown := options.columns.keys() - INVOICE_NAMES.keys():
         raise CannotRun(f"--column: {min(unknown)!r} is not one of {', '.join(INVOICE_NAMES)}.")
     found = {path.resolve(): (path, label, named) for path, label, named in _files(paths, batch)}
+    headers = Headers(INVOICE_NAMES, options.columns)
     labels = Counter(label for _, label, _ in found.values())
     for place, (path, label, named) in found.items():
         label = (label if labels[label] == 1 else str(path)).encode(errors="replace").decode()
         try:
-            invoices = _read(path, label, options, batch.notices)
+            invoices = _read(path, label, headers, options, batch.notices)
         except NoHeader as error:
             advice = "Name the supplier, number and total with --column FIELD=HEADER"
             if named:
@@ -49,6 +50,8 @@ def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> 
         for invoice in invoices:
             row = invoice.source.removeprefix(label)
             batch.invoices[_entry_id(place, row, invoice)] = invoice
+    for name in options.columns.keys() - headers.used:
+        raise CannotRun(f"--column {name}: the tables have no column {options.columns[name]!r}.")
     if not batch.invoices:
         raise CannotRun(" ".join(["No invoices were found.", *batch.notices[:3]]))
     return batch
@@ -89,7 +92,9 @@ def read_bytes(path: Path) -> bytes:
     raise Unreadable(f"it is larger than the limit of {MAX_FILE_BYTES:,} bytes")
 
 
-def _read(path: Path, label: str, options: ReadOptions, notices: list[str]) -> list[Invoice]:
+def _read(
+    path: Path, label: str, headers: Headers, options: ReadOptions, notices: list[str]
+) -> list[Invoice]:
     if path.suffix.lower() in _SCANS:
         raise Unreadable("it is a picture, and scans are not read")
     data = read_bytes(path)
@@ -97,7 +102,7 @@ def _read(path: Path, label: str, options: ReadOptions, notices: list[str]) -> l
         raise Unreadable("it is empty")
     if path.suffix.lower() in _EINVOICES or re.match(rb"%PDF-|(\xef\xbb\xbf)?\s*<\?xml", data):
         return [read_einvoice(data, label)]
-    return read_table_invoices(data, label, options, notices)
+    return read_table_invoices(data, label, headers, options, notices)
 
 
 def _unreadable(label: str, cause: str) -> Invoice:

@@ -100,6 +100,8 @@ def _key(header: Any) -> str:
 class Headers:
     def __init__(self, names: Names, chosen: Mapping[str, str]) -> None:
         self._chosen = {squash(header) or header: field for field, header in chosen.items()}
+        self.used: set[str] = set()
+        """The fields that were found under the header that the user chose."""
         self._known = {
             _key(name): (field, rank)
             for field, listed in names.items()
@@ -126,4 +128,5 @@ class Headers:
                     f"{label}: the columns {header[first]!r} and {header[index]!r} could both be "
                     f"the {field}. Choose with --column {field}=HEADER, or rename one."
                 )
+        self.used |= {field for field, (rank, _) in best.items() if rank < 0}
         return {field: index for field, (_, index) in best.items()}

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import CannotRun
 from ..invoice import Finding, Invoice, Line, squash
-from .columns import INVOICE_NAMES, Headers
+from .columns import Headers
 from .options import ReadOptions
 from .table import Record, Table, read_tables
 
@@ -16,9 +16,8 @@ _HEAD = ("supplier", "number", "date", "due_date", "currency", "vat_id", "iban",
 
 
 def read_table_invoices(
-    data: bytes, label: str, options: ReadOptions, notices: list[str]
+    data: bytes, label: str, headers: Headers, options: ReadOptions, notices: list[str]
 ) -> list[Invoice]:
-    headers = Headers(INVOICE_NAMES, options.columns)
     tables = read_tables(data, label, headers, _is_enough, options, notices)
     invoices = []
     for table in tables:

@@ -1,0 +1,125 @@
+import pytest
+
+from tests.graphs.invoice_validation.files import HEADER, UBL, export, verdicts, write
+
+
+def test_the_sample(command):
+    assert verdicts(command("--sample")) == [
+        *["approved"] * 3,
+        *("rejected duplicate", "review over_receipt", "rejected totals", "approved"),
+        *("review approval_limit", "review bank_account_changed"),
+        *["approved"] * 3,
+    ]
+
+
+def test_fields_sums_dates_and_check_digits(command):
+    rows = {
+        "A,1,2024-01-01,,10,2,12.01,DE136695976,GB82 WEST 1234 5698 7654 32": "approved",
+        ",2,2024-01-02,,10,2,12,,": "rejected missing_field",
+        "B,3,2024-01-03,,10,2,12.02,,": "rejected totals",
+        "B,4,2999-01-01,,10,2,12,,": "review future_date",
+        "B,5,2024-01-05,2024-01-01,10,2,12,,": "review due_date",
+        "B,6,soon,,10,2,12,,": "rejected invalid_date",
+        "C,7,2024-01-07,,10,2,12,DE136695977,GB83WEST12345698765432": "review iban vat_id",
+    }
+    file = write("a.csv", "Supplier,Invoice,Date,Due,Net,VAT,Total,VAT ID,IBAN", *rows)
+    assert verdicts(command(file)) == list(rows.values())
+
+
+def test_a_column_that_is_not_there_is_no_fault(command):
+    document = command(write("a.csv", "Supplier,Amount", "A,5", "A,5"))
+    assert verdicts(document) == ["approved"] * 2 and "--column" in document["notices"][0]
+    assert document["invoices"][0]["date"] is None
+
+
+def test_quantity_times_price_is_for_review(command):
+    assert verdicts(command(write("a.xml", UBL.replace(">40.00<", ">41.00<")))) == [
+        "review line_amount"
+    ]
+
+
+def test_duplicates_in_the_batch_and_in_the_ledger(command):
+    rows = {
+        "Acme Ltd,INV-0042,2024-01-01,10": "approved",
+        "ACME Limited,INV-0042,2024-01-09,10.00": "rejected duplicate",
+        "Acme Ltd,INV-0042,2024-01-02,11": "review duplicate",
+        "Acme Ltd,inv 42,2024-01-03,12": "review near_duplicate",
+        "Acme Ltd,77,2024-01-01,10": "review near_duplicate",
+        "Acme Ltd,INV-0042,2024-01-01,-10": "approved",
+        "Other Ltd,INV-0042,2024-01-01,10": "approved",
+    }
+    first = command(write("a.csv", HEADER, *rows))
+    assert verdicts(first) == list(rows.values())
+    assert command("a.csv")["invoices"] == first["invoices"]
+    assert (
+        verdicts(command(write("a.csv", HEADER, *rows, "New,1,2024-01-01,1")))[-2:]
+        == ["approved"] * 2
+    )
+    resent = command(write("later/a.csv", HEADER, next(iter(rows))))
+    assert verdicts(resent) == ["rejected duplicate"]
+    assert "in the ledger" in resent["invoices"][0]["findings"][0]["message"]
+
+
+def test_vendors_and_bank_accounts(command):
+    one, other = "GB82WEST12345698765432", "GB33BUKB20201555555555"
+    vendors = write("v.csv", "Name;IBAN", f"Acme Ltd;{one}", "Bolt;")
+    rows = [f"ACME,1,2024-01-01,1,{other}", f"Bolt,2,2024-01-01,2,{one}", "Who,3,2024-01-01,3,"]
+    assert verdicts(command(write("a.csv", f"{HEADER},IBAN", *rows), "--vendors", vendors)) == [
+        *("review bank_account_changed", "approved", "review unknown_vendor")
+    ]
+    later = write("b.csv", f"{HEADER},IBAN", f"Bolt,4,2024-02-01,4,{other}")
+    assert verdicts(command(later)) == ["review bank_account_changed"]
+
+
+def test_orders_count_every_invoice_across_runs(command):
+    options = [
+        *("--orders", write("o.csv", "PO,Supplier,Amount", "P1,A,100", "P2,A,100")),
+        *("--receipts", write("r.csv", "PO,Amount", "P1,60", "P1,40", "P2,10")),
+        *("--policy", write("p.toml", "match_tolerance_percent = 2", "require_order = true")),
+    ]
+    assert verdicts(command(write("a.csv", f"{HEADER},PO", "A,1,2024-01-01,60,P1"), *options)) == [
+        "approved"
+    ]
+    rows = {
+        "A,1,2024-01-01,60,P1": "rejected duplicate",
+        "A,2,2024-01-02,42,P1": "approved",
+        "A,3,2024-01-03,1,p1": "review over_order over_receipt",
+        "A,4,2024-01-04,-5,P1": "approved",
+        "A,5,2024-01-05,4,P1": "approved",
+        "B,6,2024-01-06,20,P2": "review order_supplier over_receipt",
+        "A,7,2024-01-07,1,P9": "review unknown_order",
+        "A,8,2024-01-08,1,": "review no_order",
+    }
+    assert verdicts(command(write("b.csv", f"{HEADER},PO", *rows), *options)) == list(rows.values())
+
+
+def test_a_price_above_the_order_and_a_policys_own_severity(command):
+    orders = write("o.csv", "Order,Item,Qty,Price", "PO-103,Desk lamp,20,35")
+    policy = write("p.toml", "approval_limit = 400", "[severity]", 'over_price = "reject"')
+    document = command(write("a.xml", UBL), "--orders", orders, "--policy", policy)
+    assert verdicts(document) == ["rejected over_price approval_limit"]
+
+
+def test_decisions_do_not_depend_on_the_number_of_workers(command):
+    file = export("a.csv", 200)
+    one, many = (command(file, "--concurrency", n, "--db", f"{n}.db") for n in (1, 16))
+    assert one == many and "rejected duplicate" in verdicts(one)
+
+
+@pytest.mark.parametrize(
+    ("option", "name", "content", "cause"),
+    [
+        ("--policy", "p.toml", "aproval_limit = 5", "aproval_limit"),
+        ("--policy", "p.toml", "approval_limit = ", "Invalid value"),
+        ("--vendors", "v.csv", "a,b", "needs the columns name"),
+        ("--orders", "o.csv", "PO,Amount\nP1,lots", "o.csv:2"),
+        ("--receipts", "r.csv", "PO,Amount", "--orders"),
+        ("--expected", "e.csv", "source,decision\nb.csv:2,approved", "b.csv:2"),
+        ("--db", "x.db", "not a database, but long enough to be looked at", "not a database"),
+        ("--out", "a.csv", f"{HEADER}\nA,1,2024-01-01,5", "overwritten"),
+    ],
+)
+def test_a_bad_side_file_stops_the_run_and_is_left_as_it_was(command, option, name, content, cause):
+    file, side = write("a.csv", HEADER, "A,1,2024-01-01,5"), write(name, content)
+    assert cause in command(file, option, side, status=2)
+    assert side.read_text() == content
