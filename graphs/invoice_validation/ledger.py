@@ -142,7 +142,9 @@ class Ledger:
 
     def _set(self, connection: sql.Connection, name: str, value: str | None) -> None:
         statement = self._insert(_state).values(name=name, value=value)
-        connection.execute(statement.on_conflict_do_update(index_elements=["name"], set_={"value": value}))
+        connection.execute(
+            statement.on_conflict_do_update(index_elements=["name"], set_={"value": value})
+        )
 
     @property
     def open_run(self) -> str | None:

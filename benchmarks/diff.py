@@ -1,0 +1,105 @@
+"""`verify_state` on three states, beside general differs on two."""
+
+import gzip
+import json
+import os
+import random
+import sqlite3
+import sys
+import tracemalloc
+from contextlib import closing
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import dictdiffer
+import jsonpatch
+from deepdiff import DeepDiff
+
+from copilot_tools import verify_state
+from copilot_tools.verify import as_world
+
+from .common import header, row, seconds
+
+DATA = Path(os.environ.get("COPILOT_TOOLS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+
+
+def airline(times):
+    """The start, expected and final states of a failed τ-bench run, each parsed on its own."""
+    start = json.loads(gzip.decompress((DATA / "tau_airline/start.json.gz").read_bytes()))
+    run = json.loads(
+        gzip.decompress((DATA / "tau_airline/runs.jsonl.gz").read_bytes()).split(b"\n")[0]
+    )
+
+    def state(records):
+        tables = {
+            name: {f"{key}#{n}": record for n in range(1, times) for key, record in table.items()}
+            | table
+            | records.get(name, {})
+            for name, table in start.items()
+        }
+        return json.loads(json.dumps(tables))
+
+    return state({}), state(run["expected_records"]), state(run["actual_records"]), state({})
+
+
+def against_peers(times):
+    start, expected, final, twin = airline(times)
+    assert not verify_state(start=start, expected=expected, final=final).passed
+    ours = seconds(lambda: verify_state(start=start, expected=expected, final=final), 7)
+    bare = seconds(lambda: start == twin, 7)
+    peers = [
+        seconds(lambda: jsonpatch.make_patch(expected, final), 2),
+        seconds(lambda: list(dictdiffer.diff(expected, final)), 2),
+        seconds(lambda: DeepDiff(expected, final)),
+    ]
+    cells = [f"{peer * 1e3:,.0f} ({peer / ours:.0f}×)" for peer in peers]
+    row(
+        f"{sum(map(len, start.values())):,}",
+        f"{ours * 1e3:.0f}",
+        f"{bare * 1e3:.0f} ({bare / ours:.2f}×)",
+        *cells,
+    )
+
+
+def time_and_memory(name, function):
+    took = seconds(function)
+    tracemalloc.start()
+    function()
+    row(name, f"{took:.2f}", f"{tracemalloc.get_traced_memory()[1] / 1e6:,.0f}")
+    tracemalloc.stop()
+
+
+def large_worlds():
+    with TemporaryDirectory() as folder, closing(sqlite3.connect(f"{folder}/a.db")) as database:
+        with database:
+            database.execute("create table t (id integer primary key, name text, total real)")
+            rows = ((n, f"row {n}", n / 100) for n in range(1_000_000))
+            database.executemany("insert into t values (?, ?, ?)", rows)
+        world = as_world(f"{folder}/a.db")
+
+        def sql():
+            start = world.snapshot()
+            with database:
+                database.execute("update t set total = total + 1 where id = 500000")
+            assert len(verify_state(start=start, final=world.snapshot()).differences) == 1
+
+        time_and_memory("SQLite, a million rows: two snapshots and the diff", sql)
+    items = [{"id": n, "name": f"item {n}"} for n in range(10_000)]
+    shuffled = json.loads(json.dumps(random.Random(0).sample(items, len(items) - 1)))
+
+    def unordered():
+        report = verify_state(start={"l": items}, final={"l": shuffled}, unordered=["l"])
+        assert len(report.differences) == 1
+
+    time_and_memory("10,000 unordered records, one removed", unordered)
+
+
+if __name__ == "__main__":
+    if DATA.is_dir():
+        header("Records", "`verify_state`, ms", "bare `==`", "jsonpatch", "dictdiffer", "DeepDiff")
+        for times in (1, 10):
+            against_peers(times)
+    else:
+        print("Skipped the airline database: set COPILOT_TOOLS_TEST_DATA.", file=sys.stderr)
+    header("World", "Seconds", "Peak MB")
+    large_worlds()

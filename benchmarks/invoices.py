@@ -1,0 +1,134 @@
+"""The invoice template beside the least that could do its job."""
+
+import operator
+import resource
+import sqlite3
+import sys
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import closing, nullcontext
+from importlib.resources import files
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Annotated
+
+import facturx
+from langgraph.graph import START, StateGraph
+from langgraph.types import Send
+from saxonche import PySaxonProcessor
+from typing_extensions import TypedDict
+
+from graphs.invoice_validation.ledger import Ledger
+from graphs.invoice_validation.readers import read_invoices
+from graphs.invoice_validation.run import validate
+
+from .common import THREAD, header, row, saver, seconds
+from .diff import DATA
+
+SPAWN = get_context("spawn")
+
+
+def ours(path, processes=0):
+    """Seconds from files to a verified result, and the size of the checkpoint file."""
+    pool = ProcessPoolExecutor(processes, SPAWN) if processes else nullcontext()
+    with TemporaryDirectory() as folder, pool as executor:
+
+        def run():
+            ledger = Ledger(f"{folder}/ledger.db")
+            assert validate(read_invoices([path]), ledger, executor=executor).report.passed
+
+        return seconds(run), Path(folder, "ledger.db.checkpoints").stat().st_size
+
+
+class Fan(TypedDict):
+    done: Annotated[list, operator.add]
+
+
+def send_loop(rows):
+    """One row a task, committed as durably as the ledger's."""
+    with (
+        TemporaryDirectory() as folder,
+        closing(sqlite3.connect(f"{folder}/a.db", check_same_thread=False)) as database,
+        saver() as checkpointer,
+    ):
+        database.executescript("pragma journal_mode = wal; create table t (row text primary key)")
+        lock = threading.Lock()
+
+        def work(line):
+            with lock, database:
+                database.execute("insert into t values (?)", (line,))
+            return {"done": [1]}
+
+        # In waves, as we do: one wave of 10,000 is quadratic in LangGraph, and would flatter us.
+        def wave(state):
+            first = len(state["done"])
+            return [Send("work", line) for line in rows[first : first + 64]]
+
+        builder = StateGraph(Fan).add_node(work).add_node("wave", lambda _: {})
+        builder.add_edge(START, "wave").add_edge("work", "wave").add_conditional_edges("wave", wave)
+        graph = builder.compile(checkpointer)
+        return seconds(lambda: graph.invoke({}, THREAD | {"max_concurrency": 4}))
+
+
+def table(count):
+    rows = [f"Supplier {n % 500},INV-{n},2024-01-{n % 28 + 1:02},{n}.50" for n in range(count)]
+    with TemporaryDirectory() as folder:
+        path = Path(folder, "a.csv")
+        path.write_text("\n".join(["Supplier,Invoice number,Date,Total", *rows]))
+        took, size = ours(path)
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
+    bare = send_loop(rows)
+    per_row = [f"{value:.2f}" for value in (took / count * 1e3, size / count / 1e3)]
+    return f"{count:,}", *per_row, f"{peak:.0f}", f"{bare / count * 1e3:.2f}", f"{took / bare:.1f}×"
+
+
+def libraries_alone(folder):
+    def run():
+        saxon, root = PySaxonProcessor(license=False), files("facturx") / "xsd_and_schematron"
+        ubl, cii = (
+            saxon.new_xslt30_processor().compile_stylesheet(stylesheet_file=str(root / name))
+            for name in (
+                "ubl-2.1/EN16931-UBL-validation.xslt",
+                "facturx-en16931/FACTUR-X_EN16931.xslt",
+            )
+        )
+        for path in folder.iterdir():
+            xml = path.read_bytes()
+            if path.suffix == ".pdf":
+                xml = facturx.get_xml_from_pdf(xml, check_xsd=False)[1]
+            facturx.parse_ubl_cii_xml(xml, level="extended", check_xsd=False)
+            rules = cii if b"CrossIndustryInvoice" in xml else ubl
+            document = saxon.parse_xml(xml_text=xml.decode("utf-8-sig"), encoding="UTF-8")
+            rules.transform_to_string(xdm_node=document)
+
+    return seconds(run)
+
+
+def fresh(function, *args):
+    """In a process of its own, so that each pays for its own start-up and memory."""
+    with ProcessPoolExecutor(1, SPAWN) as process:
+        return process.submit(function, *args).result()
+
+
+if __name__ == "__main__":
+    header(
+        "Rows", "ms a row", "Checkpoint kB a row", "Peak MB", "Bare `Send` loop, ms a row", "Ratio"
+    )
+    for count in (1000, 10_000):
+        row(*fresh(table, count))
+    if not DATA.is_dir():
+        sys.exit("Skipped the e-invoices: set COPILOT_TOOLS_TEST_DATA.")
+    with TemporaryDirectory() as scratch:
+        for copy in range(20):
+            for source in (DATA / "invoices/valid").iterdir():
+                Path(scratch, f"{copy}-{source.name}").write_bytes(source.read_bytes())
+        alone = fresh(libraries_alone, Path(scratch))
+        header("1,200 e-invoices", "ms an invoice", "Ratio")
+        row("`factur-x` and Saxon alone", f"{alone / 1.2:.1f}", "")
+        for name, processes in (
+            ("The template, in one process", 0),
+            ("With two worker processes", 2),
+        ):
+            took, _ = fresh(ours, Path(scratch), processes)
+            row(name, f"{took / 1.2:.1f}", f"{took / alone:.2f}×")
