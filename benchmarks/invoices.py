@@ -1,5 +1,6 @@
 """The invoice template beside the least that could do its job."""
 
+import gc
 import operator
 import resource
 import sqlite3
@@ -36,7 +37,8 @@ def ours(path, processes=0):
 
         def run():
             ledger = Ledger(f"{folder}/ledger.db")
-            assert validate(read_invoices([path]), ledger, executor=executor).report.passed
+            options = {"executor": executor, "concurrency": 8} if executor else {}
+            assert validate(read_invoices([path]), ledger, **options).report.passed
 
         return seconds(run), Path(folder, "ledger.db.checkpoints").stat().st_size
 
@@ -76,9 +78,9 @@ def table(count):
     with TemporaryDirectory() as folder:
         path = Path(folder, "a.csv")
         path.write_text("\n".join(["Supplier,Invoice number,Date,Total", *rows]))
-        took, size = ours(path)
+        runs = [(*ours(path), send_loop(rows)) for _ in range(3)]
+    took, size, bare = map(min, zip(*runs, strict=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    bare = send_loop(rows)
     per_row = [f"{value:.2f}" for value in (took / count * 1e3, size / count / 1e3)]
     return f"{count:,}", *per_row, f"{peak:.0f}", f"{bare / count * 1e3:.2f}", f"{took / bare:.1f}×"
 
@@ -105,9 +107,13 @@ def libraries_alone(folder):
     return seconds(run)
 
 
+def as_the_command_does():
+    gc.freeze()
+
+
 def fresh(function, *args):
     """In a process of its own, so that each pays for its own start-up and memory."""
-    with ProcessPoolExecutor(1, SPAWN) as process:
+    with ProcessPoolExecutor(1, SPAWN, initializer=as_the_command_does) as process:
         return process.submit(function, *args).result()
 
 

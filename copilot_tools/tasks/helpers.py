@@ -1,7 +1,6 @@
 """The queue, for your own nodes, tools and notebooks."""
 
 from collections.abc import Iterable, Mapping
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,6 +8,7 @@ from langchain_core.runnables import ensure_config
 
 from .._state import as_dict
 from .._text import html_table, printable, shorten
+from ..verify.values import plain
 from . import runtime
 from .checks import SetupError
 from .records import Task, TaskRecord, admit, create, digest
@@ -51,7 +51,8 @@ def get_current_task(state: Any) -> TaskRecord:
     task = read_queue(state).current
     if task is None:
         raise LookupError("There is no current task. Take one with get_next.")
-    return {**deepcopy(task), "idempotency_key": runtime.idempotency_key(task)}
+    copy: TaskRecord = plain(task)
+    return {**copy, "idempotency_key": runtime.idempotency_key(task)}
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,7 +5,7 @@ from typing import Annotated, Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import ensure_config
-from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
+from langchain_core.tools import InjectedToolCallId, StructuredTool
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
 from pydantic import Field, WithJsonSchema, model_validator
@@ -65,7 +65,7 @@ def make_task_tool(
     max_attempts: int = 3,
     auto_advance: bool = False,
     name: str = "task_management_tool",
-) -> BaseTool:
+) -> StructuredTool:
     """The task tool, configured.
 
     Args:

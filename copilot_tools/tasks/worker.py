@@ -4,7 +4,6 @@ import pickle
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextvars import Context
-from copy import deepcopy
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -18,6 +17,7 @@ from langgraph.types import Command
 from .._state import as_dict, last_words
 from .._steps import Steps, call, invoke, wait
 from ..respond.outcome import Outcome
+from ..verify.values import plain
 from .records import TaskRecord, as_items, check_version, create, digest, is_record
 from .state import missing_keys
 from .tool import TASK_TOOL_MARK
@@ -61,7 +61,7 @@ class Worker:
             prompt += f"\n\nAn earlier attempt was not accepted:\n{task['result']}"
         state = {
             "messages": [HumanMessage(prompt)],
-            "tasks": [deepcopy(task)],
+            "tasks": [plain(task)],
             "current_task": task["title"],
         }
         worker = self._worker

@@ -131,6 +131,8 @@ class Differ:
     ) -> Iterator[_Place]:
         for key, wanted in expected.items():
             found = final.get(key, ABSENT)
+            if type(wanted) is str and wanted == found:
+                continue
             is_table = type(wanted) is dict and len(wanted) > _RECORD_SIZE
             if is_table or found is ABSENT or not _identical(wanted, found):
                 yield (*path, key), start.get(key, ABSENT), wanted, found

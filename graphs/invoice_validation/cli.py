@@ -77,7 +77,12 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("workers").add_argument
     add("--model", metavar="PROVIDER:NAME", help="run an agent on each invoice, not just the rules")
-    add("--concurrency", type=_positive, default=4, metavar="N", help="invoices at once (4)")
+    add(
+        "--concurrency",
+        type=_positive,
+        metavar="N",
+        help="invoices at once (1; 8 with --model or --scheduler)",
+    )
     add("--scheduler", metavar="tcp://HOST:PORT", help="run the workers on this Dask cluster")
 
     add = parser.add_argument_group("output").add_argument

@@ -1,5 +1,6 @@
 """Turn the command's arguments into a run, and show its result."""
 
+import gc
 import json
 import sys
 from argparse import Namespace
@@ -24,6 +25,7 @@ from .workers import ModelWorker, load_model
 
 
 def execute(args: Namespace) -> int:
+    gc.freeze()  # most objects are the imports', which the collector would go over again and again
     with ExitStack() as stack:
         if args.sample:
             _use_sample(args, stack)
@@ -54,7 +56,8 @@ def execute(args: Namespace) -> int:
                 policy=policy,
                 reference=reference,
                 worker=ModelWorker(ledger, policy, args.model) if args.model else None,
-                concurrency=args.concurrency,
+                # The rules never wait, so in one process more threads only slow them.
+                concurrency=args.concurrency or (8 if args.model or args.scheduler else 1),
                 executor=_cluster(args.scheduler, stack) if args.scheduler else None,
             )
     if args.report:

@@ -7,9 +7,9 @@ decisions do not depend on how many workers there are.
 import datetime
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from decimal import Decimal
-from typing import Any
+from itertools import chain
 
 from pydantic import BaseModel
 
@@ -51,27 +51,47 @@ def supplier_key(name: str | None) -> str:
     return squash(_LEGAL_FORM.sub("", name or ""))
 
 
+_Likenesses = dict[str, list[Hashable]]
+
+
+def _likenesses(invoice: Invoice) -> _Likenesses:
+    """For each way of being alike, the keys that a like invoice would share."""
+    number = (invoice.number or "").casefold() or None
+    ways = {
+        "number and total": (number, invoice.total),
+        "number": (number,),
+        # INV-0042 and inv 42.
+        "loose number": (squash(re.sub(r"(?<!\d)0+(?=\d)", "", number or "")) or None,),
+        "date and total": (invoice.date, invoice.total, invoice.currency or ""),
+    }
+    suppliers = (supplier_key(invoice.supplier), *filter(None, [squash(invoice.vat_id)]))
+    # A credit note often repeats its invoice's number, and is no duplicate of it.
+    return {
+        way: [(way, name, invoice.is_credit, *parts) for name in suppliers if None not in parts]
+        for way, parts in ways.items()
+    }
+
+
 class _History:
     def __init__(self) -> None:
         self._seen: dict[Hashable, Earlier] = {}
         self.ibans: dict[str, str] = {}
         self.invoiced: defaultdict[str, Decimal] = defaultdict(Decimal)
 
-    def find(self, invoice: Invoice, *likenesses: str) -> Earlier | None:
-        """The closest match, preferring one that was not rejected."""
-        found = [
-            self._seen[k] for like in likenesses for k in _keys(invoice, like) if k in self._seen
-        ]
+    def find(self, keys: list[Hashable]) -> Earlier | None:
+        """The first match, preferring one that was not rejected."""
+        found = [self._seen[key] for key in keys if key in self._seen]
         return min(found, key=lambda earlier: earlier.decision == "rejected", default=None)
 
-    def add(self, invoice: Invoice, decision: Decision | None, *, counts: bool) -> None:
+    def add(
+        self, invoice: Invoice, keys: _Likenesses, decision: Decision | None, *, counts: bool
+    ) -> None:
         earlier = Earlier(
             source=invoice.source, number=invoice.number, total=invoice.total, decision=decision
         )
-        for like in ("number and total", "number", "loose number", "date and total"):
-            for key in _keys(invoice, like):
-                if key not in self._seen or self._seen[key].decision == "rejected":
-                    self._seen[key] = earlier
+        for key in chain.from_iterable(keys.values()):
+            if key not in self._seen or self._seen[key].decision == "rejected":
+                self._seen[key] = earlier
         if invoice.iban and decision == "approved":
             self.ibans[supplier_key(invoice.supplier)] = invoice.iban
         elif invoice.iban and decision is None:
@@ -79,21 +99,6 @@ class _History:
         if counts and invoice.order:
             amount = abs((invoice.total if invoice.net is None else invoice.net) or Decimal(0))
             self.invoiced[squash(invoice.order)] += -amount if invoice.is_credit else amount
-
-
-def _keys(invoice: Invoice, likeness: str) -> Iterator[Hashable]:
-    number = (invoice.number or "").casefold()
-    parts: dict[str, tuple[Any, ...]] = {
-        "number and total": (number or None, invoice.total),
-        "number": (number or None,),
-        # INV-0042 and inv 42.
-        "loose number": (squash(re.sub(r"(?<!\d)0+(?=\d)", "", number)) or None,),
-        "date and total": (invoice.date, invoice.total, invoice.currency or ""),
-    }
-    if None not in parts[likeness]:
-        # A credit note often repeats its invoice's number, and is no duplicate of it.
-        for supplier in (supplier_key(invoice.supplier), *filter(None, [squash(invoice.vat_id)])):
-            yield likeness, supplier, invoice.is_credit, *parts[likeness]
 
 
 def build_contexts(
@@ -104,7 +109,7 @@ def build_contexts(
     """A context for each invoice that the ledger does not hold yet."""
     history, today = _History(), datetime.date.today()
     for invoice, decision in recorded.values():
-        history.add(invoice, decision, counts=decision != "rejected")
+        history.add(invoice, _likenesses(invoice), decision, counts=decision != "rejected")
     vendors = reference.vendors or {}
     vendors = {supplier_key(vendor.name): vendor for vendor in vendors.values()} | vendors
     contexts = {}
@@ -117,11 +122,12 @@ def build_contexts(
             or vendors.get(name)
             or vendors.get(squash(invoice.vat_id))
         )
-        same = history.find(invoice, "number and total", "number")
-        similar = history.find(invoice, "loose number", "date and total")
+        keys = _likenesses(invoice)
+        same = history.find(keys["number and total"] + keys["number"])
+        similar = history.find(keys["loose number"] + keys["date and total"])
         last_used = [history.ibans[name]] if name in history.ibans else []
         is_repeat = same is not None and same.total == invoice.total and same.decision != "rejected"
-        history.add(invoice, None, counts=not is_repeat)
+        history.add(invoice, keys, None, counts=not is_repeat)
         order = (reference.orders or {}).get(squash(invoice.order)) if invoice.order else None
         contexts[entry] = Context(
             today=today,

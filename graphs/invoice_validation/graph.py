@@ -2,14 +2,21 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from functools import partial
 from typing import Any, NotRequired
 
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
-from copilot_tools import TaskState, VerificationState, add_tasks, task_workers, verification_node
+from copilot_tools import (
+    Report,
+    TaskRecord,
+    TaskState,
+    VerificationState,
+    add_tasks,
+    task_workers,
+    verification_node,
+)
 from copilot_tools.verify import SqlWorld
 
 from . import job, review
@@ -38,9 +45,10 @@ def build_graph(
     policy: Policy | None = None,
     reference: Reference | None = None,
     worker: Callable[[TaskState], Any] | None = None,
-    concurrency: int = 4,
+    concurrency: int = 1,
     executor: Executor | None = None,
     known_decisions: Mapping[str, Decision] | None = None,
+    on_recorded: Callable[[str], None] = lambda entry: None,
     checkpointer: Checkpointer = None,
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """`read` turns the input's `paths` into a batch. `known_decisions` is keyed by entry."""
@@ -53,6 +61,12 @@ def build_graph(
         tasks = job.plan(invoices, ledger, policy, reference, official=worker is not None)
         entries = {e: {"number": i.number, "total": money(i.total)} for e, i in invoices.items()}
         return {**add_tasks(state, tasks), "entries": entries}
+
+    def is_recorded(task: TaskRecord) -> Report:
+        report = job.check_recorded(ledger, task)
+        if report.passed:
+            on_recorded(task["id"])
+        return report
 
     def changes(state: InvoiceState) -> dict[str, Any]:
         return job.expected_changes(state["tasks"], state["entries"], known_decisions or {})
@@ -72,7 +86,7 @@ def build_graph(
     workers = task_workers(
         worker or RulesWorker(ledger, policy),
         concurrency=concurrency,
-        check=partial(job.check_recorded, ledger),
+        check=is_recorded,
         stop_on=(LedgerUnavailable,),
         executor=executor,
     )

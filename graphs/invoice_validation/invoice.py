@@ -73,4 +73,4 @@ def money(amount: Decimal | None) -> str | None:
 
 def squash(text: str | None) -> str:
     """Text without case, accents, spaces or punctuation."""
-    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text or "").casefold())
+    return re.sub(r"[\W_]", "", unicodedata.normalize("NFKD", text).casefold()) if text else ""

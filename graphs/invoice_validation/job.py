@@ -55,14 +55,13 @@ def expected_row(task: TaskRecord) -> dict[str, Any]:
     return facts(Invoice(**task["data"]["invoice"])) | {
         "entry": task["id"],
         "decision": OneOf(*at_least(task["data"]["at_least"])),
-        **dict.fromkeys(("idempotency_key", "findings", "decided_by"), Anything()),
     }
 
 
 def check_recorded(ledger: Ledger, task: TaskRecord) -> Report:
-    row = ledger.row(task["id"])
-    final = {task["id"]: row} if row else {}
-    return verify_state(start={}, final=final, expected={task["id"]: expected_row(task)})
+    expected, row = expected_row(task), ledger.row(task["id"])
+    final = {"row": {name: row[name] for name in expected}} if row else {}
+    return verify_state(start={}, final=final, expected={"row": expected})
 
 
 def expected_changes(
@@ -72,7 +71,8 @@ def expected_changes(
 ) -> dict[str, Any]:
     """A new row for each open task. An entry recorded earlier must still be its invoice's."""
     rows = {entry: dict(values) for entry, values in entries.items()}
-    rows |= {task["id"]: expected_row(task) for task in tasks if task["status"] == "pending"}
+    free = dict.fromkeys(("idempotency_key", "findings", "decided_by"), Anything())
+    rows |= {task["id"]: expected_row(task) | free for task in tasks if task["status"] == "pending"}
     for entry, decision in known_decisions.items():
         rows[entry]["decision"] = decision
     return {"decisions": rows}

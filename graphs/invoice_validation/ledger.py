@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
 from pathlib import Path
@@ -88,8 +88,8 @@ class Ledger:
         ) or ""
         wait = {"timeout": 5} if self.is_sqlite else {"connect_timeout": 10}
         self.engine = sql.create_engine(self.url, connect_args=wait)
-        # SQLite takes one writer, and makes the others poll. Queueing here is far quicker.
-        self._turn = threading.RLock() if self.is_sqlite else nullcontext()
+        self._turn = threading.Lock()
+        self._kept: sql.Connection | None = None
         self._insert: Any = sqlite.insert if self.is_sqlite else postgresql.insert
         self._insert_once = (
             self._insert(_decisions).on_conflict_do_nothing().returning(_decisions.c.entry)
@@ -98,10 +98,29 @@ class Ledger:
     def __reduce__(self) -> tuple[Any, ...]:
         return _in_this_process, (self.url.render_as_string(hide_password=False),)
 
+    def close(self) -> None:
+        """Let go of the database. The next use opens it again."""
+        with self._turn:
+            if self._kept is not None:
+                self._kept.close()
+            self._kept = None
+        self.engine.dispose()
+
+    @contextmanager
+    def _connection(self) -> Iterator[sql.Connection]:
+        if not self.is_sqlite:
+            with self.engine.connect() as connection:
+                yield connection
+            return
+        # SQLite takes one writer and makes the others poll, so all threads share one connection.
+        with self._turn:
+            self._kept = self._kept or self.engine.connect()
+            yield self._kept
+
     @contextmanager
     def _transaction(self) -> Iterator[sql.Connection]:
         try:
-            with self._turn, self.engine.begin() as connection:
+            with self._connection() as connection, connection.begin():
                 yield connection
         except sql.exc.DBAPIError as error:
             if isinstance(error, sql.exc.IntegrityError | sql.exc.DataError):
@@ -188,8 +207,8 @@ class Ledger:
 
     def row(self, entry: str) -> dict[str, Any] | None:
         with self._transaction() as connection:
-            found = connection.execute(_ONE, {"entry": entry}).mappings().first()
-        return dict(found) if found else None
+            found = connection.execute(_ONE, {"entry": entry}).first()
+        return found._asdict() if found else None
 
     def rows(self, *, supplier: str | None = None) -> dict[str, dict[str, Any]]:
         """By entry. Where a person has reviewed one, `decision` is theirs and `review` says why."""

@@ -75,7 +75,7 @@ def validate(
     Args:
         reviewer: Turns review on. It is given the invoices that wait, and returns its answers.
             Those that it leaves out stay paused.
-        on_progress: Told how many invoices have been dealt with.
+        on_progress: Told, from the workers' threads, how many invoices are recorded.
         expected: Known decisions, each a `source` and a `decision`.
         options: For `build_graph`.
     """
@@ -89,9 +89,6 @@ def validate(
     notices = list(batch.notices)
 
     with exclusive(ledger) as checkpointer:
-        graph = build_graph(
-            ledger, lambda _: batch, known_decisions=known, checkpointer=checkpointer, **options
-        )
         if (unfinished := ledger.open_run) != thread:
             # Its start would no longer be true once this run has written to the ledger.
             if unfinished:
@@ -101,22 +98,29 @@ def validate(
             for stale in filter(None, (unfinished, thread)):
                 checkpointer.delete_thread(stale)
             ledger.open_run = thread
-        finished = len(ledger.rows().keys() & batch.invoices.keys())
-        if finished:
+        recorded = ledger.rows().keys() & batch.invoices.keys()
+        if recorded:
             notices.append(
-                f"The ledger held {finished} of these invoices already. Their decisions stand."
+                f"The ledger held {len(recorded)} of these invoices already. Their decisions stand."
             )
 
+        def on_recorded(entry: str) -> None:
+            if on_progress and entry not in recorded:
+                recorded.add(entry)
+                on_progress(len(recorded))
+
+        graph = build_graph(
+            ledger,
+            lambda _: batch,
+            known_decisions=known,
+            on_recorded=on_recorded,
+            checkpointer=checkpointer,
+            **options,
+        )
+
         def advance(given: Any) -> Any:
-            nonlocal finished
             # Sync: the start of the verification must be on disk before the first write.
-            events: Any = graph.stream(
-                given, config, stream_mode="custom", subgraphs=True, durability="sync"
-            )
-            for _, event in events:
-                if on_progress and event["event"] in ("done", "failed") and finished < len(entries):
-                    finished += 1
-                    on_progress(finished)
+            graph.invoke(given, config, durability="sync")
             return graph.get_state(config)
 
         state = graph.get_state(config)

@@ -38,7 +38,7 @@ def exclusive(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
             raise ledger.unavailable(error) from error
         raise
     finally:
-        ledger.engine.dispose()
+        ledger.close()
 
 
 def _in_use(ledger: Ledger) -> CannotRun:

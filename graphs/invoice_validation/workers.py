@@ -40,8 +40,9 @@ class RulesWorker:
         self.ledger.record(
             task["id"], invoice, decision, findings, decided_by="rules", idempotency_key=key
         )
-        args = {"mode": "mark_done", "note": decision, "state": state}
-        return task_management_tool.invoke({"type": "tool_call", "id": key, "args": args})
+        # The tool's own function. `invoke` adds a model's argument parsing, at twice the cost.
+        assert task_management_tool.func
+        return task_management_tool.func(state, key, mode="mark_done", note=decision)
 
 
 def load_model(name: str) -> BaseChatModel:

@@ -1,6 +1,7 @@
 """The progress bar, the summary, and review prompts."""
 
 import getpass
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from decimal import Decimal
@@ -36,14 +37,16 @@ def _amount(invoice: dict[str, Any]) -> str:
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[int], None]]:
     bar = Progress("Validating", BarColumn(), MofNCompleteColumn(), console=Console(stderr=True))
-    task = bar.add_task("", total=total)
+    task, lock = bar.add_task("", total=total), threading.Lock()
 
     def advance(finished: int) -> None:
-        bar.update(task, completed=finished)
-        if not bar.live.is_started:
+        with lock:
+            if bar.finished:
+                return
+            bar.update(task, completed=finished)
             bar.start()
-        if finished == total:  # now, since a review prompt may follow
-            bar.stop()
+            if bar.finished:  # stop now, since a review prompt may follow
+                bar.stop()
 
     try:
         yield advance

@@ -39,7 +39,7 @@ def contents(database):
     try:
         return ledger.rows()
     finally:
-        ledger.engine.dispose()
+        ledger.close()
 
 
 @contextmanager
