@@ -2,6 +2,7 @@
 
 import argparse
 import codecs
+import io
 import os
 import signal
 import sys
@@ -115,6 +116,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_intermixed_args(argv)
     if bool(args.paths) == args.sample:
         parser.error("give files or folders to check, or --sample")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a supplier's letters
     previous = signal.signal(signal.SIGINT, _stop)
     try:
         _check_extras(args)

@@ -84,6 +84,7 @@ INVOICE_NAMES: Names = {
         "positionsbetrag, positionssumme, zeilensumme, gesamtpreis, montant ligne, total ligne"
     ),
 }
+AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity")
 _FILLERS = {"de", "del", "du", "d", "la", "of", "in", "en", "the", "sterling", "euro", "euros"}
 
 

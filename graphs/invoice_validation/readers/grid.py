@@ -22,6 +22,8 @@ MAX_COLUMNS = 500
 MAX_UNZIPPED_BYTES = 500_000_000
 HEADER_SEARCH_ROWS = 50
 
+_UNCALCULATED = re.compile(rb'(?<!t="str")><f>[^<]*</f>(<v ?/>|<v></v>)?</c>')
+
 Row = tuple[int, list[Any]]
 """The row's number in the file, and its cells."""
 
@@ -44,8 +46,11 @@ def decode(data: bytes, encoding: str | None) -> str:
             if data.startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
                 break
         else:
-            if "\0" not in text.rstrip("\0"):
-                return text.rstrip("\0\x1a")
+            text = text.rstrip("\0\x1a")
+            if "\0" in text:
+                line = text.count("\n", 0, text.index("\0")) + 1
+                raise Unreadable(f"line {line} has a NUL byte, so it is damaged or is not text")
+            return text
     raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252; try --encoding")
 
 
@@ -97,6 +102,9 @@ def from_workbook(data: bytes, notices: list[str]) -> list[Grid]:
         with zipfile.ZipFile(io.BytesIO(data)) as archive:
             if sum(member.file_size for member in archive.infolist()) > MAX_UNZIPPED_BYTES:
                 raise Unreadable(f"it unpacks to more than {MAX_UNZIPPED_BYTES:,} bytes")
+            sheets = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
+            if any(_UNCALCULATED.search(archive.read(name)) for name in sheets):
+                notices.append("some formulas have no saved value; open and save it to get them")
         with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
             book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
             grids = []

@@ -8,18 +8,14 @@ from typing import Any
 from ..errors import CannotRun, Unreadable
 from ..invoice import Finding
 from . import grid as grids
-from .columns import Headers
-from .grid import HEADER_SEARCH_ROWS, Grid, Row
+from .asides import without_asides
+from .columns import AMOUNTS, Headers
+from .grid import HEADER_SEARCH_ROWS, Grid
 from .options import ReadOptions
 from .values import amount_readings, currency_in, date_readings, evidence, text_of
 
-AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity")
+_JSON = (".json", ".jsonl", ".ndjson")
 _DATES = ("date", "due_date")
-_TOTAL_LABEL = re.compile(
-    r"(grand |sub-? ?|sous-)?"
-    r"(totals?|totaux|sum|suma|somme|(gesamt|zwischen|end)?summe|gesamt(betrag)?)\b",
-    re.I,
-)
 
 
 class NoHeader(Unreadable):
@@ -57,7 +53,7 @@ def read_tables(
         raise Unreadable("it is an old XLS or a password-protected workbook; save it as plain XLSX")
     else:
         text = grids.decode(data, options.encoding)
-        is_json = re.match(r"\s*(\{|\[\s*[\[{\]])", text) or label.lower().endswith(".json")
+        is_json = re.match(r"\s*(\{|\[\s*[\[{\]])", text) or label.lower().endswith(_JSON)
         found = [grids.from_json(text) if is_json else grids.from_text(text, headers.score)]
     found = [grid for grid in found if grid.rows]
     if not found:
@@ -91,7 +87,7 @@ def _table(
     if not is_enough(columns):
         seen = [name[:40] for cell in header[:20] if (name := text_of(cell))]
         raise NoHeader(f"of its headers, {seen}, only {sorted(columns)} are recognised")
-    body = _without_summaries(body, columns, remarks)
+    body = without_asides(body, columns, remarks)
 
     def cell(cells: list[Any], name: str) -> Any:
         return cells[columns[name]] if columns[name] < len(cells) else None
@@ -134,7 +130,7 @@ def _table(
         places = [place for name in priced for place in (cell(cells, name), header[columns[name]])]
         stated = record.values.get("currency")
         implied = next(filter(None, map(currency_in, places)), None)
-        record.values["currency"] = (currency_in(stated) or stated.upper()) if stated else implied
+        record.values["currency"] = (currency_in(stated.upper()) or stated) if stated else implied
     return Table(records, columns, grid)
 
 
@@ -183,41 +179,3 @@ class _Convention:
                 f"value settles it. Use {self.option}."
             )
         return next(iter(shown), self.choices[0])
-
-
-def _without_summaries(body: list[Row], columns: dict[str, int], remarks: list[str]) -> list[Row]:
-    """Drop total rows and closing notes, and say so. A supplier may well be called Total."""
-    amounts = {columns[name] for name in AMOUNTS if name in columns}
-
-    def filled(cells: list[Any]) -> dict[int, str]:
-        return {index: text for index, cell in enumerate(cells) if (text := text_of(cell))}
-
-    def is_total(cells: list[Any]) -> bool:
-        words = {
-            i: t
-            for i, t in filled(cells).items()
-            if i not in amounts and i != columns.get("currency")
-        }
-        labels = [
-            t for t in words.values() if _TOTAL_LABEL.match(t) or t.lower().endswith(" total")
-        ]
-        number, day = (words.get(columns.get(name, -1)) for name in ("number", "date"))
-        return bool(labels) and number in (None, *labels) and not date_readings(day)
-
-    def is_closing(cells: list[Any]) -> bool:
-        used = filled(cells)
-        is_note = (
-            len(used) == 1 and min(used) == min(0, *columns.values()) and " " in used[min(used)]
-        )
-        return is_note or used.keys() <= amounts or is_total(cells)
-
-    end = len(body)
-    while end and is_closing(body[end - 1][1]):
-        end -= 1
-    kept = []
-    for index, (line, cells) in enumerate(body):
-        if index >= end or is_total(cells):
-            remarks.append(f"line {line} is a total or a note, not an invoice")
-        else:
-            kept.append((line, cells))
-    return kept

@@ -63,6 +63,7 @@ def text_of(cell: Any) -> str | None:
 
 def currency_in(cell: Any) -> str | None:
     text = cell.number_format if isinstance(cell, Shown) else cell if isinstance(cell, str) else ""
+    text = unicodedata.normalize("NFKC", text)
     symbols = (code for symbol, code in _SYMBOLS.items() if symbol in text)
     codes = (
         word for word in re.findall(r"(?<![A-Za-z])[A-Z]{3}(?![A-Za-z])", text) if word in _CODES

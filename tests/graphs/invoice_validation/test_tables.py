@@ -234,3 +234,11 @@ def test_a_workbook():
         for title in ("May", "June")
     ]
     assert len(batch.notices) == 2
+    book["May"]["D3"] = "=1+1"
+    book.save("a.xlsx")
+    assert "formulas have no saved value" in read_invoices([Path("a.xlsx")]).notices[0]
+
+
+def test_units_and_totals_are_not_invoices_but_total_energies_is():
+    rows = ["Supplier,Amount", ",EUR", "Total Energies,5", "Total:,5", ",5"]
+    assert [invoice.supplier for invoice in read(*rows)] == ["Total Energies"]
