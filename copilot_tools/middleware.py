@@ -172,7 +172,12 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
             ending = "The run ended on a tool call that was cut off and did not run."
         else:
             return None
-        return {"messages": [*answers, AIMessage(f"{ending}\n{queue.summary()}")]}
+        return {
+            "messages": [
+                *answers,
+                AIMessage(f"{ending}\n{queue.summary()}", name=prompt.REMINDER_NAME),
+            ]
+        }
 
 
 def _answer_loose_calls(messages: Sequence[AnyMessage]) -> tuple[list[AnyMessage], bool]:

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 from .._steps import Steps, call
-from ..verify.changes import own_paths
+from ..verify.changes import named_paths, own_paths
 from ..verify.check import build_report
 from ..verify.diff import Differ
 from ..verify.encoding import decode, pack, unpack
-from ..verify.paths import Ignore, Rules
+from ..verify.paths import Ignore, Path, Rules
 from ..verify.report import Report
 from ..verify.worlds import ObjectWorld, World, as_world
 from .records import TaskRecord
@@ -81,6 +81,18 @@ class Completion:
         if verdict is False or isinstance(verdict, str):
             return verdict or "The check did not pass."
         raise SetupError(f"A check returns None, a bool, a reason or a Report, not {verdict!r}.")
+
+
+def without_clashes(wave: list[TaskRecord]) -> list[TaskRecord]:
+    """Tasks that name one path take turns, or each would be judged by the other's work."""
+    taken: set[Path] = set()
+    kept = []
+    for task in wave:
+        paths = set(named_paths(decode(task["changes"]))) if "changes" in task else set()
+        if taken.isdisjoint(paths):
+            kept.append(task)
+        taken |= paths
+    return kept
 
 
 def needs_world(task: TaskRecord) -> SetupError:

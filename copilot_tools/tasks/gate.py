@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from concurrent.futures import Future
 from itertools import count
+from weakref import WeakValueDictionary
 
 
 class Gate:
@@ -15,6 +16,7 @@ class Gate:
         self._lock = threading.Lock()
         self._turns: defaultdict[int, Future[None]] = defaultdict(Future)
         self._admitted, self._arrived = count(), count()
+        self.joined: set[int] = set()
         self.error: BaseException | None = None
         """Set when the run must stop, so that those still waiting do not start."""
         for _ in range(width):
@@ -30,3 +32,20 @@ class Gate:
             turn = self._turns[next(self._admitted)]
         if turn.set_running_or_notify_cancel():
             turn.set_result(None)
+
+
+class ResumedGates:
+    """A wave's gate is not stored, so after a resume its remaining tasks meet at a new one."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._lock = width, threading.Lock()
+        self._gates: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+
+    def join(self, run: str, ticket: int) -> Gate:
+        with self._lock:
+            gate = self._gates.get(run)
+            # A ticket seen twice means another resume. An error can keep the old gate alive.
+            if gate is None or ticket in gate.joined:
+                gate = self._gates[run] = Gate(self._width)
+            gate.joined.add(ticket)
+            return gate

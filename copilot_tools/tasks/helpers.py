@@ -24,8 +24,9 @@ def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
     ...     return add_tasks(state, ["Refund A17", Task("Call the bank", priority=1)])
     """
     values, queue, config = as_dict(state), read_queue(state), ensure_config()
-    # The path tells apart the branches of one `Send` fan-out.
-    source = digest(runtime.origin(values, config), config["metadata"].get("langgraph_path"))
+    # These tell apart the `Send`s to one node, and the calls in one `ToolNode`.
+    caller = [config["metadata"].get(key) for key in ("langgraph_path", "lc_tool_call_id")]
+    source = digest(runtime.origin(values, config), caller)
     new = [tasks] if isinstance(tasks, str | Mapping) else list(tasks)
     records = create(queue.records, new, source)
     if has_lists(values):

@@ -140,7 +140,10 @@ def create(queue: Sequence[TaskRecord], tasks: Iterable[Any], origin: str) -> li
     records = []
     for position, task in enumerate(tasks, next_position(queue)):
         fields = _fields(task)
-        new = {"version": RECORD_VERSION, "id": digest(origin, position, fields["title"])}
+        new = {
+            "version": RECORD_VERSION,
+            "id": fields.get("id") or digest(origin, position, fields),
+        }
         new |= {"status": "pending", "position": position, "revision": 0, "attempts": 0}
         named = {"named": True} if "id" in fields else {}
         records.append(cast(TaskRecord, {**new, "result": None, **fields, **named}))

@@ -2,13 +2,17 @@
 
 import re
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.config import get_stream_writer
 
+from ..verify.encoding import encode
 from .records import TaskRecord, digest
+
+_VARIES_BETWEEN_RUNS = {"messages", "tasks", "verification", "verification_start"}
 
 
 def _namespace(config: RunnableConfig) -> str:
@@ -25,7 +29,12 @@ def origin(values: Mapping[str, Any], config: RunnableConfig) -> str:
     """Where new tasks come from, without the run's own ids, so that task ids are repeatable."""
     messages = reversed(values.get("messages") or [])
     request = next((m.content for m in messages if isinstance(m, HumanMessage)), None)
-    return digest(re.sub(r":[^|]*", "", _namespace(config)), request)
+    # The branches of one fan-out have the same names, and differ in what they were given.
+    given = []
+    for key in sorted(values.keys() - _VARIES_BETWEEN_RUNS):
+        with suppress(TypeError, ValueError):  # not data, such as a client or a cycle
+            given.append(digest(key, encode(values[key])))
+    return digest(re.sub(r":[^|]*", "", _namespace(config)), request, given)
 
 
 def idempotency_key(task: TaskRecord) -> str:

@@ -118,7 +118,8 @@ def _answer(
     _check_layout(state, start, None if tampered else previous, completion)
 
     place = Place.of(this, name, call_id, args)
-    source, branch = runtime.origin(values, config), runtime.branch(config)
+    adds = any(step_args.get("mode") == "add_tasks" for _, step_args in place.calls_so_far)
+    source, branch = runtime.origin(values, config) if adds else "", runtime.branch(config)
     queue = start
     effect = Effect(Outcome("failed", "Identical calls share one id. Send them one at a time."))
     for step_id, step_args in place.calls_so_far:

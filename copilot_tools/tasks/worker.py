@@ -1,14 +1,16 @@
 """Run one worker on one task, wherever it lives, and read what came of it."""
 
 import pickle
+from collections import Counter
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ProcessPoolExecutor
 from contextvars import Context
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.base import RunnableBindingBase
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
@@ -17,7 +19,10 @@ from langgraph.types import Command
 from .._state import as_dict, last_words
 from .._steps import Steps, call, invoke, wait
 from ..respond.outcome import Outcome
+from ..verify.report import Report
 from ..verify.values import plain
+from .history import is_ours
+from .prompt import REMINDER_NAME
 from .records import TaskRecord, as_items, check_version, create, digest, is_record
 from .state import missing_keys
 from .tool import TASK_TOOL_MARK
@@ -43,8 +48,11 @@ class Worker:
                 f"A worker is a compiled graph, an agent or a function, not {worker!r}."
             )
         self._worker, self._executor = worker, executor
-        self._has_tool = isinstance(worker, Pregel) and _has_task_tool(worker)
-        if self._has_tool and "tasks" not in getattr(worker, "channels", ()):
+        graph: Any = worker
+        while isinstance(graph, RunnableBindingBase):  # as from `with_retry`
+            graph = graph.bound
+        self._has_tool = isinstance(graph, Pregel) and _has_task_tool(graph)
+        if self._has_tool and "tasks" not in graph.channels:
             raise missing_keys("A worker that has the task tool needs TaskState.")
         if isinstance(executor, ProcessPoolExecutor):
             try:
@@ -82,6 +90,8 @@ class Worker:
                 return Account("done", output.summary, [])
             # Not tried again: a request or a part of the work is already out there.
             return Account("failed", str(output).split("\n")[0], [])
+        if isinstance(output, Report):
+            return Account("done" if output.passed else "unfinished", str(output), [])
         if output is False:
             return Account("unfinished", "The worker returned False.", [])
         if isinstance(output, Command):
@@ -97,13 +107,21 @@ class Worker:
         verification = values.get("verification")
         if isinstance(verification, Mapping) and verification.get("passed") is False:
             return Account("unfinished", str(Outcome.from_report(verification)), added)
+        response = values.get("response")
+        if isinstance(response, Mapping) and "error" in response:
+            return Account("unfinished", str(response["error"]), added)
+        if isinstance(response, Mapping) and "outcome" in response:
+            return replace(self._account(task, Outcome(**response["outcome"])), added=added)
         if mine["status"] == "failed":
             return Account("failed", mine["result"], added)
         if mine["status"] == "done":
             return Account("done", mine["result"], added, checked=True)
         if "__interrupt__" in values:
             return Account("failed", "The worker paused where it cannot be resumed.", added)
-        if self._has_tool or mine["revision"] > task["revision"]:
+        # A function may have run an agent, which shows that it has the tool only by these signs.
+        messages = as_items(values.get("messages"))
+        has_tool = any(is_ours(m) or getattr(m, "name", None) == REMINDER_NAME for m in messages)
+        if self._has_tool or has_tool or mine["revision"] > task["revision"]:
             objection = mine["result"] if mine["attempts"] > task["attempts"] else None
             return Account("unfinished", objection or "The worker ended without mark_done.", added)
         return Account("done", last_words(values.get("messages")), added)
@@ -111,18 +129,31 @@ class Worker:
 
 def _added(parent: TaskRecord, items: list[Any]) -> list[TaskRecord]:
     """New tasks, with ids that are the same if the worker adds them again on a retry."""
-    added, seen = [], dict[str, int]()
+    added, seen, renamed = [], Counter[str](), dict[str, str]()
     for item in items:
+        fields = item
         if is_record(item):
             check_version(item)
-            named = item.get("named", False)
-            fields = ("title", "priority", "depends_on", "data", "changes", "id" if named else "")
-            item = {name: item[name] for name in fields if name in item}
-        (record,) = create([], [item], origin="")
+            names = (
+                "title",
+                "priority",
+                "depends_on",
+                "data",
+                "changes",
+                *["id"] * ("named" in item),
+            )
+            fields = {name: item[name] for name in names if name in item}
+        (record,) = create([], [fields], origin="")
         if "named" not in record:
-            seen[record["title"]] = seen.get(record["title"], 0) + 1
-            record["id"] = digest(parent["id"], record["title"], seen[record["title"]])
+            content = digest(record["title"], record.get("data"))
+            seen[content] += 1
+            record["id"] = digest(parent["id"], content, seen[content])
+        if is_record(item):
+            renamed[item["id"]] = record["id"]
         added.append(record)
+    for record in added:
+        if "depends_on" in record:
+            record["depends_on"] = [renamed.get(name, name) for name in record["depends_on"]]
     return added
 
 

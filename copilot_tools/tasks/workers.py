@@ -1,10 +1,8 @@
 """Many workers on one queue."""
 
 import logging
-import threading
 from concurrent.futures import BrokenExecutor, Executor
-from typing import Annotated, Any
-from weakref import WeakValueDictionary
+from typing import Annotated, Any, NotRequired
 
 from langchain_core.messages import AIMessage
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -20,8 +18,8 @@ from .._steps import Steps, StepsNode, wait
 from .._text import plural
 from ..verify.paths import Ignore
 from . import runtime
-from .checks import Check, Completion, SetupError, needs_world
-from .gate import Gate
+from .checks import Check, Completion, SetupError, needs_world, without_clashes
+from .gate import Gate, ResumedGates
 from .queue import Queue, count_failure, finish
 from .records import TaskRecord, admit, digest, next_position, revised, without
 from .state import TaskState, read_queue
@@ -63,10 +61,11 @@ class _Pool:
         )
         wave = min(_LARGEST_WAVE, max(_SMALLEST_WAVE, _WAVE_PER_WORKER * concurrency))
         self.wave = max(wave, concurrency)
-        self._resumed: WeakValueDictionary[str, Gate] = WeakValueDictionary()
-        self._lock = threading.Lock()
+        self._resumed = ResumedGates(concurrency)
 
     def dispatch(self, state: dict[str, Any], _: RunnableConfig) -> Steps[Command[str]]:
+        if state.pop("tasks_to_process", None):
+            raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
         queue = read_queue(state)
         added = _admit_additions(queue, state.get("added") or [])
         if added:
@@ -81,7 +80,7 @@ class _Pool:
         alone = self.concurrency == 1
         if alone and any(map(self.completion.looks_at_world, wave)):
             wave = wave[:1]  # with nobody else at work, each task answers for the whole world
-        wave = yield from self.completion.with_baselines(wave, shared=not alone)
+        wave = yield from self.completion.with_baselines(without_clashes(wave), shared=not alone)
         gate, first = Gate(self.concurrency), queue.next_order
         sends = [
             Send("work", _Assignment(task=task, ticket=ticket, order=first + ticket, gate=gate))
@@ -90,12 +89,13 @@ class _Pool:
         return Command(update=update, goto=sends)
 
     def work(self, job: _Assignment, config: RunnableConfig) -> Steps[dict[str, Any]]:
-        gate, ticket = job.get("gate"), job["ticket"] if "gate" in job else None
-        if gate is None:
-            run = digest(config.get("configurable", {}).get("thread_id"), runtime.branch(config))
-            with self._lock:
-                gate = self._resumed.setdefault(run, Gate(self.concurrency))
-        yield wait(gate.turn(ticket))
+        if "gate" in job:
+            gate = job["gate"]
+            yield wait(gate.turn(job["ticket"]))
+        else:
+            run = f"{config.get('configurable', {}).get('thread_id')} {runtime.branch(config)}"
+            gate = self._resumed.join(run, job["ticket"])
+            yield wait(gate.turn(None))
         try:
             if gate.error:
                 raise gate.error
@@ -166,7 +166,12 @@ def _admit_additions(queue: Queue, added: list[TaskRecord]) -> list[TaskRecord]:
         return admitted
 
 
-class _DispatchState(TaskState):
+class _Input(TaskState):
+    tasks_to_process: NotRequired[list[str]]
+    """Taken only to be refused. LangGraph would drop it, and no task would run."""
+
+
+class _DispatchState(_Input):
     added: Annotated[list[TaskRecord], Topic]
 
 
@@ -210,7 +215,7 @@ def task_workers(
     subgraphs = [worker] if isinstance(worker, Runnable) else []
 
     builder: StateGraph[Any, Any, Any, Any] = StateGraph(
-        _DispatchState, input_schema=TaskState, output_schema=TaskState
+        _DispatchState, input_schema=_Input, output_schema=TaskState
     )
     builder.add_node("dispatch", StepsNode(pool.dispatch, "dispatch"), destinations=("work", END))
     builder.add_node("work", StepsNode(pool.work, "work", subgraphs), input_schema=_Assignment)

@@ -57,6 +57,7 @@ class Judge:
             "world": pack(self.world.snapshot() if self.world else self._as_world(values)),
             "finished": [] if has_lists(values) else finished,
             "failures": len(queue.having("failed")),
+            "after_unverified": bool(as_dict(state).get(START_KEY)),
         }
         if callable(self._goal):
             # Now, not at the end: the function may read the world, which is about to change.
@@ -104,7 +105,11 @@ class Judge:
         report = build_report(before, after, expected, changes, self.rules, others, paths)
         warnings = report.warnings
         if not start:
-            warnings = [*warnings, "No start was recorded, so the kinds assume an empty one."]
+            warnings.append("No start was recorded, so the kinds assume an empty one.")
+        elif start["after_unverified"]:
+            warnings.append("The turn before this one broke off. What it changed is not covered.")
+        if lists_compared and report.passed and (queue.current or queue.having("pending")):
+            warnings.append("Tasks are still open, which this expectation allows.")
         if len(queue.records) > len(known["finished"]) and not lists_compared:
             warnings = [w for w in warnings if w != NOTHING_NEEDED]  # it had to finish the tasks
         by_default: list[dict[str, Any]] = [

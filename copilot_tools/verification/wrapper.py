@@ -1,12 +1,13 @@
 """Wrap a compiled graph so that it is verified, without changing what it does."""
 
 import copy
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Annotated, Any, Literal, TypeAlias, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.channels import BaseChannel, BinaryOperatorAggregate
+from langgraph.channels import BaseChannel, BinaryOperatorAggregate, EphemeralValue, Topic
 from langgraph.errors import ParentCommand
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
@@ -15,7 +16,8 @@ from pydantic import BaseModel
 from typing_extensions import TypedDict
 
 from .._channels import is_stored_as_writes
-from .._steps import Steps, StepsNode, invoke
+from .._state import as_dict
+from .._steps import Steps, StepsNode, call, invoke
 from ..verify.paths import Ignore, PathPattern, Rules, Unordered
 from ..verify.worlds import as_world
 from .judge import START_KEY, Judge
@@ -64,29 +66,41 @@ def with_verification(
     channels = {key: found for key, found in builder.channels.items() if key not in _OURS}
     if START_KEY in builder.channels:
         raise ValueError("This graph is verified already. A second report would replace the first.")
+    own = builder.channels.get("verification")
+    if own is not None and not re.search("dict|any|mapping", repr(own.ValueType).lower()):
+        raise ValueError("The state has a `verification` key of its own, where the report must go.")
     if "__root__" in channels:
         raise TypeError("with_verification needs a state with named keys, to hold its report.")
     if on_failure == "repair" and "messages" not in channels:
         raise ValueError("on_failure='repair' needs a state with `messages`, to say what is wrong.")
+    passing = [key for key, channel in channels.items() if _lasts_one_step(channel)]
     judge = Judge(
         None if world is None else as_world(world),
         expected,
         changes,
         Rules(ignore, unordered),
         _defaults(builder.state_schema),
-        _bookkeeping(builder.state_schema),
+        _bookkeeping(builder.state_schema) | dict.fromkeys(passing, "it lasts for one step"),
     )
     verify = VerificationNode(judge, on_failure, redact, max_repairs * (on_failure == "repair"))
     inner = _taking_every_key(graph, channels)
 
     def run(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
-        given = {key: _exactly(channels[key], state[key], None) for key in state.keys() & channels}
+        given = {
+            key: _exactly(channels[key], state[key], {}, key) for key in state.keys() & channels
+        }
         try:
             # Every key, since a change outside the output schema is still a change.
             final = yield invoke(inner, given, config, output_keys=list(channels))
         except ParentCommand as handoff:  # meant for the graph around this one
-            return replace(handoff.args[0], graph=Command.PARENT)
-        return {key: _exactly(channels[key], v, key in state) for key, v in (final or {}).items()}
+            command = handoff.args[0]
+            carried = dict(as_dict(command.update or {}))
+            report = (yield call(verify, state | carried))["verification"]
+            return replace(command, graph=Command.PARENT, update=carried | {"verification": report})
+        return {key: _exactly(channels[key], v, state, key) for key, v in (final or {}).items()}
+
+    def start(state: Any) -> dict[str, Any]:
+        return verify.start(state) | {key: state[key] for key in passing if key in state}
 
     def schema(name: str, keys: Iterable[str], ours: Iterable[str]) -> Any:
         typed = {key: _annotation(channels[key]) for key in keys if key in channels}
@@ -98,7 +112,7 @@ def with_verification(
         input_schema=schema("Input", builder.schemas[builder.input_schema], []),
         output_schema=schema("Output", builder.schemas[builder.output_schema], ["verification"]),
     )
-    outer.add_node("start", verify.start).add_node("verify", verify)
+    outer.add_node(start).add_node("verify", verify)
     outer.add_node("run", StepsNode(run, "run", [inner]))
     outer.add_edge(START, "start").add_edge("start", "run").add_edge("run", "verify")
     if on_failure == "repair":
@@ -115,12 +129,24 @@ def _annotation(channel: BaseChannel[Any, Any, Any]) -> Any:
     return Annotated[channel.ValueType, channel]
 
 
-def _exactly(channel: BaseChannel[Any, Any, Any], value: Any, is_set: bool | None) -> Any:
+def _exactly(
+    channel: BaseChannel[Any, Any, Any], value: Any, held: Mapping[str, Any], key: str
+) -> Any:
     """A write that sets `value`, where a plain one would go through the reducer once more."""
+    if isinstance(channel, Topic) and channel.accumulate:
+        return value[len(held.get(key, ())) :]
     if isinstance(channel, BinaryOperatorAggregate):
         # A reducer with nothing to start from takes its first write as it is.
-        return {"__overwrite__": value} if is_set or channel.is_available() else value
+        return {"__overwrite__": value} if key in held or channel.is_available() else value
     return {"__overwrite__": value} if is_stored_as_writes(channel) else value
+
+
+def _lasts_one_step(channel: BaseChannel[Any, Any, Any]) -> bool:
+    return (
+        not channel.accumulate
+        if isinstance(channel, Topic)
+        else isinstance(channel, EphemeralValue)
+    )
 
 
 def _taking_every_key(graph: Graph, channels: Mapping[str, Any]) -> Graph:

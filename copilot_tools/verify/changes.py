@@ -1,6 +1,6 @@
 """Lay `changes` over a state, combine them, and cut a state down to the paths that they name."""
 
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from .matchers import NewRecords
@@ -60,6 +60,17 @@ def combine(first: Any, second: Any) -> Any:
 
 def _parts(changes: Mapping[Any, Any] | NewRecords) -> tuple[tuple[Any, ...], Mapping[Any, Any]]:
     return (changes.records, changes.changes) if isinstance(changes, NewRecords) else ((), changes)
+
+
+def named_paths(changes: Any, path: Path = ()) -> Iterator[Path]:
+    """Each value that `changes` sets. A new record has no key yet, so it stands for itself."""
+    if not isinstance(changes, Mapping | NewRecords):
+        yield path
+        return
+    records, named = _parts(changes)
+    yield from ((*path, repr(record)) for record in records)
+    for key, change in named.items():
+        yield from named_paths(change, (*path, key))
 
 
 def with_key(wanted: Any, key: Any, record: Any) -> Any:

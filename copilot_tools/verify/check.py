@@ -85,8 +85,8 @@ def build_report(
     # Only what broke on the final state is worth a warning; the start is expected not to match.
     warnings = list(differ.broken) if differences else []
     for other in others:
-        prefixes = (other.path[: length + 1] for length in range(len(other.path)))
-        if rule := next(filter(None, map(rules.ignoring, prefixes)), None):
+        # By the first key alone: a rule meant for the world must not match a task's title.
+        if rule := rules.ignoring(other.path[:1]):
             differ.hidden[rule].append(other.path)
         else:
             differences.append(other)

@@ -4,6 +4,7 @@ import reprlib
 from collections import Counter
 from html import escape
 from typing import TYPE_CHECKING, Any
+from unicodedata import normalize
 
 from .._text import html_table, plural, printable, shorten
 from .diff import Difference, Kind
@@ -38,7 +39,10 @@ def _values(d: Difference) -> list[str]:
         values = [
             "…" * bool(skip) + shorten(v[skip:], 80) if isinstance(v, str) else v for v in values
         ]
-    return [_show(value) for value in values]
+    shown = [_show(value) for value in values]
+    if shown[1] != shown[2] and len({normalize("NFKC", text) for text in shown[1:]}) == 1:
+        return [text.encode("ascii", "backslashreplace").decode() for text in shown]  # look alike
+    return shown
 
 
 def _headline(report: "Report") -> str:

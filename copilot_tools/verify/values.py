@@ -86,8 +86,16 @@ def _attributes(value: Any, path: Path) -> dict[str, Any]:
         return {name: item for name, item in value if name not in _MESSAGE_BOOKKEEPING}
     if isinstance(value, BaseModel):
         return {**dict(value), **(value.__pydantic_private__ or {})}
+    # `class Shop: orders = {}` keeps its data on the class.
+    on_class = {
+        name: item
+        for owner in reversed(type(value).__mro__)
+        for name, item in vars(owner).items()
+        if isinstance(item, dict | list | set) and not name.startswith("_")
+    }
     if is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in fields(value)}
+        declared = {field.name: getattr(value, field.name) for field in fields(value)}
+        return on_class | getattr(value, "__dict__", {}) | declared
     # Copying and pickling rely on this state, so it is all that the object holds. Objects that
     # keep something out of Python's sight, such as open files and connections, refuse to give it.
     try:
@@ -102,7 +110,7 @@ def _attributes(value: Any, path: Path) -> dict[str, Any]:
         ) from None
     parts = state if isinstance(state, tuple) else (state,)
     if all(part is None or isinstance(part, dict) for part in parts):
-        return {name: item for part in parts for name, item in (part or {}).items()}
+        return on_class | {name: item for part in parts for name, item in (part or {}).items()}
     return {"state": state}
 
 

@@ -2,6 +2,7 @@
 
 import gc
 import json
+import logging
 import sys
 from argparse import Namespace
 from collections.abc import Callable
@@ -26,6 +27,8 @@ from .workers import ModelWorker, load_model
 
 def execute(args: Namespace) -> int:
     gc.freeze()  # most objects are the imports', which the collector would go over again and again
+    # When a database fails, LangGraph logs a traceback for each task that it can no longer save.
+    logging.getLogger("concurrent.futures").disabled = True
     with ExitStack() as stack:
         if args.sample:
             _use_sample(args, stack)

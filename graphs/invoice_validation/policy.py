@@ -33,7 +33,9 @@ def read_policy(path: Path | None) -> Policy:
     if path is None:
         return Policy()
     try:
-        return Policy(**tomllib.loads(decode(read_bytes(path), None), parse_float=Decimal))
+        if not (text := decode(read_bytes(path), None)).strip():
+            raise Unreadable("the file is empty")
+        return Policy(**tomllib.loads(text, parse_float=Decimal))
     except ValidationError as error:
         problem = error.errors()[0]
         known = f" The settings are {', '.join(Policy.model_fields)}."

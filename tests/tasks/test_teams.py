@@ -1,3 +1,5 @@
+from typing import Annotated
+
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
@@ -88,11 +90,14 @@ def test_swarm(run, thread, layout):
 def test_a_verified_agent_can_still_hand_off(run):
     class State(TaskState):
         active_agent: str | None
+        verification: dict
 
     alice = agent([add("a"), TO_BOB], [task_management_tool, make_handoff_tool("bob")])
     builder = StateGraph(State).add_node("alice", with_verification(alice, world={}))
     builder.add_node("bob", agent([[NEXT, DONE], "end"])).add_edge(START, "alice")
-    assert task_lists(run(builder.compile(), GO)) == lists(done=["a"])
+    final = run(builder.compile(), GO | {"verification": {"passed": True}})
+    assert task_lists(final) == lists(done=["a"])
+    assert found(final) == [("missing", ("tasks_to_process", "a"))]  # as it stood at the handoff
 
 
 @pytest.mark.filterwarnings("ignore:create_react_agent")
@@ -109,3 +114,15 @@ def test_supervisor(run, our_handoff):
     final = run(graph, GO)
     assert task_lists(final) == lists(current="b", done=["a"])
     assert_every_call_answered(final["messages"])
+
+
+def test_branches_of_one_fan_out_that_add_the_same_title_lose_nothing(run):
+    class State(TaskState):
+        customer: Annotated[dict, lambda _, new: new]
+
+    reminder = chain(State, lambda state: add_tasks(state, ["Remind"]))
+    builder = StateGraph(State).add_node("sub", reminder)
+    builder.add_conditional_edges(
+        START, lambda _: [Send("sub", {"customer": {"id": n}}) for n in "abc"]
+    )
+    assert task_lists(run(builder.compile(), GO)) == lists(["Remind"] * 3)

@@ -22,6 +22,7 @@ from copilot_tools import (
     make_task_tool,
     task_lists,
     task_workers,
+    verify_state,
     with_verification,
 )
 from copilot_tools.middleware import TaskQueueMiddleware
@@ -269,6 +270,9 @@ def test_stop_on_leaves_the_rest_open_for_a_resume(thread):
         with pytest.raises(ConnectionError):
             graph.invoke({"tasks": list("abcde")}, thread)
         assert ran == ["a", "b"]
+        with pytest.raises(ConnectionError) as still_down:
+            graph.invoke(None, thread)
+        assert "down" in str(still_down.value)
         down.clear()
         assert task_lists(graph.invoke(None, thread)) == lists(done="abcde")
     assert sorted(ran) == list("abcde")
@@ -314,3 +318,45 @@ def test_a_developers_mistakes_raise_early():
         task_workers(agent([], state=TaskListState))
     with pytest.raises(ValueError, match="world="):
         task_workers(lambda _: None).invoke(setting("a"))
+    with pytest.raises(ValueError, match="as `tasks`"):
+        task_workers(lambda _: None).invoke({"tasks_to_process": ["a"]})
+
+
+def test_failure_is_read_from_whatever_the_worker_gives_back(run):
+    quitter = agent(lambda _: "All done!", [], None, middleware=[TaskQueueMiddleware()])
+    for worker in (
+        agent(lambda _: "All done!").with_retry(),
+        lambda state: quitter.invoke(state),
+        lambda _: verify_state(start={}, final={"n": 1}),
+        lambda _: {"response": {"error": "no stock"}},
+        lambda _: {"response": {"outcome": {"status": "requested", "summary": "Asked."}}},
+    ):
+        assert task_lists(run(task_workers(worker), {"tasks": ["a"]})) == lists(failed="a")
+
+
+def test_a_graph_worker_adds_tasks_that_depend_on_each_other(run):
+    def node(state):
+        more = [Task("c", depends_on=["b"], priority=1), "b"]
+        return {"tasks": more} if state["current_task"] == "a" else {}
+
+    final = run(task_workers(chain(TaskState, node)), {"tasks": ["a"]})
+    assert task_lists(final) == lists(done="abc")
+
+
+def test_tasks_that_name_the_same_change_take_turns(run):
+    world = {"log": []}
+    graph = task_workers(lambda _: world["log"].append("x"), concurrency=2, world=world)
+    final = run(graph, {"tasks": [Task(t, changes={"log": NewRecords("x")}) for t in "ab"]})
+    assert task_lists(final) == lists(done="ab") and world["log"] == ["x", "x"]
+
+
+def test_idempotency_keys_differ_by_thread_and_by_data():
+    graph = task_workers(lambda state: get_current_task(state)["idempotency_key"])
+    keys = [
+        graph.invoke(
+            {"tasks": [Task("Refund", data=data)]}, {"configurable": {"thread_id": thread}}
+        )
+        for data, thread in ("a1", "a1", "b1", "a2")
+    ]
+    first, *others = (state["tasks"][0]["result"] for state in keys)
+    assert [key == first for key in others] == [True, False, False]

@@ -8,6 +8,7 @@ import pytest
 from langchain.agents.middleware import ModelCallLimitMiddleware
 from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import RemoveMessage
+from langgraph.channels import EphemeralValue, Topic
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, MessagesState, StateGraph
@@ -304,6 +305,32 @@ def test_a_developers_mistakes_raise_early():
         (graph, {"ignore": {"a": ""}}, "reason"),
         (chain(Count, step), {"on_failure": "repair"}, "messages"),
         (with_verification(graph), {}, "verified already"),
+        (chain(TypedDict("Own", {"verification": str}), step), {}, "of its own"),
     ]:
         with pytest.raises(ValueError, match=message):
             with_verification(target, **options)
+
+
+def test_a_turn_that_broke_off_is_named_in_the_next_report(thread):
+    graph = with_verification(
+        chain(Count, lambda s: {"n": 1 // s["n"]}, checkpointer=InMemorySaver())
+    )
+    with pytest.raises(ZeroDivisionError):
+        graph.invoke({"n": 0}, thread)
+    first, second = (str(graph.invoke({"n": 1}, thread)["verification"]["warnings"]) for _ in "12")
+    assert "broke off" in first and "broke off" not in second
+
+
+def test_a_rule_for_the_world_does_not_excuse_a_task():
+    graph = with_verification(chain(TaskState, lambda _: {}), world={}, ignore={"**.*_at": "clock"})
+    assert not graph.invoke({"tasks": ["Backfill shipped_at"]})["verification"]["passed"]
+
+
+def test_topics_and_ephemeral_input_behave_as_they_do_unwrapped(run):
+    class State(TypedDict):
+        seen: Annotated[list, Topic(str, accumulate=True)]
+        once: Annotated[str, EphemeralValue]
+
+    inner = chain(State, lambda state: {"seen": state["once"]})
+    final = run(with_verification(inner, changes={"seen": ["a", "b"]}), {"seen": "a", "once": "b"})
+    assert final["seen"] == ["a", "b"] and final["verification"]["passed"]

@@ -2,6 +2,7 @@ import os
 import sqlite3
 import threading
 from contextlib import closing
+from dataclasses import dataclass
 from decimal import Decimal
 
 import psycopg
@@ -160,3 +161,14 @@ def test_a_folder_copy_cannot_write_through_a_link(tmp_path):
     (tmp_path / "out").symlink_to(tmp_path.parent)
     with pytest.raises(ValueError, match="leads out"), as_world(tmp_path).copy():
         pass
+
+
+def test_data_outside_the_declared_fields_is_seen():
+    @dataclass
+    class Shop:
+        shared = {"A": 1}  # noqa: RUF012
+
+        def __post_init__(self):
+            self.own = {"B": 1}
+
+    assert as_world(Shop()).snapshot() == {"shared": {"A": 1}, "own": {"B": 1}}
