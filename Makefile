@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo test lint notebooks crash-test benchmarks server
+
+demo: .venv/.invoices
+	$(BIN)/validate-invoices --sample
+
+test: .venv/.dev
+	$(BIN)/pytest -n 2
+
+lint: .venv/.dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+notebooks: .venv/.notebooks
+	$(BIN)/python -m pip install --quiet jupyterlab
+	$(BIN)/jupyter lab notebooks
+
+crash-test: .venv/.dev
+	COPILOT_TOOLS_KILLS=20 $(BIN)/pytest -n 2 -k kill_9 tests/graphs/invoice_validation
+
+benchmarks: .venv/.dev
+	for name in queue workers diff respond invoices; do $(BIN)/python -m benchmarks.$$name || exit; done
+
+server: .venv/.server
+	$(BIN)/langgraph dev
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.invoices .venv/.dev .venv/.notebooks .venv/.server: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[$*]'
+	touch $@

@@ -1,0 +1,46 @@
+"""Every Python example in the README, the docs and the notebooks runs."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.S)
+
+
+def text(page):
+    return page.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if EXAMPLE.search(text(p))], ids=lambda p: p.name
+)
+def test_a_pages_examples_print_what_it_shows(page, tmp_path):
+    """A page is one program. A `text` block straight after an example is that example's output."""
+    examples = EXAMPLE.findall(text(page))
+    (tmp_path / "page.py").write_text("\n".join(code for code, _ in examples), encoding="utf-8")
+    done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert done.stdout == "".join(output for _, output in examples)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    links = re.findall(r"\]\((?!http)([^)#]+)", text(page))
+    assert [link for link in links if not (page.parent / link).exists()] == []
+
+
+@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda f: f.name)
+def test_a_notebook_runs_and_is_committed_with_its_outputs(file):
+    notebook = nbformat.read(file, as_version=4)
+    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
+    assert sum("real-model" in cell.metadata.get("tags", ()) for cell in cells) == 1
+    committed = [bool(cell.outputs) for cell in cells]
+    NotebookClient(notebook, timeout=200, resources={"metadata": {"path": file.parent}}).execute()
+    assert [bool(cell.outputs) for cell in cells] == committed
