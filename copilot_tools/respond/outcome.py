@@ -11,7 +11,7 @@ Status: TypeAlias = Literal["done", "requested", "partial", "failed"]
 
 # For each status: how the message opens, and what the agent may say.
 _WORDING: dict[Status, tuple[str, str]] = {
-    "done": ("Done", "You may tell the user this, and no more."),
+    "done": ("Done", "You may tell the user that this step happened, but nothing beyond it."),
     "requested": ("Requested", "Tell the user only that it was requested, not that it happened."),
     "partial": ("Partly done", "Tell the user which part is done, and do not say that all is."),
     "failed": ("Failed", "Tell the user that it failed, and do not say that it is done."),

@@ -123,7 +123,8 @@ def fragment(report: "Report", limit: int) -> str:
     said = ""
     if report.said:
         words = escape(printable(shorten(" ".join(report.said.split()), 1000)))
-        said = f'<p style="flex:0 1 15em;margin:10px 0"><b>The agent said</b><br>“{words}”</p>'
+        width = "15em" if changed else "auto"
+        said = f'<p style="flex:0 1 {width};margin:10px 0"><b>The agent said</b><br>“{words}”</p>'
     notes = "".join(
         f'<p style="margin:6px 0;opacity:.75">{escape(printable(note))}</p>'
         for note in _notes(report, limit)
