@@ -11,7 +11,7 @@ KIND_LABEL = "asgard-ai.com/workflow-set-type"
 
 class _Part(BaseModel):
     # A key that we do not know may change what the workflow means, so it is refused.
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, defer_build=True)
 
     @model_validator(mode="before")
     @classmethod
@@ -45,7 +45,7 @@ class Entry(_Part):
     labels: dict[str, Any] = {}
     handlingProcessor: str
     inputSchema: str | dict[str, Any] | None = None
-    tooling: Tooling = Tooling()
+    tooling: Tooling = Field(default_factory=Tooling)
 
 
 class Source(_Part):

@@ -15,6 +15,7 @@ from .errors import CannotRun, LedgerUnavailable
 from .invoice import Decision, Finding, Invoice, money
 
 LEDGER_VERSION = 1
+_LOCK_WAIT_SECONDS = 5
 
 _schema = sql.MetaData()
 _state = sql.Table(
@@ -77,6 +78,12 @@ def ledger_url(location: str | Path) -> sql.URL:
     return url.set(database=str(Path(url.database or "").resolve()))
 
 
+def limit_lock_waits(connection: Any, *_: Any) -> None:
+    """PostgreSQL would wait for ever for a lock. This makes it give up, as SQLite does."""
+    connection.execute(f"set lock_timeout = '{_LOCK_WAIT_SECONDS}s'")
+    connection.commit()
+
+
 class Ledger:
     def __init__(self, location: str | Path) -> None:
         self.url = ledger_url(location)
@@ -86,8 +93,10 @@ class Ledger:
             if self.is_sqlite
             else str(self.url.set(drivername="postgresql", query={}))
         ) or ""
-        wait = {"timeout": 5} if self.is_sqlite else {"connect_timeout": 10}
+        wait = {"timeout": _LOCK_WAIT_SECONDS} if self.is_sqlite else {"connect_timeout": 10}
         self.engine = sql.create_engine(self.url, connect_args=wait)
+        if not self.is_sqlite:
+            sql.event.listen(self.engine, "connect", limit_lock_waits)
         self._turn = threading.Lock()
         self._kept: sql.Connection | None = None
         self._insert: Any = sqlite.insert if self.is_sqlite else postgresql.insert
@@ -137,8 +146,6 @@ class Ledger:
     def prepare(self) -> None:
         """Create the tables, check their version, and prove that we can write."""
         with self._transaction() as connection:
-            if not self.is_sqlite:
-                connection.exec_driver_sql("set local lock_timeout = '5s'")
             has_state = sql.inspect(connection).has_table(_state.name)
             version = int(self._get(connection, "version") or 0) if has_state else 0
             if version > LEDGER_VERSION:

@@ -12,11 +12,14 @@ from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 from .errors import CannotRun
-from .ledger import Ledger
+from .ledger import Ledger, limit_lock_waits
 
 # In PostgreSQL the checkpoints share the ledger's database, and are no part of what is verified.
 CHECKPOINT_TABLES = (
-    *("checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations"),
+    "checkpoints",
+    "checkpoint_blobs",
+    "checkpoint_writes",
+    "checkpoint_migrations",
 )
 _ADVISORY_LOCK = 0x1_4EDCE4
 
@@ -70,11 +73,11 @@ def _postgres(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
     url = ledger.url.set(drivername="postgresql").render_as_string(hide_password=False)
     options: dict[str, Any] = {"prepare_threshold": 0, "row_factory": psycopg.rows.dict_row}
     with psycopg.connect(url, autocommit=True, connect_timeout=10, **options) as connection:
-        held: Any = connection.execute(
-            "select pg_try_advisory_lock(%s) as ok", [_ADVISORY_LOCK]
-        ).fetchone()
-        if not held["ok"]:
-            raise _in_use(ledger)
+        limit_lock_waits(connection)
+        try:  # a short wait, since the server takes a moment to notice a client that was killed
+            connection.execute("select pg_advisory_lock(%s)", [_ADVISORY_LOCK])
+        except psycopg.errors.LockNotAvailable:
+            raise _in_use(ledger) from None
         ledger.prepare()
         checkpointer = PostgresSaver(connection)
         checkpointer.setup()

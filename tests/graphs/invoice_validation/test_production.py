@@ -10,6 +10,7 @@ import sys
 import time
 from contextlib import closing, contextmanager
 
+import psycopg
 import pytest
 import sqlalchemy
 
@@ -84,7 +85,7 @@ def test_kill_9_loses_nothing_and_repeats_nothing(command, new_ledger):
         database = new_ledger()
         with validating(database, point):
             pass
-        assert len(contents(database)) < INVOICES
+        assert point == 0 or len(contents(database)) < INVOICES  # at 0 the tables may be half made
         assert command("a.csv", "--db", database)["verified"]
         assert contents(database) == expected
 
@@ -140,6 +141,14 @@ def test_a_database_locked_mid_run(command):
         error = process.communicate()[1]
     assert process.returncode == 2 and "locked" in error and "Traceback" not in error
     assert command("a.csv")["verified"] and contents("invoices.db") == expected
+
+
+def test_a_locked_postgres_table(command, postgres):
+    command(export("a.csv", 1), "--db", postgres)
+    with psycopg.connect(postgres) as other:
+        other.execute("lock table decisions")
+        assert "lock timeout" in command(export("a.csv", 5), "--db", postgres, status=2)
+    assert command("a.csv", "--db", postgres)["verified"]
 
 
 def test_a_read_only_database(command, postgres):
