@@ -1,6 +1,8 @@
 """Every Python example in the README, the docs and the notebooks runs."""
 
+import json
 import re
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -11,6 +13,7 @@ from nbclient import NotebookClient
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+INVOICES = ROOT / "docs/invoices.md"
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.S)
 
 
@@ -19,7 +22,7 @@ def text(page):
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(text(p))], ids=lambda p: p.name
+    "page", [p for p in PAGES if EXAMPLE.search(text(p)) and p != INVOICES], ids=lambda p: p.name
 )
 def test_a_pages_examples_print_what_it_shows(page, tmp_path):
     """A page is one program. A `text` block straight after an example is that example's output."""
@@ -28,6 +31,16 @@ def test_a_pages_examples_print_what_it_shows(page, tmp_path):
     done = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert done.stdout == "".join(output for _, output in examples)
+
+
+def test_a_copy_of_the_invoice_template_takes_the_documented_check(tmp_path):
+    shutil.copytree(ROOT / "graphs/invoice_validation", tmp_path / "payables")
+    ((check, _),) = EXAMPLE.findall(text(INVOICES))
+    with (tmp_path / "payables/checks.py").open("a", encoding="utf-8") as file:
+        file.write(check)
+    command = [sys.executable, "-m", "payables", "--sample", "--json"]
+    invoices = json.loads(subprocess.check_output(command, cwd=tmp_path))["invoices"]
+    assert [i["total"] for i in invoices if "round_sum" in str(i["findings"])] == ["16800.00"]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from langchain_core.messages import AIMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
 
 from .records import digest
 
@@ -86,3 +86,14 @@ def was_tampered_with(turn: Turn) -> bool:
     artifacts = turn.artifacts()
     ran = {artifact.get("call") for artifact in artifacts}
     return any(not ran.issuperset(artifact.get("siblings", ())) for artifact in artifacts)
+
+
+def open_tasks_reported(messages: Any) -> int:
+    """How many tasks were open when the tool last answered, if it has since the user spoke."""
+    for message in reversed(messages if isinstance(messages, list) else []):
+        if isinstance(message, HumanMessage):
+            break
+        if is_ours(message):
+            counts = message.artifact["counts"]
+            return int(counts["pending"] + counts["current"])
+    return 0

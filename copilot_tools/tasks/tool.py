@@ -18,7 +18,14 @@ from . import runtime
 from .calls import MODES, Effect, Setting, apply
 from .checks import Check, Completion
 from .handoff import HANDOFF_PREFIX, Injected
-from .history import Place, Turn, fingerprint, turns_backwards, was_tampered_with
+from .history import (
+    Place,
+    Turn,
+    fingerprint,
+    open_tasks_reported,
+    turns_backwards,
+    was_tampered_with,
+)
 from .queue import Queue, titles
 from .records import digest
 from .state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
@@ -175,6 +182,10 @@ def _check_layout(state: Any, queue: Queue, previous: Turn | None, completion: C
     values = as_dict(state)
     last = previous.artifacts()[-1] if previous else None
     if uses_records(values):
+        if last and not queue.records and open_tasks_reported(values.get("messages")):
+            raise missing_keys(
+                "An earlier call left tasks open, and they did not reach this agent."
+            )
         shrank = last and sum(last["counts"].values()) > len(queue.records) > 0
         if last and shrank and [task["id"] for task in queue.records] == last["ids"]:
             raise missing_keys("`tasks` kept only the last write, so it lacks the queue's reducer.")

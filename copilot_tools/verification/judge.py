@@ -7,6 +7,8 @@ from functools import reduce
 from typing import Any
 
 from .._state import as_dict, last_words
+from .._text import plural
+from ..tasks.history import open_tasks_reported
 from ..tasks.queue import Queue
 from ..tasks.state import LIST_KEYS, has_lists, holds_records, read_queue
 from ..verify.changes import combine
@@ -89,6 +91,10 @@ class Judge:
         others = _double_claims(queue, known) + (
             [] if lists_compared else _unfinished(queue, known)
         )
+        if not queue.records and (lost := open_tasks_reported(values.get("messages"))):
+            cause = "lost, because an agent or a graph around it lacks TaskState"
+            path = ("tasks_to_process", f"<{plural(lost, 'task')}>")
+            others.append(Difference("missing", path, "pending", "done", cause))
         if goal is None:
             earlier = set(known["finished"])
             in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]

@@ -5,9 +5,9 @@ from typing import Any
 
 from .changes import overlay
 from .diff import Differ, Difference, record_kinds
-from .paths import Ignore, Path, Rules, Selector, Unordered
+from .paths import Ignore, Path, Rules, Selector, Unordered, show_path
 from .report import Report, VerificationError
-from .values import MAX_DEPTH, SCALARS, opened
+from .values import ABSENT, MAX_DEPTH, SCALARS, opened
 
 NOTHING_NEEDED = "A run that did nothing would meet this expectation."
 
@@ -84,6 +84,7 @@ def build_report(
     records = record_kinds(differ, differences, start, expected, final)
     # Only what broke on the final state is worth a warning; the start is expected not to match.
     warnings = list(differ.broken) if differences else []
+    warnings += _mistyped_keys(differences, start)
     for other in others:
         # By the first key alone: a rule meant for the world must not match a task's title.
         if rule := rules.ignoring(other.path[:1]):
@@ -105,6 +106,19 @@ def build_report(
     ):
         warnings.append(NOTHING_NEEDED)
     return Report(differences, records, ignored, warnings)
+
+
+def _mistyped_keys(differences: Sequence[Difference], start: Any) -> list[str]:
+    """A likely slip: `"1"` for the row whose key is `1`."""
+    for difference in differences[:100]:
+        *parents, key = difference.path or [None]
+        if difference.actual is ABSENT and isinstance(key, str) and key.isdecimal():
+            table = opened(start)
+            for parent in parents:
+                table = opened(table.get(parent)) if isinstance(table, dict) else None
+            if isinstance(table, dict) and key not in table and int(key[:30]) in table:
+                return [f"{show_path(tuple(parents))} has the number {key} as a key, not the text."]
+    return []
 
 
 def _reaches(rule: Selector, value: Any, path: Path) -> bool:

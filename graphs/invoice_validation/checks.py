@@ -7,6 +7,7 @@ from decimal import Decimal
 from stdnum import iban, vatin
 
 from .context import Context, Earlier, supplier_key
+from .errors import CannotRun
 from .invoice import Finding, Invoice, money, squash
 from .official_rules import failed_rules
 from .readers.einvoice import xml_of
@@ -34,7 +35,12 @@ def run_checks(invoice: Invoice, context: Context, *, official: bool = True) -> 
     if not any(problem.rule == "unreadable" for problem in findings):
         if official and invoice.document:
             findings += failed_rules(xml_of(invoice))
-        findings += [finding for function in CHECKS for finding in function(invoice, context)]
+        for function in CHECKS:
+            try:
+                findings += function(invoice, context) or ()
+            except Exception as error:
+                name = function.__name__
+                raise CannotRun(f"The check {name} broke on {invoice.source}: {error!r}") from error
     chosen = context.policy.severity
     return [
         f.model_copy(update={"severity": chosen[f.rule]}) if f.rule in chosen else f

@@ -16,6 +16,12 @@ from .errors import CannotRun
 from .output.text import printable
 
 SAMPLE = Path(__file__).parent / "sample"
+# A copy of this template must not send its users to the original.
+_COMMAND = (
+    "validate-invoices"
+    if __package__ == "graphs.invoice_validation"
+    else f"python -m {__package__}"
+)
 
 
 def _positive(text: str) -> int:
@@ -40,7 +46,7 @@ def _encoding(text: str) -> str:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog="validate-invoices",
+        prog=_COMMAND,
         description="Check invoices, record a decision on each in a ledger, and verify the ledger.",
         epilog="Exit status: 0 verified (whatever the decisions), 1 not verified, 2 could not run.",
     )
@@ -125,7 +131,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
         return execute(args)
     except (CannotRun, OSError) as error:
-        print(f"validate-invoices: {printable(str(error))}", file=sys.stderr)
+        print(f"{_COMMAND}: {printable(str(error))}", file=sys.stderr)
         return 2
     except Exception:  # status 1 would say that the run finished and was not verified
         traceback.print_exc()

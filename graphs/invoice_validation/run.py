@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
+from difflib import get_close_matches
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
@@ -134,6 +135,10 @@ def validate(
                 state = advance(Command(resume=answers))
         paused = bool(state.interrupts)
         result = _result(batch, ledger, state.values, notices, paused)
+        found = [rule for rule, _ in result.findings()]
+        for rule in options["policy"].severity if options.get("policy") else ():
+            if rule not in found and (close := get_close_matches(rule, found, cutoff=0.9)):
+                notices.append(f"The policy sets a severity for {rule}. Is {close[0]} meant?")
         if not paused:
             ledger.open_run = None
             checkpointer.delete_thread(thread)

@@ -2,7 +2,7 @@ from typing import Annotated
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Send
 from langgraph_supervisor import create_supervisor
 from langgraph_swarm import create_swarm
@@ -126,3 +126,12 @@ def test_branches_of_one_fan_out_that_add_the_same_title_lose_nothing(run):
         START, lambda _: [Send("sub", {"customer": {"id": n}}) for n in "abc"]
     )
     assert task_lists(run(builder.compile(), GO)) == lists(["Remind"] * 3)
+
+
+def test_a_queue_that_an_outer_state_drops_does_not_go_unnoticed(run):
+    with pytest.raises(ValueError, match="did not reach this agent"):
+        run(chain(MessagesState, agent([add("a"), "end"]), agent([NEXT, "end"])), GO)
+    planner = with_verification(agent([add("a"), "end"], state=None), world={})
+    assert found(run(planner, GO)) == [("missing", ("tasks_to_process", "<1 task>"))]
+    private = chain(MessagesState, agent([[add("a"), NEXT, DONE], "end"]), agent([NEXT, "end"]))
+    assert run(with_verification(private, world={}), GO)["verification"]["passed"]

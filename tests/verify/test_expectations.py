@@ -159,3 +159,8 @@ def test_the_assertion_helper():
     with pytest.raises(AssertionError, match="n: expected 2, still 1") as failure:
         assert_state(start={"n": 1}, final={"n": 1}, changes={"n": 2})
     assert isinstance(failure.value, VerificationError)
+
+
+def test_text_given_for_a_numeric_key_is_pointed_out():
+    report = verify_state(start=START, final=START, changes={"refunds": {"1": {"order": "A"}}})
+    assert report.warnings == ["refunds has the number 1 as a key, not the text."]

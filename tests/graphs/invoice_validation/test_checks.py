@@ -123,3 +123,14 @@ def test_a_bad_side_file_stops_the_run_and_is_left_as_it_was(command, option, na
     file, side = write("a.csv", HEADER, "A,1,2024-01-01,5"), write(name, content)
     assert cause in command(file, option, side, status=2)
     assert side.read_text() == content
+
+
+def test_a_broken_check_and_a_misspelt_severity_are_named(command, monkeypatch):
+    file, policy = write("a.csv", HEADER, "A,1,2999-01-01,5"), "severity.futur_date = 'reject'"
+    assert "future_date meant" in command(file, "--policy", write("p.toml", policy))["notices"][0]
+
+    def typo(invoice, context):
+        return invoice.vendor
+
+    monkeypatch.setattr("graphs.invoice_validation.checks.CHECKS", [typo])
+    assert "typo broke on a.csv:2" in command(file, "--db", "new.db", status=2)
