@@ -82,7 +82,7 @@ def table(count):
     took, size, bare = map(min, zip(*runs, strict=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     per_row = [f"{value:.2f}" for value in (took / count * 1e3, size / count / 1e3)]
-    return f"{count:,}", *per_row, f"{peak:.0f}", f"{bare / count * 1e3:.2f}", f"{took / bare:.1f}×"
+    return f"{count:,}", *per_row, f"{peak:.0f}", f"{bare / count * 1e3:.2f}", f"{took / bare:.2f}×"
 
 
 def libraries_alone(folder):
@@ -109,6 +109,7 @@ def libraries_alone(folder):
 
 def as_the_command_does():
     gc.freeze()
+    gc.set_threshold(50_000)
 
 
 def fresh(function, *args):

@@ -26,7 +26,9 @@ from .workers import ModelWorker, load_model
 
 
 def execute(args: Namespace) -> int:
-    gc.freeze()  # most objects are the imports', which the collector would go over again and again
+    # Most objects are the imports' and the batch's, which the collector would scan over and over.
+    gc.freeze()
+    gc.set_threshold(50_000)
     # When a database fails, LangGraph logs a traceback for each task that it can no longer save.
     logging.getLogger("concurrent.futures").disabled = True
     with ExitStack() as stack:
