@@ -226,9 +226,11 @@ def as_items(write: Any) -> Sequence[Any]:
 
 def reduce_tasks(queue: Sequence[TaskRecord], writes: Sequence[Any]) -> list[TaskRecord]:
     """The reducer of `tasks`. A write holds changed records, titles or `Task`s."""
-    merged = list(queue)
+    # Records are gathered and merged together, since each merge copies the queue.
+    records: list[TaskRecord] = []
     for items in map(as_items, writes):
-        merged = merge(merged, filter(is_record, items))
+        records += filter(is_record, items)
         if new := [item for item in items if not is_record(item)]:
-            merged = merge(merged, admit(merged, create(merged, new, origin="")))
-    return merged
+            queue = merge(queue, records)
+            records = admit(queue, create(queue, new, origin=""))
+    return merge(queue, records)

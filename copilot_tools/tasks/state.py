@@ -1,6 +1,7 @@
 """The two state layouts, and reading a queue from either."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from operator import itemgetter
 from typing import Annotated, Any, Literal, NotRequired, Required, TypeAlias
 
 from langchain_core.messages import AnyMessage
@@ -97,7 +98,7 @@ def read_queue(state: Any) -> Queue:
     if not holds_records(records):
         raise missing_keys("`tasks` does not hold task records, so it lacks the queue's reducer.")
     if records:
-        check_version(max(records, key=lambda record: record["version"]))
+        check_version(max(records, key=itemgetter("version")))
     return Queue(records, current)
 
 
