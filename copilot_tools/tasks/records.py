@@ -14,6 +14,14 @@ from typing_extensions import TypedDict
 from ..verify.encoding import NotStorable, encode
 
 RECORD_VERSION = 1
+TASK_FIELDS: dict[str, type] = {
+    "title": str,
+    "id": str,
+    "priority": int,
+    "depends_on": list,
+    "data": object,
+    "changes": dict,
+}
 _place = itemgetter("position", "id")
 
 
@@ -114,15 +122,12 @@ def _fields(task: Any) -> dict[str, Any]:
     title = fields.get("title") if isinstance(fields, Mapping) else None
     if not isinstance(title, str) or not title.strip():
         raise ValueError(f"A task is a title or a Task with a title, not {task!r}.")
-    kinds = {"title": str, "id": str, "priority": int, "depends_on": list}
-    kinds |= {"data": object, "changes": dict}
     for name, value in fields.items():
-        if name not in kinds:
-            raise ValueError(f"Task {title!r} has {name!r}; the fields are {list(kinds)}.")
-        if not isinstance(value, kinds[name]):
-            raise TypeError(
-                f"Task {title!r}: {name} must be {kinds[name].__name__}, not {value!r}."
-            )
+        if name not in TASK_FIELDS:
+            raise ValueError(f"Task {title!r} has {name!r}; the fields are {list(TASK_FIELDS)}.")
+        if not isinstance(value, TASK_FIELDS[name]):
+            kind = TASK_FIELDS[name].__name__
+            raise TypeError(f"Task {title!r}: {name} must be {kind}, not {value!r}.")
     try:
         # The copy is what a checkpoint would give back, and the caller cannot change it later.
         copied: dict[str, Any] = json.loads(json.dumps(dict(fields), allow_nan=False))

@@ -23,7 +23,7 @@ from ..verify.report import Report
 from ..verify.values import plain
 from .history import is_ours
 from .prompt import REMINDER_NAME
-from .records import TaskRecord, as_items, check_version, create, digest, is_record
+from .records import TASK_FIELDS, TaskRecord, as_items, check_version, create, digest, is_record
 from .state import missing_keys
 from .tool import TASK_TOOL_MARK
 
@@ -134,15 +134,9 @@ def _added(parent: TaskRecord, items: list[Any]) -> list[TaskRecord]:
         fields = item
         if is_record(item):
             check_version(item)
-            names = (
-                "title",
-                "priority",
-                "depends_on",
-                "data",
-                "changes",
-                *["id"] * ("named" in item),
-            )
-            fields = {name: item[name] for name in names if name in item}
+            fields = {name: item[name] for name in TASK_FIELDS if name in item}
+            if "named" not in item:
+                del fields["id"]
         (record,) = create([], [fields], origin="")
         if "named" not in record:
             content = digest(record["title"], record.get("data"))

@@ -11,6 +11,8 @@ from .options import ReadOptions
 from .table import Record, Table, read_tables
 
 _CREDIT_WORDS = ("credit", "gutschrift", "avoir", "abono", "rectificativa", "381")
+# A figure further than this above its line's value is more than that line plus tax.
+_WITH_TAX_AT_MOST = Decimal("1.3")
 _SUMS = ("net", "tax", "total")
 _HEAD = ("supplier", "number", "date", "due_date", "currency", "vat_id", "iban", "order", "type")
 
@@ -38,9 +40,14 @@ def _is_enough(fields: Collection[str]) -> bool:
     return has_amount and ("supplier" in fields or "number" in fields)
 
 
+def _has_line_columns(table: Table) -> bool:
+    return any(name in table.fields for name in ("quantity", "price", "line_amount"))
+
+
 def _groups(table: Table, label: str, options: ReadOptions) -> list[list[Record]]:
-    has_lines = any(name in table.fields for name in ("quantity", "price", "line_amount"))
-    if options.rows == "invoices" or not (has_lines or options.rows or table.grid.has_lines):
+    if options.rows == "invoices" or not (
+        _has_line_columns(table) or options.rows or table.grid.has_lines
+    ):
         return [[record] for record in table.records]
     groups: dict[Any, list[Record]] = {}
     key: Any = None
@@ -109,7 +116,7 @@ def _summed_columns(table: Table, groups: list[list[Record]], label: str) -> set
             "invoice's. If it is the line's, name its column with --column line_amount=HEADER."
         )
     is_own = all(
-        abs(r.values[base]) < abs(v or Decimal(0)) * Decimal("1.3")
+        abs(r.values[base]) < abs(v or Decimal(0)) * _WITH_TAX_AT_MOST
         for r, v in zip(repeated, values, strict=True)
     )
     return set(_SUMS) if is_own else set()
@@ -143,7 +150,6 @@ def _invoice(
         total = net + (tax or 0)
     kind = squash(head.pop("type"))
     head["currency"] = head["currency"] or options.currency
-    has_lines = any(name in table.fields for name in ("quantity", "price", "line_amount"))
     return Invoice(
         source=f"{prefix}{rows[0].line}",
         **head,
@@ -151,7 +157,7 @@ def _invoice(
         tax=tax,
         total=total,
         is_credit=any(word in kind for word in _CREDIT_WORDS) or (total or 0) < 0,
-        lines=[_line(row, summed) for row in rows] if has_lines else [],
+        lines=[_line(row, summed) for row in rows] if _has_line_columns(table) else [],
         required=[
             *(name for name in ("supplier", "number", "date") if name in table.fields),
             "total",
