@@ -1,30 +1,36 @@
 """A task queue, final-state verification and honest tool responses for LangGraph agents."""
 
+from ._errors import SetupError
+from .agent.handoff import make_handoff_tool
+from .agent.tool import make_task_tool, task_management_tool
+from .queue.helpers import add_tasks, get_current_task, task_table
+from .queue.records import Task, TaskRecord
+from .queue.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
+from .queue.view import TaskLists
 from .respond.outcome import Outcome
-from .tasks.handoff import make_handoff_tool
-from .tasks.helpers import add_tasks, get_current_task, task_table
-from .tasks.records import Task, TaskRecord
-from .tasks.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
-from .tasks.tool import make_task_tool, task_management_tool
-from .tasks.workers import task_workers
-from .verification.node import VerificationState, verification_node
-from .verification.trials import pass_hat_k, run_trials
-from .verification.wrapper import with_verification
-from .verify.check import assert_state, verify_state
+from .runs.node import VerificationNode, VerificationState, verification_node
+from .runs.trials import Trials, pass_hat_k, run_trials
+from .runs.wrapper import with_verification
+from .verify.compare import assert_state, verify_state
 from .verify.diff import Difference
 from .verify.report import Report, VerificationError
+from .workers.dispatch import task_workers
 
 __all__ = [
     "CurrentTask",
     "Difference",
     "Outcome",
     "Report",
+    "SetupError",
     "Task",
     "TaskListState",
+    "TaskLists",
     "TaskQueue",
     "TaskRecord",
     "TaskState",
+    "Trials",
     "VerificationError",
+    "VerificationNode",
     "VerificationState",
     "add_tasks",
     "assert_state",

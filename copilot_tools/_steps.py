@@ -2,18 +2,20 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Callable, Generator, Sequence
+from collections.abc import Awaitable, Callable, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import copy_context
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar, cast
 
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableLambda
+from langchain_core.runnables import Runnable, RunnableConfig
 
 T = TypeVar("T")
 
 
 class Step(NamedTuple):
+    """One call that may block, in its sync and async forms."""
+
     run: Callable[[], Any]
     arun: Callable[[], Awaitable[Any]]
 
@@ -46,23 +48,23 @@ def call(function: Callable[..., Any], *args: Any) -> Step:
 
 
 def invoke(runnable: Runnable[Any, Any], *args: Any, **kwargs: Any) -> Step:
-    return Step(
-        partial(runnable.invoke, *args, **kwargs), partial(runnable.ainvoke, *args, **kwargs)
-    )
+    """Invoke a Runnable."""
+    return Step(*(partial(way, *args, **kwargs) for way in (runnable.invoke, runnable.ainvoke)))
 
 
 def wait(future: Future[Any]) -> Step:
+    """Wait for a future from another thread or process."""
     return Step(future.result, partial(asyncio.wrap_future, future))
 
 
 def run_steps(steps: Steps[T]) -> T:
+    """Run a body in this thread, sending it each call's result or exception."""
     resume: Callable[[], Step] = partial(next, steps)
     while True:
         try:
             step = resume()
         except StopIteration as stop:
-            result: T = stop.value
-            return result
+            return cast(T, stop.value)
         try:
             resume = partial(steps.send, step.run())
         except BaseException as error:
@@ -70,34 +72,29 @@ def run_steps(steps: Steps[T]) -> T:
 
 
 async def arun_steps(steps: Steps[T]) -> T:
+    """Run a body on the event loop."""
     resume: Callable[[], Step] = partial(next, steps)
     while True:
         try:
             step = resume()
         except StopIteration as stop:
-            result: T = stop.value
-            return result
+            return cast(T, stop.value)
         try:
             resume = partial(steps.send, await step.arun())
         except BaseException as error:
             resume = partial(steps.throw, error)
 
 
-class StepsNode(RunnableLambda[Any, Any]):
-    """A graph node that runs `body(state, config)` under `invoke` and `ainvoke`."""
+class StepsNode(Runnable[Any, Any]):
+    """A graph node that runs `body(state, config)`.
 
-    def __init__(
-        self,
-        body: Callable[[Any, RunnableConfig], Steps[Any]],
-        name: str,
-        subgraphs: Sequence[Runnable[Any, Any]] = (),
-    ) -> None:
-        super().__init__(lambda state: state, name=name)
-        self._body = body
-        # LangGraph finds a node's subgraph here, for drawing and for get_state(subgraphs=True).
-        self.deps = list(subgraphs)
+    `Runnable` derives streaming, batching and events from `invoke` and `ainvoke`. Neither opens a
+    trace of its own: LangGraph traces the node already, and a second costs a third of a small task.
+    """
 
-    # LangGraph traces the node already. Skipping a second trace saves a third of a small task.
+    def __init__(self, body: Callable[[Any, RunnableConfig], Steps[Any]], name: str) -> None:
+        self._body, self.name = body, name
+
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return run_steps(self._body(input, config or {}))
 

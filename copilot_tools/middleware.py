@@ -13,26 +13,22 @@ from langchain_core.messages import (
 from langgraph.graph import add_messages
 from typing_extensions import TypedDict
 
-from ._channels import stored_as_writes
+from ._compat import delta_channel
 from ._extras import require
+from .agent import prompt
+from .agent.history import turns_backwards
+from .agent.replies import ToolOptions
+from .agent.tool import build_task_tool
+from .queue.checks import Check, TaskChecker
+from .queue.state import CurrentTask, TaskQueue, read_queue
 from .respond.outcome import Outcome
-from .tasks import prompt
-from .tasks.checks import Check
-from .tasks.history import turns_backwards
-from .tasks.state import CurrentTask, TaskQueue, read_queue
-from .tasks.tool import make_task_tool
-from .verify.paths import Ignore
+from .verify.paths import Ignore, Redact, Unordered
+from .verify.spec import Spec
 
 require("langchain", "agents")
 
-from langchain.agents.middleware import (  # noqa: E402
-    AgentMiddleware,
-    AgentState,
-    ModelRequest,
-    ModelResponse,
-    hook_config,
-)
-from langchain.agents.middleware.types import PrivateStateAttr  # noqa: E402
+from langchain.agents.middleware import AgentMiddleware, AgentState, hook_config
+from langchain.agents.middleware.types import ModelRequest, ModelResponse, PrivateStateAttr
 
 __all__ = ["SYSTEM_PROMPT", "CompactState", "TaskQueueMiddleware"]
 
@@ -41,6 +37,13 @@ SYSTEM_PROMPT = (
     "Take one task with get_next, do it, read the results, then call mark_done, or mark_failed "
     "with the reason. Go on until no task is left. Report as done only what the queue has as done."
 )
+"""What `TaskQueueMiddleware` adds to the agent's system prompt. Extend it or replace it.
+
+>>> from copilot_tools.middleware import TaskQueueMiddleware
+>>> middleware = TaskQueueMiddleware(system_prompt=SYSTEM_PROMPT + " Answer in French.")
+>>> SYSTEM_PROMPT.split(",")[0]
+'You have a task queue'
+"""
 
 
 def _add_all_messages(messages: list[Any], writes: Sequence[Any]) -> Any:
@@ -57,11 +60,14 @@ def _add_all_messages(messages: list[Any], writes: Sequence[Any]) -> Any:
 class CompactState(AgentState[Any]):
     """Agent state that stores each message once, not again in every checkpoint.
 
-    >>> agent = create_agent(model, middleware=[TaskQueueMiddleware()], state_schema=CompactState)
-    ... # doctest: +SKIP
+    >>> from langchain.agents import create_agent
+    >>> from copilot_tools.testing import ScriptedModel
+    >>> agent = create_agent(ScriptedModel(script=["Hello."]), state_schema=CompactState)
+    >>> [message.content for message in agent.invoke({"messages": "Hi."})["messages"]]
+    ['Hi.', 'Hello.']
     """
 
-    messages: Required[Annotated[list[AnyMessage], stored_as_writes(_add_all_messages)]]
+    messages: Required[Annotated[list[AnyMessage], delta_channel(_add_all_messages)]]
 
 
 class _Reminders(TypedDict):
@@ -81,13 +87,18 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     List it last, so that it sees the prompt after any trimming.
 
     Args:
-        world, check, ignore, max_attempts, auto_advance: As in `make_task_tool`.
+        world, check, ignore, unordered, redact, max_attempts, auto_advance: As in `make_task_tool`.
         max_reminders: How often the agent is sent back without finishing a task in between.
             After that the run ends with a message that lists the open tasks.
         fold_finished: Leave the messages about finished tasks out of the prompt.
         system_prompt: Added to the agent's own. It never changes, so prompt caching holds.
 
-    >>> agent = create_agent(model, [refund], middleware=[TaskQueueMiddleware()])  # doctest: +SKIP
+    >>> from langchain.agents import create_agent
+    >>> from copilot_tools.testing import ScriptedModel, task_call
+    >>> script = ["All done!", task_call("get_next"), task_call("mark_done"), "Now it is."]
+    >>> agent = create_agent(ScriptedModel(script=script), middleware=[TaskQueueMiddleware()])
+    >>> agent.invoke({"messages": "Go.", "tasks": ["Refund A17"]})["tasks"][0]["status"]
+    'done'
     """
 
     state_schema = _State
@@ -103,28 +114,25 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         max_reminders: int = 3,
         fold_finished: bool = False,
         system_prompt: str = SYSTEM_PROMPT,
+        unordered: Unordered | None = None,
+        redact: Redact = (),
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
-        self.tools = [
-            make_task_tool(
-                world=world,
-                check=check,
-                ignore=ignore,
-                max_attempts=max_attempts,
-                auto_advance=auto_advance,
-            )
-        ]
-        self._max_reminders = max_reminders
-        self._fold_finished = fold_finished
+        spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
+        checker = TaskChecker(world, check, spec, max_attempts)
+        self.tools = [build_task_tool(ToolOptions(checker, auto_advance))]
+        self._max_reminders, self._fold_finished = max_reminders, fold_finished
         self._system_prompt = system_prompt
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
+        """Start this turn's count of reminders."""
         return {"task_reminders": {"sent": 0, "finished": read_queue(state).finished_count}}
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
+        """Add the system prompt, fold finished work, and keep the current task in sight."""
         return handler(self._shaped(request))
 
     async def awrap_model_call(
@@ -132,6 +140,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
+        """The async form of `wrap_model_call`."""
         return await handler(self._shaped(request))
 
     def _shaped(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
@@ -151,6 +160,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     # After the agent, not after each model call, which would add a step to every turn.
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
+        """Send the agent back if it stopped with tasks open, or say which tasks those are."""
         queue = read_queue(state)
         answers, cut_off = _answer_loose_calls(state["messages"])
         can_work = queue.current is not None or bool(queue.ready())
@@ -172,12 +182,8 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
             ending = "The run ended on a tool call that was cut off and did not run."
         else:
             return None
-        return {
-            "messages": [
-                *answers,
-                AIMessage(f"{ending}\n{queue.summary()}", name=prompt.REMINDER_NAME),
-            ]
-        }
+        closing = AIMessage(f"{ending}\n{queue.summary()}", name=prompt.REMINDER_NAME)
+        return {"messages": [*answers, closing]}
 
 
 def _answer_loose_calls(messages: Sequence[AnyMessage]) -> tuple[list[AnyMessage], bool]:

@@ -15,7 +15,7 @@ Reply: TypeAlias = str | AIMessage | ToolCall | list[ToolCall]
 
 
 def tool_call(name: str, /, **args: Any) -> ToolCall:
-    """A call for a script. The model gives it an id.
+    """Make a call of the tool `name` with `args`, for a script. The model gives it an id.
 
     >>> tool_call("refund", order="A17")["args"]
     {'order': 'A17'}
@@ -24,7 +24,7 @@ def tool_call(name: str, /, **args: Any) -> ToolCall:
 
 
 def task_call(mode: str, /, **args: Any) -> ToolCall:
-    """A call of `task_management_tool`.
+    """Make a call of `task_management_tool` in this `mode`, with further `args`, for a script.
 
     >>> task_call("add_tasks", new_tasks=["Refund A17"])["name"]
     'task_management_tool'
@@ -33,11 +33,14 @@ def task_call(mode: str, /, **args: Any) -> ToolCall:
 
 
 class ScriptedModel(BaseChatModel):
-    """Replies from a script. A reply is text, a call, a list of calls or an `AIMessage`.
+    """A chat model that replies from a script.
 
-    The script is a list, played once in order, or a function from the prompt's messages to a
-    reply. Parallel workers need the function.
+    Args:
+        script: A list of replies, played once in order, or a function from the prompt's messages
+            to a reply. Parallel workers need the function. A reply is text, a call, a list of
+            calls or an `AIMessage`.
 
+    >>> from copilot_tools.testing import tool_call
     >>> ScriptedModel(script=[tool_call("refund", order="A17"), "Done."]).invoke("Go").tool_calls
     [{'name': 'refund', 'args': {'order': 'A17'}, 'id': 'call_1_1', 'type': 'tool_call'}]
     """
@@ -50,6 +53,11 @@ class ScriptedModel(BaseChatModel):
         return "scripted"
 
     def bind_tools(self, tools: Sequence[Any], **kwargs: Any) -> Self:
+        """Accept `tools` and ignore them, since the script decides what is called.
+
+        >>> ScriptedModel(script=["Hello."]).bind_tools([]).invoke("Hi.").content
+        'Hello.'
+        """
         return self
 
     def __repr_args__(self) -> list[tuple[str, Any]]:
@@ -63,9 +71,7 @@ class ScriptedModel(BaseChatModel):
         elif number <= len(self.script):
             reply = self.script[number - 1]
         else:
-            raise IndexError(
-                f"The script has {len(self.script)} replies, and the agent wants more."
-            )
+            raise IndexError(f"The script has {len(self.script)} replies; the agent wants more.")
         if isinstance(reply, str):
             message = AIMessage(reply)
         elif isinstance(reply, AIMessage):

@@ -1,4 +1,3 @@
-import asyncio
 import os
 import uuid
 from pathlib import Path
@@ -6,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.run_modes import RUN_MODES
 from tests.servers import Postgres
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -17,12 +17,10 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("COPILOT_TOOLS_NO_SKIPS") else pytest.skip)(reason)
 
 
-@pytest.fixture(params=["sync", "async"])
+@pytest.fixture(params=RUN_MODES)
 def run(request):
-    """Invoke a graph or a tool, once each way."""
-    if request.param == "sync":
-        return lambda graph, *args, **kwargs: graph.invoke(*args, **kwargs)
-    return lambda graph, *args, **kwargs: asyncio.run(graph.ainvoke(*args, **kwargs))
+    """Run a graph, once in each way that LangGraph offers."""
+    return RUN_MODES[request.param]
 
 
 @pytest.fixture

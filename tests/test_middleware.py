@@ -92,7 +92,7 @@ def test_folding_leaves_out_finished_work(run, style):
     steps = [step for title in titles for step in (tool_call("work", on=title), *between)]
     script = [tool_call("work", on="research"), add(*titles), NEXT, *steps, "end"]
     graph, prompts = queued(script, fold_finished=True, auto_advance=style == "auto")
-    final = run(graph, {"messages": "Go."})
+    final = run(graph, {"messages": "Go."}, {"recursion_limit": 100})
     for prompt in prompts:
         assert_every_call_answered(prompt)
     last_work = next(text(prompt) for prompt in prompts if "result of job5" in text(prompt))

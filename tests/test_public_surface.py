@@ -1,12 +1,14 @@
-"""The public names are a promise, and imports run one way."""
+"""The public names are a promise, and each is documented."""
 
 import ast
 import doctest
 import importlib
 import inspect
 import pkgutil
+import re
 import subprocess
 import sys
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -41,7 +43,8 @@ def describe(name, value):
     else:
         yield f"{name}: {' '.join(vars(value).get('__annotations__', ()))}".rstrip(": ")
         for member, found in vars(value).items():
-            if member == "__init__" or not member.startswith(("_", "model_")):
+            constructed = member == "__init__" and "Do not construct" not in value.__doc__
+            if constructed or not member.startswith(("_", "model_")):
                 method = getattr(found, "__func__", found)
                 if inspect.isfunction(method) or isinstance(method, property):
                     yield from describe(f"{name}.{member}", method)
@@ -54,63 +57,94 @@ def surface():
     return lines
 
 
-def test_names_and_signatures_are_as_pinned():
-    """Add lines to the file as the surface grows. Changing or removing one breaks programs."""
-    assert surface() == (ROOT / "tests/public_surface.txt").read_text().splitlines()
-    assert len(copilot_tools.__all__) <= 25
+PINNED = (ROOT / "tests/public_surface.txt").read_text().splitlines()
 
 
-def test_each_function_and_class_has_an_example():
-    ours = [(name, v) for name, v in exports() if inspect.isfunction(v) or inspect.isclass(v)]
-    assert [name for name, value in ours if ">>>" not in (value.__doc__ or "")] == []
+def name_of(line):
+    return re.match(r"[^(:]+", line)[0]
 
 
-def test_the_docstring_examples():
+def arguments(line):
+    """The positional part of a signature, and each keyword-only argument with its default."""
+    text = line[line.index("(") :].replace("<factory>", "...")
+    found = ast.parse(f"def f{text}: ...").body[0].args
+    pairs = zip(found.kwonlyargs, found.kw_defaults, strict=True)
+    keywords = {keyword.arg: default and ast.unparse(default) for keyword, default in pairs}
+    found.kwonlyargs = found.kw_defaults = []
+    return ast.unparse(found), keywords
+
+
+def still_holds(pinned, now):
+    """Whether `now` differs from `pinned` only by new fields or optional keyword arguments."""
+    if "(" not in pinned:
+        return now.split()[: len(pinned.split())] == pinned.split()
+    (old, old_keywords), (new, new_keywords) = arguments(pinned), arguments(now)
+    optional = all(new_keywords[name] for name in new_keywords.keys() - old_keywords)
+    return old == new and old_keywords.items() <= new_keywords.items() and optional
+
+
+def test_every_pinned_line_still_holds():
+    """Lines are only ever added to the file. Changing or removing one would break programs."""
+    now = {name_of(line): line for line in surface()}
+    assert [line for line in PINNED if not still_holds(line, now[name_of(line)])] == []
+
+
+@pytest.mark.parametrize("now", ["f(a, *, b=2)", "f(a)", "f(x, *, b=1)", "f(a, *, b=1, c)"])
+def test_a_break_would_be_noticed(now):
+    assert still_holds("f(a, *, b=1)", "f(a, *, b=1, c=None)")
+    assert not still_holds("f(a, *, b=1)", now)
+
+
+def test_everything_public_is_pinned():
+    assert [line for line in surface() if line not in PINNED] == []
+
+
+def test_what_public_functions_return_is_exported():
+    public = [value for _, value in exports()]
+    returned = [f.__annotations__["return"] for f in public if inspect.isfunction(f)]
+    ours = [
+        kind for kind in returned if getattr(kind, "__module__", "").startswith("copilot_tools")
+    ]
+    assert ours and [kind for kind in ours if kind not in public] == []
+
+
+def documented():
+    """Each public name, its value and its docstring. A constant's follows its assignment."""
+    below_assignments = {
+        ast.unparse(getattr(first, "target", None) or first.targets[0]): second.value.value
+        for file in (ROOT / "copilot_tools").rglob("*.py")
+        for first, second in pairwise(ast.parse(file.read_text(encoding="utf-8")).body)
+        if isinstance(first, ast.Assign | ast.AnnAssign) and isinstance(second, ast.Expr)
+        if isinstance(second.value, ast.Constant)
+    }
+    for path, value in exports():
+        name = path.rpartition(".")[2]
+        own = {name: value}
+        yield pytest.param(value, below_assignments.get(name) or value.__doc__, own, id=path)
+        for member, found in vars(value).items() if inspect.isclass(value) else ():
+            method = getattr(found, "__func__", found)
+            overrides = any(hasattr(base, member) for base in value.__mro__[1:])
+            is_method = inspect.isfunction(method) or isinstance(method, property)
+            if is_method and member[0] != "_" and not overrides:
+                yield pytest.param(method, method.__doc__, own, id=f"{path}.{member}")
+
+
+@pytest.mark.parametrize(("value", "docstring", "names"), list(documented()))
+def test_a_public_name_has_its_arguments_and_an_example_that_runs(value, docstring, names):
+    """The example imports all that it needs, apart from the name that it is about."""
+    function = vars(value).get("__init__") if inspect.isclass(value) else value
+    if inspect.isfunction(function) and "Do not construct" not in docstring:
+        wanted = inspect.signature(function).parameters.keys() - {"self", "cls"}
+        assert wanted <= set(re.findall(r"\w+", docstring.partition(">>>")[0]))
+    example = doctest.DocTestParser().get_doctest(docstring, dict(names), "example", None, None)
+    assert any(step.want for step in example.examples) and "doctest:" not in docstring
+    assert doctest.DocTestRunner().run(example).failed == 0
+
+
+def test_the_examples_also_run_in_their_modules():
     modules = pkgutil.walk_packages(copilot_tools.__path__, "copilot_tools.")
     results = [doctest.testmod(importlib.import_module(module.name)) for module in modules]
-    assert sum(r.failed for r in results) == 0 and sum(r.attempted for r in results) > 40
-
-
-def imports(folder):
-    """For each file, the absolute names of the modules that it imports."""
-    for file in (ROOT / folder).rglob("*.py"):
-        package = ".".join(file.relative_to(ROOT).parts[:-1])
-        for node in ast.walk(ast.parse(file.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.Import):
-                yield from ((file, alias.name, None) for alias in node.names)
-            elif isinstance(node, ast.ImportFrom):
-                name = importlib.util.resolve_name("." * node.level + (node.module or ""), package)
-                yield file, name, node
-
-
-@pytest.mark.parametrize(
-    ("folder", "forbidden"),
-    [
-        ("copilot_tools", ["graphs"]),
-        ("copilot_tools/tasks", ["verification", "middleware"]),
-        ("copilot_tools/verify", ["tasks", "respond", "verification", "middleware", "langgraph"]),
-        ("copilot_tools/respond", ["tasks", "verify", "verification", "middleware"]),
-    ],
-)
-def test_imports_run_one_way(folder, forbidden):
-    used = {name.removeprefix("copilot_tools.").split(".")[0] for _, name, _ in imports(folder)}
-    assert used and not used & set(forbidden)
-
-
-def test_only_the_middleware_imports_langchain_and_the_rules_import_no_langgraph():
-    found = [(file.name, name.split(".")[0]) for file, name, _ in imports("copilot_tools")]
-    assert {file for file, name in found if name == "langchain"} == {"middleware.py"}
-    shells = {file for file, name in found if name == "langgraph"}
-    assert not shells & {"records.py", "queue.py", "calls.py", "checks.py", "prompt.py"}
-
-
-def test_templates_use_public_names_and_relative_imports():
-    for file, name, node in imports("graphs"):
-        if name.startswith("copilot_tools"):
-            assert name in PUBLIC, file
-            public = importlib.import_module(name).__all__
-            assert {alias.name for alias in node.names} <= set(public), file
-        assert not name.startswith("graphs") or node.level, file
+    assert sum(r.failed for r in results) == 0 and sum(r.attempted for r in results) > 100
 
 
 EXTRAS = "langchain sqlalchemy psycopg quickjs jsonschema facturx saxonche openpyxl distributed"

@@ -2,7 +2,15 @@
 
 from .outcome import Outcome
 from .response import Response, WorkflowState
-from .tools import outcome_tool, workflow_tool
+from .tools import WorkflowTool, outcome_tool, workflow_tool
 from .workflow import load_workflow
 
-__all__ = ["Outcome", "Response", "WorkflowState", "load_workflow", "outcome_tool", "workflow_tool"]
+__all__ = [
+    "Outcome",
+    "Response",
+    "WorkflowState",
+    "WorkflowTool",
+    "load_workflow",
+    "outcome_tool",
+    "workflow_tool",
+]

@@ -20,9 +20,15 @@ _WORDING: dict[Status, tuple[str, str]] = {
 
 @dataclass(frozen=True)
 class Outcome:
-    """How far an action got. `requested` means that someone else decides whether it takes effect.
+    """A tool's result, which tells the agent how far the action got and what it may say.
 
     Return one from an `@outcome_tool`, or from any tool as `outcome.to_message(tool_call_id)`.
+
+    Args:
+        status: `done`, `partial`, `failed`, or `requested` if someone else decides whether the
+            action takes effect.
+        summary: What happened, in a sentence.
+        data: More for the agent to read. It is shown as JSON.
 
     >>> print(Outcome("requested", "Asked the bank to refund A17."))
     Requested: Asked the bank to refund A17.
@@ -35,13 +41,20 @@ class Outcome:
 
     def __post_init__(self) -> None:
         if self.status not in _WORDING:
-            raise ValueError(
-                f"An outcome's status is one of {list(_WORDING)}, not {self.status!r}."
-            )
+            raise ValueError(f"The status must be one of {list(_WORDING)}, not {self.status!r}.")
 
     @classmethod
     def from_report(cls, report: Any, data: Any = None) -> "Outcome":
-        """Done, with `data`, if a `Report` or `state["verification"]` passed; else failed."""
+        """Make an outcome that is done only if a verification passed.
+
+        Args:
+            report: A `Report`, or `state["verification"]`.
+            data: The outcome's data if it passed. Otherwise the data is the differences.
+
+        >>> from copilot_tools import verify_state
+        >>> Outcome.from_report(verify_state(start={}, final={"stray": 1})).status
+        'failed'
+        """
         found = report if isinstance(report, Mapping | None) else report.to_dict()
         if not found:
             return cls("failed", "The run was not verified.")
@@ -57,7 +70,15 @@ class Outcome:
         return "\n".join([f"{opening}: {self.summary}", *data, guidance])
 
     def to_message(self, tool_call_id: str | None, *, name: str | None = None) -> ToolMessage:
-        """Partial and failed outcomes have the status `error`. The artifact holds the fields."""
+        """Make the `ToolMessage`, whose status is `error` if the outcome is partial or failed.
+
+        Args:
+            tool_call_id: The id of the call that is answered.
+            name: The tool's name.
+
+        >>> Outcome("partial", "Refunded half.").to_message("call_1").status
+        'error'
+        """
         data = to_jsonable_python(self.data, fallback=str)
         return ToolMessage(
             str(self),

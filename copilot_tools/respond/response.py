@@ -2,19 +2,22 @@
 
 import json
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp
-from langgraph.graph import END, StateGraph
+from langgraph.graph import END
 from langgraph.types import Command
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
+from .._compat import Builder, state_channels
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call
 from .javascript import Expression
 from .outcome import Outcome
+
+Action: TypeAlias = Callable[[Any], Steps[dict[str, Any]]]
 
 
 class WorkflowState(TypedDict, total=False):
@@ -22,6 +25,8 @@ class WorkflowState(TypedDict, total=False):
 
     >>> class Lookup(WorkflowState):
     ...     price: int
+    >>> list(Lookup.__annotations__)
+    ['prevPayload', 'prevError', 'context', 'response', 'price']
     """
 
     prevPayload: dict[str, Any]
@@ -42,7 +47,7 @@ class StepFailed(ValueError):
         self.variables = variables
 
 
-def setting(state: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
+def set_variables(state: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
     """The update that sets these variables."""
     return {"context": {**(as_dict(state).get("context") or {}), **variables}}
 
@@ -55,10 +60,9 @@ def variables_of(state: Any) -> dict[str, Any]:
 
 
 def add_step(
-    builder: StateGraph[Any, Any, Any, Any],
+    builder: Builder,
     name: str,
-    action: Callable[[Any], Steps[dict[str, Any]]],
-    *,
+    action: Action,
     description: str,
     on_success: str | None,
     on_failure: str | None,
@@ -73,7 +77,7 @@ def add_step(
         except Exception as error:
             explained = type(error) in (ValueError, StepFailed)
             cause = str(error) if explained else f"{type(error).__name__}: {error}"
-            update = setting(state, error.variables) if isinstance(error, StepFailed) else {}
+            update = set_variables(state, error.variables) if isinstance(error, StepFailed) else {}
             # An earlier Response no longer tells the whole story.
             result = None if on_failure else {"error": f'The step "{name}" failed: {cause}'}
             update |= {"prevError": cause, "response": result}
@@ -89,9 +93,7 @@ def add_step(
     )
 
 
-def respond_with(
-    payload: Callable[[dict[str, Any]], Any],
-) -> Callable[[Any], Steps[dict[str, Any]]]:
+def respond_with(payload: Callable[[dict[str, Any]], Any]) -> Action:
     def action(state: Any) -> Steps[dict[str, Any]]:
         result = yield call(payload, variables_of(state))
         if isinstance(result, Outcome):
@@ -112,6 +114,8 @@ class Response:
             A function may return an `Outcome`.
         description: What it answers, kept in the node's metadata.
 
+    >>> from langgraph.graph import StateGraph
+    >>> from copilot_tools.respond import WorkflowState
     >>> builder = StateGraph(WorkflowState).set_entry_point("answer")
     >>> Response("answer", payload=lambda v: {"hello": v["prevPayload"]["name"]}).add_to(builder)
     >>> builder.compile().invoke({"prevPayload": {"name": "world"}})["response"]
@@ -131,20 +135,24 @@ class Response:
         self.name, self.description, self.payload = name, description, payload
 
     def add_to(
-        self,
-        builder: StateGraph[Any, Any, Any, Any],
-        *,
-        on_success: str | None = None,
-        on_failure: str | None = None,
+        self, builder: Builder, *, on_success: str | None = None, on_failure: str | None = None
     ) -> None:
-        """Add the node, with the nodes that its exits lead to. An open exit ends the workflow."""
-        if missing := {"response", "prevError"} - builder.channels.keys():
+        """Add this node to a graph. An exit that leads nowhere ends the workflow.
+
+        Args:
+            builder: A `StateGraph` whose state extends `WorkflowState`.
+            on_success: The node to go to when the payload has been made.
+            on_failure: The node to go to if making it raises. The error is in `prevError`.
+
+        >>> from langgraph.graph import StateGraph
+        >>> from copilot_tools.respond import Response, WorkflowState
+        >>> builder = StateGraph(WorkflowState).set_entry_point("total")
+        >>> Response("total", payload=lambda v: v["total"]).add_to(builder, on_failure="sorry")
+        >>> Response("sorry", payload=lambda v: v["prevError"]).add_to(builder)
+        >>> builder.compile().invoke({"prevPayload": {}})["response"]
+        {'payload': "KeyError: 'total'"}
+        """
+        if missing := {"response", "prevError"} - state_channels(builder).keys():
             raise ValueError(f"The graph's state lacks {sorted(missing)}. Extend WorkflowState.")
-        add_step(
-            builder,
-            self.name,
-            respond_with(self.payload),
-            description=self.description,
-            on_success=on_success,
-            on_failure=on_failure,
-        )
+        action = respond_with(self.payload)
+        add_step(builder, self.name, action, self.description, on_success, on_failure)

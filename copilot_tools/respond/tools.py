@@ -10,10 +10,10 @@ from typing import Any
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
 from langgraph.errors import GraphBubbleUp
-from langgraph.graph.state import CompiledStateGraph
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
+from .._compat import INTERRUPT_KEY, Graph, state_channels
 from .._extras import require
 from .._state import last_words
 from .._steps import Steps, arun_steps, invoke, run_steps
@@ -49,12 +49,18 @@ def _answer(outcome: Outcome) -> Any:
 
 
 def outcome_tool(function: Callable[..., Any]) -> BaseTool:
-    """Like `@tool`, for a plain or async function that returns an `Outcome`.
+    """Make a tool whose message has the status and wording of the `Outcome` that it returns.
 
+    Args:
+        function: A plain or async function with a docstring, as for LangChain's `@tool`.
+
+    >>> from copilot_tools import Outcome
     >>> @outcome_tool
     ... def refund(order: str) -> Outcome:
     ...     '''Ask the bank to refund an order.'''
     ...     return Outcome("requested", f"Asked the bank to refund {order}.")
+    >>> refund.invoke({"order": "A17"}).status
+    'requested'
     """
 
     @wraps(function)
@@ -71,8 +77,22 @@ def outcome_tool(function: Callable[..., Any]) -> BaseTool:
 
 
 class WorkflowTool(_AnsweringTool):
+    """The tool that `workflow_tool` and `load_workflow` return. Do not construct one yourself.
+
+    Its `graph` is the compiled graph, for drawing or for running directly.
+
+    >>> from langgraph.graph import StateGraph
+    >>> from copilot_tools.respond import Response, WorkflowState, workflow_tool
+    >>> builder = StateGraph(WorkflowState).set_entry_point("answer")
+    >>> Response("answer", payload=lambda v: "pong").add_to(builder)
+    >>> tool: WorkflowTool = workflow_tool(
+    ...     builder.compile(), name="ping", description="Ping.", args_schema={"type": "object"}
+    ... )
+    >>> tool.graph.invoke({"prevPayload": {}})["response"]
+    {'payload': 'pong'}
+    """
+
     graph: Any
-    """The compiled graph, for drawing or for running directly."""
 
     # StructuredTool would take an argument named `config` or `run_manager` for its own.
     def _run(self, /, **args: Any) -> Any:  # type: ignore[override]
@@ -85,22 +105,37 @@ class WorkflowTool(_AnsweringTool):
 
 
 def workflow_tool(
-    graph: CompiledStateGraph[Any, Any, Any, Any],
+    graph: Graph,
     *,
     name: str,
     description: str,
     args_schema: type[BaseModel] | Mapping[str, Any],
 ) -> WorkflowTool:
-    """A graph that ends in a `Response`, or one that is verified, as a tool.
+    """Make a tool of a graph that ends in a `Response`, or of one that is verified.
 
     The arguments reach the graph as `prevPayload`, and as any state keys of the same names.
     The Response's payload is the tool's result, unchanged. No Response, an unhandled failure or
-    a failed verification gives an error message. `args_schema` is a model or a JSON Schema.
+    a failed verification gives an error message.
 
-    >>> tool = workflow_tool(graph, name="greet", description="Greet someone.", args_schema=Person)
-    ... # doctest: +SKIP
+    Args:
+        graph: The compiled graph.
+        name: The name that the model sees.
+        description: What the model is told about the tool.
+        args_schema: The tool's arguments, as a pydantic model or a JSON Schema.
+
+    >>> from langgraph.graph import StateGraph
+    >>> from pydantic import BaseModel
+    >>> from copilot_tools.respond import Response, WorkflowState
+    >>> class Person(BaseModel):
+    ...     name: str
+    >>> builder = StateGraph(WorkflowState).set_entry_point("answer")
+    >>> Response("answer", payload=lambda v: f"Hello, {v['prevPayload']['name']}").add_to(builder)
+    >>> tool = workflow_tool(builder.compile(), name="hi", description="Greet.", args_schema=Person)
+    >>> tool.invoke({"name": "world"})
+    'Hello, world'
     """
-    if not {"response", "verification"} & graph.channels.keys():
+    keys = list(state_channels(graph))
+    if "response" not in keys and "verification" not in keys:
         raise ValueError(
             "This graph cannot answer: give it a state that extends WorkflowState and a Response "
             "node, or wrap it with `with_verification`."
@@ -113,12 +148,12 @@ def workflow_tool(
             return _failure(f"The arguments are not valid, so nothing was run. {problems}")
         start = {**args, "prevPayload": to_jsonable_python(args), "response": None}
         try:
-            state = yield invoke(graph, start, output_keys=graph.stream_channels_asis)
+            state = yield invoke(graph, start, output_keys=keys)
         except GraphBubbleUp:
             raise
         except Exception as error:
             return _failure(f"The workflow stopped with {type(error).__name__}: {error}")
-        return _result(state, verified="verification" in graph.channels)
+        return _result(state, verified="verification" in keys)
 
     def run(**args: Any) -> Any:
         return run_steps(steps(args))
@@ -155,7 +190,7 @@ def _failure(summary: str) -> Any:
 
 def _result(state: Mapping[str, Any], *, verified: bool) -> Any:
     response = state.get("response") or {}
-    if "__interrupt__" in state:
+    if INTERRUPT_KEY in state:
         return _failure("The workflow paused for a person, and has not finished.")
     if "error" in response:
         return _failure(response["error"])

@@ -14,7 +14,7 @@ from .._documents import read_text, read_yaml
 from .._steps import Steps, call
 from .http import http_request
 from .javascript import Expression
-from .response import WorkflowState, add_step, respond_with, setting, variables_of
+from .response import Action, WorkflowState, add_step, respond_with, set_variables, variables_of
 from .tools import WorkflowTool, workflow_tool
 from .workflow_format import Config, Entry, Processor, Spec, read_spec
 
@@ -39,6 +39,7 @@ def load_workflow(
     """Load an `automation_tool` workflow as a tool. Its graph is `tool.graph`.
 
     Args:
+        path: The YAML or JSON file.
         variables: Values for the file's `spec.variables`, which expressions read as `vars.NAME`.
         processors: More processor types. Each is `function(configs, variables)`, plain or async,
             and returns variables to set, or `None`. If it raises, the step takes Failure.
@@ -47,7 +48,14 @@ def load_workflow(
         http_timeout: Seconds that an `http-request` may take.
         http_max_bytes: The largest reply that it accepts.
 
-    >>> tool = load_workflow("order_status.yaml", variables={"shop": url})  # doctest: +SKIP
+    >>> import pathlib, tempfile
+    >>> text = "- {name: ping, type: push-message, configs: [{name: payload, expression: 1 + 1}]}"
+    >>> with tempfile.TemporaryDirectory() as folder:
+    ...     file = pathlib.Path(folder, "sum.yaml")
+    ...     _ = file.write_text(text)
+    ...     tool = load_workflow(file, kind="automation_tool")
+    >>> tool.invoke({})
+    2
     """
     file = Path(path)
     types: dict[str, ProcessorFunction] = {
@@ -82,13 +90,11 @@ def _choose(spec: Spec, name: str | None) -> Entry:
 def _schema(entry: Entry) -> dict[str, Any]:
     schema: Any = entry.inputSchema or {}
     try:
-        return {"type": "object", "properties": {}} | (
-            json.loads(schema) if isinstance(schema, str) else dict(schema)
-        )
+        given: dict[str, Any] = json.loads(schema) if isinstance(schema, str) else dict(schema)
+        return {"type": "object", "properties": {}} | given
     except (ValueError, TypeError) as error:
-        raise ValueError(
-            f'entry "{entry.name}": inputSchema is not a JSON object: {error}'
-        ) from None
+        problem = f"inputSchema is not a JSON object: {error}"
+        raise ValueError(f'entry "{entry.name}": {problem}') from None
 
 
 def _variables(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
@@ -107,14 +113,9 @@ def _compile(
         try:
             action = _action(processor, types, constants)
             if processor.name in reached:
-                add_step(
-                    builder,
-                    processor.name,
-                    action,
-                    description=str(processor.labels.get("description", "")),
-                    on_success=exits.get((processor.name, "success")),
-                    on_failure=exits.get((processor.name, "failure")),
-                )
+                description = str(processor.labels.get("description", ""))
+                targets = [exits.get((processor.name, way)) for way in ("success", "failure")]
+                add_step(builder, processor.name, action, description, *targets)
         except ValueError as error:
             raise ValueError(f'processor "{processor.name}": {error}') from None
     builder.add_edge(START, entry.handlingProcessor)
@@ -123,7 +124,7 @@ def _compile(
 
 def _action(
     processor: Processor, types: Mapping[str, ProcessorFunction], constants: dict[str, Any]
-) -> Callable[[Any], Steps[dict[str, Any]]]:
+) -> Action:
     _check_configs(processor, types)
     values = {config.name: _value(config) for config in processor.configs}
 
@@ -146,7 +147,7 @@ def _action(
             result = yield call(types[processor.type], result, deepcopy(variables))
         if not isinstance(result, Mapping | None):
             raise TypeError("a processor returns the variables to set, or None")
-        return setting(state, result or {})
+        return set_variables(state, result or {})
 
     if processor.type == "push-message":
         return respond_with(lambda variables: values["payload"](in_scope(variables)))

@@ -2,9 +2,10 @@
 
 from .matchers import Anything, Approx, Matcher, NewRecords, OneOf, Regex, Where
 from .replays import replay
-from .sql import SqlWorld
 from .values import ABSENT
-from .worlds import World, as_world
+from .worlds import as_world
+from .worlds.base import World
+from .worlds.sql import SqlWorld
 
 __all__ = [
     "ABSENT",

@@ -4,7 +4,8 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 from .matchers import NewRecords
-from .paths import Path, Rules, show_path
+from .paths import Path, show_path
+from .spec import Spec
 from .values import ABSENT, check_depth, opened, plain
 
 
@@ -20,29 +21,29 @@ def by_key(items: list[Any], field: str, path: Path) -> dict[Any, Any]:
     return table
 
 
-def overlay(start: Any, changes: Any, rules: Rules, path: Path = ()) -> Any:
+def overlay(start: Any, changes: Any, spec: Spec, path: Path = ()) -> Any:
     """The expected state. Mappings merge, key by key; anything else replaces."""
     if not isinstance(changes, Mapping):
         return changes
     check_depth(path)
     base = opened(start, path)
     if isinstance(base, list):
-        if field := rules.key_field(path):
+        if field := spec.key_field(path):
             base = by_key(base, field, path)
         elif all(type(index) is int for index in changes):
-            return _overlay_items(base, changes, rules, path)
+            return _overlay_items(base, changes, spec, path)
     merged = dict(base) if isinstance(base, dict) else {}
     for key, change in changes.items():
-        merged[key] = overlay(merged.get(key, ABSENT), change, rules, (*path, key))
+        merged[key] = overlay(merged.get(key, ABSENT), change, spec, (*path, key))
     return merged
 
 
-def _overlay_items(base: list[Any], changes: Mapping[int, Any], rules: Rules, path: Path) -> Any:
+def _overlay_items(base: list[Any], changes: Mapping[int, Any], spec: Spec, path: Path) -> Any:
     items = list(base)
     for index, change in changes.items():
         if not -len(items) <= index < len(items):
             raise ValueError(f"`changes` names {show_path((*path, index))}, which is not there.")
-        items[index] = overlay(items[index], change, rules, (*path, index))
+        items[index] = overlay(items[index], change, spec, (*path, index))
     return type(base)(item for item in items if item is not ABSENT)
 
 
@@ -78,10 +79,8 @@ def with_key(wanted: Any, key: Any, record: Any) -> Any:
     fields, record = opened(wanted), opened(record)
     if not isinstance(fields, dict) or not isinstance(record, dict):
         return wanted
-    repeats = (
-        n for n, v in record.items() if n not in fields and type(v) is type(key) and v == key
-    )
-    name = next(repeats, ABSENT)
+    unnamed = ((name, value) for name, value in record.items() if name not in fields)
+    name = next((n for n, value in unnamed if type(value) is type(key) and value == key), ABSENT)
     return wanted if name is ABSENT else {**fields, name: key}
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .._text import printable
-from .check import verify_state
+from .compare import verify_state
 from .files import read_state
 
 
@@ -53,13 +53,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
         report = verify_state(
-            **{
-                name: _read(getattr(args, name))
-                for name in ("start", "final", "expected", "changes")
-            },
+            **{role: _read(vars(args)[role]) for role in ("start", "final", "expected", "changes")},
             ignore=dict(rule.partition("=")[::2] for rule in args.ignore),
             unordered=dict(rule.partition("=")[::2] for rule in args.unordered),
-        ).redact(args.redact)
+            redact=args.redact,
+        )
         if args.report:
             args.report.write_text(report.to_html(), encoding="utf-8")
     except (OSError, ValueError, ImportError) as error:

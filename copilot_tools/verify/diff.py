@@ -11,22 +11,13 @@ import orjson
 from . import pairing
 from .changes import by_key, overlay, with_key
 from .matchers import Matcher, NewRecords, OneOf
-from .paths import Path, Rules, Selector, show_path
-from .values import (
-    ABSENT,
-    LEAVES,
-    SCALARS,
-    Bag,
-    Expectation,
-    check_depth,
-    leaf_identity,
-    opened,
-    plain,
-)
+from .paths import Path, Selector, show_path
+from .spec import Spec
+from .values import ABSENT, LEAVES, SCALARS, Bag, check_depth, leaf_identity, opened, plain
 
 Kind: TypeAlias = Literal["missing", "wrong", "side_effect"]
 # A path, and the start, expected and final values there.
-_Place: TypeAlias = tuple[Path, Any, Any, Any]
+_Comparison: TypeAlias = tuple[Path, Any, Any, Any]
 
 # Larger containers are compared record by record, so that no record is read twice.
 _RECORD_SIZE = 64
@@ -34,7 +25,15 @@ _RECORD_SIZE = 64
 
 @dataclass(frozen=True)
 class Difference:
-    """One place where the final state is not as expected. A value that is not there is `ABSENT`.
+    """One path at which the final state is not as expected.
+
+    Args:
+        kind: `missing` if it should have changed and did not, `wrong` if it changed to something
+            else, and `side_effect` if it changed and should not have.
+        path: The keys that lead to the value.
+        start: The value before the run. A value that is not there is `ABSENT`.
+        expected: The value that the run should have left.
+        actual: The value that it left.
 
     >>> Difference("missing", ("A17",), start="paid", expected="refunded", actual="paid").path
     ('A17',)
@@ -65,12 +64,14 @@ def _identical(a: Any, b: Any) -> bool:
 
 
 class _HasMatcher(Exception):
-    pass
+    """A value that holds a matcher has no identity by which to pair it."""
 
 
 class Differ:
-    def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+    """Walks three states together, and notes what the spec hid and which matchers raised."""
+
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
         self.hidden: defaultdict[Selector, list[Path]] = defaultdict(list)
         self.broken: dict[str, None] = {}
 
@@ -90,30 +91,30 @@ class Differ:
 
     def _walk(
         self, path: Path, start: Any, expected: Any, final: Any, *, note_hidden: bool
-    ) -> Iterator[_Place]:
+    ) -> Iterator[_Comparison]:
         check_depth(path)
-        if self.rules.reasons and (rule := self.rules.ignoring(path)):
+        if self.spec.ignored and (rule := self.spec.ignoring(path)):
             if note_hidden and not _equal_or_unreadable(expected, final, path):
                 self.hidden[rule].append(path)
             return
         start, expected, final = opened(start, path), opened(expected, path), opened(final, path)
         if isinstance(expected, NewRecords):
             expected = self._with_new_records(path, start, expected, final)
-        if field := self.rules.key_field(path):
+        if field := self.spec.key_field(path):
             start, expected, final = (
                 by_key(value, field, path) if isinstance(value, list) else value
                 for value in (start, expected, final)
             )
         if isinstance(expected, dict) and isinstance(final, dict):
-            places = self._fields(path, start if isinstance(start, dict) else {}, expected, final)
+            parts = self._fields(path, start if isinstance(start, dict) else {}, expected, final)
         elif isinstance(expected, list) and isinstance(final, list):
-            places = self._items(path, start if isinstance(start, list) else [], expected, final)
+            parts = self._items(path, start if isinstance(start, list) else [], expected, final)
         else:
             if not self._leaf_matches(path, start, expected, final):
                 yield path, start, expected, final
             return
-        for place in places:
-            yield from self._walk(*place, note_hidden=note_hidden)
+        for part in parts:
+            yield from self._walk(*part, note_hidden=note_hidden)
 
     def _leaf_matches(self, path: Path, start: Any, expected: Any, final: Any) -> bool:
         if isinstance(expected, OneOf):
@@ -128,7 +129,7 @@ class Differ:
 
     def _fields(
         self, path: Path, start: dict[Any, Any], expected: dict[Any, Any], final: dict[Any, Any]
-    ) -> Iterator[_Place]:
+    ) -> Iterator[_Comparison]:
         for key, wanted in expected.items():
             found = final.get(key, ABSENT)
             if type(wanted) is str and wanted == found:
@@ -143,7 +144,7 @@ class Differ:
 
     def _items(
         self, path: Path, start: list[Any], expected: list[Any], final: list[Any]
-    ) -> Iterator[_Place]:
+    ) -> Iterator[_Comparison]:
         ordered = not self._is_unordered(path, start, expected, final)
         found_at = self._pair(path, expected, final, ordered)
         unequal = [
@@ -167,7 +168,7 @@ class Differ:
             yield (*path, column), before, ABSENT, final[column]
 
     def _is_unordered(self, path: Path, *lists: Any) -> bool:
-        return any(isinstance(items, Bag) for items in lists) or self.rules.is_unordered(path)
+        return any(isinstance(items, Bag) for items in lists) or self.spec.is_unordered(path)
 
     def _pair(self, path: Path, left: list[Any], right: list[Any], ordered: bool) -> pairing.Pairs:
         def fits(row: int, column: int) -> bool:
@@ -196,7 +197,7 @@ class Differ:
         """Equal for values between which there would be no difference."""
         check_depth(path)
         value = opened(value, path)
-        if isinstance(value, Expectation):
+        if isinstance(value, Matcher | OneOf | NewRecords):
             raise _HasMatcher
         if not isinstance(value, dict | list):
             leaf: Hashable = leaf_identity(value)
@@ -204,7 +205,7 @@ class Differ:
         parts = [
             (key, item if type(item) is str else self._identity(item, (*path, key)))
             for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-            if item is not ABSENT and not (self.rules.reasons and self.rules.ignoring((*path, key)))
+            if item is not ABSENT and not (self.spec.ignored and self.spec.ignoring((*path, key)))
         ]
         if isinstance(value, dict):
             return frozenset(parts)
@@ -216,10 +217,10 @@ class Differ:
         """The table that `new` stands for, with the keys that the run really generated."""
         if not isinstance(start, dict | list):
             start = [] if isinstance(final, list) else {}
-        field = self.rules.key_field(path)
+        field = self.spec.key_field(path)
         if field and isinstance(start, list) and isinstance(final, list):
             start, final = by_key(start, field, path), by_key(final, field, path)
-        kept = overlay(start, new.changes, self.rules, path)
+        kept = overlay(start, new.changes, self.spec, path)
         if isinstance(kept, list):
             tail = final[len(kept) :] if isinstance(final, list) else []
             fresh = dict(enumerate(tail, len(kept)))
@@ -251,7 +252,7 @@ class Differ:
 def _equal_or_unreadable(expected: Any, final: Any, path: Path) -> bool:
     """Ignoring a path also excuses it from being comparable."""
     try:
-        return Differ(Rules()).matches(expected, final, path)
+        return Differ(Spec()).matches(expected, final, path)
     except (TypeError, ValueError):
         return True
 

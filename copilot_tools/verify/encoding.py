@@ -19,7 +19,7 @@ _TAG = "$type"
 
 
 class NotStorable(TypeError):
-    pass
+    """The value holds code, such as a `Where`."""
 
 
 # The tag, the type, and how to take it apart and put it together. A datetime is also a date.

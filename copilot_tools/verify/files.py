@@ -34,12 +34,8 @@ def _is_sqlite(path: Path) -> bool:
 
 def _text_keys(value: Any) -> Any:
     if isinstance(value, dict):
-        return unique_keys(
-            [
-                (",".join(map(str, key)) if isinstance(key, tuple) else str(key), _text_keys(item))
-                for key, item in value.items()
-            ]
-        )
+        keys = (",".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in value)
+        return unique_keys(list(zip(keys, map(_text_keys, value.values()), strict=True)))
     if isinstance(value, list):
         return (Bag if isinstance(value, Bag) else list)(map(_text_keys, value))
     return value

@@ -14,19 +14,29 @@ class Matcher(Expectation, ABC):
     """Subclass this to write a matcher. Its `repr` is what reports show.
 
     >>> class Even(Matcher):
-    ...     def matches(self, value): return value % 2 == 0
+    ...     def matches(self, value):
+    ...         return value % 2 == 0
+    >>> Even().matches(4)
+    True
     """
 
     @abstractmethod
     def matches(self, value: Any) -> bool:
-        """Whether `value` will do. It is present, and made of dicts, lists and leaves."""
+        """Say whether `value` is acceptable. It is present, and made of dicts, lists and scalars.
+
+        >>> from copilot_tools.verify import Regex
+        >>> Regex("R-[0-9]+").matches("R-17")
+        True
+        """
 
 
 @dataclass(frozen=True)
 class Anything(Matcher):
-    """Any value, so long as there is one.
+    """Matches any value, so long as there is one.
 
-    >>> changes = {"A17": {"refunded_at": Anything()}}
+    >>> from copilot_tools import verify_state
+    >>> verify_state(start={}, final={"at": "09:30"}, changes={"at": Anything()}).passed
+    True
     """
 
     def matches(self, value: Any) -> bool:
@@ -35,7 +45,7 @@ class Anything(Matcher):
 
 @dataclass(frozen=True)
 class Approx(Matcher):
-    """A number within `tolerance` of `value`.
+    """Matches a number within `tolerance` of `value`.
 
     >>> Approx(19.99, tolerance=0.01).matches(20)
     True
@@ -53,7 +63,7 @@ class Approx(Matcher):
 
 @dataclass(frozen=True)
 class Regex(Matcher):
-    """Text that matches `pattern` from its first character to its last.
+    """Matches text that fits `pattern` from its first character to its last.
 
     >>> Regex("R-[0-9]+").matches("R-17")
     True
@@ -70,7 +80,11 @@ class Regex(Matcher):
 
 @dataclass(frozen=True)
 class Where(Matcher):
-    """A value for which `predicate` is true. If it raises, the value does not match.
+    """Matches a value that a function of yours accepts.
+
+    Args:
+        predicate: A function of the value. If it raises, the value does not match.
+        description: What is wanted, in words, for the report.
 
     >>> Where(lambda total: total > 0, "positive").matches(5)
     True
@@ -87,9 +101,11 @@ class Where(Matcher):
 
 
 class OneOf(Expectation):
-    """Any of the options, which may be values, records, other matchers or `ABSENT`.
+    """Matches any of the `options`, which may be values, records, other matchers or `ABSENT`.
 
-    >>> changes = {"A17": {"status": OneOf("refunded", Regex("credited.*"))}}
+    >>> from copilot_tools import verify_state
+    >>> verify_state(start={}, final={"n": 2}, changes={"n": OneOf(1, 2)}).passed
+    True
     """
 
     def __init__(self, *options: Any) -> None:
@@ -102,12 +118,16 @@ class OneOf(Expectation):
 
 
 class NewRecords(Expectation):
-    """A table or list as it started, plus exactly these records under keys of any value.
+    """Matches a table or list as it started, plus exactly these records under any keys.
 
-    Name every field, except one that only repeats the generated key. `changes` is laid over
-    the records that were there already.
+    Args:
+        records: The new records. Name every field, except one that repeats the generated key.
+        changes: What should change in the records that were there already.
 
-    >>> changes = {"refunds": NewRecords({"order": "A17", "at": Anything()})}
+    >>> from copilot_tools import verify_state
+    >>> final = {7: {"id": 7, "order": "A17"}}
+    >>> verify_state(start={}, final=final, changes=NewRecords({"order": "A17"})).passed
+    True
     """
 
     def __init__(self, *records: Any, changes: Mapping[Any, Any] | None = None) -> None:

@@ -54,15 +54,15 @@ def _stretch(rows: range, columns: range, fits: Fits | None) -> Pairs:
 
 def any_order(left: Sequence[Hashable | None], right: Sequence[Hashable], fits: Fits) -> Pairs:
     """Pair as many items as possible, each at most once. `None` marks an item with a matcher."""
-    places: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+    columns_of: defaultdict[Hashable, deque[int]] = defaultdict(deque)
     for column, identity in enumerate(right):
-        places[identity].append(column)
+        columns_of[identity].append(column)
     pairs = {
-        row: places[identity].popleft()
+        row: columns_of[identity].popleft()
         for row, identity in enumerate(left)
-        if identity is not None and places[identity]
+        if identity is not None and columns_of[identity]
     }
-    free = sorted(column for columns in places.values() for column in columns)
+    free = sorted(column for columns in columns_of.values() for column in columns)
     return pairs | best_fit([r for r, identity in enumerate(left) if identity is None], free, fits)
 
 
@@ -71,7 +71,7 @@ def best_fit(rows: Sequence[int], columns: Sequence[int], fits: Fits) -> Pairs:
     owners: Pairs = {}
     free = dict.fromkeys(columns)
 
-    def place(row: int, tried: set[int]) -> bool:
+    def assign(row: int, tried: set[int]) -> bool:
         column = next((column for column in free if fits(row, column)), None)
         if column is not None:
             del free[column]
@@ -80,11 +80,11 @@ def best_fit(rows: Sequence[int], columns: Sequence[int], fits: Fits) -> Pairs:
         for column in list(owners) if free else ():
             if column not in tried and fits(row, column):
                 tried.add(column)
-                if place(owners[column], tried):
+                if assign(owners[column], tried):
                     owners[column] = row
                     return True
         return False
 
     for row in rows:
-        place(row, set())
+        assign(row, set())
     return {row: column for column, row in owners.items()}

@@ -9,6 +9,7 @@ PathPattern: TypeAlias = str | tuple[Any, ...]
 # Mapping keys are invariant, so a `dict[str, str]` would not pass for `Mapping[PathPattern, str]`.
 Ignore: TypeAlias = Mapping[Any, str]
 Unordered: TypeAlias = Mapping[Any, str | None] | Iterable[PathPattern]
+Redact: TypeAlias = Iterable[PathPattern]
 
 _PLAIN_KEY = re.compile(r"[\w\-/<> ]+")
 
@@ -34,6 +35,7 @@ class Selector:
             raise ValueError(f"A path pattern is a string or a tuple of keys, not {pattern!r}.")
         dotted = isinstance(pattern, str)
         keys = pattern.split(".") if isinstance(pattern, str) else [str(key) for key in pattern]
+        self.pattern = pattern
         self.text = pattern if isinstance(pattern, str) else show_path(pattern)
         self.depth = None if "**" in keys else len(keys)
         parts = [
@@ -49,26 +51,7 @@ class Selector:
         return self._regex.fullmatch("".join(f"\0{key}" for key in path)) is not None
 
 
-class Rules:
-    """Which paths are ignored and why, and which lists have no order."""
-
-    def __init__(self, ignore: Ignore | None = None, unordered: Unordered | None = None) -> None:
-        if not isinstance(ignore, Mapping | None):
-            raise TypeError('`ignore` maps each path to its reason: {"*.updated_at": "a clock"}.')
-        for pattern, reason in (ignore or {}).items():
-            if not isinstance(reason, str) or not reason.strip():
-                raise ValueError(f"Give a reason for ignoring {pattern!r}.")
-        if isinstance(unordered, str):
-            unordered = [unordered]
-        keys = unordered if isinstance(unordered, Mapping) else dict.fromkeys(unordered or ())
-        self.reasons = {Selector(pattern): reason for pattern, reason in (ignore or {}).items()}
-        self._keys = {Selector(pattern): key for pattern, key in keys.items()}
-
-    def ignoring(self, path: Path) -> Selector | None:
-        return next((rule for rule in self.reasons if rule.selects(path)), None)
-
-    def is_unordered(self, path: Path) -> bool:
-        return any(rule.selects(path) for rule in self._keys)
-
-    def key_field(self, path: Path) -> str | None:
-        return next((key for rule, key in self._keys.items() if key and rule.selects(path)), None)
+def selectors(patterns: Iterable[PathPattern | Selector]) -> list[Selector]:
+    """Compile patterns. One bare string is one pattern, not a list of letters."""
+    listed = [patterns] if isinstance(patterns, str) else patterns
+    return [item if isinstance(item, Selector) else Selector(item) for item in listed]

@@ -3,16 +3,13 @@
 import reprlib
 from collections import Counter
 from html import escape
-from typing import TYPE_CHECKING, Any
+from typing import Any, NamedTuple
 from unicodedata import normalize
 
-from .._text import html_table, plural, printable, shorten
+from .._text import html_table, printable, shorten
 from .diff import Difference, Kind
 from .paths import Path, show_path
 from .values import ABSENT
-
-if TYPE_CHECKING:
-    from .report import Report
 
 _KINDS: dict[Kind, tuple[str, str]] = {
     "missing": ("Missing", "should have changed, and did not"),
@@ -23,6 +20,16 @@ _WIDTH = 120
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = _WIDTH
 _short.maxdict = _short.maxlist = 12
+
+
+class Outline(NamedTuple):
+    """What a report shows, in either form."""
+
+    passed: bool
+    headline: str
+    said: str
+    groups: dict[Kind, dict[Path, list[Difference]]]
+    notes: list[str]
 
 
 def _show(value: Any) -> str:
@@ -36,49 +43,30 @@ def _values(d: Difference) -> list[str]:
         pairs = enumerate(zip(d.expected, d.actual, strict=False))
         parting = next((i for i, (a, b) in pairs if a != b), min(map(len, values[1:])))
         skip = max(0, parting - 20)
-        values = [
-            "…" * bool(skip) + shorten(v[skip:], 80) if isinstance(v, str) else v for v in values
-        ]
+        lead = "…" if skip else ""
+        values = [lead + shorten(v[skip:], 80) if isinstance(v, str) else v for v in values]
     shown = [_show(value) for value in values]
     if shown[1] != shown[2] and len({normalize("NFKC", text) for text in shown[1:]}) == 1:
         return [text.encode("ascii", "backslashreplace").decode() for text in shown]  # look alike
     return shown
 
 
-def _headline(report: "Report") -> str:
-    if report.passed:
-        return "PASSED: the final state is as expected"
-    return f"FAILED: {plural(len(report.differences) + report.omitted, 'difference')}"
-
-
-def _groups(report: "Report", limit: int) -> dict[Kind, dict[Path, list[Difference]]]:
+def grouped(
+    differences: list[Difference], records: dict[Path, Kind], limit: int
+) -> dict[Kind, dict[Path, list[Difference]]]:
     """At most `limit` differences, shared out so that one kind cannot crowd out another."""
     seen: Counter[Kind] = Counter()
     ranked = []
-    for index, d in enumerate(report.differences):
+    for index, d in enumerate(differences):
         seen[d.kind] += 1
         ranked.append((seen[d.kind], index))
     groups: dict[Kind, dict[Path, list[Difference]]] = {kind: {} for kind in _KINDS}
     for index in sorted(index for _, index in sorted(ranked)[:limit]):
-        d = report.differences[index]
+        d = differences[index]
         prefixes = (d.path[:length] for length in range(len(d.path)))
-        record = next((prefix for prefix in prefixes if prefix in report.records), d.path)
+        record = next((prefix for prefix in prefixes if prefix in records), d.path)
         groups[d.kind].setdefault(record, []).append(d)
-    return {kind: records for kind, records in groups.items() if records}
-
-
-def _notes(report: "Report", limit: int) -> list[str]:
-    cut = max(0, len(report.differences) - limit) + report.omitted
-    return [
-        *([f"… and {cut} more"] if cut else []),
-        *(
-            f"Ignored {rule['pattern']}"
-            + (f" ({plural(rule['count'], 'difference')})" if rule["count"] else "")
-            + f": {rule['reason']}"
-            for rule in report.ignored
-        ),
-        *(f"Warning: {warning}" for warning in report.warnings),
-    ]
+    return {kind: found for kind, found in groups.items() if found}
 
 
 def _line(d: Difference) -> str:
@@ -90,11 +78,11 @@ def _line(d: Difference) -> str:
     return f"was {start}, now {actual}"
 
 
-def text(report: "Report", limit: int) -> str:
-    lines = [_headline(report)]
+def text(report: Outline) -> str:
+    lines = [report.headline]
     if report.said:
-        lines.append(f'The agent said: "{shorten(" ".join(report.said.split()), 300)}"')
-    for kind, records in _groups(report, limit).items():
+        lines.append(f'The agent said: "{shorten(report.said, 300)}"')
+    for kind, records in report.groups.items():
         lines.append("{} ({}):".format(*_KINDS[kind]))
         for record, found in records.items():
             if len(found) == 1:
@@ -103,46 +91,40 @@ def text(report: "Report", limit: int) -> str:
             lines.append(f"  {shorten(show_path(record), _WIDTH)}")
             for d in found:
                 lines.append(f"    {shorten(show_path(d.path[len(record) :]), _WIDTH)}: {_line(d)}")
-    return "\n".join(map(printable, [*lines, *_notes(report, limit)]))
+    return "\n".join(map(printable, [*lines, *report.notes]))
 
 
-def fragment(report: "Report", limit: int) -> str:
-    changed = "".join(
-        '<p style="margin:10px 0 2px"><b>{}</b>: {}</p>'.format(*_KINDS[kind])
-        + html_table(
-            ["Record", "Field", "Start", "Expected", "Actual"],
-            (
-                [show_path(record), show_path(rest) if rest else "", *_values(d)]
-                for record, found in records.items()
-                for d in found
-                for rest in [d.path[len(record) :]]
-            ),
-        )
-        for kind, records in _groups(report, limit).items()
-    )
+def fragment(report: Outline) -> str:
+    changed = ""
+    for kind, records in report.groups.items():
+        rows = [
+            [show_path(record), show_path(d.path[len(record) :]) * (d.path != record), *_values(d)]
+            for record, found in records.items()
+            for d in found
+        ]
+        changed += '<p style="margin:10px 0 2px"><b>{}</b>: {}</p>'.format(*_KINDS[kind])
+        changed += html_table(["Record", "Field", "Start", "Expected", "Actual"], rows)
     said = ""
     if report.said:
-        words = escape(printable(shorten(" ".join(report.said.split()), 1000)))
+        words = escape(printable(shorten(report.said, 1000)))
         width = "15em" if changed else "auto"
         said = f'<p style="flex:0 1 {width};margin:10px 0"><b>The agent said</b><br>“{words}”</p>'
-    notes = "".join(
-        f'<p style="margin:6px 0;opacity:.75">{escape(printable(note))}</p>'
-        for note in _notes(report, limit)
-    )
+    note = '<p style="margin:6px 0;opacity:.75">{}</p>'
+    notes = "".join(note.format(escape(printable(text))) for text in report.notes)
     colour = "#1f9d55" if report.passed else "#d64545"
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="font:14px system-ui,sans-serif;'
         f'border-left:4px solid {colour};padding:4px 14px;margin:8px 0">'
-        f'<b style="color:{colour}">{_headline(report)}</b>'
+        f'<b style="color:{colour}">{report.headline}</b>'
         f'<div style="display:flex;flex-wrap:wrap;gap:0 28px">{said}'
         f'<div style="flex:1 1 26em">{changed}</div></div>{notes}</div>'
     )
 
 
-def page(report: "Report", limit: int) -> str:
+def page(report: Outline) -> str:
     return (
         '<!doctype html><html lang="en"><meta charset="utf-8">'
         '<meta name="viewport" content="width=device-width,initial-scale=1">'
         "<title>Verification report</title>"
-        f'<body style="max-width:70em;margin:2em auto">{fragment(report, limit)}</body></html>'
+        f'<body style="max-width:70em;margin:2em auto">{fragment(report)}</body></html>'
     )

@@ -11,10 +11,13 @@ from langchain_core.tools import BaseTool
 
 from .._state import last_words
 from .._steps import call
-from .check import build_report, refuse_both
-from .paths import Ignore, Rules, Unordered
+from .compare import build_report
+from .paths import Ignore, Redact, Unordered
 from .report import Report
-from .worlds import World, as_world
+from .spec import Spec
+from .watch import Watch
+from .worlds import as_world
+from .worlds.base import World
 
 MakeTools: TypeAlias = Callable[[Any], Iterable[BaseTool | Callable[..., Any]]]
 
@@ -30,6 +33,7 @@ def replay(
     ignore: Ignore | None = None,
     unordered: Unordered | None = None,
     skip: Iterable[str] = ("task_management_tool",),
+    redact: Redact = (),
 ) -> Report:
     """Run recorded calls in order on a copy of `world`. The original is not touched.
 
@@ -37,8 +41,10 @@ def replay(
 
     Args:
         calls: LangChain messages, OpenAI-format messages, or `{"name": …, "args": …}` items.
+        world: What the calls act on. See `as_world`.
         make_tools: Given the copy, returns the tools or functions that act on it.
         reference: The calls of a correct run. What they leave is the expected state.
+        expected, changes, ignore, unordered, redact: As in `verify_state`.
         skip: Tools that leave the world alone and need not be supplied.
 
     >>> def make_tools(orders):
@@ -48,21 +54,22 @@ def replay(
     >>> replay(calls, world={"A17": "paid"}, make_tools=make_tools, changes={"A17": "refunded"})
     PASSED: the final state is as expected
     """
-    refuse_both(expected, changes)
-    rules, source, log, skipped = Rules(ignore, unordered), as_world(world), list(calls), set(skip)
+    spec = Spec.of(expected, changes, ignore, unordered, redact)
+    source, log, skipped = as_world(world), list(calls), set(skip)
     if reference is not None:
-        if expected is not None or changes is not None:
+        if spec.goal is not None:
             raise ValueError("Give `reference`, `expected` or `changes`, and only one of them.")
-        _, expected, errors = _run(reference, source, make_tools, skipped)
+        _, final, errors = _run(reference, source, make_tools, skipped, spec)
         if errors:
             raise ValueError(f"The reference is not a correct run. {errors[0]}")
-    start, final, errors = _run(log, source, make_tools, skipped)
-    report = build_report(start, final, expected, changes, rules)
-    return replace(report, said=last_words(log), warnings=[*report.warnings, *errors])
+        spec = replace(spec, expected=final)
+    start, final, errors = _run(log, source, make_tools, skipped, spec)
+    report = build_report(start, final, spec, last_words(log))
+    return replace(report, warnings=[*report.warnings, *errors])
 
 
 def _run(
-    log: Iterable[Any], world: World, make_tools: MakeTools, skip: set[str]
+    log: Iterable[Any], world: World, make_tools: MakeTools, skip: set[str], spec: Spec
 ) -> tuple[Any, Any, list[str]]:
     calls = [(name, args) for name, args in _calls(log) if name not in skip]
     with world.copy() as copy:
@@ -74,13 +81,13 @@ def _run(
                 f"The log calls {unknown}, but `make_tools` gave {sorted(tools)}. "
                 "Supply them, or name them in `skip`."
             )
-        start, errors = copy.snapshot(), []
+        watch, errors = Watch.begin(copy), []
         for number, (name, args) in enumerate(calls, 1):
             try:
                 _call(tools[name], json.loads(args or "{}") if isinstance(args, str) else args)
             except Exception as error:
                 errors.append(f"Call {number}, to {name}, raised {type(error).__name__}: {error}")
-        return start, copy.snapshot(), errors
+        return *watch.before_and_after(spec), errors
 
 
 def _call(tool: BaseTool | Callable[..., Any], args: dict[str, Any]) -> None:

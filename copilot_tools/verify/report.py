@@ -5,9 +5,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._errors import refuse_newer
+from .._text import plural
 from . import render
 from .diff import Difference, Kind
-from .paths import Path, PathPattern, Selector
+from .paths import Path, PathPattern, Selector, selectors
 from .values import ABSENT, Expectation
 
 REPORT_VERSION = 1
@@ -21,6 +23,15 @@ class Report:
 
     Print it for text. In Jupyter it shows as a table.
 
+    Args:
+        differences: Each path at which the final state is not as expected.
+        records: The kind of difference of each record that differs, judged as a whole.
+        ignored: For each ignore rule: its `pattern`, its `reason`, the `count` of differences
+            that it hid, and the first few `paths`.
+        warnings: Doubts about the verification itself. They do not affect the verdict.
+        said: The agent's last message. It is shown, and never affects the verdict.
+        omitted: How many differences were cut when this report was stored.
+
     >>> from copilot_tools import verify_state
     >>> report = verify_state(start={"n": 1}, final={"n": 1}, changes={"n": 2})
     >>> report.passed, report.differences[0].kind
@@ -29,38 +40,69 @@ class Report:
 
     differences: list[Difference]
     records: dict[tuple[Any, ...], Kind] = field(default_factory=dict)
-    """Each record that differs, judged as a whole."""
     ignored: list[dict[str, Any]] = field(default_factory=list)
-    """For each rule: its `pattern`, its `reason`, the `count` it hid and the first few `paths`."""
     warnings: list[str] = field(default_factory=list)
     said: str | None = None
-    """The agent's last words. They are shown, and never affect the verdict."""
     omitted: int = 0
-    """How many differences were cut when this report was stored."""
 
     @property
     def passed(self) -> bool:
+        """Whether there is no difference. A report is also true exactly when it passed.
+
+        >>> Report([]).passed
+        True
+        """
         return not self.differences and not self.omitted
 
     def __bool__(self) -> bool:
         return self.passed
 
     def to_text(self, *, limit: int = 30) -> str:
-        return render.text(self, limit)
+        """The report as text for a terminal or a model, with at most `limit` differences.
+
+        >>> Report([]).to_text()
+        'PASSED: the final state is as expected'
+        """
+        return render.text(self._outline(limit))
 
     def to_html(self, *, limit: int = 200) -> str:
-        """A page that stands alone."""
-        return render.page(self, limit)
+        """The report as a whole HTML page, with at most `limit` differences.
+
+        >>> Report([]).to_html()[:15]
+        '<!doctype html>'
+        """
+        return render.page(self._outline(limit))
 
     def __repr__(self) -> str:
         return self.to_text()
 
     def _repr_html_(self) -> str:
-        return render.fragment(self, 50)
+        return render.fragment(self._outline(50))
 
-    def redact(self, patterns: Iterable[PathPattern]) -> "Report":
-        """A copy without the values at these paths, even where the agent quoted them."""
-        rules = [Selector(p) for p in ([patterns] if isinstance(patterns, str) else patterns)]
+    def _outline(self, limit: int) -> render.Outline:
+        count = len(self.differences) + self.omitted
+        failed = f"FAILED: {plural(count, 'difference')}"
+        headline = "PASSED: the final state is as expected" if self.passed else failed
+        cut = max(0, len(self.differences) - limit) + self.omitted
+        notes = [f"… and {cut} more"] if cut else []
+        for rule in self.ignored:
+            hid = f" ({plural(rule['count'], 'difference')})" if rule["count"] else ""
+            notes.append(f"Ignored {rule['pattern']}{hid}: {rule['reason']}")
+        notes += [f"Warning: {warning}" for warning in self.warnings]
+        groups = render.grouped(self.differences, self.records, limit)
+        said = " ".join((self.said or "").split())
+        return render.Outline(self.passed, headline, said, groups, notes)
+
+    def redact(self, patterns: Iterable[PathPattern | Selector]) -> "Report":
+        """A copy without the values at these path `patterns`, even where the agent quoted them.
+
+        >>> from copilot_tools import verify_state
+        >>> report = verify_state(start={}, final={"card": "4111"})
+        >>> report.redact(["card"]).differences[0].actual
+        '[redacted]'
+        """
+        if not (rules := selectors(patterns)):
+            return self
         secrets: set[str] = set()
 
         def clean(value: Any, path: Path, secret: bool) -> Any:
@@ -69,7 +111,7 @@ class Report:
                 value = {key: clean(item, (*path, key), secret) for key, item in value.items()}
             elif isinstance(value, list):
                 value = [clean(item, (*path, index), secret) for index, item in enumerate(value)]
-            elif isinstance(value, Expectation) and not secret and rules:
+            elif isinstance(value, Expectation) and not secret:
                 return f"{type(value).__name__}(…)"  # it may quote a record with a secret in it
             elif secret and value is not ABSENT:
                 secrets.add(str(value))
@@ -86,8 +128,12 @@ class Report:
         return replace(self, differences=differences, said=said)
 
     def to_dict(self, *, limit: int = 1000) -> dict[str, Any]:
-        """Plain JSON data, with at most `limit` differences and a count of the rest."""
-        kept = self.differences[:limit]
+        """The report as plain JSON data, with at most `limit` differences and a count of the rest.
+
+        >>> Report([]).to_dict()["passed"]
+        True
+        """
+        kept, records = self.differences[:limit], list(self.records.items())[:limit]
         return {
             "version": REPORT_VERSION,
             "passed": self.passed,
@@ -101,10 +147,7 @@ class Report:
                 for d in kept
             ],
             "omitted": self.omitted + len(self.differences) - len(kept),
-            "records": [
-                {"path": _json(path), "kind": kind}
-                for path, kind in list(self.records.items())[:limit]
-            ],
+            "records": [{"path": _json(path), "kind": kind} for path, kind in records],
             "ignored": _json(self.ignored),
             "warnings": list(self.warnings),
             "said": self.said,
@@ -112,28 +155,28 @@ class Report:
 
     @classmethod
     def from_dict(cls, data: Mapping[str, Any]) -> "Report":
-        """Read `state["verification"]`, or anything else that `to_dict` made."""
-        if data["version"] > REPORT_VERSION:
-            raise ValueError(
-                f"This report has version {data['version']}, and this release reads up to "
-                f"{REPORT_VERSION}. Upgrade langgraph-copilot-tools."
-            )
-        differences = [
-            Difference(
-                d["kind"],
-                _tuple(d["path"]),
-                *(ABSENT if n in d["absent"] else d[n] for n in _VALUES),
-            )
-            for d in data["differences"]
-        ]
+        """Read a report from `data`: `state["verification"]`, or whatever else `to_dict` made.
+
+        >>> Report.from_dict(Report([]).to_dict())
+        PASSED: the final state is as expected
+        """
+        refuse_newer("This report", data["version"], REPORT_VERSION)
+        differences = []
+        for stored in data["differences"]:
+            values = (ABSENT if name in stored["absent"] else stored[name] for name in _VALUES)
+            differences.append(Difference(stored["kind"], _tuple(stored["path"]), *values))
         records = {_tuple(record["path"]): record["kind"] for record in data["records"]}
         rest = {name: data[name] for name in ("ignored", "warnings", "said", "omitted")}
         return cls(differences, records, **rest)
 
 
 class VerificationError(AssertionError):
-    """A verification failed. The message is the report's text.
+    """Raised when a verification fails. The message is the report's text.
 
+    Args:
+        report: The failed report, which is kept as `.report`.
+
+    >>> from copilot_tools import Report
     >>> VerificationError(Report([])).report.passed
     True
     """

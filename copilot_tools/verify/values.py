@@ -32,7 +32,12 @@ class _Absent(Enum):
 
 
 ABSENT: Final = _Absent.ABSENT
-"""No such key or item. In an expectation it asks for a deletion: `changes={"A17": ABSENT}`."""
+"""Stands for a key or item that is not there. In an expectation it asks for a deletion.
+
+>>> from copilot_tools import verify_state
+>>> verify_state(start={"A17": "paid"}, final={}, changes={"A17": ABSENT}).passed
+True
+"""
 
 
 class Expectation:

@@ -55,7 +55,12 @@ def _parser() -> argparse.ArgumentParser:
     add(
         "paths", nargs="*", type=Path, metavar="PATH", help="tables, e-invoices, or folders of them"
     )
-    add("--sample", action="store_true", help="run on the bundled sample, with a throwaway ledger")
+    add(
+        "--sample",
+        action="store_const",
+        const=SAMPLE,
+        help="run on the bundled sample, with a throwaway ledger",
+    )
     add("--db", metavar="FILE_OR_URL", help="the ledger: SQLite (invoices.db) or postgresql://…")
 
     add = parser.add_argument_group("reading tables").add_argument
@@ -120,7 +125,7 @@ def _stop(*_: Any) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
-    if bool(args.paths) == args.sample:
+    if bool(args.paths) == bool(args.sample):
         parser.error("give files or folders to check, or --sample")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a supplier's letters

@@ -12,7 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from .cli import SAMPLE
 from .errors import CannotRun
 from .ledger import Ledger
 from .output import export, page, terminal
@@ -77,11 +76,11 @@ def execute(args: Namespace) -> int:
 
 
 def _use_sample(args: Namespace, stack: ExitStack) -> None:
-    args.paths = [SAMPLE / "inbox"]
+    args.paths = [args.sample / "inbox"]
     args.db = args.db or str(Path(stack.enter_context(TemporaryDirectory()), "sample.db"))
-    args.policy = args.policy or SAMPLE / "policy.toml"
+    args.policy = args.policy or args.sample / "policy.toml"
     for name in ("vendors", "orders", "receipts"):
-        setattr(args, name, getattr(args, name) or SAMPLE / f"{name}.csv")
+        setattr(args, name, getattr(args, name) or args.sample / f"{name}.csv")
 
 
 def _check_outputs(args: Namespace) -> None:

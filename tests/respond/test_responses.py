@@ -14,6 +14,7 @@ from copilot_tools.respond import Response, WorkflowState, javascript, outcome_t
 from copilot_tools.testing import tool_call
 from graphs.refund_desk import RUNS, build_graph, new_orders, scripted
 from tests.helpers import agent, answers, chain
+from tests.run_modes import sync_and_async
 
 TRICKY = "注文「A17」 \"q\" 'q' `${1+1}` \\ </script> \u2028 😀 \0"
 
@@ -136,6 +137,7 @@ def test_an_empty_or_block_like_payload_arrives_unchanged(run, value):
         (lambda v: v["gone"], "KeyError"),
     ],
 )
+@sync_and_async
 def test_failure_takes_its_branch_or_is_an_error(run, monkeypatch, payload, cause):
     monkeypatch.setattr(javascript, "TIME_LIMIT_SECONDS", 0.1 if cause == "seconds" else 30)
     handled = ask(run, flow(payload, on_failure="({error: prevError})"))

@@ -9,6 +9,7 @@ import yaml
 
 from copilot_tools.respond import load_workflow
 from tests.respond.test_responses import TRICKY, ask
+from tests.run_modes import sync_and_async
 from tests.servers import free_port, http_server
 
 
@@ -117,6 +118,7 @@ def test_a_bare_list_with_a_registered_type_and_a_post(run, load, shop):
     assert load([step("a", payload="1")], kind="automation_tool").invoke({}) == 1
 
 
+@sync_and_async
 def test_a_failure_after_a_response_and_an_endless_loop_are_errors(run, load):
     late = resource(
         step("a", payload="1"), step("b", "update-context", x="y"), links=[link("a", "b")]

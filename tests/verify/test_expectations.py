@@ -153,6 +153,8 @@ def test_redaction():
     for form in (str(report), report.to_html(), json.dumps(report.to_dict())):
         assert not any(secret in form for secret in ("1111", "2222", "3333"))
     assert report.differences[1].actual["n"] == 7
+    with pytest.raises(VerificationError, match=r"was '\[redacted\]'"):
+        assert_state(start=start, final={"a": {}}, redact=["*.card"])
 
 
 def test_the_assertion_helper():

@@ -5,7 +5,7 @@ from collections import defaultdict
 import pytest
 from langchain_core.messages import convert_to_openai_messages
 
-from copilot_tools import pass_hat_k, run_trials, verify_state
+from copilot_tools import pass_hat_k, verify_state
 from copilot_tools.verify import replay
 from graphs.refund_desk import CHANGES, JOB, RUNS, build_agent, new_orders, scripted
 from tests.helpers import found, refund_tool
@@ -36,19 +36,9 @@ def test_a_call_that_raises_is_a_warning_but_a_missing_tool_is_an_error():
         replay(A, world=new_orders(), make_tools=tools, reference=bad)
 
 
-def test_trials_give_pass_hat_k_and_what_recurs():
-    works, orders = iter([A, C, A, B, C, None]), new_orders()
-    trials = run_trials(
-        lambda copy: build_agent(scripted(next(works)), copy),
-        JOB,
-        k=6,
-        world=orders,
-        changes=CHANGES,
-    )
-    assert [report.passed for report in trials.reports] == [True, False, True] + [False] * 3
-    assert trials.pass_hat_k(2) == pytest.approx(1 / 15)
-    assert trials.recurring == [("side_effect", ("B02", "status"), 2)]
-    assert "raised" in trials.reports[-1].differences[0].actual and orders == new_orders()
+def test_replay_takes_redact():
+    report = replay(C, world=new_orders(), make_tools=tools, reference=A, redact=["B02"])
+    assert not report.passed and "shipped" not in str(report)
 
 
 def test_the_200_tau_bench_airline_runs(data):

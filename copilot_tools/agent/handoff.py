@@ -1,0 +1,70 @@
+"""A handoff between agents that carries the queue."""
+
+import re
+from typing import Annotated, Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
+from langgraph.prebuilt import InjectedState
+from langgraph.types import Command
+from pydantic import BaseModel, Field
+from pydantic.json_schema import SkipJsonSchema
+
+from .._compat import HANDOFF_DESTINATION
+from .._state import as_dict
+from ..queue.state import LIST_KEYS, uses_records
+from ..respond.outcome import Outcome
+from .history import turns_backwards
+
+HANDOFF_PREFIX = "transfer_to_"
+
+
+class Injected(BaseModel):
+    """The arguments that the graph supplies, which the model never sees."""
+
+    # Excluded, or LangChain would dump the whole state on every call. Skipped in the schema for
+    # converters, such as Gemini's, that read this class and not the tool's own view of it.
+    state: Annotated[Any, InjectedState, SkipJsonSchema()] = Field(exclude=True)
+    tool_call_id: Annotated[str, InjectedToolCallId, SkipJsonSchema()]
+
+
+def make_handoff_tool(agent_name: str, *, description: str | None = None) -> BaseTool:
+    """Make a tool that passes control to another agent, and carries the queue along.
+
+    Beside other calls it is refused, because a handoff would discard their results.
+
+    Args:
+        agent_name: The node of the parent graph to hand over to.
+        description: What the model is told about the tool.
+
+    >>> make_handoff_tool("billing").name
+    'transfer_to_billing'
+    """
+    if not agent_name.strip():
+        raise ValueError("A handoff needs the name of the agent to hand over to.")
+    name = HANDOFF_PREFIX + re.sub(r"[^a-z0-9_-]+", "_", agent_name.strip().lower())
+
+    def hand_off(
+        state: Annotated[Any, InjectedState], tool_call_id: Annotated[str, InjectedToolCallId]
+    ) -> ToolMessage | Command[str]:
+        values = as_dict(state)
+        messages = values["messages"]
+        turn = next(turns_backwards(messages), None)
+        if turn and len(turn.unanswered()) > 1:
+            reason = f"Not transferred. Call {name} alone, in a message with no other tool calls."
+            return Outcome("failed", reason).to_message(tool_call_id, name=name)
+        outcome = Outcome("done", f"Transferred to {agent_name}.")
+        answer = outcome.to_message(tool_call_id, name=name)
+        answer.response_metadata[HANDOFF_DESTINATION] = agent_name
+        keys = ("tasks", "current_task") if uses_records(values) else LIST_KEYS
+        update = {key: values[key] for key in keys if key in values}
+        update |= {"messages": [*messages, answer], "active_agent": agent_name}
+        return Command(graph=Command.PARENT, goto=agent_name, update=update)
+
+    return StructuredTool(
+        name=name,
+        description=description or f"Hand over to {agent_name}. Call this alone.",
+        args_schema=Injected,
+        func=hand_off,
+        metadata={HANDOFF_DESTINATION: agent_name},
+    )

@@ -1,0 +1,96 @@
+"""What the conversation says about calls of the task tool."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
+
+from ..queue.records import digest
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One AI message and the answers to its calls. `begin` and `end` bound it in the list."""
+
+    calls: Sequence[ToolCall]
+    answers: Sequence[ToolMessage]
+    begin: int
+    end: int
+
+    def unanswered(self) -> list[ToolCall]:
+        answered = {answer.tool_call_id for answer in self.answers}
+        return [call for call in self.calls if call["id"] not in answered]
+
+    def artifacts(self) -> list[dict[str, Any]]:
+        return [answer.artifact for answer in self.answers if is_task_reply(answer)]
+
+
+def is_task_reply(message: Any) -> bool:
+    """Whether `message` is a reply of the task tool."""
+    artifact = getattr(message, "artifact", None)
+    return isinstance(artifact, dict) and "mode" in artifact and "counts" in artifact
+
+
+def turns_backwards(messages: Sequence[Any]) -> Iterator[Turn]:
+    answers: list[ToolMessage] = []
+    for index in reversed(range(len(messages))):
+        message = messages[index]
+        if isinstance(message, ToolMessage):
+            answers.insert(0, message)
+            continue
+        if isinstance(message, AIMessage):
+            yield Turn(message.tool_calls, answers, index, index + 1 + len(answers))
+        answers = []
+
+
+def fingerprint(call_id: str | None, args: Mapping[str, Any]) -> str:
+    return digest(call_id, args.get("mode"), args.get("new_tasks"), args.get("note"))
+
+
+@dataclass(frozen=True)
+class CallPosition:
+    """Where one call stands among the others that are running from its message."""
+
+    calls_so_far: list[tuple[str | None, Mapping[str, Any]]]
+    """The task calls before it, then itself. Empty if it must not run."""
+    is_last: bool
+    siblings: list[str]
+    other_tools: list[str]
+
+    @classmethod
+    def of(cls, turn: Turn | None, name: str, call_id: str, args: Mapping[str, Any]) -> Self:
+        running = turn.unanswered() if turn else []
+        others = [call["name"] for call in running if call["name"] != name]
+        calls = [(call["id"], call["args"]) for call in running if call["name"] == name]
+        prints = [fingerprint(*call) for call in calls]
+        repeats, own = Counter(prints), fingerprint(call_id, args)
+        # Identical calls under one id cannot tell which of them they are, so none of them runs.
+        if repeats[own] > 1:
+            return cls([], False, [], others)
+        usable = {key: call for key, call in zip(prints, calls, strict=True) if repeats[key] == 1}
+        siblings = list(usable)
+        if own not in usable:  # edited on its way here, or not sent by a model at all
+            own = next((found for found, call in usable.items() if call[0] == call_id), own)
+        earlier = siblings[: siblings.index(own)] if own in usable else []
+        is_last = own not in usable or own == siblings[-1]
+        return cls([*(usable[k] for k in earlier), (call_id, args)], is_last, siblings, others)
+
+
+def was_tampered_with(turn: Turn) -> bool:
+    """Whether an answer counted on a sibling call that a middleware then denied or edited."""
+    artifacts = turn.artifacts()
+    ran = {artifact.get("call") for artifact in artifacts}
+    return any(not ran.issuperset(artifact.get("siblings", ())) for artifact in artifacts)
+
+
+def open_tasks_reported(messages: Any) -> int:
+    """How many tasks were open when the tool last answered, if it has since the user spoke."""
+    for message in reversed(messages if isinstance(messages, list) else []):
+        if isinstance(message, HumanMessage):
+            break
+        if is_task_reply(message):
+            counts = message.artifact["counts"]
+            return int(counts["pending"] + counts["current"])
+    return 0

@@ -1,0 +1,172 @@
+"""What one call of the task tool does to a queue, and what it says."""
+
+import ast
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from .._steps import Steps
+from .._text import plural, printable, shorten, some
+from ..queue.checks import TaskChecker, needs_world
+from ..queue.records import TaskRecord, create, merge
+from ..queue.transitions import Ending, Stamp, end_attempt, take
+from ..queue.view import Queue, titles
+from ..respond.outcome import Outcome
+
+MODES = ("add_tasks", "get_next", "mark_done", "mark_failed", "status")
+_USAGE = f"Valid modes: {', '.join(MODES)}. add_tasks needs new_tasks, a list of task titles."
+
+
+class ToolOptions(NamedTuple):
+    """How one task tool was set up."""
+
+    checker: TaskChecker
+    auto_advance: bool
+    name: str = "task_management_tool"
+
+
+class CallContext(NamedTuple):
+    """All that a call depends on, apart from its arguments and the queue."""
+
+    tool: ToolOptions
+    can_fail: bool
+    """Whether the state has a place for failed tasks."""
+    beside_work: bool
+    """Whether other tools are running from the same message."""
+    origin: str
+    claim: str
+
+
+class Reply(NamedTuple):
+    """What a call says to the model, and the task records that it changed."""
+
+    outcome: Outcome
+    changed: Sequence[TaskRecord] = ()
+
+    def after(self, queue: Queue) -> Queue:
+        """The queue with this call's changes."""
+        return Queue(merge(queue.records, self.changed), queue.current_title)
+
+    def plus(self, text: str, changed: Sequence[TaskRecord] = ()) -> "Reply":
+        """This reply with more to say, and perhaps more changes."""
+        outcome = Outcome(self.outcome.status, self.outcome.summary + text)
+        return Reply(outcome, [*self.changed, *changed])
+
+
+def _refuse(reason: str) -> Reply:
+    return Reply(Outcome("failed", f"{reason} Nothing changed."))
+
+
+def _quote(task: TaskRecord) -> str:
+    return some([task["title"]])
+
+
+def read_titles(value: Any) -> list[str] | None:
+    """Models send a list as JSON text, as Python text, or as one bare title."""
+    if isinstance(value, str):
+        parsed: Any = None
+        for parse in (json.loads, ast.literal_eval) if value.lstrip()[:1] == "[" else ():
+            try:
+                parsed = parse(value.strip())
+                break
+            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+                continue  # such as "[urgent] Call the bank"
+        value = parsed if isinstance(parsed, list) else [value]
+    if not isinstance(value, list | tuple) or not value:
+        return None
+    if not all(type(title) in (str, int, float) and str(title).strip() for title in value):
+        return None
+    return [str(title) for title in value]
+
+
+def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Reply]:
+    """Work out the reply to one call, whatever arguments the model sent."""
+    mode, note = args.get("mode"), args.get("note")
+    note = note if isinstance(note, str | None) else json.dumps(note, default=str)
+    if mode not in MODES:
+        return _refuse(f"{shorten(repr(mode), 60)} is not a mode. {_USAGE}")
+    new = read_titles(args.get("new_tasks"))
+    if mode == "add_tasks":
+        if new is None:
+            return _refuse(f"new_tasks holds no titles, or something that is not one. {_USAGE}")
+        added = create(queue.records, new, call.origin)
+        return Reply(Outcome("done", f"Added {plural(len(new), 'task')}: {some(new, 3)}."), added)
+    reply = yield from _without_adding(queue, mode, note, call)
+    if new and new != ["null"]:
+        return reply.plus(" new_tasks was not added: only add_tasks does that.")
+    return reply
+
+
+def _without_adding(queue: Queue, mode: str, note: str | None, call: CallContext) -> Steps[Reply]:
+    if mode == "status":
+        return Reply(Outcome("done", f"Read the queue.\n{queue.summary()}"))
+    if mode == "get_next":
+        return (yield from _get_next(queue, call))
+    task, stamp = queue.current, Stamp(call.claim, queue.next_order)
+    if task is None:
+        return _refuse(f"There is no current task, so {mode} has nothing to mark. Call get_next.")
+    if mode == "mark_failed":
+        reply = _mark_failed(task, note, stamp, call)
+    else:
+        reply = yield from _mark_done(task, note, stamp, call)
+    after = reply.after(queue)
+    if not call.tool.auto_advance or after.current is not None:
+        return reply
+    following = yield from _get_next(after, call)
+    return reply.plus(f" {following.outcome.summary}", following.changed)
+
+
+def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:
+    if (task := queue.current) is not None:
+        summary = f'The current task is already "{task["title"]}". Mark it before taking another.'
+        return Reply(Outcome("done", summary))
+    if queue.assigned:
+        return Reply(Outcome("done", "Your task is finished. Other workers will take the rest."))
+    if not (ready := queue.ready()):
+        if blocked := titles(queue.blocked()):
+            summary = f"No task is ready. Blocked by a failed task: {some(blocked)}."
+        elif waiting := titles(queue.having("pending")):
+            summary = f"No task is ready. Waiting for other tasks: {some(waiting)}."
+        else:
+            failed = titles(queue.having("failed"))
+            summary = "The queue is empty." + (f" Failed: {some(failed)}." if failed else "")
+        return Reply(Outcome("done", summary))
+    if "changes" in ready[0] and call.tool.checker.world is None:
+        raise needs_world(ready[0])
+    taken = yield from call.tool.checker.begin([take(ready[0], call.claim)], shared=False)
+    return Reply(Outcome("done", f'Took the next task, still to do: "{taken[0]["title"]}".'), taken)
+
+
+def _mark_failed(task: TaskRecord, note: str | None, stamp: Stamp, call: CallContext) -> Reply:
+    if not call.can_fail:
+        return _refuse(
+            "mark_failed needs a state that holds `failed_tasks`, and this one does not. "
+            f"{_quote(task)} is still the current task."
+        )
+    reason = note or "No reason was given."
+    failed = end_attempt(
+        task, Ending("stopped", reason), None, call.tool.checker.max_attempts, stamp
+    )
+    summary = f"Marked {_quote(task)} as failed; it is not done: {printable(shorten(reason, 200))}"
+    return Reply(Outcome("done", summary), [failed])
+
+
+def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallContext) -> Steps[Reply]:
+    checker, checked_later = call.tool.checker, task.get("assigned") == "checked_later"
+    if "changes" in task and checker.world is None and not checked_later:
+        raise needs_world(task)
+    if checker.applies_to(task) and call.beside_work:
+        return _refuse(
+            f"{_quote(task)} cannot be checked while other tools are running. Read their results, "
+            "then call mark_done in a message without them."
+        )
+    verdict = yield from checker.verdict({**task, "result": note})
+    task = end_attempt(task, Ending("finished", note), verdict, checker.max_attempts, stamp)
+    if task["status"] == "done" and checked_later:
+        return Reply(Outcome("requested", f"Handed in {_quote(task)} to be checked."), [task])
+    if task["status"] == "done":
+        return Reply(Outcome("done", f"Marked {_quote(task)} as done."), [task])
+    attempt = f"attempt {task['attempts']} of {checker.max_attempts}"
+    now = "has now failed" if task["status"] == "failed" else "is still the current task"
+    summary = f"{_quote(task)} did not pass its check ({attempt}) and {now}.\n{task['result']}"
+    return Reply(Outcome("failed", summary), [task])

@@ -1,0 +1,241 @@
+"""The task-management tool: a thin shell over the queue's rules."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import ensure_config
+from langchain_core.tools import InjectedToolCallId, StructuredTool
+from langgraph.prebuilt import InjectedState
+from langgraph.types import Command
+from pydantic import Field, WithJsonSchema, model_validator
+
+from .._state import as_dict
+from .._steps import Steps, arun_steps, run_steps
+from ..queue import context
+from ..queue.checks import Check, TaskChecker
+from ..queue.records import digest
+from ..queue.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
+from ..queue.view import Queue, titles
+from ..respond.outcome import Outcome
+from ..verify.paths import Ignore, Redact, Unordered
+from ..verify.spec import Spec
+from . import history
+from .handoff import HANDOFF_PREFIX, Injected
+from .history import CallPosition, Turn
+from .replies import MODES, CallContext, Reply, ToolOptions, apply
+
+TASK_TOOL_MARK = "copilot_tools_task_tool"
+_DESCRIPTION = """\
+Manage the shared task queue. Modes:
+add_tasks: append new_tasks.
+get_next: take the next task as your current task.
+mark_done: finish the current task, once its work has really succeeded.
+mark_failed: give up on the current task.
+status: list current, pending, done and failed tasks."""
+_SNAPSHOT_SIZE = 20
+
+
+def _nullable(schema: dict[str, Any]) -> WithJsonSchema:
+    return WithJsonSchema({"anyOf": [schema, {"type": "null"}]})
+
+
+class _Arguments(Injected):
+    # Strict for the model, and open here: every call must reach the tool, so that it is
+    # answered with what is valid and so that its siblings can count on it.
+    mode: Annotated[Any, WithJsonSchema({"type": "string", "enum": list(MODES)})]
+    new_tasks: Annotated[Any, _nullable({"type": "array", "items": {"type": "string"}})] = Field(
+        None, description="Task titles. Required for add_tasks."
+    )
+    note: Annotated[Any, _nullable({"type": "string"})] = Field(
+        None, description="The result for mark_done, or the reason for mark_failed."
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fill_in(cls, args: dict[str, Any]) -> dict[str, Any]:
+        if "state" not in args:
+            raise TypeError("The task tool needs the graph's state: run it in a ToolNode or agent.")
+        return {"mode": None, **args}
+
+
+def make_task_tool(
+    *,
+    world: Any = None,
+    check: Check | None = None,
+    ignore: Ignore | None = None,
+    max_attempts: int = 3,
+    auto_advance: bool = False,
+    name: str = "task_management_tool",
+    unordered: Unordered | None = None,
+    redact: Redact = (),
+) -> StructuredTool:
+    """Make a task tool that checks each task before it is marked done.
+
+    Args:
+        world: Where `mark_done` looks for a task's `changes`. See `as_world`.
+        check: A function of the `TaskRecord`, plain or async, run on `mark_done`. It passes with
+            `None` or `True`, and fails with `False`, a reason or a failed `Report`. It may be
+            run more than once for one call, so it must only read.
+        ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
+        max_attempts: A task fails when its check has failed this many times.
+        auto_advance: Finishing a task also takes the next one, which saves a model call.
+        name: The name that the model sees.
+
+    >>> from langchain.agents import create_agent
+    >>> from copilot_tools import Task, TaskState
+    >>> from copilot_tools.testing import ScriptedModel, task_call
+    >>> tool = make_task_tool(world={"A17": "paid"}, max_attempts=1)
+    >>> idle = ScriptedModel(script=[task_call("get_next"), task_call("mark_done"), "Refunded."])
+    >>> job = {"messages": "Go.", "tasks": [Task("Refund A17", changes={"A17": "refunded"})]}
+    >>> create_agent(idle, [tool], state_schema=TaskState).invoke(job)["tasks"][0]["status"]
+    'failed'
+    """
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
+    checker = TaskChecker(world, check, spec, max_attempts)
+    return build_task_tool(ToolOptions(checker, auto_advance, name))
+
+
+def build_task_tool(tool: ToolOptions) -> StructuredTool:
+    """The task tool, from options that have been checked already."""
+
+    def run(
+        state: Annotated[Any, InjectedState],
+        tool_call_id: Annotated[str, InjectedToolCallId],
+        **args: Any,
+    ) -> Command[Any]:
+        return run_steps(_answer(state, tool_call_id, args, tool))
+
+    async def arun(state: Any, tool_call_id: str, **args: Any) -> Command[Any]:
+        return await arun_steps(_answer(state, tool_call_id, args, tool))
+
+    advance = "\nmark_done and mark_failed also take the next task." if tool.auto_advance else ""
+    return StructuredTool(
+        name=tool.name,
+        description=_DESCRIPTION + advance,
+        args_schema=_Arguments,
+        func=run,
+        coroutine=arun,
+        metadata={TASK_TOOL_MARK: True},
+    )
+
+
+def _answer(
+    state: Any, call_id: str, args: Mapping[str, Any], tool: ToolOptions
+) -> Steps[Command[Any]]:
+    """Calls in one message all see the same state, so each first plays those before it."""
+    values, start, config = as_dict(state), read_queue(state), ensure_config()
+    this, previous = _turns(values.get("messages") or [], call_id)
+    tampered = previous is not None and history.was_tampered_with(previous)
+    _check_layout(state, start, None if tampered else previous, tool.checker)
+
+    position = CallPosition.of(this, tool.name, call_id, args)
+    adds = any(step_args.get("mode") == "add_tasks" for _, step_args in position.calls_so_far)
+    source, branch = context.origin(values, config) if adds else "", context.branch(config)
+    queue = start
+    reply = Reply(Outcome("failed", "Identical calls share one id. Send them one at a time."))
+    can_fail = uses_records(values) or "failed_tasks" in values
+    busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
+    for step_id, step_args in position.calls_so_far:
+        call = CallContext(tool, can_fail, busy, digest(source, step_id), digest(branch, step_id))
+        reply = yield from apply(queue, step_args, call)
+        queue = reply.after(queue)
+    if not start.assigned:  # task_workers reports on its own tasks, once it has checked them
+        context.announce(reply.changed)
+
+    update: dict[str, Any] = {}
+    if uses_records(values):
+        if reply.changed:
+            update["tasks"] = list(reply.changed)
+        if reply.changed or position.is_last:
+            update["current_task"] = queue.current["title"] if queue.current else no_task(state)
+    elif position.is_last:  # a plain key takes one write in a step
+        update = _changed_lists(state, start, queue)
+
+    if tampered:
+        reply = reply.plus(
+            "\nOne of your earlier queue calls was denied or edited, so the answers to that "
+            f"message may be wrong. The queue is now:\n{queue.summary()}"
+        )
+    message = reply.outcome.to_message(call_id, name=tool.name)
+    _describe(message, args.get("mode"), reply, queue)
+    if len(position.siblings) > 1:
+        message.artifact["call"] = history.fingerprint(call_id, args)
+        message.artifact["siblings"] = position.siblings
+    return Command(update={**update, "messages": [message]})
+
+
+def _turns(messages: Any, call_id: str) -> tuple[Turn | None, Turn | None]:
+    """The turn that holds this call, and the last one before it that the tool answered."""
+    this = None
+    for index, turn in enumerate(history.turns_backwards(messages)):
+        if index == 0 and any(call["id"] == call_id for call in turn.unanswered()):
+            this = turn
+        elif turn.artifacts():
+            return this, turn
+    return this, None
+
+
+def _check_layout(state: Any, queue: Queue, previous: Turn | None, checker: TaskChecker) -> None:
+    """LangGraph drops writes to undeclared keys, so a dict state gives itself away a call late."""
+    values = as_dict(state)
+    last = previous.artifacts()[-1] if previous else None
+    if uses_records(values):
+        if last and not queue.records and history.open_tasks_reported(values.get("messages")):
+            raise missing_keys("Tasks that an earlier call left open did not reach this agent.")
+        shrank = last and sum(last["counts"].values()) > len(queue.records) > 0
+        if last and shrank and [task["id"] for task in queue.records] == last["ids"]:
+            raise missing_keys("`tasks` kept only the last write, so it lacks the queue's reducer.")
+        return
+    if checker.check or checker.world:
+        raise missing_keys("Checked completion needs TaskState: plain lists cannot count attempts.")
+    absent = [key for key in LIST_KEYS[:3] if key not in values]
+    if absent and (last or not isinstance(state, Mapping)):
+        raise missing_keys(f"The state lacks {absent}, so task changes are being dropped.")
+
+
+def _changed_lists(state: Any, before: Queue, after: Queue) -> dict[str, Any]:
+    """Unset keys are written too. The next call then sees which of them the state declares."""
+    values, old = as_dict(state), dict(before.lists())
+    return {
+        key: no_task(state) if new is None else new
+        for key, new in after.lists().items()
+        if new != old[key] or key not in values
+    }
+
+
+def _describe(message: ToolMessage, mode: Any, reply: Reply, queue: Queue) -> None:
+    current = queue.current
+    changed = reply.changed[:_SNAPSHOT_SIZE]
+    groups = {status: queue.having(status) for status in ("pending", "current", "done", "failed")}
+    message.artifact = {
+        "outcome": reply.outcome.status,
+        "mode": mode if mode in MODES else None,
+        "current_task": current["title"] if current else None,
+        "counts": {status: len(found) for status, found in groups.items()},
+        "ids": [task["id"] for task in changed],
+        "finished": [t["title"] for t in changed if t["status"] in ("done", "failed")],
+    }
+    if mode == "status":
+        groups |= {"blocked": queue.blocked(), "double_claimed": queue.double_claimed()}
+        message.artifact["snapshot"] = {k: titles(v[:_SNAPSHOT_SIZE]) for k, v in groups.items()}
+
+
+task_management_tool = make_task_tool()
+task_management_tool.__doc__ = """The tool with which a model adds, takes and finishes tasks.
+
+It takes the model's word that a task is done. `make_task_tool` makes one that checks.
+
+Args:
+    mode: `add_tasks`, `get_next`, `mark_done`, `mark_failed` or `status`.
+    new_tasks: The titles to add, for `add_tasks`.
+    note: The result for `mark_done`, or the reason for `mark_failed`.
+
+>>> from langchain.agents import create_agent
+>>> from copilot_tools import TaskState, task_lists
+>>> from copilot_tools.testing import ScriptedModel, task_call
+>>> model = ScriptedModel(script=[task_call("get_next"), task_call("mark_done"), "Done."])
+>>> agent = create_agent(model, [task_management_tool], state_schema=TaskState)
+>>> task_lists(agent.invoke({"messages": "Go.", "tasks": ["Refund A17"]}))["done_tasks"]
+['Refund A17']
+"""

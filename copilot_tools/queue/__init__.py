@@ -1,0 +1,1 @@
+"""The queue: task records, their transitions and checks, and the state layouts."""

@@ -1,0 +1,1 @@
+"""Verify a whole run: the node, the wrapper around a graph, and repeated trials."""

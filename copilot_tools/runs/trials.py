@@ -1,0 +1,139 @@
+"""Run a graph several times, each on a fresh world, and measure how reliable it is."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from copy import deepcopy
+from dataclasses import dataclass
+from math import comb
+from statistics import fmean
+from typing import Any
+from uuid import uuid4
+
+from .._compat import Graph
+from .._text import printable
+from ..verify.diff import Difference, Kind
+from ..verify.paths import Ignore, Path, Redact, Unordered, show_path
+from ..verify.report import Report, VerificationError
+from ..verify.spec import Spec
+from ..verify.values import ABSENT
+from ..verify.worlds import as_world
+from .verifier import RunVerifier
+from .wrapper import wrap
+
+
+def pass_hat_k(results: Iterable[Iterable[bool | Report]], k: int) -> float:
+    """pass^k: the chance that k trials of a task all pass, averaged over the tasks.
+
+    Args:
+        results: For each task, the verdicts or reports of its trials.
+        k: How many trials must all pass.
+
+    >>> pass_hat_k([[True, True, True, False]], k=2)
+    0.5
+    """
+    tasks = [[bool(verdict) for verdict in trials] for trials in results]
+    if not tasks or not 1 <= k <= min(map(len, tasks)):
+        raise ValueError(f"pass^{k} needs k of 1 or more, and at least k trials of every task.")
+    return fmean(comb(sum(trials), k) / comb(len(trials), k) for trials in tasks)
+
+
+@dataclass(frozen=True, repr=False)
+class Trials:
+    """What `run_trials` returns. Print it for a summary.
+
+    Args:
+        reports: The report of each trial, in order.
+
+    >>> from copilot_tools import verify_state
+    >>> Trials([verify_state(start={"n": 0}, final={"n": n}) for n in (0, 1)])
+    1 of 2 trials passed
+    pass^1 0.50  pass^2 0.00
+    """
+
+    reports: list[Report]
+
+    def pass_hat_k(self, k: int) -> float:
+        """The chance that `k` of these trials, drawn at random, all passed.
+
+        >>> from copilot_tools import Report, Trials
+        >>> Trials([Report([]), Report([])]).pass_hat_k(2)
+        1.0
+        """
+        return pass_hat_k([self.reports], k)
+
+    @property
+    def recurring(self) -> list[tuple[Kind, Path, int]]:
+        """Each kind and path at which two or more trials differed, with how many.
+
+        >>> from copilot_tools import Trials, verify_state
+        >>> Trials([verify_state(start={"n": 0}, final={"n": 1})] * 2).recurring
+        [('side_effect', ('n',), 2)]
+        """
+        each = (dict.fromkeys((d.kind, d.path) for d in r.differences) for r in self.reports)
+        found = Counter(difference for differences in each for difference in differences)
+        return [(kind, path, count) for (kind, path), count in found.most_common() if count > 1]
+
+    def __repr__(self) -> str:
+        total = len(self.reports)
+        rates = (f"pass^{k} {self.pass_hat_k(k):.2f}" for k in range(1, min(total, 8) + 1))
+        lines = [f"{sum(map(bool, self.reports))} of {total} trials passed", "  ".join(rates)]
+        lines += [f"{n} times {kind}: {show_path(path)}" for kind, path, n in self.recurring[:20]]
+        return "\n".join(map(printable, lines))
+
+
+def run_trials(
+    make_graph: Callable[[Any], Graph],
+    input: Any,
+    *,
+    k: int,
+    world: Any = None,
+    expected: Any = None,
+    changes: Any = None,
+    ignore: Ignore | None = None,
+    unordered: Unordered | None = None,
+    redact: Redact = (),
+) -> Trials:
+    """Verify `k` runs on one input, each on a fresh copy of the world.
+
+    The original world is not touched. A run that raises or pauses has failed.
+
+    Args:
+        make_graph: Given the copy, returns a graph whose tools act on it. With no `world` it is
+            given `None`, and the graph's state is compared.
+        input: The graph's input.
+        k: How many runs to make.
+        world, expected, changes, ignore, unordered, redact: As in `with_verification`.
+
+    >>> from copilot_tools import task_workers
+    >>> def make_graph(stock):
+    ...     return task_workers(lambda state: stock.update(tea=10))
+    >>> run_trials(make_graph, {"tasks": ["Restock"]}, k=2, world={"tea": 0}, changes={"tea": 10})
+    2 of 2 trials passed
+    pass^1 1.00  pass^2 1.00
+    """
+    if k < 1:
+        raise ValueError(f"k must be at least 1, not {k}.")
+    spec = Spec.of(expected, changes, ignore, unordered, redact)
+    source = None if world is None else as_world(world)
+    reports = []
+    for _ in range(k):
+        with source.copy() if source else nullcontext() as fresh:
+            inner = make_graph(fresh.target if fresh else None)
+            graph = wrap(inner, RunVerifier(fresh, spec), on_failure="raise")
+            reports.append(_trial(graph, deepcopy(input)))
+    return Trials(reports)
+
+
+def _trial(graph: Graph, input: Any) -> Report:
+    try:
+        state = graph.invoke(input, {"configurable": {"thread_id": str(uuid4())}})
+    except VerificationError as failure:  # its report has the real values, not their JSON forms
+        return failure.report
+    except Exception as error:
+        ending = f"raised {type(error).__name__}: {error}"
+    else:
+        if state.get("verification"):
+            return Report.from_dict(state["verification"])
+        ending = "paused"
+    return Report([Difference("wrong", ("<run>",), ABSENT, "finished", ending)])

@@ -1,0 +1,187 @@
+"""Record where a turn starts, and verify where it ends."""
+
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import replace
+from functools import reduce
+from typing import Any
+
+from .._errors import refuse_newer
+from .._state import as_dict, last_words
+from .._text import plural
+from ..agent.history import open_tasks_reported
+from ..queue.state import LIST_KEYS, has_lists, holds_records, read_queue
+from ..queue.view import Queue
+from ..verify.changes import combine
+from ..verify.compare import NOTHING_NEEDED, build_report
+from ..verify.diff import Difference
+from ..verify.encoding import NotStorable, decode, pack, unpack
+from ..verify.report import Report
+from ..verify.spec import Spec
+from ..verify.values import ABSENT, opened
+from ..verify.watch import Watch
+from ..verify.worlds import as_world
+from ..verify.worlds.objects import ObjectWorld
+
+START_KEY = "verification_start"
+START_VERSION = 1
+_BOOKKEEPING = {
+    "messages": "what was said is not evidence",
+    "active_agent": "routing between agents",
+    "structured_response": "what the agent says of its work",
+    "verification": "this report",
+}
+_INTERNAL = {START_KEY, "jump_to", "remaining_steps", "is_last_step", "task_reminders"}
+_QUEUE_KEYS = (*LIST_KEYS, "double_claimed")
+
+
+class RunVerifier:
+    """Verifies each turn of a graph against one spec. With no world, it compares graph state."""
+
+    def __init__(self, world: Any, spec: Spec) -> None:
+        self.world, self.spec = None if world is None else as_world(world), spec
+        self.defaults: Mapping[str, Any] = {}
+        """What a dataclass or pydantic state holds under keys that nothing has written."""
+        self.bookkeeping = dict(_BOOKKEEPING)
+        """The keys of the state that are not compared, each with the reason."""
+
+    def record_start(self, state: Any) -> dict[str, Any]:
+        """Begin to watch the world, and give what must be stored until the turn ends."""
+        values = self._values(state)
+        watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
+        queue = _queue_in(values)
+        finished = [task["id"] for task in queue.records if task["status"] in ("done", "failed")]
+        start: dict[str, Any] = {
+            "version": START_VERSION,
+            "world": pack(watch.start),
+            "finished": [] if has_lists(values) else finished,
+            "failures": len(queue.having("failed")),
+            "after_unverified": bool(as_dict(state).get(START_KEY)),
+        }
+        if callable(self.spec.goal):
+            # Now, not at the end: the function may read the world, which is about to change.
+            goal = self.spec.goal(values)
+            if goal is None:
+                raise TypeError("The function for `expected` or `changes` returned None.")
+            try:
+                start["goal"] = pack(goal)
+            except NotStorable:
+                start["input"] = deepcopy(values)
+        return start
+
+    def report(self, state: Any, start: Mapping[str, Any] | None) -> Report:
+        """Verify the turn that began with `start` and left `state`."""
+        refuse_newer("This run's start", start["version"] if start else 0, START_VERSION)
+        if not start and self.spec.expected is None:
+            raise ValueError(
+                "The start of this run was not recorded. Use with_verification, or extend the "
+                "state with VerificationState and run the node's `.start` before the work."
+            )
+        values = self._values(state)
+        queue = _queue_in(values)
+        known = start or {"finished": [], "failures": 0, "input": values}
+        goal = unpack(known["goal"]) if "goal" in known else self.spec.goal
+        goal = goal(known["input"]) if callable(goal) else goal
+        # On graph state the goal speaks for the queue too. Otherwise it must simply be finished.
+        lists_compared = self.world is None and goal is not None
+        others = _double_claims(queue, known)
+        others += [] if lists_compared else _unfinished(queue, known)
+        if not queue.records and (lost := open_tasks_reported(values.get("messages"))):
+            cause = "lost, because an agent or a graph around it lacks TaskState"
+            path = ("tasks_to_process", f"<{plural(lost, 'task')}>")
+            others.append(Difference("missing", path, "pending", "done", cause))
+        if goal is None:
+            earlier = set(known["finished"])
+            in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
+            claimed = (t for t in in_order if "changes" in t and t["id"] not in earlier)
+            goal = reduce(combine, (decode(task["changes"]) for task in claimed), {})
+        world = self.world or ObjectWorld(self._as_world(values))
+        watch = Watch(world, unpack(start["world"]) if start else {})
+        before, after = watch.before_and_after(self.spec)
+        skipped = [] if self.world else [key for key in values if self._reason_to_skip(key)]
+        if self.world is None:
+            before, after, goal = self._aligned(before, after, goal, lists_compared)
+        spec = replace(self.spec, **{"changes" if self.spec.expected is None else "expected": goal})
+        paths = [(key,) for key in (*skipped, *(_QUEUE_KEYS if queue.records else ()))]
+        said = last_words(values.get("messages"))
+        report = build_report(before, after, spec, said, others, paths)
+        warnings = report.warnings
+        if not start:
+            warnings.append("No start was recorded, so the kinds assume an empty one.")
+        elif start["after_unverified"]:
+            warnings.append("The turn before this one broke off. What it changed is not covered.")
+        if lists_compared and report.passed and (queue.current or queue.having("pending")):
+            warnings.append("Tasks are still open, which this expectation allows.")
+        if len(queue.records) > len(known["finished"]) and not lists_compared:
+            warnings = [w for w in warnings if w != NOTHING_NEEDED]  # it had to finish the tasks
+        by_default: list[dict[str, Any]] = [
+            {"pattern": key, "reason": self._reason_to_skip(key), "count": None, "paths": []}
+            for key in skipped
+            if not self.spec.ignoring((key,))
+        ]
+        return replace(report, ignored=report.ignored + by_default, warnings=warnings)
+
+    def _values(self, state: Any) -> dict[str, Any]:
+        values = {**self.defaults, **as_dict(state)}
+        return {key: value for key, value in values.items() if key not in _INTERNAL}
+
+    def _reason_to_skip(self, key: str) -> str | None:
+        if rule := self.spec.ignoring((key,)):
+            return self.spec.ignored[rule]
+        return self.bookkeeping.get(key)
+
+    def _as_world(self, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Graph state without its bookkeeping, and with the queue as lists of titles."""
+        view = {key: value for key, value in values.items() if not self._reason_to_skip(key)}
+        if not has_lists(values):
+            if not values.get("tasks") or not holds_records(values["tasks"]):
+                return view
+            view.pop("tasks", None)
+        return view | dict(read_queue(values).lists())
+
+    def _aligned(self, before: Any, after: Any, goal: Any, lists_compared: bool) -> list[Any]:
+        """The three states with the queue in one form, since an unset list is an empty one."""
+        goal = opened(goal)
+        if not isinstance(goal, dict):
+            raise TypeError(f"On graph state the expectation must be a mapping, not {goal!r}.")
+        whole = self.spec.expected is not None
+        goal = self._as_world(self._values(goal)) if whole else goal
+        states = [before, after, goal]
+        if any(map(has_lists, states)) or (after.get("tasks") == [] and "tasks" not in goal):
+            for index in range(3 if whole else 2):
+                rest = {k: v for k, v in states[index].items() if (k, v) != ("tasks", [])}
+                states[index] = dict(Queue([]).lists()) | rest
+                if not lists_compared:
+                    states[index] = {k: v for k, v in rest.items() if k not in LIST_KEYS}
+        return states
+
+
+def _queue_in(values: Mapping[str, Any]) -> Queue:
+    """The queue, or an empty one where `tasks` is the user's own key for something else."""
+    if has_lists(values) or holds_records(values.get("tasks")):
+        return read_queue(values)
+    return Queue([])
+
+
+def _unfinished(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:
+    blocked = {task["id"] for task in queue.blocked()}
+    failed = queue.having("failed")
+    groups = {
+        "current_task": queue.having("current"),
+        "tasks_to_process": queue.having("pending"),
+        "failed_tasks": failed[start["failures"] :],
+    }
+    return [
+        Difference("missing", (key, task["title"]), "pending", "done", state)
+        for key, tasks in groups.items()
+        for task in tasks
+        for state in ["blocked" if task["id"] in blocked else task["status"]]
+    ]
+
+
+def _double_claims(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:
+    return [
+        Difference("side_effect", ("double_claimed", t["title"]), ABSENT, ABSENT, "claimed twice")
+        for t in queue.double_claimed()
+        if t["id"] not in start["finished"]
+    ]

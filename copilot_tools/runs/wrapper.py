@@ -1,0 +1,139 @@
+"""Wrap a compiled graph so that it is verified, without changing what it does."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import MISSING, fields, is_dataclass, replace
+from typing import Annotated, Any, Literal, get_type_hints
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.errors import ParentCommand
+from langgraph.graph import END, START, StateGraph
+from langgraph.graph.state import CompiledStateGraph
+from langgraph.types import Command
+from pydantic import BaseModel
+from typing_extensions import TypedDict
+
+from .. import _compat
+from .._compat import Graph, overwrite
+from .._state import as_dict
+from .._steps import Steps, StepsNode, call, invoke
+from ..verify.paths import Ignore, Redact, Unordered
+from ..verify.spec import Spec
+from .node import OnFailure, VerificationNode, VerificationState, check_choice
+from .verifier import START_KEY, RunVerifier
+
+_OURS = get_type_hints(VerificationState, include_extras=True)
+
+
+def with_verification(
+    graph: Graph,
+    *,
+    world: Any = None,
+    expected: Any = None,
+    changes: Any = None,
+    ignore: Ignore | None = None,
+    unordered: Unordered | None = None,
+    redact: Redact = (),
+    on_failure: OnFailure | Literal["repair"] = "record",
+    max_repairs: int = 2,
+) -> Graph:
+    """Wrap a graph so that each turn is verified, with the report in `state["verification"]`.
+
+    Args:
+        graph: A compiled `StateGraph`, such as an agent.
+        world: What to compare; see `as_world`. By default, the graph's state.
+        expected: The whole state that the run should leave, or a function from the turn's
+            starting state to that.
+        changes: Instead, only what should change, or a function that gives it. With neither,
+            the run should make the `changes` of its tasks, and no others.
+        ignore: Path patterns that are not compared, each with its reason.
+        unordered: Lists whose order does not count, as in `verify_state`.
+        redact: Path patterns whose values are kept out of the report.
+        on_failure: `record` the report, `raise` it, `interrupt` for a person, or send the
+            differences back to the agent to `repair`.
+        max_repairs: How often they are sent back.
+
+    >>> from langchain.agents import create_agent
+    >>> from copilot_tools.testing import ScriptedModel
+    >>> agent = create_agent(ScriptedModel(script=["A17 is refunded."]))
+    >>> graph = with_verification(agent, world={"A17": "paid"}, changes={"A17": "refunded"})
+    >>> graph.invoke({"messages": "Refund A17."})["verification"]["passed"]
+    False
+    """
+    check_choice(on_failure, ["record", "raise", "interrupt", "repair"])
+    spec = Spec.of(expected, changes, ignore, unordered, redact)
+    return wrap(graph, RunVerifier(world, spec), on_failure, max_repairs * (on_failure == "repair"))
+
+
+def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int = 0) -> Graph:
+    """Build the graph that records the start, runs `graph` as a subgraph, and verifies."""
+    if not isinstance(graph, CompiledStateGraph):
+        raise TypeError(f"Only a compiled StateGraph can be verified, not {type(graph).__name__}.")
+    channels = _compat.state_channels(graph)
+    if START_KEY in channels:
+        raise ValueError("This graph is verified already. A second report would replace the first.")
+    own = channels.pop("verification", None)
+    if own is not None and not re.search("dict|any|mapping", repr(own.ValueType).lower()):
+        raise ValueError("The state has a `verification` key of its own, where the report must go.")
+    if _compat.ROOT_KEY in channels:
+        raise TypeError("with_verification needs a state with named keys, to hold its report.")
+    if on_failure == "repair" and "messages" not in channels:
+        raise ValueError("on_failure='repair' needs a state with `messages`, to say what is wrong.")
+    state_schema, input_keys, output_keys = _compat.state_schemas(graph)
+    passing = [key for key, channel in channels.items() if _compat.lasts_one_step(channel)]
+    verifier.defaults = _defaults(state_schema)
+    verifier.bookkeeping |= _bookkeeping(state_schema)
+    verifier.bookkeeping |= dict.fromkeys(passing, "it lasts for one step")
+    verify = VerificationNode(verifier, on_failure, max_repairs)
+    inner = _compat.as_open_subgraph(graph)
+
+    def run(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
+        given = {k: overwrite(channels[k], v, {}, k) for k, v in state.items() if k in channels}
+        try:
+            # Every key, since a change outside the output schema is still a change.
+            final = yield invoke(inner, given, config, output_keys=list(channels))
+        except ParentCommand as handoff:  # meant for the graph around this one
+            command = handoff.args[0]
+            carried = dict(as_dict(command.update or {}))
+            report = (yield call(verify, state | carried))["verification"]
+            return replace(command, graph=Command.PARENT, update=carried | {"verification": report})
+        return {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
+
+    def start(state: Any) -> dict[str, Any]:
+        return verify.start(state) | {key: state[key] for key in passing if key in state}
+
+    def schema(name: str, keys: Iterable[str], ours: Iterable[str]) -> Any:
+        typed = {k: Annotated[channels[k].ValueType, channels[k]] for k in keys if k in channels}
+        return TypedDict(name, typed | {key: _OURS[key] for key in ours}, total=False)  # type: ignore[operator]
+
+    outer = StateGraph(
+        schema("State", channels, _OURS),
+        graph.context_schema,
+        input_schema=schema("Input", input_keys, []),
+        output_schema=schema("Output", output_keys, ["verification"]),
+    )
+    outer.add_node(start).add_node("verify", verify)
+    outer.add_node("run", StepsNode(run, "run"))
+    outer.add_edge(START, "start").add_edge("start", "run").add_edge("run", "verify")
+    if on_failure == "repair":
+        exits = ["run", END]
+        outer.add_conditional_edges("verify", lambda s: "run" if s[START_KEY] else END, exits)
+    whole = outer.compile(graph.checkpointer, store=graph.store, cache=graph.cache, name=graph.name)
+    _compat.declare_subgraph(whole, "run", inner)
+    return _compat.with_lasting_config(whole, graph.config)
+
+
+def _defaults(schema: Any) -> dict[str, Any]:
+    if issubclass(schema, BaseModel):
+        return dict(schema.model_construct())
+    if not is_dataclass(schema):
+        return {}
+    made = {f.name: f.default_factory() for f in fields(schema) if f.default_factory is not MISSING}
+    return made | {f.name: f.default for f in fields(schema) if f.default is not MISSING}
+
+
+def _bookkeeping(schema: Any) -> dict[str, str]:
+    keys = dict.fromkeys(_compat.private_keys(schema), "a middleware's private state")
+    if {"response", "prevError"} <= get_type_hints(schema).keys():
+        keys |= {"response": "what the workflow answered", "prevError": "the workflow's routing"}
+    return keys

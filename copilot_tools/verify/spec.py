@@ -1,0 +1,62 @@
+"""The options of a verification, as one value."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from .paths import Ignore, Path, Redact, Selector, Unordered, selectors
+
+
+@dataclass(frozen=True)
+class Spec:
+    """What is expected, and how states are compared and shown.
+
+    Each public function turns its options into a spec with `Spec.of`, and passes on only that.
+    """
+
+    expected: Any = None
+    changes: Any = None
+    ignored: Mapping[Selector, str] = field(default_factory=dict)
+    """The paths that are not compared, each with its reason."""
+    list_keys: Mapping[Selector, str | None] = field(default_factory=dict)
+    """The lists that have no order, each with the field that identifies an item, if any."""
+    redacted: Sequence[Selector] = ()
+
+    @classmethod
+    def of(
+        cls,
+        expected: Any = None,
+        changes: Any = None,
+        ignore: Ignore | None = None,
+        unordered: Unordered | None = None,
+        redact: Redact = (),
+    ) -> "Spec":
+        """Check the user's options, and compile their patterns."""
+        if expected is not None and changes is not None:
+            raise ValueError("Give `expected` (a whole state) or `changes` (to a part), not both.")
+        if not isinstance(ignore, Mapping | None):
+            raise TypeError('`ignore` maps each path to its reason: {"*.updated_at": "a clock"}.')
+        for pattern, reason in (ignore or {}).items():
+            if not isinstance(reason, str) or not reason.strip():
+                raise ValueError(f"Give a reason for ignoring {pattern!r}.")
+        reasons = {Selector(pattern): reason for pattern, reason in (ignore or {}).items()}
+        fields = unordered if isinstance(unordered, Mapping) else {}
+        keys = {rule: fields.get(rule.pattern) for rule in selectors(unordered or ())}
+        return cls(expected, changes, reasons, keys, selectors(redact))
+
+    @property
+    def goal(self) -> Any:
+        """Whichever of `expected` and `changes` was given, or `None`."""
+        return self.changes if self.expected is None else self.expected
+
+    def ignoring(self, path: Path) -> Selector | None:
+        """The first ignore pattern that selects `path`."""
+        return next((rule for rule in self.ignored if rule.selects(path)), None)
+
+    def is_unordered(self, path: Path) -> bool:
+        """Whether the list at `path` is compared without its order."""
+        return any(rule.selects(path) for rule in self.list_keys)
+
+    def key_field(self, path: Path) -> str | None:
+        """The field by which the items of the list at `path` are matched."""
+        return next((k for rule, k in self.list_keys.items() if k and rule.selects(path)), None)

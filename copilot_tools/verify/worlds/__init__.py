@@ -1,0 +1,37 @@
+"""A world is whatever the agent changes: an object, a folder or a database."""
+
+import inspect
+import os
+import sqlite3
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ..values import opened
+from .base import World
+from .folders import FolderWorld
+from .objects import FunctionWorld, ObjectWorld
+from .sql import SqlWorld, is_engine
+
+
+def as_world(source: Any) -> World:
+    """Make the `World` that `world=source` stands for, to see or copy what is compared.
+
+    Args:
+        source: A `World`; a folder or a SQLite file; a database URL, engine or `sqlite3`
+            connection; a function that returns the data; or any other Python object.
+
+    >>> as_world({"A17": {"status": "paid"}}).snapshot()
+    {'A17': {'status': 'paid'}}
+    """
+    if isinstance(source, World):
+        return source
+    if isinstance(source, str | os.PathLike) and os.path.isdir(source):
+        return FolderWorld(Path(source))
+    if isinstance(source, str | os.PathLike | sqlite3.Connection) or is_engine(source):
+        return SqlWorld(source)
+    if inspect.isroutine(source) or isinstance(source, partial):
+        return FunctionWorld(source)
+    if not isinstance(opened(source), dict | list):
+        raise TypeError(f"A world must be something that can change, not {source!r}.")
+    return ObjectWorld(source)

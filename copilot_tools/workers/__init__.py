@@ -1,0 +1,1 @@
+"""Many workers on one queue: dispatch, one attempt, and how it ended."""

@@ -1,0 +1,160 @@
+"""The graph that hands a queue's tasks to workers, in waves."""
+
+from concurrent.futures import Executor
+from typing import Annotated, Any, NotRequired
+
+from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.channels import Topic
+from langgraph.errors import GraphBubbleUp
+from langgraph.graph import END, START, StateGraph
+from langgraph.store.base import BaseStore
+from langgraph.types import Checkpointer, Command, Send
+from typing_extensions import TypedDict
+
+from .._compat import Builder, DroppedOnResume, Graph, declare_subgraph, with_lasting_config
+from .._errors import SetupError
+from .._steps import Steps, StepsNode, wait
+from .._text import plural
+from ..queue import context
+from ..queue.checks import Check, TaskChecker, without_clashes
+from ..queue.records import TaskRecord
+from ..queue.state import TaskState, read_queue
+from ..queue.view import Queue
+from ..verify.paths import Ignore, Redact, Unordered
+from ..verify.spec import Spec
+from .additions import admit_additions
+from .attempt import Worker, WorkerLike
+from .gate import Gates
+
+# Tasks go out in waves, and a wave ends with its slowest task. At sixteen tasks for each worker
+# that wait is a small part of the whole.
+_WAVE_PER_WORKER = 16
+_SMALLEST_WAVE, _LARGEST_WAVE = 64, 1024
+# A chain of dependent tasks takes two steps for each.
+_STEP_LIMIT = 200_003
+_WORKER_STEP_LIMIT = 10_000
+
+
+class _Assignment(TypedDict):
+    task: TaskRecord
+    ticket: int
+    order: int
+    wave: DroppedOnResume
+
+
+class _Pool:
+    """The two nodes of the graph: `dispatch` sends out a wave, and `work` runs one task of it."""
+
+    def __init__(self, worker: Worker, concurrency: int) -> None:
+        self.worker, self.concurrency, self._gates = worker, concurrency, Gates(concurrency)
+        size = min(_LARGEST_WAVE, max(_SMALLEST_WAVE, _WAVE_PER_WORKER * concurrency))
+        self.wave_size = max(size, concurrency)
+
+    def dispatch(self, state: dict[str, Any], _: RunnableConfig) -> Steps[Command[str]]:
+        if state.pop("tasks_to_process", None):
+            raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
+        queue = read_queue(state)
+        added = admit_additions(queue, state.get("added") or [])
+        if added:
+            context.announce(added)
+            queue = Queue([*queue.records, *added])
+        update: dict[str, Any] = {"tasks": added} if added else {}
+        wave = [*queue.having("current"), *queue.ready()][: self.wave_size]
+        if not wave:
+            summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
+            update |= {"messages": [AIMessage(summary)], "current_task": None}
+            return Command(update=update, goto=END)
+        checker, alone = self.worker.checker, self.concurrency == 1
+        if alone and any(map(checker.watches, wave)):
+            wave = wave[:1]  # with nobody else at work, each task answers for the whole world
+        wave = yield from checker.begin(without_clashes(wave), shared=not alone)
+        wave_id, first = self._gates.open(), queue.next_order
+        sends = [
+            Send("work", _Assignment(task=task, ticket=ticket, order=first + ticket, wave=wave_id))
+            for ticket, task in enumerate(wave)
+        ]
+        return Command(update=update, goto=sends)
+
+    def work(self, job: _Assignment, config: RunnableConfig) -> Steps[Any]:
+        if "wave" in job:
+            gate = self._gates.by_wave[job["wave"]]
+            yield wait(gate.turn(job["ticket"]))
+        else:
+            run = f"{config.get('configurable', {}).get('thread_id')} {context.branch(config)}"
+            gate = self._gates.rejoin(run, job["ticket"])
+            yield wait(gate.turn(None))
+        if config.get("recursion_limit") == _STEP_LIMIT:
+            config = {**config, "recursion_limit": _WORKER_STEP_LIMIT}
+        try:
+            if gate.error:
+                raise gate.error
+            return (yield from self.worker.attempt(job["task"], job["order"], config))
+        except GraphBubbleUp:
+            raise
+        except BaseException as error:
+            gate.error = gate.error or error
+            raise
+        finally:
+            gate.leave()
+
+
+class _Input(TaskState):
+    tasks_to_process: NotRequired[list[str]]
+    """Taken only to be refused. LangGraph would drop it, and no task would run."""
+
+
+class _DispatchState(_Input):
+    added: Annotated[list[TaskRecord], Topic]
+
+
+def task_workers(
+    worker: WorkerLike,
+    *,
+    concurrency: int = 1,
+    world: Any = None,
+    check: Check | None = None,
+    ignore: Ignore | None = None,
+    max_attempts: int = 3,
+    stop_on: tuple[type[Exception], ...] = (),
+    executor: Executor | None = None,
+    checkpointer: Checkpointer = None,
+    store: BaseStore | None = None,
+    name: str = "task_workers",
+    unordered: Unordered | None = None,
+    redact: Redact = (),
+) -> Graph:
+    """Make a graph over `TaskState` that runs `worker` once for each task.
+
+    Args:
+        worker: An agent, a graph, or a plain or async function of the state. Its state holds
+            its own task and one user message with the title. If it has the task tool it must call
+            `mark_done`; otherwise ending normally completes the task.
+        concurrency: How many tasks run at once.
+        world: Where to look for a task's `changes` when its worker has finished.
+        check: A further check on each task, as in `make_task_tool`.
+        ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
+        max_attempts: A task fails after this many exceptions or failed checks.
+        stop_on: Exceptions that are no fault of one task, such as a database that is down. They
+            end the run and leave the task open, so that it can be resumed.
+        executor: Runs the worker elsewhere, such as in a process pool or on a Dask cluster.
+        checkpointer, store, name: As in `StateGraph.compile`.
+
+    >>> graph = task_workers(lambda state: state["current_task"].upper(), concurrency=4)
+    >>> [task["result"] for task in graph.invoke({"tasks": ["a", "b"]})["tasks"]]
+    ['A', 'B']
+    """
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.")
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
+    checker = TaskChecker(world, check, spec, max_attempts)
+    pool = _Pool(Worker(worker, executor, checker, stop_on), concurrency)
+    builder: Builder = StateGraph(_DispatchState, input_schema=_Input, output_schema=TaskState)
+    builder.add_node("dispatch", StepsNode(pool.dispatch, "dispatch"), destinations=("work", END))
+    builder.add_node("work", StepsNode(pool.work, "work"), input_schema=_Assignment)
+    builder.add_edge(START, "dispatch").add_edge("work", "dispatch")
+    graph = builder.compile(checkpointer, store=store, name=name)
+    declare_subgraph(graph, "work", worker)
+    # A thread for each task of a wave, and a few for the checkpointer. The gate does the limiting.
+    limits = RunnableConfig(max_concurrency=pool.wave_size + 4, recursion_limit=_STEP_LIMIT)
+    return with_lasting_config(graph, limits)

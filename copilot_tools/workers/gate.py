@@ -1,0 +1,70 @@
+"""Let a wave's tasks start in order, a few at a time, from threads or from coroutines.
+
+LangGraph's `max_concurrency` cannot do this job. It shares one pool with the checkpointer, so a
+finished task would not be saved until the whole wave had started.
+"""
+
+import threading
+from collections import defaultdict
+from concurrent.futures import Future
+from itertools import count
+from uuid import uuid4
+from weakref import WeakKeyDictionary, WeakValueDictionary
+
+
+class Gate:
+    """Admits `width` tasks at a time."""
+
+    def __init__(self, width: int) -> None:
+        self._lock = threading.Lock()
+        self._turns: defaultdict[int, Future[None]] = defaultdict(Future)
+        self._admitted, self._arrived = count(), count()
+        self.joined: set[int] = set()
+        self.error: BaseException | None = None
+        """Set when the run must stop, so that those still waiting do not start."""
+        for _ in range(width):
+            self.leave()
+
+    def turn(self, ticket: int | None) -> Future[None]:
+        """Resolves when the holder may start. With no tickets, it is first come, first served."""
+        with self._lock:
+            return self._turns[next(self._arrived) if ticket is None else ticket]
+
+    def leave(self) -> None:
+        """Admit the next task."""
+        with self._lock:
+            turn = self._turns[next(self._admitted)]
+        if turn.set_running_or_notify_cancel():
+            turn.set_result(None)
+
+
+class WaveId(str):
+    """Names a wave in its `Send`s, which must be plain data because tracers copy them.
+
+    Unlike a bare string it can be referred to weakly, so its gate goes when the wave does.
+    """
+
+
+class Gates:
+    """The gates of the waves that are running."""
+
+    def __init__(self, width: int) -> None:
+        self._width, self._lock = width, threading.Lock()
+        self.by_wave: WeakKeyDictionary[WaveId, Gate] = WeakKeyDictionary()
+        self._resumed: WeakValueDictionary[str, Gate] = WeakValueDictionary()
+
+    def open(self) -> WaveId:
+        """Make a gate for a new wave."""
+        wave = WaveId(uuid4().hex)
+        self.by_wave[wave] = Gate(self._width)
+        return wave
+
+    def rejoin(self, run: str, ticket: int) -> Gate:
+        """A wave's gate is not stored, so after a resume its remaining tasks meet at a new one."""
+        with self._lock:
+            gate = self._resumed.get(run)
+            # A ticket seen twice means another resume. An error can keep the old gate alive.
+            if gate is None or ticket in gate.joined:
+                gate = self._resumed[run] = Gate(self._width)
+            gate.joined.add(ticket)
+            return gate

@@ -1,1 +1,0 @@
-"""Runnable templates. Copy one into your project and change it."""

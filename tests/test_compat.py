@@ -1,0 +1,211 @@
+"""One test for each name in `_compat`. A failure here says what a new LangGraph has changed."""
+
+import ast
+import inspect
+import operator
+from typing import Annotated
+
+import pytest
+from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr
+from langchain_core.runnables import RunnableLambda, ensure_config
+from langchain_core.tools import tool
+from langgraph.channels import EphemeralValue, Topic
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.errors import GraphRecursionError
+from langgraph.graph import START, StateGraph
+from langgraph.pregel.remote import RemoteGraph
+from langgraph.types import Command, Send, interrupt
+from langgraph_supervisor import create_handoff_tool as supervisor_handoff
+from langgraph_swarm import create_handoff_tool as swarm_handoff
+from typing_extensions import TypedDict
+
+from copilot_tools import _compat
+from copilot_tools._steps import StepsNode, invoke
+from copilot_tools.testing import tool_call
+from tests.helpers import agent, answers, chain
+
+
+def extend(items, writes):
+    return [*items, *(item for write in writes for item in write)]
+
+
+class Count(TypedDict):
+    n: int
+
+
+class Wide(Count):
+    hidden: int
+
+
+class Kinds(TypedDict):
+    plain: list
+    added: Annotated[list, operator.add]
+    delta: Annotated[list, _compat.delta_channel(extend)]
+    kept: Annotated[list, Topic(int, accumulate=True)]
+    topic: Annotated[list, Topic(int)]
+    once: Annotated[int, EphemeralValue]
+
+
+def narrow(node=lambda _: {}, **options):
+    builder = StateGraph(Wide, input_schema=Count, output_schema=Count)
+    return builder.add_node("only", node).set_entry_point("only").compile(**options)
+
+
+def test_every_name_has_a_test():
+    body = ast.parse(inspect.getsource(_compat)).body
+    names = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    names += [node.targets[0].id for node in body if isinstance(node, ast.Assign)]
+    names += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
+    tested = {name.removeprefix("test_").replace("_", "") for name in globals()}
+    untested = [n for n in names if n[0] != "_" and n.lower().replace("_", "") not in tested]
+    assert untested == ["Graph", "Builder", "Channel"]  # names for types, which mypy checks
+
+
+def test_dropped_on_resume(thread):
+    class Job(TypedDict):
+        kept: int
+        live: _compat.DroppedOnResume
+
+    seen = []
+
+    def work(job: Job):
+        seen.append(job)
+        interrupt("?")
+
+    builder = StateGraph(Count).add_node(work)
+    builder.add_conditional_edges(START, lambda _: Send("work", {"kept": 1, "live": 2}))
+    graph = builder.compile(InMemorySaver())
+    for given in ({"n": 0}, Command(resume=1)):
+        graph.invoke(given, thread)
+    assert seen == [{"kept": 1, "live": 2}, {"kept": 1}]
+
+
+@pytest.mark.parametrize("make", [swarm_handoff, supervisor_handoff])
+def test_handoff_destination(make):
+    assert make(agent_name="bob").metadata[_compat.HANDOFF_DESTINATION] == "bob"
+
+
+def test_interrupt_key():
+    assert chain(Count, interrupt).invoke({"n": 1})[_compat.INTERRUPT_KEY][0].value == {"n": 1}
+
+
+def test_root_key():
+    bare = StateGraph(Annotated[list, operator.add])
+    assert list(_compat.state_channels(bare)) == [_compat.ROOT_KEY]
+
+
+def test_delta_channel(thread):
+    saver = InMemorySaver()
+    graph = chain(Kinds, lambda _: {"delta": [2]}, lambda _: {"delta": [3]}, checkpointer=saver)
+    graph.invoke({"delta": [1]}, thread)
+    assert graph.get_state(thread).values["delta"] == [1, 2, 3]
+    assert "delta" not in saver.get(thread)["channel_values"]
+
+
+def test_node_namespace(thread):
+    seen = []
+
+    def node(_, config):
+        seen.append(_compat.node_namespace(config))
+        interrupt("?")
+
+    graph = chain(Count, narrow(node), checkpointer=InMemorySaver())
+    for given in ({"n": 0}, Command(resume=1)):
+        graph.invoke(given, thread)
+    assert [part.split(":")[0] for part in seen[0].split("|")] == ["n0", "only"]
+    assert seen[0] == seen[1] and seen[0].count(":") == 2
+
+
+def test_caller_position():
+    @tool
+    def where() -> str:
+        """Say where this call is."""
+        return repr(_compat.caller_position(ensure_config()))
+
+    first, second = answers(
+        agent([[tool_call("where")] * 2, "."], [where]).invoke({"messages": ""})
+    )
+    assert first.tool_call_id in first.text and first.text != second.text
+    seen = set()
+    builder = StateGraph(Count).add_node("work", lambda _: seen.add(where.func()))
+    builder.add_conditional_edges(START, lambda _: [Send("work", {})] * 2)
+    builder.compile().invoke({"n": 0})
+    assert len(seen) == 2
+
+
+def test_state_channels():
+    assert list(_compat.state_channels(narrow())) == ["n", "hidden"]
+    assert _compat.state_channels(StateGraph(Count))["n"].ValueType is int
+
+
+def test_state_schemas():
+    assert _compat.state_schemas(narrow()) == (Wide, ["n"], ["n"])
+
+
+def test_private_keys():
+    class State(Count):
+        private: Annotated[int, PrivateStateAttr]
+        result: Annotated[int, OmitFromInput]
+
+    assert _compat.private_keys(State) == ["private"]
+
+
+def test_lasts_one_step():
+    channels = _compat.state_channels(StateGraph(Kinds))
+    seen, everything = {}, {key: [1] for key in channels}
+    chain(Kinds, lambda _: everything, lambda _: {}, lambda state: seen.update(state)).invoke({})
+    lost = [key for key in channels if key not in seen]
+    assert [key for key in channels if _compat.lasts_one_step(channels[key])] == lost != []
+
+
+@pytest.mark.parametrize("key", ["plain", "added", "delta", "kept"])
+def test_overwrite(key):
+    channel = _compat.state_channels(StateGraph(Kinds))[key]
+    graph = chain(Kinds, lambda state: {key: _compat.overwrite(channel, [1, 2], state, key)})
+    assert graph.invoke({key: [1]})[key] == [1, 2]
+
+
+def test_as_open_subgraph():
+    closed = narrow(lambda state: {"n": state.get("hidden", 0)}, checkpointer=InMemorySaver())
+    assert _compat.as_open_subgraph(closed).invoke({"n": 0, "hidden": 7}) == {"n": 7}
+    assert closed.invoke({"n": 0, "hidden": 7}, {"configurable": {"thread_id": "1"}}) == {"n": 0}
+
+
+def test_with_lasting_config(run):
+    builder = StateGraph(Count).add_node("step", lambda state: {"n": state["n"] + 1})
+    builder.set_entry_point("step").add_conditional_edges(
+        "step", lambda s: ["step"] * (s["n"] < 30)
+    )
+    graph = _compat.with_lasting_config(builder.compile(), {"recursion_limit": 40})
+    assert run(graph.with_config(tags=["copied"]), {"n": 0}) == {"n": 30}
+    with pytest.raises(GraphRecursionError):
+        run(graph, {"n": 0}, {"recursion_limit": 10})
+
+
+def test_declare_subgraph(thread):
+    inner = chain(Count, lambda _: {"n": 5}, interrupt)
+
+    def body(state, config):
+        return (yield invoke(inner, state, config))
+
+    graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
+    _compat.declare_subgraph(graph, "n0", inner)
+    graph = graph.with_config(tags=["copied"])
+    graph.invoke({"n": 0}, thread)
+    assert graph.get_state(thread, subgraphs=True).tasks[0].state.values == {"n": 5}
+
+
+def test_local_graph():
+    graph = narrow()
+    assert _compat.local_graph(graph.with_retry()) is graph
+    assert _compat.local_graph(RunnableLambda(print)) is None
+
+
+def test_is_remote():
+    assert _compat.is_remote(RemoteGraph("never_called", url="http://127.0.0.1:9", api_key=None))
+    assert not _compat.is_remote(narrow())
+
+
+def test_bound_tools():
+    nested = chain(Count, agent([]))
+    assert [found.name for found in _compat.bound_tools(nested)] == ["task_management_tool"]
