@@ -5,19 +5,26 @@ that breaks one says which.
 """
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Annotated, Any, TypeAlias, get_args, get_type_hints
+from contextlib import aclosing
+from typing import Annotated, Any, TypeAlias, cast, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT
 from langchain_core.tools import BaseTool
 from langgraph import channels
+from langgraph._internal import _config
+from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph import START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
+from langgraph.types import StateSnapshot
+
+from ._steps import Step, Steps, arun_steps, run_steps
 
 Graph: TypeAlias = CompiledStateGraph[Any, Any, Any, Any]
 Builder: TypeAlias = StateGraph[Any, Any, Any, Any]
@@ -35,6 +42,8 @@ INTERRUPT_KEY = "__interrupt__"
 ROOT_KEY = "__root__"
 """The one key of a state that is a bare value, such as a list."""
 
+_FILLED_IN = {"tags", "metadata", "callbacks", "configurable"}
+
 
 def delta_channel(reducer: Callable[[Any, Sequence[Any]], Any]) -> Channel:
     """A channel that stores each write once. An ordinary one is copied into every checkpoint."""
@@ -49,6 +58,11 @@ def node_namespace(config: RunnableConfig) -> str:
 def caller_position(config: RunnableConfig) -> list[Any]:
     """What tells apart the `Send`s to one node, and the calls in one `ToolNode`."""
     return [config["metadata"].get(key) for key in ("langgraph_path", "lc_tool_call_id")]
+
+
+def node_step(config: RunnableConfig) -> Any:
+    """The number of the step in which the running node was started."""
+    return config["metadata"].get("langgraph_step")
 
 
 def state_channels(graph: Any) -> dict[str, Channel]:
@@ -103,27 +117,138 @@ def as_open_subgraph(graph: Graph) -> Graph:
     return graph.copy({"nodes": nodes, "checkpointer": checkpointer})
 
 
-class _KeepsStepLimit(CompiledStateGraph[Any, Any, Any, Any]):
-    def stream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        return super().stream(input, self._without_default_limit(config), **kwargs)
-
-    def astream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        return super().astream(input, self._without_default_limit(config), **kwargs)
-
-    def _without_default_limit(self, config: Any) -> Any:
-        own = (self.config or {}).get("recursion_limit")
-        is_default = config and config.get("recursion_limit") == DEFAULT_RECURSION_LIMIT
-        return {**config, "recursion_limit": own} if own and is_default else config
+def own_step_limit(graph: Any) -> int:
+    """The step limit that `graph.invoke` has when nothing around it sets one."""
+    own = (getattr(graph, "config", None) or {}).get("recursion_limit")
+    return cast(int, own or _config.DEFAULT_RECURSION_LIMIT)
 
 
-def with_lasting_config(graph: Graph, config: RunnableConfig | None) -> Graph:
-    """`graph.with_config(config)`, except that the step limit holds in every run mode.
+class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
+    """A graph that sees each run and each `update_state` before LangGraph stores anything.
 
-    `batch` and `astream_events` fill in LangChain's default of 25 steps, which would override it.
+    Its own step limit also holds where LangChain or LangGraph would fill in a default, as `batch`
+    and `astream_events` do.
     """
-    graph = graph.with_config(config)
-    graph.__class__ = _KeepsStepLimit
-    return graph
+
+    @classmethod
+    def of(cls, graph: Graph, config: RunnableConfig | None) -> Graph:
+        """`graph.with_config(config)`, as an instance of this class."""
+        graph = graph.with_config(config)
+        graph.__class__ = cls
+        return graph
+
+    def before_run(self, input: Any, config: Any) -> Steps[tuple[Any, Any]]:
+        """Give the input and config to run with, or raise."""
+        yield from ()
+        return input, config
+
+    def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
+        """Give the updates to apply, or raise."""
+        yield from ()
+        return supersteps
+
+    def _with_own_limit(self, config: Any) -> Any:
+        given = (config or {}).get("recursion_limit")
+        # A config that LangChain has completed has all of these keys. A user's seldom does.
+        filled_in = given == DEFAULT_RECURSION_LIMIT and config.keys() >= _FILLED_IN
+        if filled_in or given is _config.DEFAULT_RECURSION_LIMIT:
+            return {**config, "recursion_limit": own_step_limit(self)}
+        return config
+
+    def stream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        input, config = run_steps(self.before_run(input, self._with_own_limit(config)))
+        yield from super().stream(input, config, **kwargs)
+
+    async def astream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
+        input, config = await arun_steps(self.before_run(input, self._with_own_limit(config)))
+        async with aclosing(super().astream(input, config, **kwargs)) as chunks:  # type: ignore[type-var]
+            async for chunk in chunks:
+                yield chunk
+
+    def bulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
+        return super().bulk_update_state(config, run_steps(self.before_update(config, supersteps)))
+
+    async def abulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
+        supersteps = await arun_steps(self.before_update(config, supersteps))
+        return await super().abulk_update_state(config, supersteps)
+
+
+def effective_config(graph: Graph, config: Any) -> RunnableConfig:
+    """The config that a call of `graph` will have, with what it inherits from a node around it."""
+    return _config.ensure_config(graph.config, config)
+
+
+def is_nested(config: RunnableConfig) -> bool:
+    """Whether a graph that is called with this config is a subgraph."""
+    return "__pregel_task_id" in config.get("configurable", {})
+
+
+def checkpointer_of(config: RunnableConfig, graph: Graph | None = None) -> Any:
+    """The checkpointer in use in a node, or the one that `graph` would use, or `None`."""
+    own = graph and graph.checkpointer
+    found = own is not False and config.get("configurable", {}).get("__pregel_checkpointer", own)
+    return found if isinstance(found, BaseCheckpointSaver) else None
+
+
+def keeps_no_history(checkpointer: Any) -> bool:
+    """Whether it keeps only the latest checkpoint, from which no delta channel can be rebuilt."""
+    return any("Shallow" in kind.__name__ for kind in type(checkpointer).__mro__)
+
+
+def is_reentry(config: RunnableConfig, snapshot: StateSnapshot) -> bool:
+    """Whether LangGraph will ignore the input and resume, as when a server retries a run."""
+    run_id = config.get("metadata", {}).get("run_id")
+    return run_id is not None and run_id == (snapshot.metadata or {}).get("run_id")
+
+
+def is_stored_write(write: Any) -> bool:
+    """In a reducer: whether `write` was read back from a checkpointer, rather than just sent.
+
+    LangGraph stores a write before it applies it, and tells a reducer nothing, so the callers are
+    the only sign. It is slow, and is meant for a write that has just raised.
+    """
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        if frame.f_globals.get("__name__", "").startswith("langgraph."):
+            name = frame.f_code.co_name
+            if name == "replay_writes" or name.endswith("prepare_state_snapshot"):
+                return True
+            if name == "_first":  # applies the updates of this and every earlier `Command`
+                update: Any = getattr(frame.f_locals["self"].input, "_update_as_tuples", tuple)()
+                return not any(write is value for _, value in update)
+            if name in ("after_tick", "local_read") or name.endswith("perform_superstep"):
+                return False
+    return False
+
+
+def stored_sends(saved: CheckpointTuple) -> list[Any]:
+    """What each `Send` that is waiting in a checkpoint carries."""
+    return [send.arg for send in saved.checkpoint["channel_values"].get("__pregel_tasks", ())]
+
+
+def earlier_subgraph_run(config: RunnableConfig, metadata: dict[str, Any]) -> Steps[Any]:
+    """In a node: the config of the thread's last earlier run with this metadata, or `None`."""
+    saver, known = checkpointer_of(config), config["configurable"]
+    thread: Any = {"thread_id": known["thread_id"]}
+    before = {"configurable": {"checkpoint_id": max(known["checkpoint_map"].values())}}
+    # Each run has one input checkpoint, unless it stores nothing until it ends.
+    first = {} if known.get("__pregel_durability") == "exit" else {"source": "input"}
+    options = {"filter": metadata | first, "before": before}
+
+    async def alist() -> list[CheckpointTuple]:
+        return [saved async for saved in saver.alist({"configurable": thread}, **options)]
+
+    found = yield Step(lambda: list(saver.list({"configurable": thread}, **options)), alist)
+    if not found:
+        return None
+    latest = max(found, key=lambda saved: saved.checkpoint["id"]).config["configurable"]
+    thread |= {"checkpoint_ns": latest["checkpoint_ns"], "__pregel_checkpointer": saver}
+    return {"configurable": thread}
+
+
+def is_subagent(config: RunnableConfig) -> bool:
+    """Whether this runs under the `task` tool of deepagents, which hands on the parent's state."""
+    return bool(config.get("configurable", {}).get("ls_agent_type") == "subagent")
 
 
 def declare_subgraph(graph: Graph, node: str, inner: Any) -> None:
@@ -132,15 +257,21 @@ def declare_subgraph(graph: Graph, node: str, inner: Any) -> None:
         graph.nodes[node].subgraphs = [inner]
 
 
-def local_graph(runnable: Any) -> Any:
-    """The graph of this process behind wrappers such as `with_retry`, or `None`."""
+def _unwrapped(runnable: Any) -> Any:
     while isinstance(runnable, RunnableBindingBase):
         runnable = runnable.bound
+    return runnable
+
+
+def local_graph(runnable: Any) -> Any:
+    """The graph of this process behind wrappers such as `with_retry`, or `None`."""
+    runnable = _unwrapped(runnable)
     return runnable if isinstance(runnable, Pregel) else None
 
 
 def is_remote(runnable: Any) -> bool:
     """Whether it is a graph that runs on a server, such as a `RemoteGraph`."""
+    runnable = _unwrapped(runnable)
     return isinstance(runnable, PregelProtocol) and not isinstance(runnable, Pregel)
 
 

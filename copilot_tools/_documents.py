@@ -3,6 +3,7 @@
 import codecs
 import json
 import re
+from decimal import Decimal
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -34,10 +35,19 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return found
 
 
-def read_yaml(text: str) -> Any:
+def exact_number(text: str) -> float | Decimal:
+    """A float, unless that would lose digits."""
+    number = float(text)
+    return (
+        number if repr(number) == text or Decimal(repr(number)) == Decimal(text) else Decimal(text)
+    )
+
+
+def read_yaml(text: str, *, exact: bool = False) -> Any:
+    """Parse one YAML document. If `exact`, a number too long for a float becomes a `Decimal`."""
     yaml = require("yaml", "yaml")
-    loader = _loader()(text)
     try:
+        loader = _loader(exact)(text)
         root = loader.get_single_node()
         if root is None:
             raise ValueError("the file is empty")
@@ -45,12 +55,14 @@ def read_yaml(text: str) -> Any:
         return loader.construct_document(root)
     except yaml.YAMLError as error:
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
+    except (KeyError, AttributeError, IndexError, TypeError, ArithmeticError) as error:
+        raise ValueError(f"not valid YAML: a value does not fit its tag ({error})") from None
     except RecursionError:
         raise ValueError("the YAML has a cycle, or is nested too deeply") from None
 
 
 @cache
-def _loader() -> Any:
+def _loader(exact: bool) -> Any:
     """YAML 1.2 scalars. PyYAML's own read `NO` as false, `0123` as 83 and `12:30` as 750."""
     safe = require("yaml", "yaml").SafeLoader
     loader: Any = type("Loader", (safe,), {"yaml_implicit_resolvers": {}})
@@ -62,7 +74,14 @@ def _loader() -> Any:
         "merge": "<<",
     }.items():
         loader.add_implicit_resolver(f"tag:yaml.org,2002:{tag}", re.compile(f"({pattern})$"), None)
+    if exact:
+        loader.add_constructor("tag:yaml.org,2002:float", _exact_float)
     return loader
+
+
+def _exact_float(loader: Any, node: Any) -> Any:
+    number = loader.construct_yaml_float(node)
+    return exact_number(node.value) if node.value[-1].isdigit() else number
 
 
 def _measure(node: Any, sizes: dict[int, int]) -> int:

@@ -15,10 +15,14 @@ class SetupError(ValueError):
     """
 
 
+class NewerVersionError(ValueError):
+    """Stored data comes from a later release than this one."""
+
+
 def refuse_newer(what: str, version: int, supported: int) -> None:
     """Raise if stored data comes from a later release than this one."""
     if version > supported:
-        raise ValueError(
+        raise NewerVersionError(
             f"{what} has version {version}, and this release reads up to {supported}. "
             "Upgrade langgraph-copilot-tools."
         )

@@ -25,7 +25,12 @@ Steps = Generator[Step, Any, T]
 
 def call(function: Callable[..., Any], *args: Any) -> Step:
     """Call a plain or an async function."""
-    bound = partial(function, *args)
+
+    def bound() -> Any:
+        try:
+            return function(*args)
+        except StopIteration as error:  # it would end a generator, and no asyncio future takes it
+            raise RuntimeError("the function raised StopIteration") from error
 
     def run() -> Any:
         result = bound()
@@ -47,9 +52,9 @@ def call(function: Callable[..., Any], *args: Any) -> Step:
     return Step(run, arun)
 
 
-def invoke(runnable: Runnable[Any, Any], *args: Any, **kwargs: Any) -> Step:
-    """Invoke a Runnable."""
-    return Step(*(partial(way, *args, **kwargs) for way in (runnable.invoke, runnable.ainvoke)))
+def method(target: Any, name: str, *args: Any, **kwargs: Any) -> Step:
+    """Call a method that has an async twin, such as `get_state` and `aget_state`."""
+    return Step(*(partial(getattr(target, n), *args, **kwargs) for n in (name, f"a{name}")))
 
 
 def wait(future: Future[Any]) -> Step:

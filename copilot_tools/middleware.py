@@ -2,26 +2,23 @@
 
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Annotated, Any, NotRequired, Required
+from uuid import NAMESPACE_OID, uuid5
 
-from langchain_core.messages import (
-    AIMessage,
-    AnyMessage,
-    HumanMessage,
-    RemoveMessage,
-    SystemMessage,
-)
+from langchain_core.messages import AIMessage, AnyMessage, RemoveMessage, SystemMessage
+from langchain_core.messages.utils import convert_to_messages
+from langchain_core.runnables import ensure_config
 from langgraph.graph import add_messages
-from typing_extensions import TypedDict
 
 from ._compat import delta_channel
 from ._extras import require
-from .agent import prompt
-from .agent.history import turns_backwards
+from ._steps import arun_steps, run_steps
+from .agent import prompt, thinking
+from .agent.reminders import Reminders, after_stop, with_calls_disabled
 from .agent.replies import ToolOptions
-from .agent.tool import build_task_tool
+from .agent.tool import build_task_tool, visible_queue
 from .queue.checks import Check, TaskChecker
+from .queue.records import digest
 from .queue.state import CurrentTask, TaskQueue, read_queue
-from .respond.outcome import Outcome
 from .verify.paths import Ignore, Redact, Unordered
 from .verify.spec import Spec
 
@@ -46,15 +43,23 @@ SYSTEM_PROMPT = (
 """
 
 
-def _add_all_messages(messages: list[Any], writes: Sequence[Any]) -> Any:
-    batches = [list(write) if isinstance(write, list) else [write] for write in writes]
-    # One merge is far quicker than many, but a removal must see the messages written before it.
-    if not any(isinstance(item, RemoveMessage) for batch in batches for item in batch):
-        batches = [[item for batch in batches for item in batch]]
-    merged: Any = messages
-    for batch in batches:
-        merged = add_messages(merged, batch)
-    return merged
+def _add_all_messages(messages: Any, writes: Sequence[Any]) -> Any:
+    """One merge is far quicker than many, so writes are gathered until one needs the result."""
+    gathered: Any = []
+    for write in writes:
+        batch = convert_to_messages(write if isinstance(write, list) else [write])
+        if not any(isinstance(message, RemoveMessage) or not message.id for message in batch):
+            gathered += batch
+            continue
+        messages, gathered = add_messages(messages, gathered), []
+        # The writes are replayed on every read, so a missing id must not be a random one.
+        seed = digest(messages[-1].id if messages else None, [message.content for message in batch])
+        ids = (str(uuid5(NAMESPACE_OID, f"{seed}{index}")) for index in range(len(batch)))
+        named: Any = [
+            m.model_copy(update={"id": m.id or new}) for m, new in zip(batch, ids, strict=True)
+        ]
+        messages = add_messages(messages, named)
+    return add_messages(messages, gathered) if gathered else messages
 
 
 class CompactState(AgentState[Any]):
@@ -70,27 +75,23 @@ class CompactState(AgentState[Any]):
     messages: Required[Annotated[list[AnyMessage], delta_channel(_add_all_messages)]]
 
 
-class _Reminders(TypedDict):
-    sent: int
-    finished: int
-
-
 class _State(AgentState[Any]):
     tasks: NotRequired[TaskQueue]
     current_task: NotRequired[CurrentTask]
-    task_reminders: NotRequired[Annotated[_Reminders, PrivateStateAttr]]
+    task_reminders: NotRequired[Annotated[Reminders, PrivateStateAttr]]
 
 
 class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     """Gives an agent the task state, the tool and a prompt, and keeps it from stopping early.
 
-    List it last, so that it sees the prompt after any trimming.
+    It yields to a guardrail, a call limit, a refusal, a `return_direct` tool and a question for
+    the user. List it last, so that it sees the prompt after any trimming.
 
     Args:
         world, check, ignore, unordered, redact, max_attempts, auto_advance: As in `make_task_tool`.
         max_reminders: How often the agent is sent back without finishing a task in between.
             After that the run ends with a message that lists the open tasks.
-        fold_finished: Leave the messages about finished tasks out of the prompt.
+        fold_finished: Leave the messages about finished tasks out of the prompt, many at a time.
         system_prompt: Added to the agent's own. It never changes, so prompt caching holds.
 
     >>> from langchain.agents import create_agent
@@ -120,8 +121,8 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
         spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
-        checker = TaskChecker(world, check, spec, max_attempts)
-        self.tools = [build_task_tool(ToolOptions(checker, auto_advance))]
+        self._checker = TaskChecker(world, check, spec, max_attempts)
+        self.tools = [build_task_tool(ToolOptions(self._checker, auto_advance))]
         self._max_reminders, self._fold_finished = max_reminders, fold_finished
         self._system_prompt = system_prompt
 
@@ -133,7 +134,8 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
         """Add the system prompt, fold finished work, and keep the current task in sight."""
-        return handler(self._shaped(request))
+        request = self._shaped(request)
+        return _checked(handler(request), request)
 
     async def awrap_model_call(
         self,
@@ -141,11 +143,13 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> ModelResponse[Any]:
         """The async form of `wrap_model_call`."""
-        return await handler(self._shaped(request))
+        request = self._shaped(request)
+        return _checked(await handler(request), request)
 
     def _shaped(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        queue = read_queue(request.state)
-        messages = prompt.fold(request.messages, queue) if self._fold_finished else request.messages
+        messages = prompt.fold(request.messages) if self._fold_finished else request.messages
+        messages = prompt.with_current_task(messages, visible_queue(request.state, ensure_config()))
+        messages = prompt.with_turns_taken(messages)
         system = request.system_message
         if self._system_prompt:
             own = system.content if system else ""
@@ -154,48 +158,38 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
                 if isinstance(own, str)
                 else [*own, {"type": "text", "text": f"\n\n{self._system_prompt}"}]
             )
-        messages = prompt.with_current_task(messages, queue)
-        return request.override(messages=messages, system_message=system)
+        request = request.override(messages=messages, system_message=system)
+        if any(map(thinking.has_thinking, messages)):
+            return request.override(messages=thinking.keep_valid(_setup(request), messages)[0])
+        return request
 
     # After the agent, not after each model call, which would add a step to every turn.
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
-        """Send the agent back if it stopped with tasks open, or say which tasks those are."""
-        queue = read_queue(state)
-        answers, cut_off = _answer_loose_calls(state["messages"])
-        can_work = queue.current is not None or bool(queue.ready())
-        reminders = state.get("task_reminders", {"sent": 0, "finished": 0})
-        sent = reminders["sent"] if reminders["finished"] == queue.finished_count else 0
-        if (can_work or cut_off) and sent < self._max_reminders:
-            advice = "Your last tool call was cut off and did not run. Send it again." * cut_off
-            if can_work:
-                advice += " Tasks are still open. Finish each one, or mark it failed."
-            text = f"{advice.strip()}\n{queue.summary()}"
-            return {
-                "messages": [*answers, HumanMessage(text, name=prompt.REMINDER_NAME)],
-                "task_reminders": {"sent": sent + 1, "finished": queue.finished_count},
-                "jump_to": "model",
-            }
-        if can_work or (queue.having("pending") and not queue.assigned):
-            ending = "The run ended with tasks still open."
-        elif cut_off:
-            ending = "The run ended on a tool call that was cut off and did not run."
-        else:
-            return None
-        closing = AIMessage(f"{ending}\n{queue.summary()}", name=prompt.REMINDER_NAME)
-        return {"messages": [*answers, closing]}
+        """Send the agent back if it stopped with tasks open, unless the run was meant to end."""
+        return run_steps(after_stop(state, self._checker, self._max_reminders)) or None
+
+    @hook_config(can_jump_to=["model"])
+    async def aafter_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
+        """The async form of `after_agent`."""
+        if type(self).after_agent is not TaskQueueMiddleware.after_agent:  # a subclass's own
+            return self.after_agent(state, runtime)
+        return await arun_steps(after_stop(state, self._checker, self._max_reminders)) or None
 
 
-def _answer_loose_calls(messages: Sequence[AnyMessage]) -> tuple[list[AnyMessage], bool]:
-    """Providers refuse a conversation that goes on past a call with no result."""
-    turn = next(turns_backwards(messages), None)
-    if turn is None or turn.end != len(messages):
-        return [], False
-    broken = getattr(messages[turn.begin], "invalid_tool_calls", [])
-    answered = {answer.tool_call_id for answer in turn.answers}
-    answers: list[AnyMessage] = [
-        Outcome("failed", "This call did not run.").to_message(call["id"], name=call["name"])
-        for call in [*broken, *turn.calls]
-        if call["id"] and call["id"] not in answered
-    ]
-    return answers, bool(broken)
+def _setup(request: ModelRequest[Any]) -> list[Any]:
+    """What a thinking block's signature covers, apart from the messages."""
+    tools = [str(t) if isinstance(t, dict) else [t.name, t.description] for t in request.tools]
+    return [request.system_message.text if request.system_message else "", tools]
+
+
+def _checked(response: ModelResponse[Any], request: ModelRequest[Any]) -> ModelResponse[Any]:
+    """The response with no call that was cut off, and with a note of the prompt that it answers."""
+    reply = response.result[0] if response.result else None
+    if not isinstance(reply, AIMessage):
+        return response
+    if thinking.has_thinking(reply):
+        stamp = thinking.keep_valid(_setup(request), request.messages)[1]
+        reply.response_metadata[thinking.PROMPT_DIGEST] = stamp
+    disabled = with_calls_disabled(reply)
+    return ModelResponse([disabled]) if disabled else response

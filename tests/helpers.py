@@ -7,11 +7,20 @@ from langchain_core.messages import ToolMessage
 from langchain_core.tools import tool
 from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
+from pydantic import BaseModel
 
 from copilot_tools import TaskState, task_management_tool
 from copilot_tools.testing import ScriptedModel, task_call
 
 NEXT, DONE, STATUS = task_call("get_next"), task_call("mark_done"), task_call("status")
+
+
+class Total(BaseModel):
+    cents: int
+
+
+def statuses(state):
+    return {task["title"]: task["status"] for task in state["tasks"]}
 
 
 def add(*titles):

@@ -6,11 +6,13 @@ import operator
 from typing import Annotated
 
 import pytest
+from deepagents import create_deep_agent
 from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr
 from langchain_core.runnables import RunnableLambda, ensure_config
 from langchain_core.tools import tool
 from langgraph.channels import EphemeralValue, Topic
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import START, StateGraph
 from langgraph.pregel.remote import RemoteGraph
@@ -20,8 +22,8 @@ from langgraph_swarm import create_handoff_tool as swarm_handoff
 from typing_extensions import TypedDict
 
 from copilot_tools import _compat
-from copilot_tools._steps import StepsNode, invoke
-from copilot_tools.testing import tool_call
+from copilot_tools._steps import StepsNode, method
+from copilot_tools.testing import ScriptedModel, tool_call
 from tests.helpers import agent, answers, chain
 
 
@@ -171,22 +173,130 @@ def test_as_open_subgraph():
     assert closed.invoke({"n": 0, "hidden": 7}, {"configurable": {"thread_id": "1"}}) == {"n": 0}
 
 
-def test_with_lasting_config(run):
+def test_intercepted_graph(run):
     builder = StateGraph(Count).add_node("step", lambda state: {"n": state["n"] + 1})
     builder.set_entry_point("step").add_conditional_edges(
         "step", lambda s: ["step"] * (s["n"] < 30)
     )
-    graph = _compat.with_lasting_config(builder.compile(), {"recursion_limit": 40})
+    graph = _compat.InterceptedGraph.of(builder.compile(), {"recursion_limit": 40})
     assert run(graph.with_config(tags=["copied"]), {"n": 0}) == {"n": 30}
     with pytest.raises(GraphRecursionError):
         run(graph, {"n": 0}, {"recursion_limit": 10})
+    with pytest.raises(GraphRecursionError):
+        graph.invoke({"n": 0}, {"recursion_limit": 25})
+    assert run(_compat.InterceptedGraph.of(builder.compile(), None), {"n": 0}) == {"n": 30}
+
+
+def test_own_step_limit():
+    assert _compat.own_step_limit(narrow().with_config(recursion_limit=7)) == 7
+    limits = []
+    narrow(lambda _, config: limits.append(config["recursion_limit"])).invoke({"n": 0})
+    assert limits == [_compat.own_step_limit(narrow())]
+
+
+def in_a_node(function, config=None, **options):
+    seen = []
+    chain(Count, lambda _, config: seen.append(function(config)), **options).invoke(
+        {"n": 0}, config
+    )
+    return seen[0]
+
+
+def test_node_step():
+    assert in_a_node(_compat.node_step) == 1
+
+
+def test_effective_config(thread):
+    inherited = in_a_node(lambda _: _compat.effective_config(narrow(), None), thread)
+    assert inherited["configurable"]["thread_id"] == "one"
+
+
+def test_is_nested(thread):
+    assert in_a_node(_compat.is_nested) and not _compat.is_nested(thread)
+    assert not in_a_node(lambda _: _compat.is_nested(_compat.effective_config(narrow(), thread)))
+
+
+def test_checkpointer_of(thread):
+    saver = InMemorySaver()
+    assert in_a_node(_compat.checkpointer_of, thread, checkpointer=saver) is saver
+    assert _compat.checkpointer_of(thread, narrow(checkpointer=saver)) is saver
+    assert in_a_node(_compat.checkpointer_of) is None
+
+
+@pytest.mark.filterwarnings("ignore:ShallowPostgresSaver")
+def test_keeps_no_history():
+    assert _compat.keeps_no_history(ShallowPostgresSaver(None))
+    assert not _compat.keeps_no_history(InMemorySaver())
+
+
+def test_is_reentry(thread):
+    graph = chain(Count, lambda _: {"n": 5}, interrupt, checkpointer=InMemorySaver())
+    config = {**thread, "metadata": {"run_id": "first"}}
+    graph.invoke({"n": 0}, config)
+    steps = len(list(graph.get_state_history(thread)))
+    assert _compat.is_reentry(config, graph.get_state(thread))
+    assert not _compat.is_reentry(thread, graph.get_state(thread))
+    graph.invoke({"n": 1}, config)
+    assert len(list(graph.get_state_history(thread))) == steps
+
+
+def test_is_stored_write(run, thread):
+    seen = []
+
+    def note(items, writes):
+        seen.extend((write[0], _compat.is_stored_write(write)) for write in writes)
+        return items
+
+    state = TypedDict("State", {"log": Annotated[list, _compat.delta_channel(note)]})
+    graph = chain(state, lambda _: interrupt("?") and interrupt("?"), checkpointer=InMemorySaver())
+    run(graph, {"log": ["input"]}, thread)
+    run(graph, Command(resume=1, update={"log": ["command"]}), thread)
+    run(graph, Command(resume=0), thread)
+    graph.update_state(thread, {"log": ["update"]})
+    graph.get_state(thread)
+    for name in ("input", "command", "update"):
+        first, *later = (stored for write, stored in seen if write == name)
+        assert not first and later and all(later), name
+
+
+def test_stored_sends(thread):
+    builder = StateGraph(Count).add_node("work", interrupt)
+    builder.add_conditional_edges(START, lambda _: Send("work", {"n": 7}))
+    builder.compile(saver := InMemorySaver()).invoke({"n": 0}, thread)
+    assert _compat.stored_sends(saver.get_tuple(thread)) == [{"n": 7}]
+
+
+def test_earlier_subgraph_run(thread):
+    inner, seen = narrow().with_config(metadata={"mark": "ours"}), []
+
+    def body(state, config):
+        earlier = yield from _compat.earlier_subgraph_run(config, {"mark": "ours"})
+        seen.append(earlier and inner.get_state(earlier).values)
+        return inner.invoke(state)
+
+    graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
+    for n in (1, 2, 3):
+        graph.invoke({"n": n}, thread)
+    assert seen == [None, {"n": 1}, {"n": 2}]
+
+
+def test_is_subagent():
+    seen = []
+
+    def reply(messages):
+        seen.append(_compat.is_subagent(ensure_config()))
+        ask = tool_call("task", description="?", subagent_type="general-purpose")
+        return ask if len(seen) == 1 else "."
+
+    create_deep_agent(ScriptedModel(script=reply)).invoke({"messages": "Go."})
+    assert seen == [False, True, False]
 
 
 def test_declare_subgraph(thread):
     inner = chain(Count, lambda _: {"n": 5}, interrupt)
 
     def body(state, config):
-        return (yield invoke(inner, state, config))
+        return (yield method(inner, "invoke", state, config))
 
     graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
     _compat.declare_subgraph(graph, "n0", inner)

@@ -1,15 +1,35 @@
+from itertools import pairwise
+
 import pytest
 from deepagents import create_deep_agent
-from langchain.agents.middleware import SummarizationMiddleware, wrap_model_call
+from langchain.agents.middleware import (
+    HumanInTheLoopMiddleware,
+    ModelCallLimitMiddleware,
+    SummarizationMiddleware,
+    after_agent,
+    after_model,
+    before_agent,
+    before_model,
+    wrap_model_call,
+)
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.types import Command
 
-from copilot_tools import Task, task_lists, with_verification
+from copilot_tools import (
+    Task,
+    TaskState,
+    task_lists,
+    task_management_tool,
+    task_workers,
+    with_verification,
+)
 from copilot_tools.middleware import CompactState, TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
-from tests.helpers import DONE, NEXT, add, agent, assert_every_call_answered, lists
+from tests.helpers import DONE, NEXT, Total, add, agent, assert_every_call_answered, lists
 
 JOB = {"messages": "Go.", "tasks": ["alpha", "beta"]}
 CUT_OFF = AIMessage("", invalid_tool_calls=[{"name": "work", "args": '{"on', "id": "cut"}])
@@ -85,20 +105,153 @@ def test_the_current_task_stays_visible(how):
     assert "get_next'" not in text(prompts[5]) and "Your current task" not in text(prompts[1])
 
 
-@pytest.mark.parametrize("style", ["apart", "together", "auto"])
-def test_folding_leaves_out_finished_work(run, style):
-    titles = [f"job{n}" for n in range(6)]
+def working_through(count, style, result=""):
+    titles = [f"job{n:02}" for n in range(count)]
     between = {"apart": [DONE, NEXT], "together": [[DONE, NEXT]], "auto": [DONE]}[style]
-    steps = [step for title in titles for step in (tool_call("work", on=title), *between)]
+    steps = [step for title in titles for step in (tool_call("work", on=title + result), *between)]
     script = [tool_call("work", on="research"), add(*titles), NEXT, *steps, "end"]
     graph, prompts = queued(script, fold_finished=True, auto_advance=style == "auto")
-    final = run(graph, {"messages": "Go."}, {"recursion_limit": 100})
+    return graph.invoke({"messages": "Go."}), prompts
+
+
+def restarts(prompts):
+    """How often a prompt is not the one before it with more at the end, which defeats a cache."""
+    texts = list(map(text, prompts))
+    return sum(not later.startswith(earlier) for earlier, later in pairwise(texts))
+
+
+@pytest.mark.parametrize("style", ["apart", "together", "auto"])
+def test_folding_leaves_out_finished_work_in_large_steps(style):
+    final, prompts = working_through(40, style)
     for prompt in prompts:
         assert_every_call_answered(prompt)
-    last_work = next(text(prompt) for prompt in prompts if "result of job5" in text(prompt))
-    assert "Go." in last_work and "result of research" in last_work and "5 done" in last_work
-    assert not any(f"job{n}" in last_work for n in range(4)) and "result of job4" not in last_work
-    assert "result of job0" in text(final["messages"])
+        assert prompt[-1].type != "ai"
+    last = text(prompts[-1])
+    assert "Go." in last and "result of research" in last and "32 done" in last
+    assert not any(f"result of job{n:02}" in last for n in range(32)) and "result of job32" in last
+    assert restarts(prompts) == 2 and "result of job00" in text(final["messages"])
+
+
+def test_long_results_are_folded_sooner():
+    _, prompts = working_through(12, "apart", result="x" * 5000)
+    assert restarts(prompts) == 3 and max(len(text(prompt)) for prompt in prompts) < 50_000
+
+
+def test_compact_state_keeps_the_ids_of_messages_that_came_without_one(thread):
+    graph, _ = queued(["a", "b"], state=CompactState, checkpointer=InMemorySaver())
+    for given in ("Go.", [("user", "Go."), {"role": "user", "content": "Go."}]):
+        ids = [message.id for message in graph.invoke({"messages": given}, thread)["messages"]]
+    assert [m.id for m in graph.get_state(thread).values["messages"]] == ids and len(set(ids)) == 5
+
+
+@after_agent
+def audit(state, runtime):
+    return None
+
+
+@pytest.mark.parametrize("hook", [before_agent, before_model, after_model])
+@pytest.mark.parametrize("after", [[], [audit]], ids=["last", "not last"])
+def test_a_guardrail_ends_the_run(run, hook, after):
+    @hook(can_jump_to=["end"])
+    def guardrail(state, runtime):
+        return {"messages": [AIMessage("Not allowed.")], "jump_to": "end"}
+
+    replies = iter(["On it."] * 9)
+    middleware = [guardrail, TaskQueueMiddleware(), *after]
+    final = run(agent(lambda _: next(replies), [], None, middleware=middleware), JOB)
+    assert len(list(replies)) == 9 - (hook is after_model)
+    assert final["messages"][-1].text == "Not allowed." and task_lists(final) == lists(JOB["tasks"])
+
+
+def test_a_guardrail_fails_the_task_that_it_stops(run):
+    @before_model(can_jump_to=["end"])
+    def guardrail(state, runtime):
+        return {"jump_to": "end"} if state.get("current_task") else None
+
+    final = run(queued([NEXT], guardrail)[0], JOB)
+    assert task_lists(final) == lists(["beta"], failed=["alpha"])
+    assert "guardrail" in final["tasks"][0]["result"] and final["current_task"] is None
+
+
+def test_a_refusal_ends_the_run_and_fails_the_current_task(run):
+    refusal = AIMessage("I cannot.", response_metadata={"stop_reason": "refusal"})
+    final = run(queued([NEXT, refusal])[0], JOB)
+    assert task_lists(final) == lists(["beta"], failed=["alpha"])
+    assert final["tasks"][0]["result"] == "The model refused: I cannot."
+
+
+@pytest.mark.parametrize("worked", [False, True])
+def test_a_call_limit_ends_the_run_and_only_a_check_makes_the_task_done(run, worked):
+    graph, _ = queued([NEXT], ModelCallLimitMiddleware(run_limit=1), check=lambda _: worked)
+    final = run(graph, JOB)
+    assert final["tasks"][0]["status"] == ("done" if worked else "current")
+    assert "limits exceeded" in final["messages"][-1].text
+
+
+def test_a_return_direct_tool_ends_the_run_but_structured_output_does_not(run):
+    escalate = tool("escalate", return_direct=True, description="Ask.")(lambda: "Escalated.")
+    graph = agent([tool_call("escalate")], [escalate], None, middleware=[TaskQueueMiddleware()])
+    assert run(graph, JOB)["messages"][-1].text == "Escalated."
+    answer = tool_call("Total", cents=1)
+    options = {"middleware": [TaskQueueMiddleware()], "response_format": ToolStrategy(Total)}
+    final = run(agent([answer, [NEXT, DONE] * 2, answer], [], None, **options), JOB)
+    assert task_lists(final) == lists(done=JOB["tasks"])
+
+
+@pytest.mark.parametrize(
+    ("question", "calls"),
+    [
+        ("Visa or Amex?", 2),
+        ("どのカードですか？", 2),
+        ("I need one thing. Please tell me which card to use.", 2),
+        ("Shall I proceed with the refund?", 3),
+        ("All done! Anything else?", 3),
+    ],
+)
+def test_a_question_is_the_last_thing_said_and_a_mere_offer_gets_one_reminder(question, calls):
+    graph, prompts = queued([NEXT, *[question] * 5])
+    final = graph.invoke(JOB)
+    assert len(prompts) == calls and final["messages"][-1].text.endswith(question)
+    assert task_lists(final) == lists(["beta"], "alpha")
+
+
+@pytest.mark.parametrize("then", [[DONE], ["It was declined."]], ids=["claims", "admits"])
+def test_a_task_whose_call_a_person_rejected_fails_and_the_next_goes_on(run, thread, then):
+    script = [NEXT, tool_call("work", on="a"), *then, [NEXT, DONE], "end"]
+    graph, _ = queued(
+        script, HumanInTheLoopMiddleware({"work": True}), checkpointer=InMemorySaver()
+    )
+    run(graph, JOB, thread)
+    final = run(graph, Command(resume={"decisions": [{"type": "reject", "message": "no"}]}), thread)
+    assert task_lists(final) == lists(done=["beta"], failed=["alpha"])
+    assert "rejected" in final["tasks"][0]["result"]
+
+
+def test_a_call_in_a_reply_that_was_cut_off_never_runs(run):
+    call = {**tool_call("work", on="12"), "id": "cut"}
+    cut = AIMessage("", tool_calls=[call], response_metadata={"stop_reason": "max_tokens"})
+    graph, prompts = queued([cut] * 3, max_reminders=2)
+    final = run(graph, {"messages": "Go."})
+    assert len(prompts) == 3 and "result of" not in text(final["messages"])
+    assert_every_call_answered(final["messages"])
+
+
+@pytest.mark.parametrize("inherits", [False, True], ids=["middleware", "inherited tool"])
+@pytest.mark.parametrize("under_workers", [False, True])
+def test_a_subagent_works_only_the_tasks_that_it_adds(run, inherits, under_workers):
+    own = ScriptedModel(script=[DONE, NEXT, add("read"), [NEXT, DONE, NEXT], "No refunds."])
+    helper = {"name": "helper", "description": "Reads.", "system_prompt": "Read.", "model": own}
+    if inherits:
+        options = {"tools": [task_management_tool], "state_schema": TaskState}
+    else:
+        helper["middleware"] = [TaskQueueMiddleware()]
+        options = {"middleware": [TaskQueueMiddleware()]}
+    ask = tool_call("task", description="Policy?", subagent_type="helper")
+    parent = ScriptedModel(script=[NEXT, ask, task_call("mark_failed"), "I could not."])
+    deep = create_deep_agent(parent, subagents=[helper], **options)
+    job = {**JOB, "tasks": ["alpha"]}
+    final = run(task_workers(deep) if under_workers else deep, job, {"recursion_limit": 99})
+    assert task_lists(final) == lists(done=["read"] * (not under_workers), failed=["alpha"])
 
 
 def test_compact_state_stores_less_and_loads_the_same(thread):

@@ -88,8 +88,8 @@ def test_a_ledger_and_its_paused_review(stored):
 
 def test_data_from_a_newer_release_is_refused(stored):
     (record,) = task_workers(lambda _: None).invoke({"tasks": ["a"]})["tasks"]
-    with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
-        task_lists({"tasks": [record | {"version": 2}]})
+    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
+        task_lists({"tasks": [record | {"version": 3}]})
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         Report.from_dict({"version": 2})
     with closing(sqlite3.connect(stored / "ledger.db")) as database, database:

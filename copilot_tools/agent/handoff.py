@@ -15,6 +15,8 @@ from .._state import as_dict
 from ..queue.state import LIST_KEYS, uses_records
 from ..respond.outcome import Outcome
 from .history import turns_backwards
+from .prompt import note
+from .thinking import has_thinking, without_thinking
 
 HANDOFF_PREFIX = "transfer_to_"
 
@@ -58,7 +60,13 @@ def make_handoff_tool(agent_name: str, *, description: str | None = None) -> Bas
         answer.response_metadata[HANDOFF_DESTINATION] = agent_name
         keys = ("tasks", "current_task") if uses_records(values) else LIST_KEYS
         update = {key: values[key] for key in keys if key in values}
-        update |= {"messages": [*messages, answer], "active_agent": agent_name}
+        carried = [*messages, answer]
+        if any(map(has_thinking, messages)):
+            # It was signed for this agent's prompt and tools. The note starts a new turn, which
+            # need not begin with thinking as a tool loop must.
+            carried = [without_thinking(m) if has_thinking(m) else m for m in carried]
+            carried.append(note(f"[{agent_name} takes over from here.]"))
+        update |= {"messages": carried, "active_agent": agent_name}
         return Command(graph=Command.PARENT, goto=agent_name, update=update)
 
     return StructuredTool(

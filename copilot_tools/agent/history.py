@@ -7,17 +7,24 @@ from typing import Any, Self
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
 
-from ..queue.records import digest
+from ..queue.records import TaskRecord, digest
+
+REMINDER_NAME = "task_queue"
+"""The `name` of each message that we add to a conversation."""
 
 
 @dataclass(frozen=True)
 class Turn:
     """One AI message and the answers to its calls. `begin` and `end` bound it in the list."""
 
-    calls: Sequence[ToolCall]
+    reply: AIMessage
     answers: Sequence[ToolMessage]
     begin: int
     end: int
+
+    @property
+    def calls(self) -> Sequence[ToolCall]:
+        return self.reply.tool_calls
 
     def unanswered(self) -> list[ToolCall]:
         answered = {answer.tool_call_id for answer in self.answers}
@@ -41,8 +48,33 @@ def turns_backwards(messages: Sequence[Any]) -> Iterator[Turn]:
             answers.insert(0, message)
             continue
         if isinstance(message, AIMessage):
-            yield Turn(message.tool_calls, answers, index, index + 1 + len(answers))
+            yield Turn(message, answers, index, index + 1 + len(answers))
         answers = []
+
+
+def is_from_user(message: Any) -> bool:
+    """Whether a person wrote it, as opposed to a reminder, a repair request or a summary."""
+    if not isinstance(message, HumanMessage):
+        return False
+    return message.name not in (REMINDER_NAME, "verification") and (
+        "lc_source" not in message.additional_kwargs
+    )
+
+
+def attempt_turns(messages: Sequence[Any], task: TaskRecord | None = None) -> list[Turn]:
+    """The turns since the user last spoke, and since `task` was taken, from the last one back."""
+    turns, end = [], len(messages)
+    for turn in turns_backwards(messages):
+        if any(map(is_from_user, messages[turn.end : end])):
+            break
+        end, artifacts = turn.begin, turn.artifacts()
+        if task and any(a["finished"] for a in artifacts):  # that was an earlier task's turn
+            break
+        if turn.reply.name != REMINDER_NAME:
+            turns.append(turn)
+        if task and any(task["id"] in a["ids"] and a["mode"] == "get_next" for a in artifacts):
+            break
+    return turns
 
 
 def fingerprint(call_id: str | None, args: Mapping[str, Any]) -> str:

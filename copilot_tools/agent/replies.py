@@ -2,7 +2,10 @@
 
 import ast
 import json
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._steps import Steps
@@ -12,9 +15,12 @@ from ..queue.records import TaskRecord, create, merge
 from ..queue.transitions import Ending, Stamp, end_attempt, take
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
+from .history import attempt_turns
+from .stops import truncated_call_ending, veto_ending
 
 MODES = ("add_tasks", "get_next", "mark_done", "mark_failed", "status")
 _USAGE = f"Valid modes: {', '.join(MODES)}. add_tasks needs new_tasks, a list of task titles."
+_MOST_WRAPPINGS = 6
 
 
 class ToolOptions(NamedTuple):
@@ -35,6 +41,7 @@ class CallContext(NamedTuple):
     """Whether other tools are running from the same message."""
     origin: str
     claim: str
+    messages: Sequence[Any]
 
 
 class Reply(NamedTuple):
@@ -45,7 +52,7 @@ class Reply(NamedTuple):
 
     def after(self, queue: Queue) -> Queue:
         """The queue with this call's changes."""
-        return Queue(merge(queue.records, self.changed), queue.current_title)
+        return replace(queue, records=merge(queue.records, self.changed))
 
     def plus(self, text: str, changed: Sequence[TaskRecord] = ()) -> "Reply":
         """This reply with more to say, and perhaps more changes."""
@@ -62,21 +69,29 @@ def _quote(task: TaskRecord) -> str:
 
 
 def read_titles(value: Any) -> list[str] | None:
-    """Models send a list as JSON text, as Python text, or as one bare title."""
-    if isinstance(value, str):
-        parsed: Any = None
-        for parse in (json.loads, ast.literal_eval) if value.lstrip()[:1] == "[" else ():
-            try:
-                parsed = parse(value.strip())
-                break
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                continue  # such as "[urgent] Call the bank"
-        value = parsed if isinstance(parsed, list) else [value]
-    if not isinstance(value, list | tuple) or not value:
+    """Models send a list as JSON or Python text, fenced or wrapped, or as one bare title."""
+    for _ in range(_MOST_WRAPPINGS):
+        if isinstance(value, list | tuple) and len(value) == 1:
+            value = value[0]
+        elif isinstance(value, dict) and [type(item) for item in value.values()] == [list]:
+            (value,) = value.values()
+        elif isinstance(value, str):
+            value = _parsed(value)
+    titles = [value] if type(value) in (str, int, float) else value
+    if not isinstance(titles, list | tuple) or not titles:
         return None
-    if not all(type(title) in (str, int, float) and str(title).strip() for title in value):
+    if not all(type(title) in (str, int, float) and str(title).strip() for title in titles):
         return None
-    return [str(title) for title in value]
+    return [str(title).encode(errors="backslashreplace").decode() for title in titles]
+
+
+def _parsed(text: str) -> Any:
+    source = re.sub(r"^```\w*|```$", "", text.strip()).strip()
+    for parse in (json.loads, ast.literal_eval) if source[:1] in ("[", "{") else ():
+        # Text that only looks like a list, such as "[urgent] Call the bank", is a title.
+        with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            return parse(source)
+    return text
 
 
 def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Reply]:
@@ -90,6 +105,8 @@ def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Rep
         if new is None:
             return _refuse(f"new_tasks holds no titles, or something that is not one. {_USAGE}")
         added = create(queue.records, new, call.origin)
+        if queue.subagent:
+            added = [{**task, "subagent": queue.subagent} for task in added]
         return Reply(Outcome("done", f"Added {plural(len(new), 'task')}: {some(new, 3)}."), added)
     reply = yield from _without_adding(queue, mode, note, call)
     if new and new != ["null"]:
@@ -106,7 +123,7 @@ def _without_adding(queue: Queue, mode: str, note: str | None, call: CallContext
     if task is None:
         return _refuse(f"There is no current task, so {mode} has nothing to mark. Call get_next.")
     if mode == "mark_failed":
-        reply = _mark_failed(task, note, stamp, call)
+        reply = yield from _mark_failed(task, note, stamp, call)
     else:
         reply = yield from _mark_done(task, note, stamp, call)
     after = reply.after(queue)
@@ -133,21 +150,24 @@ def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:
         return Reply(Outcome("done", summary))
     if "changes" in ready[0] and call.tool.checker.world is None:
         raise needs_world(ready[0])
-    taken = yield from call.tool.checker.begin([take(ready[0], call.claim)], shared=False)
-    return Reply(Outcome("done", f'Took the next task, still to do: "{taken[0]["title"]}".'), taken)
+    task = take(ready[0], call.claim)
+    if "changes" in task:
+        task = yield from call.tool.checker.begin_alone(task)
+    return Reply(Outcome("done", f'Took the next task, still to do: "{task["title"]}".'), [task])
 
 
-def _mark_failed(task: TaskRecord, note: str | None, stamp: Stamp, call: CallContext) -> Reply:
+def _mark_failed(
+    task: TaskRecord, note: str | None, stamp: Stamp, call: CallContext
+) -> Steps[Reply]:
     if not call.can_fail:
         return _refuse(
             "mark_failed needs a state that holds `failed_tasks`, and this one does not. "
             f"{_quote(task)} is still the current task."
         )
-    reason = note or "No reason was given."
-    failed = end_attempt(
-        task, Ending("stopped", reason), None, call.tool.checker.max_attempts, stamp
-    )
-    summary = f"Marked {_quote(task)} as failed; it is not done: {printable(shorten(reason, 200))}"
+    ending = Ending("stopped", note or "No reason was given.")
+    failed = yield from end_in_conversation(task, ending, stamp, call.tool.checker)
+    reason = printable(shorten(failed["result"] or "", 200))
+    summary = f"Marked {_quote(task)} as failed; it is not done: {reason}"
     return Reply(Outcome("done", summary), [failed])
 
 
@@ -160,8 +180,14 @@ def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallConte
             f"{_quote(task)} cannot be checked while other tools are running. Read their results, "
             "then call mark_done in a message without them."
         )
-    verdict = yield from checker.verdict({**task, "result": note})
-    task = end_attempt(task, Ending("finished", note), verdict, checker.max_attempts, stamp)
+    turns = attempt_turns(call.messages, task)
+    ending = veto_ending(turns) or truncated_call_ending(turns) or Ending("finished", note)
+    if ending.kind != "finished" and not call.can_fail:
+        return _refuse(f"{_quote(task)} cannot be marked as done. {ending.text}")
+    task = yield from end_in_conversation(task, ending, stamp, checker)
+    if ending.kind != "finished" and task["status"] == "failed":
+        summary = f"{_quote(task)} is not done, and has now failed.\n{task['result']}"
+        return Reply(Outcome("failed", summary), [task])
     if task["status"] == "done" and checked_later:
         return Reply(Outcome("requested", f"Handed in {_quote(task)} to be checked."), [task])
     if task["status"] == "done":
@@ -170,3 +196,16 @@ def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallConte
     now = "has now failed" if task["status"] == "failed" else "is still the current task"
     summary = f"{_quote(task)} did not pass its check ({attempt}) and {now}.\n{task['result']}"
     return Reply(Outcome("failed", summary), [task])
+
+
+def end_in_conversation(
+    task: TaskRecord, ending: Ending, stamp: Stamp, checker: TaskChecker
+) -> Steps[TaskRecord]:
+    """End an attempt by an agent that keeps its conversation.
+
+    Such an agent does not start again after a failed check. It repairs what is there.
+    """
+    redactor = yield from checker.redactor()
+    verdict, _ = yield from checker.verdict(task, ending, redactor)
+    ending = ending._replace(text=ending.text and redactor.scrub(ending.text))
+    return end_attempt(task, ending, verdict._replace(repeatable=True), checker.max_attempts, stamp)

@@ -1,15 +1,17 @@
 """The task-management tool: a thin shell over the queue's rules."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import ensure_config
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langchain_core.tools import InjectedToolCallId, StructuredTool
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
 from pydantic import Field, WithJsonSchema, model_validator
 
+from .._compat import checkpointer_of
 from .._state import as_dict
 from .._steps import Steps, arun_steps, run_steps
 from ..queue import context
@@ -124,11 +126,15 @@ def _answer(
     state: Any, call_id: str, args: Mapping[str, Any], tool: ToolOptions
 ) -> Steps[Command[Any]]:
     """Calls in one message all see the same state, so each first plays those before it."""
-    values, start, config = as_dict(state), read_queue(state), ensure_config()
-    this, previous = _turns(values.get("messages") or [], call_id)
+    values, config = as_dict(state), ensure_config()
+    start, messages = visible_queue(state, config), values.get("messages") or []
+    this, previous = _turns(messages, call_id)
     tampered = previous is not None and history.was_tampered_with(previous)
     _check_layout(state, start, None if tampered else previous, tool.checker)
 
+    if start.subagent and not uses_records(values):  # plain lists cannot say whose a task is
+        refusal = Outcome("failed", "The queue is your caller's. Just do what you were asked.")
+        return Command(update={"messages": [refusal.to_message(call_id, name=tool.name)]})
     position = CallPosition.of(this, tool.name, call_id, args)
     adds = any(step_args.get("mode") == "add_tasks" for _, step_args in position.calls_so_far)
     source, branch = context.origin(values, config) if adds else "", context.branch(config)
@@ -137,7 +143,8 @@ def _answer(
     can_fail = uses_records(values) or "failed_tasks" in values
     busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
     for step_id, step_args in position.calls_so_far:
-        call = CallContext(tool, can_fail, busy, digest(source, step_id), digest(branch, step_id))
+        origin, claim = digest(source, step_id), digest(branch, step_id)
+        call = CallContext(tool, can_fail, busy, origin, claim, messages)
         reply = yield from apply(queue, step_args, call)
         queue = reply.after(queue)
     if not start.assigned:  # task_workers reports on its own tasks, once it has checked them
@@ -147,7 +154,7 @@ def _answer(
     if uses_records(values):
         if reply.changed:
             update["tasks"] = list(reply.changed)
-        if reply.changed or position.is_last:
+        if (reply.changed or position.is_last) and not start.subagent:
             update["current_task"] = queue.current["title"] if queue.current else no_task(state)
     elif position.is_last:  # a plain key takes one write in a step
         update = _changed_lists(state, start, queue)
@@ -163,6 +170,14 @@ def _answer(
         message.artifact["call"] = history.fingerprint(call_id, args)
         message.artifact["siblings"] = position.siblings
     return Command(update={**update, "messages": [message]})
+
+
+def visible_queue(state: Any, config: RunnableConfig) -> Queue:
+    """The queue as the agent that is running may work it."""
+    queue, subagent = read_queue(state), context.subagent(config)
+    if uses_records(as_dict(state)):
+        context.refuse_shallow(checkpointer_of(config))
+    return replace(queue, subagent=subagent) if subagent else queue
 
 
 def _turns(messages: Any, call_id: str) -> tuple[Turn | None, Turn | None]:

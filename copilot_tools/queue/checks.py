@@ -1,23 +1,33 @@
 """Check a task: compare the world with its `changes`, and call the user's own check."""
 
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeAlias
 
+from langgraph.errors import GraphBubbleUp
+
 from .._errors import SetupError
 from .._steps import Steps, call
-from ..verify.changes import named_paths
-from ..verify.compare import build_report
+from ..verify.compare import NOTHING_NEEDED, build_report
+from ..verify.diff import Differ
 from ..verify.encoding import decode
-from ..verify.paths import Path
-from ..verify.report import Report
+from ..verify.footprint import Claims
+from ..verify.redaction import Redactor
+from ..verify.report import Report, redacted
 from ..verify.spec import Spec
+from ..verify.values import opened
 from ..verify.watch import Watch
 from ..verify.worlds import as_world
+from .context import run_redactor
 from .records import TaskRecord
-from .transitions import Verdict
+from .transitions import RULES, Ending, Verdict
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
+
+CHECK_BROKE = "This was raised by a task's check, after the work."
+"""A note on such an exception, so that a pool of workers does not take it for the worker's."""
+_WAITS_BEFORE_CHECKING_AGAIN = (0.05, 0.25, 1)
 
 
 class TaskChecker:
@@ -33,67 +43,134 @@ class TaskChecker:
 
     def watches(self, task: TaskRecord) -> bool:
         """Whether the task is checked against the world."""
-        return "changes" in task and self.world is not None
+        return self.world is not None and ("changes" in task or "baseline" in task)
 
     def applies_to(self, task: TaskRecord) -> bool:
         """Whether the task is checked at all."""
         return self.check is not None or self.watches(task)
 
-    def begin(self, tasks: list[TaskRecord], *, shared: bool) -> Steps[list[TaskRecord]]:
-        """The tasks, each with a watch on the world as its `baseline`. A retry keeps its own.
+    def redactor(self) -> Steps[Redactor]:
+        """What hides redacted values, this checker's and those of a verified run around it."""
+        redactor = Redactor(self.spec.redacted, run_redactor.get())
+        if self.spec.redacted and self.world is not None:
+            redactor.learn((yield call(self.world.snapshot)))
+        return redactor
 
-        If the world is `shared` with other tasks, each watches only the paths that it names.
+    def begin_alone(self, task: TaskRecord) -> Steps[TaskRecord]:
+        """The task with a watch on the whole world as its `baseline`. A retry keeps its own."""
+        if self.world is None or "baseline" in task:
+            return task
+        return self._with_baseline(task, (yield call(Watch.begin, self.world)))
+
+    def begin_together(self, wave: list[TaskRecord]) -> Steps[list[TaskRecord]]:
+        """Those tasks that can work side by side, each watching only the paths that it names.
+
+        Tasks whose paths overlap take turns, or each would be judged by the other's work.
         """
-        new = [task for task in tasks if self.watches(task) and "baseline" not in task]
-        if not new or self.world is None:
-            return tasks
-        if shared:
-            watches = yield call(Watch.begin_each, self.world, [self._spec(task) for task in new])
-        else:
-            watches = [(yield call(Watch.begin, self.world))] * len(new)
-        saved = {task["id"]: watch.save() for task, watch in zip(new, watches, strict=True)}
-        return [{**t, "baseline": saved[t["id"]]} if t["id"] in saved else t for t in tasks]
+        specs = {task["id"]: self._spec(task) for task in wave if "changes" in task}
+        if self.world is None or not specs:
+            return wave
+        claims = Claims()
+        wave = [t for t in wave if t["id"] not in specs or claims.add(specs[t["id"]].changes)]
+        saved = {t["id"]: t.get("baseline") for t in wave if t["id"] in specs}
+        new = [task_id for task_id, baseline in saved.items() if not baseline]
+        begun = (yield call(Watch.begin_each, self.world, [specs[i] for i in new])) if new else []
+        watches = {i: Watch.load(self.world, baseline) for i, baseline in saved.items() if baseline}
+        watches |= zip(new, begun, strict=True)
+        # Once more, now that it is known which paths are lists, whose items can move.
+        claims, together = Claims(), []
+        for task in wave:
+            if (watch := watches.get(task["id"])) is None:
+                together.append(task)
+            elif claims.add(specs[task["id"]].changes, watch.start):
+                together.append(task if "baseline" in task else self._with_baseline(task, watch))
+        return together
+
+    def _with_baseline(self, task: TaskRecord, watch: Watch) -> TaskRecord:
+        return {**task, "baseline": watch.save(Redactor(self.spec.redacted, run_redactor.get()))}
 
     def _spec(self, task: TaskRecord) -> Spec:
-        return replace(self.spec, changes=decode(task["changes"]))
+        return replace(self.spec, changes=decode(task.get("changes", {})))
 
-    def verdict(self, task: TaskRecord) -> Steps[Verdict | None]:
-        """Run the task's checks. It gives `None` if there are none, and raises if one breaks."""
-        found: Any = None
-        if self.world is not None and self.watches(task):
-            if "baseline" not in task:
-                raise SetupError(
-                    f"Task {task['title']!r} was taken by a tool that has no world, so its start "
-                    "is not known. Give every agent the same make_task_tool(world=…)."
-                )
-            spec, watch = self._spec(task), Watch.load(self.world, task["baseline"])
-            before, after = yield call(watch.before_and_after, spec)
-            found = build_report(before, after, spec)
-        if self.check is not None and (found is None or found.passed):
-            found = yield call(self.check, task)
-        if isinstance(found, Report):
-            report = replace(found, ignored=[], warnings=[]).redact(self.spec.redacted)
-            return Verdict(True) if report.passed else Verdict(False, report.to_text(limit=10))
-        if found is None or found is True:
-            return Verdict(True) if self.applies_to(task) else None
-        if found is False or isinstance(found, str):
-            return Verdict(False, found or "The check did not pass.")
-        raise SetupError(f"A check returns None, a bool, a reason or a Report, not {found!r}.")
+    def verdict(
+        self,
+        task: TaskRecord,
+        ending: Ending,
+        redactor: Redactor,
+        give_up_on: tuple[type[BaseException], ...] = (),
+    ) -> Steps[tuple[Verdict, bool]]:
+        """Check an attempt. It also says whether the watched world is just as it began.
+
+        A check that raises is tried again a few times, and then its exception is raised.
+        """
+        if ending.kind == "stopped" or not self.applies_to(task):
+            return Verdict(), False
+        waits = iter(_WAITS_BEFORE_CHECKING_AGAIN)
+        while True:
+            try:
+                return (yield from self._check_once(task, ending, redactor))
+            except Exception as error:
+                wait = next(waits, None)
+                if wait is None or isinstance(error, (GraphBubbleUp, SetupError, *give_up_on)):
+                    error.add_note(CHECK_BROKE)
+                    raise
+            yield call(time.sleep, wait)
+
+    def _check_once(
+        self, task: TaskRecord, ending: Ending, redactor: Redactor
+    ) -> Steps[tuple[Verdict, bool]]:
+        verdict, untouched = Verdict(), False
+        if self.watches(task):
+            verdict, untouched = yield call(self._compare, task, redactor)
+        done_on = RULES[ending.kind].done_on
+        if self.check is None or not verdict.passed or (verdict.proof or "check") not in done_on:
+            return verdict, untouched
+        result = ending.text if ending.kind == "finished" else ""
+        own = _read_answer((yield call(self.check, {**task, "result": result})), redactor)
+        proof, repeatable = verdict.proof or own.proof, verdict.repeatable and own.repeatable
+        return own._replace(proof=proof, repeatable=repeatable), untouched
+
+    def _compare(self, task: TaskRecord, redactor: Redactor) -> tuple[Verdict, bool]:
+        if self.world is None or "baseline" not in task:
+            raise SetupError(
+                f"Task {task['title']!r} was taken by a tool that has no world, so its start "
+                "is not known. Give every agent the same make_task_tool(world=…)."
+            )
+        spec = replace(self._spec(task), redacted=redactor.patterns)
+        before, after = Watch.load(self.world, task["baseline"]).before_and_after(spec)
+        report = build_report(before, after, spec)
+        redactor.learn(before)
+        redactor.learn(after)
+        if report.passed:
+            untouched = NOTHING_NEEDED in report.warnings
+            return Verdict(proof=None if untouched else "changes", repeatable=untouched), untouched
+        verdict = _read_answer(report, redactor)
+        if "changes" not in task:
+            hint = "The task names no `changes`, so it must leave the world as it was."
+            verdict = verdict._replace(reason=f"{hint}\n{verdict.reason}")
+        return verdict, Differ(spec).matches(before, after, start=before)
 
 
-def without_clashes(wave: list[TaskRecord]) -> list[TaskRecord]:
-    """Tasks that name one path take turns, or each would be judged by the other's work."""
-    taken: set[Path] = set()
-    kept = []
-    for task in wave:
-        paths = set(named_paths(decode(task["changes"]))) if "changes" in task else set()
-        if taken.isdisjoint(paths):
-            kept.append(task)
-        taken |= paths
-    return kept
+def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
+    if hasattr(type(answer), "tolist"):  # such as a NumPy boolean
+        answer = opened(answer)
+    if answer is None or answer is True or (isinstance(answer, Report) and answer.passed):
+        return Verdict(proof="check")
+    if isinstance(answer, Report):
+        text = redacted(replace(answer, ignored=[], warnings=[]), redactor).to_text(limit=10)
+        return Verdict(False, text, repeatable=not only_side_effects(answer))
+    if answer is False or isinstance(answer, str):
+        return Verdict(False, redactor.scrub(answer or "The check did not pass."))
+    raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")
+
+
+def only_side_effects(report: Report) -> bool:
+    """Whether all that was asked for has happened, so that doing it again would repeat it."""
+    return all(difference.kind == "side_effect" for difference in report.differences)
 
 
 def needs_world(task: TaskRecord) -> SetupError:
+    """The error for a task whose `changes` nobody can look at."""
     return SetupError(
         f"Task {task['title']!r} has `changes`, but nothing can check them. "
         "Pass `world=` to make_task_tool, TaskQueueMiddleware or task_workers."

@@ -3,17 +3,38 @@
 import re
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from contextvars import ContextVar
+from typing import Any, NamedTuple
 
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.config import get_stream_writer
 
-from .._compat import node_namespace
+from .._compat import caller_position, is_subagent, keeps_no_history, node_namespace, node_step
+from .._errors import SetupError
 from ..verify.encoding import encode
+from ..verify.redaction import Redactor
 from .records import TaskRecord, digest
 
 _VARIES_BETWEEN_RUNS = {"messages", "tasks", "verification", "verification_start"}
+_PRIVATE_QUEUE = "__private_task_queue"
+
+
+class Scope(NamedTuple):
+    """A node that runs queues of its own, and what sets their idempotency keys apart."""
+
+    namespace: str
+    key: str
+
+
+# Each node runs in a copy of the context, so these need no reset.
+enclosing_attempt: ContextVar[Scope | None] = ContextVar("enclosing_attempt", default=None)
+run_redactor: ContextVar[Redactor | None] = ContextVar("run_redactor", default=None)
+
+
+def without_ids(namespace: str) -> str:
+    """The names of the nodes in a namespace."""
+    return re.sub(r":[^|]*", "", namespace)
 
 
 def branch(config: RunnableConfig) -> str:
@@ -31,13 +52,51 @@ def origin(values: Mapping[str, Any], config: RunnableConfig) -> str:
     for key in sorted(values.keys() - _VARIES_BETWEEN_RUNS):
         with suppress(TypeError, ValueError):  # not data, such as a client or a cycle
             given.append(digest(key, encode(values[key])))
-    return digest(re.sub(r":[^|]*", "", node_namespace(config)), request, given)
+    return digest(without_ids(node_namespace(config)), request, given)
 
 
-def idempotency_key(task: TaskRecord) -> str:
-    """A key that is the same on every attempt at this task in this thread."""
-    thread = ensure_config().get("configurable", {}).get("thread_id")
-    return task.get("idempotency_key") or digest(thread, task["id"]) + digest(task["id"], thread)
+def idempotency_key(task: TaskRecord, *more: str) -> str:
+    """A key that is the same on every attempt at this task, and differs for any other task."""
+    if "idempotency_key" in task:
+        return task["idempotency_key"]
+    config = ensure_config()
+    known, scopes = config.get("configurable", {}), list[Any](more)
+    for scope in filter(None, [enclosing_attempt.get(), known.get(_PRIVATE_QUEUE)]):
+        # LangGraph numbers the second and later graphs that one node calls.
+        number = re.match(r"\|(\d+)\|", node_namespace(config).removeprefix(scope.namespace))
+        scopes += [scope.key, number and number[1]]
+    thread = known.get("thread_id")
+    return digest(thread, task["id"], *scopes) + digest(task["id"], thread, *scopes)
+
+
+def as_private_queue(config: RunnableConfig) -> dict[str, Scope]:
+    """What to add to `configurable` for a queue that a node starts with tasks of its own."""
+    namespace, attempt = node_namespace(config), enclosing_attempt.get()
+    if attempt is None:
+        return {_PRIVATE_QUEUE: Scope(namespace, namespace)}
+    # Each attempt has new node ids, and the keys must not change with them.
+    inside = without_ids(namespace.removeprefix(attempt.namespace))
+    where = [inside, caller_position(config)[0], node_step(config)] if inside else []
+    return {_PRIVATE_QUEUE: Scope(namespace, digest(where))}
+
+
+def subagent(config: RunnableConfig) -> str | None:
+    """A name for the run of a subagent that this is in, unless a worker began inside that run."""
+    if not is_subagent(config):
+        return None
+    namespace, attempt = node_namespace(config).rpartition("|")[0], enclosing_attempt.get()
+    inside = namespace.removeprefix(attempt.namespace if attempt else "")
+    call = re.match(r".*\btools:[^|]*", inside)
+    return digest(call[0]) if call else None
+
+
+def refuse_shallow(checkpointer: Any) -> None:
+    """Raise for a checkpointer that would silently lose tasks."""
+    if keeps_no_history(checkpointer):
+        raise SetupError(
+            f"{type(checkpointer).__name__} keeps only the latest checkpoint, and the queue and a "
+            "run's start are rebuilt from earlier ones. Use one such as PostgresSaver."
+        )
 
 
 def announce(tasks: Iterable[TaskRecord], event: str | None = None) -> None:
@@ -46,7 +105,7 @@ def announce(tasks: Iterable[TaskRecord], event: str | None = None) -> None:
         write = get_stream_writer()
     except (RuntimeError, KeyError):  # called outside a graph
         return
-    for task in tasks:
+    for task in (task for task in tasks if "resent" not in task):
         if task["status"] in ("done", "failed"):
             happened: str = task["status"]
         elif task["attempts"]:

@@ -6,13 +6,12 @@ from typing import Any
 
 from langchain_core.runnables import ensure_config
 
-from .._compat import caller_position
+from .._compat import caller_position, checkpointer_of
 from .._errors import SetupError
 from .._state import as_dict
 from .._text import html_table, printable, shorten
-from ..verify.values import plain
 from . import context
-from .records import Task, TaskRecord, admit, create, digest
+from .records import Task, TaskRecord, admit, copy_of, create, digest
 from .state import has_lists, read_queue
 
 _HEADER = ("Task", "Status", "Failed attempts", "Result")
@@ -41,6 +40,7 @@ def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
         if not all(isinstance(task, str) for task in new):
             raise SetupError("Plain lists hold only titles. A Task needs TaskState.")
         return {"tasks_to_process": [*queue.lists()["tasks_to_process"], *new]}
+    context.refuse_shallow(checkpointer_of(config))
     if not queue.assigned:  # a worker sees only its own task, so its additions are checked later
         records = admit(queue.records, records)
         context.announce(records)
@@ -65,8 +65,9 @@ def get_current_task(state: Any) -> TaskRecord:
     task = read_queue(state).current
     if task is None:
         raise LookupError("There is no current task. Take one with get_next.")
-    copy: TaskRecord = plain(task)
-    return {**copy, "idempotency_key": context.idempotency_key(task)}
+    # In plain lists a task's id is only its position, which a later task can have too.
+    title = [task["title"]] if has_lists(as_dict(state)) else []
+    return {**copy_of(task), "idempotency_key": context.idempotency_key(task, *title)}
 
 
 @dataclass(frozen=True, repr=False)

@@ -14,7 +14,8 @@ from typing_extensions import TypedDict
 from .._errors import refuse_newer
 from ..verify.encoding import NotStorable, encode
 
-RECORD_VERSION = 1
+RECORD_VERSION = 2
+MAX_DATA_DEPTH = 200
 TASK_FIELDS: dict[str, type] = {
     "title": str,
     "id": str,
@@ -53,7 +54,7 @@ class TaskRecord(TypedDict):
     data: NotRequired[Any]
     idempotency_key: NotRequired[str]
     """Set on the record that `get_current_task` returns."""
-    # The rest is bookkeeping.
+    # The rest is bookkeeping, which docs/architecture.md explains.
     named: NotRequired[bool]
     crashed: NotRequired[bool]
     changes: NotRequired[Any]
@@ -61,6 +62,9 @@ class TaskRecord(TypedDict):
     finished: NotRequired[int]
     claims: NotRequired[list[str]]
     assigned: NotRequired[Literal["checked_here", "checked_later"]]
+    unchecked: NotRequired[list[Any]]
+    resent: NotRequired[bool]
+    subagent: NotRequired[str]
 
 
 class Task(dict[str, Any]):
@@ -68,7 +72,7 @@ class Task(dict[str, Any]):
 
     Args:
         title: What is to be done. This is all that the model sees.
-        id: A name for `depends_on` to use. Adding the same id again adds nothing.
+        id: A name for `depends_on` to use. Adding the same id again runs nothing.
         priority: Of the ready tasks, the highest goes first.
         depends_on: Ids or titles of the tasks that must be done before this one.
         data: JSON data for your own code. The model does not see it.
@@ -89,7 +93,7 @@ class Task(dict[str, Any]):
         changes: Mapping[Any, Any] | None = None,
     ) -> None:
         try:
-            stored = None if changes is None else encode(changes)
+            stored = None if changes is None else encode(changes, goal=True)
         except NotStorable as error:
             raise TypeError(f"Task {title!r}: {error} Use `check=` instead.") from None
         needs = [depends_on] if isinstance(depends_on, str) else list(depends_on)
@@ -112,7 +116,8 @@ def is_record(item: Any) -> bool:
 
 def revised(record: TaskRecord, **changes: Any) -> TaskRecord:
     """The next revision of a record, which wins over this one in a merge."""
-    return cast(TaskRecord, {**record, **changes, "revision": record["revision"] + 1})
+    counters = {"version": RECORD_VERSION, "revision": record["revision"] + 1}
+    return cast(TaskRecord, {**record, **changes, **counters})
 
 
 def without(record: TaskRecord, *keys: str) -> TaskRecord:
@@ -131,11 +136,32 @@ def _fields(task: Any) -> dict[str, Any]:
             kind = TASK_FIELDS[name].__name__
             raise TypeError(f"Task {title!r}: {name} must be {kind}, not {value!r}.")
     try:
+        text = json.dumps(dict(fields), allow_nan=False, ensure_ascii=False)
+        text.encode()  # a checkpointer would replace a lone surrogate, and so change the task
         # The copy is what a checkpoint would give back, and the caller cannot change it later.
-        copied: dict[str, Any] = json.loads(json.dumps(dict(fields), allow_nan=False))
+        copied: dict[str, Any] = json.loads(text)
+        if len(text) > 2 * MAX_DATA_DEPTH and _depth(copied.get("data")) > MAX_DATA_DEPTH:
+            raise RecursionError
+    except UnicodeError:
+        raise ValueError(f"Task {title!r} holds text that is not valid Unicode.") from None
+    except RecursionError:
+        raise ValueError(f"Task {title!r}: data is over {MAX_DATA_DEPTH} levels deep.") from None
     except (TypeError, ValueError) as error:
         raise TypeError(f"Task {title!r}: data must be plain JSON. {error}") from None
     return copied
+
+
+def _depth(data: Any) -> int:
+    depth, level = 0, [data]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        level = [part for it in level for part in (it.values() if isinstance(it, dict) else it)]
+        depth += 1
+    return depth
+
+
+def copy_of(record: TaskRecord) -> TaskRecord:
+    """A deep copy, for code of the user's that might change it."""
+    return cast(TaskRecord, json.loads(json.dumps(record)))
 
 
 def next_position(queue: Sequence[TaskRecord]) -> int:
@@ -160,9 +186,13 @@ def create(queue: Sequence[TaskRecord], tasks: Iterable[Any], origin: str) -> li
 
 
 def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRecord]:
-    """The records of `new` that the queue lacks, with dependencies checked and turned into ids."""
+    """The records of `new` that the queue lacks, with dependencies checked and turned into ids.
+
+    A finished task does not run again. If sending it again asks for something that was not done,
+    its record is marked `resent`, so that the turn's verification fails.
+    """
     titles = {record["id"]: record["title"] for record in queue}
-    fresh = []
+    fresh, repeated = [], {}
     for record in new:
         if record["id"] not in titles:
             titles[record["id"]] = record["title"]
@@ -172,8 +202,16 @@ def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRe
                 f"Task {record['title']!r} has the id {record['id']!r}, "
                 f"which belongs to {titles[record['id']]!r}."
             )
+        else:
+            repeated[record["id"]] = record
+    twins = ((old, repeated[old["id"]]) for old in queue if old["id"] in repeated)
+    resent = (
+        [revised(old, resent=True) for old, twin in twins if _is_unmet(twin, old)]
+        if repeated
+        else []
+    )
     if not any("depends_on" in record for record in fresh):
-        return fresh
+        return [*resent, *fresh]
     ids = defaultdict(list)
     for task_id, title in titles.items():
         ids[title].append(task_id)
@@ -191,7 +229,13 @@ def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRe
     except CycleError as error:
         cycle = " -> ".join(repr(titles[task_id]) for task_id in reversed(error.args[1]))
         raise ValueError(f"These tasks depend on each other in a cycle: {cycle}.") from None
-    return [{**r, "depends_on": needs[r["id"]]} if needs[r["id"]] else r for r in fresh]
+    fresh = [{**r, "depends_on": needs[r["id"]]} if needs[r["id"]] else r for r in fresh]
+    return [*resent, *fresh]
+
+
+def _is_unmet(request: TaskRecord, old: TaskRecord) -> bool:
+    differs = any(request.get(field) != old.get(field) for field in ("data", "changes"))
+    return old["status"] == "failed" or (old["status"] == "done" and differs)
 
 
 def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:

@@ -1,6 +1,7 @@
 """The two state layouts, and reading a queue from either."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Annotated, Any, Literal, NotRequired, Required, TypeAlias
 
@@ -10,8 +11,8 @@ from langgraph.graph import add_messages
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from .._compat import delta_channel
-from .._errors import SetupError, refuse_newer
+from .._compat import delta_channel, is_stored_write
+from .._errors import NewerVersionError, SetupError, refuse_newer
 from .._state import as_dict
 from .records import RECORD_VERSION, TaskRecord, is_record, new_record, reduce_tasks
 from .view import Queue, TaskLists
@@ -23,7 +24,20 @@ def _latest(_: Any, new: Any) -> Any:
     return new
 
 
-TaskQueue: TypeAlias = Annotated[list[Any], delta_channel(reduce_tasks)]
+def _reduce_past_refusals(queue: Sequence[TaskRecord], writes: Sequence[Any]) -> Any:
+    """A bad write raises when it is sent. By then it is stored, so later reads pass over it."""
+    with suppress(TypeError, ValueError):
+        return reduce_tasks(queue, writes)
+    for write in writes:
+        try:
+            queue = reduce_tasks(queue, [write])
+        except (TypeError, ValueError) as error:
+            if isinstance(error, NewerVersionError) or not is_stored_write(write):
+                raise
+    return queue
+
+
+TaskQueue: TypeAlias = Annotated[list[Any], delta_channel(_reduce_past_refusals)]
 """The type of `tasks`, for a state that is a dataclass or a pydantic model.
 
 >>> from langgraph.graph import StateGraph
@@ -99,6 +113,11 @@ def missing_keys(problem: str) -> SetupError:
         "`tasks: TaskQueue` and `current_task: CurrentTask`), or declare the plain lists "
         "`tasks_to_process`, `current_task` and `done_tasks`."
     )
+
+
+def is_queue_channel(channel: Any) -> bool:
+    """Whether a state's channel is the one that `TaskQueue` declares."""
+    return getattr(channel, "reducer", None) is _reduce_past_refusals
 
 
 def has_lists(values: Mapping[str, Any]) -> bool:

@@ -1,26 +1,54 @@
 """How a task's status changes. `end_attempt` is the only function that makes a task done."""
 
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from .records import TaskRecord, revised, without
 
+Kind: TypeAlias = Literal["finished", "cut_short", "abandoned", "failed", "unknown", "stopped"]
+Proof: TypeAlias = Literal["changes", "check"] | None
+
+
+class Rule(NamedTuple):
+    """Which proof makes a task done, provided that no check fails, and what happens otherwise."""
+
+    done_on: tuple[Proof, ...]
+    try_again: bool
+
+
+RULES: dict[Kind, Rule] = {
+    # The worker ended of its own accord.
+    "finished": Rule((None, "check", "changes"), try_again=True),
+    # A limit, a timeout or a broken reply ended it.
+    "cut_short": Rule(("check", "changes"), try_again=True),
+    # It raised, or left without marking its task. A `check` may assume that the work was done.
+    "abandoned": Rule(("changes",), try_again=True),
+    # It says that it did not succeed.
+    "failed": Rule((), try_again=True),
+    # Nothing shows how far it got, so another attempt might repeat the work.
+    "unknown": Rule(("check", "changes"), try_again=False),
+    # The model, a guardrail, a person or the worker itself said no.
+    "stopped": Rule((), try_again=False),
+}
+
 
 class Ending(NamedTuple):
-    """How an attempt at a task ended, before any check.
+    """How an attempt ended, before any check. `text` is its result, or the reason."""
 
-    The worker `finished` of its own accord, left the task `unfinished`, `raised` an exception, or
-    `stopped` in a way that another attempt must not override. `text` is its result or the reason.
-    """
-
-    kind: Literal["finished", "unfinished", "raised", "stopped"]
+    kind: Kind
     text: str | None = None
+    raised: bool = False
+    """Whether `text` is an exception's, which is not shown to the next attempt's model."""
 
 
 class Verdict(NamedTuple):
-    """What a task's check found. `reason` says why it did not pass."""
+    """What a task's checks found. The default is that of a task with no check."""
 
-    passed: bool
+    passed: bool = True
     reason: str = ""
+    proof: Proof = None
+    """What shows that the work was done: its `changes` were made, or the user's check passed."""
+    repeatable: bool = True
+    """False if running the work again could repeat a change that has been made."""
 
 
 class Stamp(NamedTuple):
@@ -31,27 +59,34 @@ class Stamp(NamedTuple):
 
 
 def take(task: TaskRecord, claim: str) -> TaskRecord:
-    """The task as the current one of the branch that `claim` stands for."""
+    """Make the task current. `claim` names the branch that takes it."""
     claims = sorted({*task.get("claims", ()), f"take:{claim}"})
     return revised(task, status="current", claims=claims)
 
 
 def end_attempt(
-    task: TaskRecord, ending: Ending, verdict: Verdict | None, max_attempts: int, stamp: Stamp
+    task: TaskRecord, ending: Ending, verdict: Verdict, max_attempts: int, stamp: Stamp
 ) -> TaskRecord:
-    """The task after an attempt: done, failed, or still open for another attempt.
-
-    `verdict` is `None` if the task has no check.
-    """
-    task = without(task, "crashed")
+    """The task after an attempt: done, failed, or still open for another attempt."""
+    task, rule = without(task, "crashed", "unchecked"), RULES[ending.kind]
+    finished = ending.kind == "finished"
+    if verdict.passed and verdict.proof in rule.done_on:
+        result = ending.text if finished else f"Its check passed, despite this: {ending.text}"
+        return _finish(task, "done", result, stamp)
     if ending.kind == "stopped":
         return _finish(task, "failed", ending.text, stamp)
-    if ending.kind == "finished" and (verdict is None or verdict.passed):
-        return _finish(task, "done", ending.text, stamp)
-    reason = verdict.reason if verdict else ending.text or ""
-    crashed = {"crashed": True} if ending.kind == "raised" else {}
+    try_again = rule.try_again and verdict.repeatable
+    reasons = [
+        "" if finished else ending.text,
+        "" if ending.raised and try_again else verdict.reason,
+    ]
+    if not try_again:
+        reasons.append("It was not tried again, because that could repeat its work.")
+    reason = "\n".join(filter(None, reasons))
+    crashed = {"crashed": True} if ending.raised else {}
     task = revised(task, attempts=task["attempts"] + 1, result=reason, **crashed)
-    return task if task["attempts"] < max_attempts else _finish(task, "failed", reason, stamp)
+    is_open = try_again and task["attempts"] < max_attempts
+    return task if is_open else _finish(task, "failed", reason, stamp)
 
 
 def _finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:

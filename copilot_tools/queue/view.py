@@ -32,10 +32,14 @@ class Queue:
     records: Sequence[TaskRecord]
     current_title: str | None = None
     """Which task is this agent's, when parallel branches have left several current."""
+    subagent: str | None = None
+    """Set for a subagent, which sees only the tasks that it added itself."""
 
     def having(self, status: str) -> list[TaskRecord]:
         """The tasks with this status. Finished ones come in the order in which they finished."""
         found = [record for record in self.records if record["status"] == status]
+        if self.subagent:
+            found = [record for record in found if record.get("subagent") == self.subagent]
         if status in ("done", "failed"):
             found.sort(key=lambda record: record.get("finished", 0))
         return found
@@ -49,7 +53,8 @@ class Queue:
     @property
     def assigned(self) -> TaskRecord | None:
         """The one task of a worker under `task_workers`, which is always its first record."""
-        return self.records[0] if self.records and "assigned" in self.records[0] else None
+        is_workers = self.records and "assigned" in self.records[0] and not self.subagent
+        return self.records[0] if is_workers else None
 
     @property
     def finished_count(self) -> int:

@@ -13,10 +13,10 @@ from langgraph.errors import GraphBubbleUp
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from .._compat import INTERRUPT_KEY, Graph, state_channels
+from .._compat import INTERRUPT_KEY, Graph, own_step_limit, state_channels
 from .._extras import require
 from .._state import last_words
-from .._steps import Steps, arun_steps, invoke, run_steps
+from .._steps import Steps, arun_steps, method, run_steps
 from .outcome import Outcome
 
 # The id of the call being answered and the tool's name. No id means a plain `invoke`.
@@ -140,6 +140,7 @@ def workflow_tool(
             "This graph cannot answer: give it a state that extends WorkflowState and a Response "
             "node, or wrap it with `with_verification`."
         )
+    limit = {"recursion_limit": own_step_limit(graph)}  # or a tool would get LangChain's 25 steps
     validator = _validator(args_schema) if isinstance(args_schema, Mapping) else None
 
     def steps(args: dict[str, Any]) -> Steps[Any]:
@@ -148,7 +149,7 @@ def workflow_tool(
             return _failure(f"The arguments are not valid, so nothing was run. {problems}")
         start = {**args, "prevPayload": to_jsonable_python(args), "response": None}
         try:
-            state = yield invoke(graph, start, output_keys=keys)
+            state = yield method(graph, "invoke", start, limit, output_keys=keys)
         except GraphBubbleUp:
             raise
         except Exception as error:

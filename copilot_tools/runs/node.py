@@ -4,15 +4,18 @@ from collections.abc import Sequence
 from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
 from langchain_core.messages import HumanMessage
+from langchain_core.runnables import ensure_config
 from langgraph.types import interrupt
 from typing_extensions import TypedDict
 
-from .._compat import delta_channel
+from .._compat import checkpointer_of, delta_channel
 from .._state import as_dict
+from ..queue.context import refuse_shallow
+from ..queue.records import revised, without
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.report import VerificationError
 from ..verify.spec import Spec
-from .verifier import START_KEY, RunVerifier
+from .verifier import START_KEY, RunVerifier, queue_in
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
 
@@ -58,6 +61,7 @@ class VerificationNode:
         >>> verify({**verify.start({"count": 0}), "count": 1})["verification"]["passed"]
         True
         """
+        refuse_shallow(checkpointer_of(ensure_config()))
         # The last turn's report goes, so that a run which breaks cannot leave an old pass behind.
         return {START_KEY: self._verifier.record_start(state), "verification": None}
 
@@ -78,7 +82,9 @@ class VerificationNode:
                     name="verification",
                 )
                 return {"verification": stored, "messages": [request]}
-        return {"verification": stored, START_KEY: {}}
+        # This report has answered for them, so later turns need not.
+        resent = [revised(without(t, "resent")) for t in queue_in(values).records if "resent" in t]
+        return {"verification": stored, START_KEY: {}} | ({"tasks": resent} if resent else {})
 
 
 def check_choice(on_failure: str, choices: Sequence[str]) -> None:

@@ -4,17 +4,19 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from contextlib import nullcontext
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import comb
 from statistics import fmean
 from typing import Any
 from uuid import uuid4
 
-from .._compat import Graph
+from .._compat import Graph, bound_tools
 from .._text import printable
 from ..verify.diff import Difference, Kind
 from ..verify.paths import Ignore, Path, Redact, Unordered, show_path
-from ..verify.report import Report, VerificationError
+from ..verify.redaction import Redactor
+from ..verify.replays import MakeTools, with_reference
+from ..verify.report import Report, VerificationError, redacted
 from ..verify.spec import Spec
 from ..verify.values import ABSENT
 from ..verify.worlds import as_world
@@ -46,7 +48,7 @@ class Trials:
         reports: The report of each trial, in order.
 
     >>> from copilot_tools import verify_state
-    >>> Trials([verify_state(start={"n": 0}, final={"n": n}) for n in (0, 1)])
+    >>> Trials([verify_state(start={"n": 0}, final={"n": n}, changes={"n": 1}) for n in (0, 1)])
     1 of 2 trials passed
     pass^1 0.50  pass^2 0.00
     """
@@ -79,6 +81,8 @@ class Trials:
         rates = (f"pass^{k} {self.pass_hat_k(k):.2f}" for k in range(1, min(total, 8) + 1))
         lines = [f"{sum(map(bool, self.reports))} of {total} trials passed", "  ".join(rates)]
         lines += [f"{n} times {kind}: {show_path(path)}" for kind, path, n in self.recurring[:20]]
+        warnings = dict.fromkeys(warning for report in self.reports for warning in report.warnings)
+        lines += [f"Warning: {warning}" for warning in list(warnings)[:20]]
         return "\n".join(map(printable, lines))
 
 
@@ -93,6 +97,8 @@ def run_trials(
     ignore: Ignore | None = None,
     unordered: Unordered | None = None,
     redact: Redact = (),
+    reference: Iterable[Any] | None = None,
+    make_tools: MakeTools | None = None,
 ) -> Trials:
     """Verify `k` runs on one input, each on a fresh copy of the world.
 
@@ -104,6 +110,9 @@ def run_trials(
         input: The graph's input.
         k: How many runs to make.
         world, expected, changes, ignore, unordered, redact: As in `with_verification`.
+        reference: The calls of a correct run, as in `replay`. What they leave is expected.
+        make_tools: The tools for those calls, as in `replay`. By default they are taken from one
+            more graph that `make_graph` builds.
 
     >>> from copilot_tools import task_workers
     >>> def make_graph(stock):
@@ -116,12 +125,21 @@ def run_trials(
         raise ValueError(f"k must be at least 1, not {k}.")
     spec = Spec.of(expected, changes, ignore, unordered, redact)
     source = None if world is None else as_world(world)
+    if reference is not None and source is None:
+        raise ValueError("A `reference` needs a `world` for its calls to act on.")
+    notes: list[str] = []
+    if source is not None:
+        tools = make_tools or (lambda copy: bound_tools(make_graph(copy)))
+        spec, notes = with_reference(spec, reference, source, tools, {"task_management_tool"})
     reports = []
     for _ in range(k):
         with source.copy() if source else nullcontext() as fresh:
             inner = make_graph(fresh.target if fresh else None)
             graph = wrap(inner, RunVerifier(fresh, spec), on_failure="raise")
-            reports.append(_trial(graph, deepcopy(input)))
+            redactor = Redactor(spec.redacted)
+            redactor.learn(fresh.snapshot() if fresh and redactor else input)
+            report = _trial(graph, deepcopy(input))
+            reports.append(redacted(replace(report, warnings=report.warnings + notes), redactor))
     return Trials(reports)
 
 

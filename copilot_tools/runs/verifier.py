@@ -3,20 +3,21 @@
 from collections.abc import Mapping
 from copy import deepcopy
 from dataclasses import replace
-from functools import reduce
 from typing import Any
 
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
 from .._text import plural
 from ..agent.history import open_tasks_reported
+from ..queue.context import run_redactor
 from ..queue.state import LIST_KEYS, has_lists, holds_records, read_queue
 from ..queue.view import Queue
-from ..verify.changes import combine
 from ..verify.compare import NOTHING_NEEDED, build_report
-from ..verify.diff import Difference
+from ..verify.diff import Differ, Difference
 from ..verify.encoding import NotStorable, decode, pack, unpack
+from ..verify.redaction import Redactor, reveal
 from ..verify.report import Report
+from ..verify.sequence import combine
 from ..verify.spec import Spec
 from ..verify.values import ABSENT, opened
 from ..verify.watch import Watch
@@ -24,7 +25,7 @@ from ..verify.worlds import as_world
 from ..verify.worlds.objects import ObjectWorld
 
 START_KEY = "verification_start"
-START_VERSION = 1
+START_VERSION = 2
 _BOOKKEEPING = {
     "messages": "what was said is not evidence",
     "active_agent": "routing between agents",
@@ -32,7 +33,7 @@ _BOOKKEEPING = {
     "verification": "this report",
 }
 _INTERNAL = {START_KEY, "jump_to", "remaining_steps", "is_last_step", "task_reminders"}
-_QUEUE_KEYS = (*LIST_KEYS, "double_claimed")
+_QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
 
 
 class RunVerifier:
@@ -49,11 +50,12 @@ class RunVerifier:
         """Begin to watch the world, and give what must be stored until the turn ends."""
         values = self._values(state)
         watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
-        queue = _queue_in(values)
+        queue = queue_in(values)
         finished = [task["id"] for task in queue.records if task["status"] in ("done", "failed")]
+        redactor = Redactor(self.spec.redacted, run_redactor.get())
         start: dict[str, Any] = {
             "version": START_VERSION,
-            "world": pack(watch.start),
+            "watch": watch.save(redactor),
             "finished": [] if has_lists(values) else finished,
             "failures": len(queue.having("failed")),
             "after_unverified": bool(as_dict(state).get(START_KEY)),
@@ -64,7 +66,9 @@ class RunVerifier:
             if goal is None:
                 raise TypeError("The function for `expected` or `changes` returned None.")
             try:
-                start["goal"] = pack(goal)
+                start["goal"] = pack(goal, goal=True)
+                if redactor:
+                    start["goal"] = pack(redactor.hide(unpack(start["goal"])))
             except NotStorable:
                 start["input"] = deepcopy(values)
         return start
@@ -78,26 +82,33 @@ class RunVerifier:
                 "state with VerificationState and run the node's `.start` before the work."
             )
         values = self._values(state)
-        queue = _queue_in(values)
+        queue = queue_in(values)
         known = start or {"finished": [], "failures": 0, "input": values}
         goal = unpack(known["goal"]) if "goal" in known else self.spec.goal
         goal = goal(known["input"]) if callable(goal) else goal
         # On graph state the goal speaks for the queue too. Otherwise it must simply be finished.
         lists_compared = self.world is None and goal is not None
-        others = _double_claims(queue, known)
+        others = _double_claims(queue, known) + _resent(queue)
         others += [] if lists_compared else _unfinished(queue, known)
         if not queue.records and (lost := open_tasks_reported(values.get("messages"))):
             cause = "lost, because an agent or a graph around it lacks TaskState"
             path = ("tasks_to_process", f"<{plural(lost, 'task')}>")
             others.append(Difference("missing", path, "pending", "done", cause))
+        world = self.world or ObjectWorld(self._as_world(values))
+        if "watch" in known:
+            watch = Watch.load(world, known["watch"])
+        else:  # version 1 stored the bare snapshot
+            watch = Watch(world, unpack(known["world"]) if start else {})
+        before, after = watch.before_and_after(self.spec)
         if goal is None:
             earlier = set(known["finished"])
             in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
-            claimed = (t for t in in_order if "changes" in t and t["id"] not in earlier)
-            goal = reduce(combine, (decode(task["changes"]) for task in claimed), {})
-        world = self.world or ObjectWorld(self._as_world(values))
-        watch = Watch(world, unpack(start["world"]) if start else {})
-        before, after = watch.before_and_after(self.spec)
+            steps = [
+                decode(t["changes"]) for t in in_order if "changes" in t and t["id"] not in earlier
+            ]
+            goal = combine(steps, before, after, Differ(self.spec))
+        elif watch.has_hidden and "goal" in known:
+            goal = reveal(goal, after)
         skipped = [] if self.world else [key for key in values if self._reason_to_skip(key)]
         if self.world is None:
             before, after, goal = self._aligned(before, after, goal, lists_compared)
@@ -120,6 +131,13 @@ class RunVerifier:
             if not self.spec.ignoring((key,))
         ]
         return replace(report, ignored=report.ignored + by_default, warnings=warnings)
+
+    def redactor(self, state: Any) -> Redactor:
+        """What hides this run's redacted values in the checks of the tasks inside it."""
+        redactor = Redactor(self.spec.redacted, run_redactor.get())
+        if self.spec.redacted:
+            redactor.learn(self.world.snapshot() if self.world else self._values(state))
+        return redactor
 
     def _values(self, state: Any) -> dict[str, Any]:
         values = {**self.defaults, **as_dict(state)}
@@ -156,7 +174,7 @@ class RunVerifier:
         return states
 
 
-def _queue_in(values: Mapping[str, Any]) -> Queue:
+def queue_in(values: Mapping[str, Any]) -> Queue:
     """The queue, or an empty one where `tasks` is the user's own key for something else."""
     if has_lists(values) or holds_records(values.get("tasks")):
         return read_queue(values)
@@ -176,6 +194,16 @@ def _unfinished(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:
         for key, tasks in groups.items()
         for task in tasks
         for state in ["blocked" if task["id"] in blocked else task["status"]]
+    ]
+
+
+def _resent(queue: Queue) -> list[Difference]:
+    """Tasks that were sent again under the id of a finished one, and so were not run."""
+    advice = "not run again, because its id was used; give it a new id"
+    return [
+        Difference("missing", ("resent_tasks", task["title"]), task["status"], "done", advice)
+        for task in queue.records
+        if "resent" in task
     ]
 
 

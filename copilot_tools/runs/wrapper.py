@@ -1,6 +1,5 @@
 """Wrap a compiled graph so that it is verified, without changing what it does."""
 
-import re
 from collections.abc import Iterable
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Annotated, Any, Literal, get_type_hints
@@ -16,9 +15,12 @@ from typing_extensions import TypedDict
 from .. import _compat
 from .._compat import Graph, overwrite
 from .._state import as_dict
-from .._steps import Steps, StepsNode, call, invoke
+from .._steps import Steps, StepsNode, call, method
+from ..queue import context
+from ..queue.guard import with_world
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.spec import Spec
+from .guard import VerifiedGraph
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
 from .verifier import START_KEY, RunVerifier
 
@@ -71,27 +73,35 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         raise TypeError(f"Only a compiled StateGraph can be verified, not {type(graph).__name__}.")
     channels = _compat.state_channels(graph)
     if START_KEY in channels:
-        raise ValueError("This graph is verified already. A second report would replace the first.")
-    own = channels.pop("verification", None)
-    if own is not None and not re.search("dict|any|mapping", repr(own.ValueType).lower()):
-        raise ValueError("The state has a `verification` key of its own, where the report must go.")
+        raise ValueError(
+            "This graph is verified already, or its state extends VerificationState. A second "
+            "report would replace the first."
+        )
+    if "verification" in channels:
+        raise ValueError(
+            "The state has a `verification` key of its own, which the report would replace. Rename "
+            "it, or remove it if it is meant for the report: the wrapper adds that key."
+        )
+    context.refuse_shallow(graph.checkpointer)
     if _compat.ROOT_KEY in channels:
         raise TypeError("with_verification needs a state with named keys, to hold its report.")
     if on_failure == "repair" and "messages" not in channels:
         raise ValueError("on_failure='repair' needs a state with `messages`, to say what is wrong.")
     state_schema, input_keys, output_keys = _compat.state_schemas(graph)
-    passing = [key for key, channel in channels.items() if _compat.lasts_one_step(channel)]
+    ephemeral = [key for key, channel in channels.items() if _compat.lasts_one_step(channel)]
     verifier.defaults = _defaults(state_schema)
     verifier.bookkeeping |= _bookkeeping(state_schema)
-    verifier.bookkeeping |= dict.fromkeys(passing, "it lasts for one step")
+    verifier.bookkeeping |= dict.fromkeys(ephemeral, "it lasts for one step")
     verify = VerificationNode(verifier, on_failure, max_repairs)
     inner = _compat.as_open_subgraph(graph)
 
     def run(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
         given = {k: overwrite(channels[k], v, {}, k) for k, v in state.items() if k in channels}
+        if verifier.spec.redacted:
+            context.run_redactor.set((yield call(verifier.redactor, state)))
         try:
             # Every key, since a change outside the output schema is still a change.
-            final = yield invoke(inner, given, config, output_keys=list(channels))
+            final = yield method(inner, "invoke", given, config, output_keys=list(channels))
         except ParentCommand as handoff:  # meant for the graph around this one
             command = handoff.args[0]
             carried = dict(as_dict(command.update or {}))
@@ -100,7 +110,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         return {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
 
     def start(state: Any) -> dict[str, Any]:
-        return verify.start(state) | {key: state[key] for key in passing if key in state}
+        return verify.start(state) | {key: state[key] for key in ephemeral if key in state}
 
     def schema(name: str, keys: Iterable[str], ours: Iterable[str]) -> Any:
         typed = {k: Annotated[channels[k].ValueType, channels[k]] for k in keys if k in channels}
@@ -120,7 +130,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         outer.add_conditional_edges("verify", lambda s: "run" if s[START_KEY] else END, exits)
     whole = outer.compile(graph.checkpointer, store=graph.store, cache=graph.cache, name=graph.name)
     _compat.declare_subgraph(whole, "run", inner)
-    return _compat.with_lasting_config(whole, graph.config)
+    return VerifiedGraph.of(whole, with_world(graph.config, verifier.world))
 
 
 def _defaults(schema: Any) -> dict[str, Any]:

@@ -5,12 +5,14 @@ import json
 import sqlite3
 import sys
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .._text import printable
-from .compare import verify_state
+from .compare import build_report
 from .files import read_state
+from .spec import Spec
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -52,12 +54,11 @@ def _read(path: Path | None) -> Any:
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parser().parse_args(argv)
     try:
-        report = verify_state(
-            **{role: _read(vars(args)[role]) for role in ("start", "final", "expected", "changes")},
-            ignore=dict(rule.partition("=")[::2] for rule in args.ignore),
-            unordered=dict(rule.partition("=")[::2] for rule in args.unordered),
-            redact=args.redact,
-        )
+        start, final = _read(args.start), _read(args.final)
+        ignore = dict(rule.partition("=")[::2] for rule in args.ignore)
+        unordered = dict(rule.partition("=")[::2] for rule in args.unordered)
+        spec = Spec.of(_read(args.expected), _read(args.changes), ignore, unordered, args.redact)
+        report = build_report(start, final, replace(spec, text_keys=True))
         if args.report:
             args.report.write_text(report.to_html(), encoding="utf-8")
     except (OSError, ValueError, ImportError) as error:

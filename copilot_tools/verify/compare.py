@@ -4,11 +4,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from .changes import overlay
-from .diff import Differ, Difference, record_kinds
+from .diff import Differ, Difference, Kind
 from .paths import Ignore, Path, Redact, Selector, Unordered, show_path
-from .report import Report, VerificationError
+from .redaction import Redactor
+from .report import Report, VerificationError, redacted
 from .spec import Spec
-from .values import ABSENT, MAX_DEPTH, SCALARS, opened
+from .values import (
+    ABSENT,
+    ATTRIBUTES,
+    MAX_DEPTH,
+    SCALARS,
+    UNREAD,
+    details_of,
+    opened,
+    with_plain_keys,
+)
 
 NOTHING_NEEDED = "A run that did nothing would meet this expectation."
 
@@ -80,21 +90,25 @@ def build_report(
     said: str | None = None,
     others: Sequence[Difference] = (),
     other_paths: Iterable[Path] = (),
+    notes: Sequence[str] = (),
 ) -> Report:
     """Compare `final` with what `spec` expects of `start`. Every verification ends here.
 
     `said` is the agent's last message. `others` are differences that were found outside these
-    states, under one of `other_paths`.
+    states, under one of `other_paths`. `notes` are further warnings.
     """
     expected = spec.expected
     if expected is None:
         expected = start if spec.changes is None else overlay(start, spec.changes, spec)
     differ = Differ(spec)
     differences = differ.differences(start, expected, final)
-    records = record_kinds(differ, differences, start, expected, final)
+    records = _record_kinds(differ, differences, start, expected, final)
     # Only what broke on the final state is worth a warning; the start is expected not to match.
     warnings = list(differ.broken) if differences else []
     warnings += _mistyped_keys(differences, start)
+    for path, kind in list(differ.unread.items())[:10]:
+        if not spec.ignoring(path):
+            warnings.append(f"{show_path(path)} was not compared: a {kind} cannot be read.")
     for other in others:
         # By the first key alone: a rule meant for the world must not match a task's title.
         if rule := spec.ignoring(other.path[:1]):
@@ -110,10 +124,49 @@ def build_report(
         used = paths or any(map(rule.selects, other_paths))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
             warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
+    for rule in spec.redacted if differences else ():
+        if not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
+            warnings.append(f"The redact rule {rule.text!r} matched nothing.")
     nothing_missed = all(d.kind == "side_effect" for d in differences)
     if nothing_missed and differ.matches(expected, start, start=start):
         warnings.append(NOTHING_NEEDED)
-    return Report(differences, records, ignored, warnings, said).redact(spec.redacted)
+    redactor = Redactor(spec.redacted)
+    for state in (start, spec.goal, final):
+        redactor.learn(state)
+    return redacted(Report(differences, records, ignored, [*warnings, *notes], said), redactor)
+
+
+def _record_kinds(
+    differ: Differ, differences: list[Difference], start: Any, expected: Any, final: Any
+) -> dict[Path, Kind]:
+    """Judge whole records: one that got half of its change is wrong, not missing.
+
+    A record is the first thing along a path that is not merely a table of other things.
+    """
+    tables: dict[Path, bool] = {(): True}
+    roots = [with_plain_keys(opened(value)) for value in (start, expected, final)]
+    kinds: dict[Path, Kind] = {}
+    for difference in differences:
+        path: Path = ()
+        values = roots
+        while path != difference.path and isinstance(values[2], dict):
+            if path not in tables:
+                tables[path] = not any(type(item) in SCALARS for item in values[2].values())
+            if not tables[path]:
+                break
+            key = difference.path[len(path)]
+            path = (*path, key)
+            values = [
+                opened(value.get(key, ABSENT), path) if isinstance(value, dict) else ABSENT
+                for value in values
+            ]
+        if path == difference.path:
+            kinds[path] = difference.kind
+        elif path not in kinds:
+            # Under NewRecords the expected value is not at hand, and the first field decides.
+            unknown = values[1] is ABSENT
+            kinds[path] = difference.kind if unknown else differ.kind(path, *values)
+    return kinds
 
 
 def _mistyped_keys(differences: Sequence[Difference], start: Any) -> list[str]:
@@ -138,8 +191,9 @@ def _reaches(rule: Selector, value: Any, path: Path) -> bool:
         value = opened(value, path)
     except TypeError:  # under another rule, which is why the diff got past it
         return False
-    if isinstance(value, list):
-        value = dict(enumerate(value))
-    return isinstance(value, dict) and any(
-        _reaches(rule, item, (*path, key)) for key, item in value.items()
+    details = details_of(value)
+    items = dict(enumerate(value)) if isinstance(value, list) else value
+    groups = [items, details, details.get(ATTRIBUTES, {}), details.get(UNREAD, {})]
+    return isinstance(items, dict) and any(
+        _reaches(rule, item, (*path, key)) for group in groups for key, item in group.items()
     )

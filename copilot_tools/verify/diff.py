@@ -1,7 +1,7 @@
 """The three-way diff: where `final` departs from `expected`, named by what `start` held."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias
@@ -10,10 +10,25 @@ import orjson
 
 from . import pairing
 from .changes import by_key, overlay, with_key
-from .matchers import Matcher, NewRecords, OneOf
+from .details import detail_comparisons, with_named_attributes
+from .foreign import Equals, as_matcher
+from .matchers import Anything, Approx, Matcher, NewRecords, OneOf, Regex
 from .paths import Path, Selector, show_path
 from .spec import Spec
-from .values import ABSENT, LEAVES, SCALARS, Bag, check_depth, leaf_identity, opened, plain
+from .values import (
+    ABSENT,
+    LEAVES,
+    UNREAD,
+    Bag,
+    Detailed,
+    check_depth,
+    details_of,
+    leaf_identity,
+    opened,
+    plain,
+    with_details,
+    with_plain_keys,
+)
 
 Kind: TypeAlias = Literal["missing", "wrong", "side_effect"]
 # A path, and the start, expected and final values there.
@@ -46,9 +61,11 @@ class Difference:
     actual: Any
 
 
-def _leaf_text(value: Any) -> str:
+def _as_json(value: Any) -> Any:
     if isinstance(value, (bytes, *LEAVES)):
         return ""  # `==` has compared it already
+    if isinstance(value, Detailed) and not any(value.details.values()):
+        return dict(value) if isinstance(value, dict) else list(value)  # type: ignore[call-overload]
     raise TypeError
 
 
@@ -57,8 +74,8 @@ def _identical(a: Any, b: Any) -> bool:
     try:
         if a != b:
             return False
-        option = orjson.OPT_PASSTHROUGH_DATACLASS
-        return orjson.dumps(a, _leaf_text, option) == orjson.dumps(b, _leaf_text, option)
+        option = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS
+        return orjson.dumps(a, _as_json, option) == orjson.dumps(b, _as_json, option)
     except Exception:  # not JSON, too deep, or an odd `__eq__`: the slow way decides
         return False
 
@@ -68,12 +85,13 @@ class _HasMatcher(Exception):
 
 
 class Differ:
-    """Walks three states together, and notes what the spec hid and which matchers raised."""
+    """Walks three states together, and notes what the spec hid and what it could not judge."""
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.hidden: defaultdict[Selector, list[Path]] = defaultdict(list)
         self.broken: dict[str, None] = {}
+        self.unread: dict[Path, str] = {}
 
     def differences(self, start: Any, expected: Any, final: Any) -> list[Difference]:
         return [
@@ -82,7 +100,7 @@ class Differ:
         ]
 
     def kind(self, path: Path, start: Any, expected: Any, final: Any) -> Kind:
-        if self.matches(start, final, path):
+        if self.matches(start, final, path, start):
             return "missing"
         return "side_effect" if self.matches(expected, start, path, start) else "wrong"
 
@@ -97,15 +115,18 @@ class Differ:
             if note_hidden and not _equal_or_unreadable(expected, final, path):
                 self.hidden[rule].append(path)
             return
+        expected = expected if expected is start else as_matcher(expected)
         start, expected, final = opened(start, path), opened(expected, path), opened(final, path)
         if isinstance(expected, NewRecords):
-            expected = self._with_new_records(path, start, expected, final)
+            expected = self.with_new_records(path, start, expected, final)
         if field := self.spec.key_field(path):
             start, expected, final = (
-                by_key(value, field, path) if isinstance(value, list) else value
+                by_key(value, field, path, self.spec) if isinstance(value, list) else value
                 for value in (start, expected, final)
             )
         if isinstance(expected, dict) and isinstance(final, dict):
+            start, expected, final = map(with_plain_keys, (start, expected, final))
+            start, final = (with_named_attributes(value, expected) for value in (start, final))
             parts = self._fields(path, start if isinstance(start, dict) else {}, expected, final)
         elif isinstance(expected, list) and isinstance(final, list):
             parts = self._items(path, start if isinstance(start, list) else [], expected, final)
@@ -113,6 +134,9 @@ class Differ:
             if not self._leaf_matches(path, start, expected, final):
                 yield path, start, expected, final
             return
+        if details := details_of(final):
+            parts = chain(parts, detail_comparisons(path, start, expected, final, self.spec))
+            self.unread |= {(*path, name): kind for name, kind in details.get(UNREAD, {}).items()}
         for part in parts:
             yield from self._walk(*part, note_hidden=note_hidden)
 
@@ -134,7 +158,7 @@ class Differ:
             found = final.get(key, ABSENT)
             if type(wanted) is str and wanted == found:
                 continue
-            is_table = type(wanted) is dict and len(wanted) > _RECORD_SIZE
+            is_table = isinstance(wanted, dict) and len(wanted) > _RECORD_SIZE
             if is_table or found is ABSENT or not _identical(wanted, found):
                 yield (*path, key), start.get(key, ABSENT), wanted, found
         if not final.keys() <= expected.keys():
@@ -183,9 +207,53 @@ class Differ:
         if ordered:
             sizes = len(left), len(right)
             return pairing.in_order(sizes, fits, identities(left), identities(right))
-        return pairing.any_order(
-            identities(left)(0, len(left)), identities(right)(0, len(right)), fits
-        )
+        ours = identities(left)(0, len(left))
+        pairs = pairing.by_identity(ours, identities(right)(0, len(right)))
+        loose = {row: left[row] for row, identity in enumerate(ours) if identity is None}
+        free = sorted(set(range(len(right))) - set(pairs.values())) if loose else []
+        return pairs | self._best_fit((*path, 0), loose, {c: right[c] for c in free}, fits)
+
+    def _best_fit(
+        self, path: Path, rows: Mapping[int, Any], columns: Mapping[int, Any], fits: pairing.Fits
+    ) -> pairing.Pairs:
+        """Pair expected records with found ones, trying only those with the same literal fields."""
+        indexes: dict[tuple[Path, ...], defaultdict[Hashable, list[int]]] = {}
+        groups: dict[Hashable, pairing.Group] = {}
+        # All at once, because a matcher is known by its `id` only while it lives.
+        leaves = {row: list(self._leaves(record, path, ())) for row, record in rows.items()}
+        for row in rows:
+            literals, matchers = {}, []
+            for field, value in leaves[row]:
+                if (identity := self._identity_or_none(value, (*path, *field))) is None:
+                    matchers.append((field, _matcher_identity(value)))
+                else:
+                    literals[field] = identity
+            fields, values = tuple(literals), tuple(literals.values())
+            if fields not in indexes:
+                indexes[fields] = defaultdict(list)
+                for column, found in columns.items():
+                    held = (self._identity_or_none(_at(found, f), (*path, *f)) for f in fields)
+                    indexes[fields][tuple(held)].append(column)
+            alike = fields, values, tuple(matchers)
+            groups.setdefault(alike, pairing.Group([], indexes[fields][values])).rows.append(row)
+        pairs = pairing.best_fit(list(groups.values()), fits)
+        # A rule that ignores a field under one key alone is unknown to the indexes.
+        rest, free = rows.keys() - pairs.keys(), sorted(columns.keys() - set(pairs.values()))
+        if self.spec.ignored and len(rest) * len(free) <= pairing.SEARCH_LIMIT:
+            pairs |= pairing.best_fit([pairing.Group([row], free) for row in sorted(rest)], fits)
+        return pairs
+
+    def _leaves(self, value: Any, path: Path, field: Path) -> Iterator[tuple[Path, Any]]:
+        """The compared fields of a record, however deep."""
+        check_depth(field)
+        if self.spec.ignoring((*path, *field)):
+            return
+        value = with_plain_keys(opened(as_matcher(value), path))
+        if isinstance(value, dict) and value:
+            for key, item in value.items():
+                yield from self._leaves(item, path, (*field, key))
+        else:
+            yield field, value
 
     def _identity_or_none(self, value: Any, path: Path) -> Hashable | None:
         try:
@@ -196,7 +264,7 @@ class Differ:
     def _identity(self, value: Any, path: Path) -> Hashable:
         """Equal for values between which there would be no difference."""
         check_depth(path)
-        value = opened(value, path)
+        value = with_plain_keys(opened(as_matcher(value), path))
         if isinstance(value, Matcher | OneOf | NewRecords):
             raise _HasMatcher
         if not isinstance(value, dict | list):
@@ -213,19 +281,20 @@ class Differ:
             return "bag", frozenset(Counter(identity for _, identity in parts).items())
         return "list", tuple(identity for _, identity in parts)
 
-    def _with_new_records(self, path: Path, start: Any, new: NewRecords, final: Any) -> Any:
+    def with_new_records(self, path: Path, start: Any, new: NewRecords, final: Any) -> Any:
         """The table that `new` stands for, with the keys that the run really generated."""
         if not isinstance(start, dict | list):
             start = [] if isinstance(final, list) else {}
         field = self.spec.key_field(path)
         if field and isinstance(start, list) and isinstance(final, list):
-            start, final = by_key(start, field, path), by_key(final, field, path)
+            start, final = (by_key(items, field, path, self.spec) for items in (start, final))
         kept = overlay(start, new.changes, self.spec, path)
         if isinstance(kept, list):
             tail = final[len(kept) :] if isinstance(final, list) else []
             fresh = dict(enumerate(tail, len(kept)))
         else:
-            fresh = {k: v for k, v in final.items() if k not in kept} if type(final) is dict else {}
+            table = with_plain_keys(final) if isinstance(final, dict) else {}
+            fresh = {key: record for key, record in table.items() if key not in kept}
         keys = list(fresh)
 
         def wanted(row: int, key: Any) -> Any:
@@ -236,7 +305,8 @@ class Differ:
             key = keys[column]
             return self.matches(wanted(row, key), fresh[key], (*path, key))
 
-        pairs = pairing.best_fit(range(len(new.records)), range(len(keys)), fits)
+        records, found = dict(enumerate(new.records)), dict(enumerate(fresh.values()))
+        pairs = self._best_fit((*path, "<new>"), records, found, fits)
         taken = set(pairs.values())
         # A record that fits nothing is set against a leftover, to show which fields are wrong.
         spare = chain(
@@ -244,9 +314,24 @@ class Differ:
             (f"<new {number}>" for number in range(1, len(new.records) + 1)),
         )
         rows = {keys[pairs[r]] if r in pairs else next(spare): r for r in range(len(new.records))}
-        in_order = sorted(rows, key=lambda key: keys.index(key) if key in fresh else len(keys))
+        in_order = [*(key for key in keys if key in rows), *(k for k in rows if k not in fresh)]
         added = {key: wanted(rows[key], key) for key in in_order}
-        return type(kept)([*kept, *added.values()]) if isinstance(kept, list) else kept | added
+        whole = type(kept)([*kept, *added.values()]) if isinstance(kept, list) else kept | added
+        return with_details(whole, details_of(kept))
+
+
+def _at(record: Any, field: Path) -> Any:
+    for key in field:
+        record = with_named_attributes(with_plain_keys(opened(record)), {key: None})
+        record = record.get(key, ABSENT) if isinstance(record, dict) else ABSENT
+    return record
+
+
+def _matcher_identity(matcher: Any) -> Hashable:
+    """Equal only for matchers that are sure to accept the same values."""
+    if isinstance(matcher, Equals):
+        return id(matcher.other)
+    return repr(matcher) if type(matcher) in (Anything, Approx, Regex) else id(matcher)
 
 
 def _equal_or_unreadable(expected: Any, final: Any, path: Path) -> bool:
@@ -255,35 +340,3 @@ def _equal_or_unreadable(expected: Any, final: Any, path: Path) -> bool:
         return Differ(Spec()).matches(expected, final, path)
     except (TypeError, ValueError):
         return True
-
-
-def record_kinds(
-    differ: Differ, differences: list[Difference], start: Any, expected: Any, final: Any
-) -> dict[Path, Kind]:
-    """Judge whole records: one that got half of its change is wrong, not missing.
-
-    A record is the first thing along a path that is not merely a table of other things.
-    """
-    tables: dict[Path, bool] = {(): True}
-    kinds: dict[Path, Kind] = {}
-    for difference in differences:
-        path: Path = ()
-        values = [opened(value) for value in (start, expected, final)]
-        while path != difference.path and isinstance(values[2], dict):
-            if path not in tables:
-                tables[path] = not any(type(item) in SCALARS for item in values[2].values())
-            if not tables[path]:
-                break
-            key = difference.path[len(path)]
-            path = (*path, key)
-            values = [
-                opened(value.get(key, ABSENT), path) if isinstance(value, dict) else ABSENT
-                for value in values
-            ]
-        if path == difference.path:
-            kinds[path] = difference.kind
-        elif path not in kinds:
-            # Under NewRecords the expected value is not at hand, and the first field decides.
-            unknown = values[1] is ABSENT
-            kinds[path] = difference.kind if unknown else differ.kind(path, *values)
-    return kinds

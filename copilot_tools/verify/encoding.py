@@ -5,21 +5,45 @@ import json
 import math
 import zlib
 from collections.abc import Callable
+from dataclasses import astuple
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any
 from uuid import UUID
+from zoneinfo import ZoneInfo
 
+from .foreign import Equals, as_matcher, storable
 from .matchers import Anything, Approx, NewRecords, OneOf, Regex
 from .paths import Path
-from .values import ABSENT, Bag, check_depth, opened
+from .values import (
+    ABSENT,
+    LEAVES,
+    Bag,
+    Hidden,
+    check_depth,
+    details_of,
+    opened,
+    with_details,
+    with_plain_keys,
+)
 
 _TAG = "$type"
 
 
 class NotStorable(TypeError):
     """The value holds code, such as a `Where`."""
+
+
+def _time_text(value: time) -> str:
+    """ISO form leaves out a named zone, which has no offset without a date."""
+    return f"{value.isoformat()} {getattr(value.tzinfo, 'key', None) or ''}".strip()
+
+
+def _read_time(text: str) -> time:
+    clock, _, zone = text.partition(" ")
+    value = time.fromisoformat(clock)
+    return value.replace(tzinfo=ZoneInfo(zone)) if zone else value
 
 
 # The tag, the type, and how to take it apart and put it together. A datetime is also a date.
@@ -34,12 +58,13 @@ _CODECS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bytes": (bytes, bytes.hex, bytes.fromhex),
     "datetime": (datetime, datetime.isoformat, datetime.fromisoformat),
     "date": (date, date.isoformat, date.fromisoformat),
-    "time": (time, time.isoformat, time.fromisoformat),
+    "time": (time, _time_text, _read_time),
     "timedelta": (
         timedelta,
         lambda t: [t.days, t.seconds, t.microseconds],
         lambda p: timedelta(*p),
     ),
+    "hidden": (Hidden, astuple, lambda parts: Hidden(*parts)),
     "bag": (Bag, list, Bag),
     "anything": (Anything, lambda _: None, lambda _: Anything()),
     "approx": (Approx, lambda m: [m.value, m.tolerance], lambda parts: Approx(*parts)),
@@ -53,28 +78,38 @@ _CODECS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
 }
 
 
-def encode(value: Any, path: Path = ()) -> Any:
+def encode(value: Any, path: Path = (), *, goal: bool = False) -> Any:
+    """`value` as JSON data. In a `goal`, another library's matcher must not be taken for data."""
     check_depth(path)
-    value = opened(value, path)
+    if goal and isinstance(matcher := as_matcher(value), Equals):
+        value = storable(matcher)
+    value = with_plain_keys(opened(value, path))
     kind = type(value)
     if kind in (str, bool, type(None)) or (kind is int and abs(value) < 2**53):
         return value
     if kind is float and math.isfinite(value):
         return value
-    if kind is list:
-        return [encode(item, (*path, index)) for index, item in enumerate(value)]
-    if kind is dict:
-        items = {k: v if type(v) is str else encode(v, (*path, k)) for k, v in value.items()}
+    if details := details_of(value):
+        bare = dict(value) if isinstance(value, dict) else kind(value)
+        return {_TAG: "detailed", "value": [encode(bare, path, goal=goal), encode(details, path)]}
+    if isinstance(value, list) and kind is not Bag:
+        return [encode(item, (*path, index), goal=goal) for index, item in enumerate(value)]
+    if isinstance(value, dict):
+        items = {
+            key: item if type(item) is str else encode(item, (*path, key), goal=goal)
+            for key, item in value.items()
+        }
         if all(type(key) is str and key != _TAG for key in value):
             return items
         return {_TAG: "pairs", "value": [[encode(key, path), v] for key, v in items.items()]}
     for tag, (wanted, take_apart, _) in _CODECS.items():
-        if isinstance(value, wanted) and (kind is wanted or wanted in (datetime, date, UUID)):
-            return {_TAG: tag, "value": encode(take_apart(value), path)}
+        if isinstance(value, wanted) and (kind is wanted or wanted in LEAVES or wanted is datetime):
+            return {_TAG: tag, "value": encode(take_apart(value), path, goal=goal)}
     raise NotStorable(f"{value!r} holds code, so it cannot be stored in a checkpoint.")
 
 
 def decode(data: Any) -> Any:
+    """The value that `encode` was given, as dicts, lists and leaves."""
     if isinstance(data, list):
         return [decode(item) for item in data]
     if not isinstance(data, dict):
@@ -84,6 +119,8 @@ def decode(data: Any) -> Any:
     value = decode(data["value"])
     if data[_TAG] == "pairs":
         return {_hashable(key): item for key, item in value}
+    if data[_TAG] == "detailed":
+        return with_details(*value)
     return _CODECS[data[_TAG]][2](value)
 
 
@@ -93,9 +130,9 @@ def _hashable(key: Any) -> Any:
     return key
 
 
-def pack(value: Any) -> str:
+def pack(value: Any, *, goal: bool = False) -> str:
     """Compressed text, which costs nothing to copy and little to store."""
-    text = json.dumps(encode(value), separators=(",", ":"))
+    text = json.dumps(encode(value, goal=goal), separators=(",", ":"))
     return base64.b64encode(zlib.compress(text.encode(), 1)).decode()
 
 

@@ -4,8 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from .._documents import MAX_BYTES, read_text, read_yaml, unique_keys
-from .values import Bag, plain
+from .._documents import MAX_BYTES, exact_number, read_text, read_yaml, unique_keys
+from .values import Bag, details_of, plain, with_details
 from .worlds import as_world
 
 
@@ -21,8 +21,8 @@ def _read(path: Path) -> Any:
     if not text.strip():
         raise ValueError("the file is empty")
     if path.suffix.lower() in (".yaml", ".yml"):
-        return read_yaml(text)
-    return json.loads(text, object_pairs_hook=unique_keys)
+        return read_yaml(text, exact=True)
+    return json.loads(text, object_pairs_hook=unique_keys, parse_float=exact_number)
 
 
 def _is_sqlite(path: Path) -> bool:
@@ -35,7 +35,8 @@ def _is_sqlite(path: Path) -> bool:
 def _text_keys(value: Any) -> Any:
     if isinstance(value, dict):
         keys = (",".join(map(str, key)) if isinstance(key, tuple) else str(key) for key in value)
-        return unique_keys(list(zip(keys, map(_text_keys, value.values()), strict=True)))
+        items = unique_keys(list(zip(keys, map(_text_keys, value.values()), strict=True)))
+        return with_details(items, details_of(value))
     if isinstance(value, list):
         return (Bag if isinstance(value, Bag) else list)(map(_text_keys, value))
     return value

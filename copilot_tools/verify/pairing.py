@@ -1,15 +1,17 @@
 """Decide which item of one list corresponds to which item of another."""
 
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Sequence
+from bisect import bisect_left
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from difflib import SequenceMatcher
+from typing import NamedTuple
 
 Fits = Callable[[int, int], bool]
 Identities = Callable[[int, int], Sequence[Hashable]]
 Pairs = dict[int, int]
 
-# Past this many comparisons, a stretch of changed items is paired by position.
-_SEARCH_LIMIT = 250_000
+# Past this many comparisons, an exhaustive search gives way to a quicker one.
+SEARCH_LIMIT = 250_000
 
 
 def in_order(sizes: tuple[int, int], fits: Fits, left: Identities, right: Identities) -> Pairs:
@@ -23,12 +25,13 @@ def in_order(sizes: tuple[int, int], fits: Fits, left: Identities, right: Identi
         left_end, right_end = left_end - 1, right_end - 1
         pairs[left_end] = right_end
     ours, theirs = left(head, left_end), right(head, right_end)
-    # With many repeated items difflib is quadratic, unless it may skip the most common ones.
-    matcher = SequenceMatcher(None, ours, theirs, autojunk=len(ours) * len(theirs) > _SEARCH_LIMIT)
     middle: Pairs = {}
-    for tag, i1, i2, j1, j2 in matcher.get_opcodes():
-        rows, columns = range(head + i1, head + i2), range(head + j1, head + j2)
-        middle |= _stretch(rows, columns, fits if tag == "replace" else None)
+    row = column = head
+    for i, j in [*_anchors(ours, theirs), (len(ours), len(theirs))]:
+        middle |= _stretch(range(row, head + i), range(column, head + j), fits)
+        row, column = head + i + 1, head + j + 1
+        if i < len(ours):
+            middle[head + i] = head + j
     if left_end == right_end:
         by_position = sum(not fits(index, index) for index in range(head, left_end))
         by_alignment = 2 * (len(ours) - len(middle)) + sum(not fits(*p) for p in middle.items())
@@ -37,11 +40,57 @@ def in_order(sizes: tuple[int, int], fits: Fits, left: Identities, right: Identi
     return pairs | middle
 
 
-def _stretch(rows: range, columns: range, fits: Fits | None) -> Pairs:
+def _anchors(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> Iterator[tuple[int, int]]:
+    """Positions of equal items, rising on both sides."""
+    if len(ours) * len(theirs) <= SEARCH_LIMIT // 100:
+        blocks = SequenceMatcher(None, ours, theirs, autojunk=False).get_matching_blocks()
+        yield from ((i + n, j + n) for i, j, size in blocks for n in range(size))
+        return
+    # difflib is quadratic. As in patience diff, anchor on the rarest items, and look closely
+    # only between them.
+    row = column = 0
+    for i, j in [*_longest_rising(_rare_pairs(ours, theirs)), (len(ours), len(theirs))]:
+        while row < i and column < j and ours[row] == theirs[column]:
+            yield row, column
+            row, column = row + 1, column + 1
+        is_smaller = 2 * (i - row) <= len(ours) or (i - row) * (j - column) <= SEARCH_LIMIT // 100
+        if is_smaller and row < i and column < j:
+            yield from ((row + a, column + b) for a, b in _anchors(ours[row:i], theirs[column:j]))
+        if i < len(ours):
+            yield i, j
+        row, column = i + 1, j + 1
+
+
+def _rare_pairs(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> list[tuple[int, int]]:
+    """Pair the nth occurrences of each item, preferring items as frequent on both sides."""
+    columns: defaultdict[Hashable, deque[int]] = defaultdict(deque)
+    for column, identity in enumerate(theirs):
+        columns[identity].append(column)
+    steady = {item for item, count in Counter(ours).items() if count == len(columns[item])}
+    usable = steady or set(ours)
+    return [(i, columns[x].popleft()) for i, x in enumerate(ours) if x in usable and columns[x]]
+
+
+def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    ends: list[int] = []
+    lengths = []
+    for _, column in pairs:
+        length = bisect_left(ends, column)
+        ends[length : length + 1] = [column]
+        lengths.append(length)
+    chain, wanted = [], len(ends) - 1
+    for pair, length in zip(reversed(pairs), reversed(lengths), strict=True):
+        if length == wanted:
+            chain.append(pair)
+            wanted -= 1
+    return chain[::-1]
+
+
+def _stretch(rows: range, columns: range, fits: Fits) -> Pairs:
     """Items that hold matchers have no identity, so anchor on those that fit."""
     pairs: Pairs = {}
     row_from, column_from = rows.start, columns.start
-    if fits and len(rows) != len(columns) and len(rows) * len(columns) <= _SEARCH_LIMIT:
+    if len(rows) != len(columns) and len(rows) * len(columns) <= SEARCH_LIMIT:
         for row in rows:
             column = next((c for c in range(column_from, columns.stop) if fits(row, c)), None)
             if column is not None:
@@ -52,39 +101,62 @@ def _stretch(rows: range, columns: range, fits: Fits | None) -> Pairs:
     return pairs | dict(rest)
 
 
-def any_order(left: Sequence[Hashable | None], right: Sequence[Hashable], fits: Fits) -> Pairs:
-    """Pair as many items as possible, each at most once. `None` marks an item with a matcher."""
+def by_identity(left: Sequence[Hashable | None], right: Sequence[Hashable]) -> Pairs:
+    """Pair equal items in any order, each at most once. `None` marks an item with a matcher."""
     columns_of: defaultdict[Hashable, deque[int]] = defaultdict(deque)
     for column, identity in enumerate(right):
         columns_of[identity].append(column)
-    pairs = {
+    return {
         row: columns_of[identity].popleft()
         for row, identity in enumerate(left)
         if identity is not None and columns_of[identity]
     }
-    free = sorted(column for columns in columns_of.values() for column in columns)
-    return pairs | best_fit([r for r, identity in enumerate(left) if identity is None], free, fits)
 
 
-def best_fit(rows: Sequence[int], columns: Sequence[int], fits: Fits) -> Pairs:
+class Group(NamedTuple):
+    """Rows that are all alike, and the only columns that could fit them."""
+
+    rows: list[int]
+    candidates: Sequence[int]
+
+
+def best_fit(groups: Sequence[Group], fits: Fits) -> Pairs:
     """A maximum matching: a loose matcher gives way when a strict one needs its item."""
-    owners: Pairs = {}
-    free = dict.fromkeys(columns)
+    owners: dict[int, int] = {}
+    known: dict[tuple[int, int], bool] = {}
 
-    def assign(row: int, tried: set[int]) -> bool:
-        column = next((column for column in free if fits(row, column)), None)
-        if column is not None:
-            del free[column]
-            owners[column] = row
-            return True
-        for column in list(owners) if free else ():
-            if column not in tried and fits(row, column):
-                tried.add(column)
-                if assign(owners[column], tried):
-                    owners[column] = row
-                    return True
+    def accepts(group: int, column: int) -> bool:
+        if (group, column) not in known:
+            known[group, column] = fits(groups[group].rows[0], column)
+        return known[group, column]
+
+    def make_room(first: int) -> bool:
+        """Search breadth first for a chain of groups that can each pass a column on."""
+        came_from: dict[int, tuple[int, int] | None] = {first: None}
+        waiting = [first]
+        for group in waiting:
+            for column in groups[group].candidates:
+                if owners.get(column) in came_from or not accepts(group, column):
+                    continue
+                if column in owners:
+                    came_from[owners[column]] = group, column
+                    waiting.append(owners[column])
+                    continue
+                step: tuple[int, int] | None = group, column
+                while step:
+                    owners[step[1]] = step[0]
+                    step = came_from[step[0]]
+                return True
         return False
 
-    for row in rows:
-        assign(row, set())
-    return {row: column for column, row in owners.items()}
+    lacking = []
+    for index, group in enumerate(groups):
+        free = (c for c in group.candidates if c not in owners and accepts(index, c))
+        taken = [column for _, column in zip(group.rows, free, strict=False)]
+        owners.update(dict.fromkeys(taken, index))
+        lacking.append(len(group.rows) - len(taken))
+    for index, count in enumerate(lacking):
+        while count and make_room(index):
+            count -= 1
+    rows = [iter(group.rows) for group in groups]
+    return {next(rows[group]): column for column, group in sorted(owners.items())}

@@ -9,7 +9,7 @@ from unicodedata import normalize
 from .._text import html_table, printable, shorten
 from .diff import Difference, Kind
 from .paths import Path, show_path
-from .values import ABSENT
+from .values import ABSENT, Expectation
 
 _KINDS: dict[Kind, tuple[str, str]] = {
     "missing": ("Missing", "should have changed, and did not"),
@@ -73,7 +73,7 @@ def _line(d: Difference) -> str:
     start, expected, actual = _values(d)
     if d.kind == "missing":
         return f"expected {expected}, still {actual}"
-    if d.kind == "wrong":
+    if d.kind == "wrong" or (expected != start and isinstance(d.expected, Expectation | str)):
         return f"was {start}, expected {expected}, now {actual}"
     return f"was {start}, now {actual}"
 

@@ -12,6 +12,7 @@ from langchain_core.tools import BaseTool
 from .._state import last_words
 from .._steps import call
 from .compare import build_report
+from .diff import Differ
 from .paths import Ignore, Redact, Unordered
 from .report import Report
 from .spec import Spec
@@ -20,6 +21,7 @@ from .worlds import as_world
 from .worlds.base import World
 
 MakeTools: TypeAlias = Callable[[Any], Iterable[BaseTool | Callable[..., Any]]]
+_UNKNOWN_TOOL = "is not among the tools. If it is a real one, supply it or name it in `skip`."
 
 
 def replay(
@@ -37,7 +39,7 @@ def replay(
 ) -> Report:
     """Run recorded calls in order on a copy of `world`. The original is not touched.
 
-    A call that raises becomes a warning and the replay goes on, as the recorded run did.
+    A call that raises, or names no tool, becomes a warning. The replay goes on, as the run did.
 
     Args:
         calls: LangChain messages, OpenAI-format messages, or `{"name": …, "args": …}` items.
@@ -55,17 +57,25 @@ def replay(
     PASSED: the final state is as expected
     """
     spec = Spec.of(expected, changes, ignore, unordered, redact)
-    source, log, skipped = as_world(world), list(calls), set(skip)
-    if reference is not None:
-        if spec.goal is not None:
-            raise ValueError("Give `reference`, `expected` or `changes`, and only one of them.")
-        _, final, errors = _run(reference, source, make_tools, skipped, spec)
-        if errors:
-            raise ValueError(f"The reference is not a correct run. {errors[0]}")
-        spec = replace(spec, expected=final)
-    start, final, errors = _run(log, source, make_tools, skipped, spec)
-    report = build_report(start, final, spec, last_words(log))
-    return replace(report, warnings=[*report.warnings, *errors])
+    source, log = as_world(world), list(calls)
+    spec, notes = with_reference(spec, reference, source, make_tools, set(skip))
+    start, final, errors = _run(log, source, make_tools, set(skip), spec)
+    return build_report(start, final, spec, last_words(log), notes=[*errors, *notes])
+
+
+def with_reference(
+    spec: Spec, reference: Iterable[Any] | None, world: World, make_tools: MakeTools, skip: set[str]
+) -> tuple[Spec, list[str]]:
+    """The spec that expects what the `reference` calls leave, and a warning for each that fails."""
+    if reference is None:
+        return spec, []
+    if spec.goal is not None:
+        raise ValueError("Give `reference`, `expected` or `changes`, and only one of them.")
+    start, final, errors = _run(reference, world, make_tools, skip, spec)
+    unknown = [error for error in errors if _UNKNOWN_TOOL in error]
+    if unknown and Differ(spec).matches(start, final, start=start):  # any idle run would pass
+        raise ValueError(f"The reference changed nothing. {unknown[0]}")
+    return replace(spec, expected=final), [f"In the reference: {error}" for error in errors]
 
 
 def _run(
@@ -76,15 +86,15 @@ def _run(
         tools = {
             t.name if isinstance(t, BaseTool) else t.__name__: t for t in make_tools(copy.target)
         }
-        if unknown := sorted({name for name, _ in calls} - tools.keys()):
-            raise ValueError(
-                f"The log calls {unknown}, but `make_tools` gave {sorted(tools)}. "
-                "Supply them, or name them in `skip`."
-            )
         watch, errors = Watch.begin(copy), []
         for number, (name, args) in enumerate(calls, 1):
+            if name not in tools:
+                errors.append(f"Call {number} was not replayed: {name!r} {_UNKNOWN_TOOL}")
+                continue
             try:
-                _call(tools[name], json.loads(args or "{}") if isinstance(args, str) else args)
+                _call(
+                    tools[name], json.loads(args or "{}") if isinstance(args, str) else args or {}
+                )
             except Exception as error:
                 errors.append(f"Call {number}, to {name}, raised {type(error).__name__}: {error}")
         return *watch.before_and_after(spec), errors
@@ -99,16 +109,16 @@ def _call(tool: BaseTool | Callable[..., Any], args: dict[str, Any]) -> None:
         call(lambda: tool(**args)).run()
 
 
-def _calls(log: Iterable[Any]) -> Iterator[tuple[str, Any]]:
+def _calls(log: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
     for item in log:
         if isinstance(item, BaseMessage):
             yield from _calls(getattr(item, "tool_calls", ()))
         elif not isinstance(item, Mapping):
             raise TypeError(f"A log holds messages or tool calls, not {type(item).__name__}.")
         elif "function" in item:
-            yield item["function"]["name"], item["function"].get("arguments", "")
-        elif "name" in item and ("args" in item or "arguments" in item):
-            yield item["name"], item.get("args", item.get("arguments"))
+            yield item["function"].get("name"), item["function"].get("arguments", "")
+        elif "args" in item or "arguments" in item:
+            yield item.get("name"), item.get("args", item.get("arguments"))
         elif "role" in item or "type" in item:
             yield from _calls(item.get("tool_calls") or ())
             yield from _calls(filter(None, [item.get("function_call")]))

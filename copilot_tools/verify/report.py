@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._errors import refuse_newer
@@ -10,10 +10,10 @@ from .._text import plural
 from . import render
 from .diff import Difference, Kind
 from .paths import Path, PathPattern, Selector, selectors
-from .values import ABSENT, Expectation
+from .redaction import Redactor
+from .values import ABSENT
 
 REPORT_VERSION = 1
-_REDACTED = "[redacted]"
 _VALUES = ("start", "expected", "actual")
 
 
@@ -101,31 +101,7 @@ class Report:
         >>> report.redact(["card"]).differences[0].actual
         '[redacted]'
         """
-        if not (rules := selectors(patterns)):
-            return self
-        secrets: set[str] = set()
-
-        def clean(value: Any, path: Path, secret: bool) -> Any:
-            secret = secret or any(rule.selects(path) for rule in rules)
-            if isinstance(value, dict):
-                value = {key: clean(item, (*path, key), secret) for key, item in value.items()}
-            elif isinstance(value, list):
-                value = [clean(item, (*path, index), secret) for index, item in enumerate(value)]
-            elif isinstance(value, Expectation) and not secret:
-                return f"{type(value).__name__}(…)"  # it may quote a record with a secret in it
-            elif secret and value is not ABSENT:
-                secrets.add(str(value))
-            return _REDACTED if secret and value is not ABSENT else value
-
-        def cleaned(d: Difference) -> Difference:
-            secret = any(rule.selects(d.path[:n]) for rule in rules for n in range(len(d.path)))
-            return replace(d, **{name: clean(getattr(d, name), d.path, secret) for name in _VALUES})
-
-        differences = [cleaned(difference) for difference in self.differences]
-        said = self.said
-        for secret in sorted(secrets, key=len, reverse=True):
-            said = said.replace(secret, _REDACTED) if said and len(secret) > 2 else said
-        return replace(self, differences=differences, said=said)
+        return redacted(self, Redactor(selectors(patterns)))
 
     def to_dict(self, *, limit: int = 1000) -> dict[str, Any]:
         """The report as plain JSON data, with at most `limit` differences and a count of the rest.
@@ -141,7 +117,7 @@ class Report:
                 {
                     "kind": d.kind,
                     "path": _json(d.path),
-                    **{name: _json(getattr(d, name)) for name in _VALUES},
+                    **_json_values(d),
                     "absent": [name for name in _VALUES if getattr(d, name) is ABSENT],
                 }
                 for d in kept
@@ -186,19 +162,55 @@ class VerificationError(AssertionError):
         self.report = report
 
 
+def redacted(report: Report, redactor: Redactor) -> Report:
+    """The report without the values that `redactor` knows, or finds among its differences."""
+    if not redactor:
+        return report
+    for difference in report.differences:
+        for name in _VALUES:
+            redactor.learn(getattr(difference, name), difference.path)
+
+    def keys(path: Path) -> Path:
+        return tuple(map(redactor.shown_key, path))
+
+    return Report(
+        [
+            Difference(d.kind, keys(d.path), *(redactor.shown(vars(d)[n], d.path) for n in _VALUES))
+            for d in report.differences
+        ],
+        {keys(path): kind for path, kind in report.records.items()},
+        [rule | {"paths": list(map(keys, rule["paths"]))} for rule in report.ignored],
+        list(map(redactor.scrub, report.warnings)),
+        report.said and redactor.scrub(report.said),
+        report.omitted,
+    )
+
+
+def _json_values(difference: Difference) -> dict[str, Any]:
+    """If JSON would make unlike values look alike, as `Decimal("1")` and "1", show their types."""
+    values = [getattr(difference, name) for name in _VALUES]
+    stored = list(map(_json, values))
+    if any(stored[n] == stored[2] and repr(values[n]) != repr(values[2]) for n in (0, 1)):
+        stored = [_json(value, exact=True) for value in values]
+    return dict(zip(_VALUES, stored, strict=True))
+
+
 def _tuple(path: Any) -> Any:
     return tuple(map(_tuple, path)) if isinstance(path, list) else path
 
 
-def _json(value: Any) -> Any:
+def _json(value: Any, *, exact: bool = False) -> Any:
     if isinstance(value, dict):
-        return {str(key): _json(item) for key, item in value.items()}
+        name = repr if exact and not all(isinstance(key, str) for key in value) else str
+        return {_json(name(key)): _json(item, exact=exact) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json(item) for item in value]
+        return [_json(item, exact=exact) for item in value]
     if value is ABSENT or value is None:
         return None
     if isinstance(value, str):
         return value.encode(errors="backslashreplace").decode()
     if isinstance(value, int | float) and abs(value) < 2**63 and math.isfinite(value):
         return value
+    if exact:
+        return f"{type(value).__name__}({_json(value)!r})"
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

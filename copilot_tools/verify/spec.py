@@ -18,9 +18,11 @@ class Spec:
     changes: Any = None
     ignored: Mapping[Selector, str] = field(default_factory=dict)
     """The paths that are not compared, each with its reason."""
-    list_keys: Mapping[Selector, str | None] = field(default_factory=dict)
+    unordered_lists: Mapping[Selector, str | None] = field(default_factory=dict)
     """The lists that have no order, each with the field that identifies an item, if any."""
     redacted: Sequence[Selector] = ()
+    text_keys: bool = False
+    """Whether ids and list positions are named as text, as they must be in a JSON file."""
 
     @classmethod
     def of(
@@ -42,7 +44,7 @@ class Spec:
         reasons = {Selector(pattern): reason for pattern, reason in (ignore or {}).items()}
         fields = unordered if isinstance(unordered, Mapping) else {}
         keys = {rule: fields.get(rule.pattern) for rule in selectors(unordered or ())}
-        return cls(expected, changes, reasons, keys, selectors(redact))
+        return cls(expected, changes, reasons, keys, selectors(redact or ()))
 
     @property
     def goal(self) -> Any:
@@ -55,8 +57,10 @@ class Spec:
 
     def is_unordered(self, path: Path) -> bool:
         """Whether the list at `path` is compared without its order."""
-        return any(rule.selects(path) for rule in self.list_keys)
+        return any(rule.selects(path) for rule in self.unordered_lists)
 
     def key_field(self, path: Path) -> str | None:
         """The field by which the items of the list at `path` are matched."""
-        return next((k for rule, k in self.list_keys.items() if k and rule.selects(path)), None)
+        return next(
+            (k for rule, k in self.unordered_lists.items() if k and rule.selects(path)), None
+        )

@@ -2,24 +2,28 @@
 
 import logging
 import threading
-from collections import UserList, deque
+from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Mapping, Set
-from dataclasses import fields, is_dataclass
-from datetime import date, time, timedelta
+from contextlib import suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, is_dataclass
+from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
 from fractions import Fraction
 from pathlib import PurePath
-from types import BuiltinFunctionType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any, Final
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
 
+from .attributes import class_data, container_data, declared_data, instance_data
 from .paths import Path, show_path
 
 MAX_DEPTH = 100
+ATTRIBUTES, ORDER, UNREAD = "<attributes>", "<order>", "<unread>"
 
 
 class _Absent(Enum):
@@ -44,82 +48,143 @@ class Expectation:
     """Stands in for a value in an expected state."""
 
 
-class Bag(list[Any]):
+@dataclass(frozen=True)
+class Hidden(Expectation):
+    """Stands in for a redacted value in a checkpoint, which keeps only a salted digest of it."""
+
+    salt: str
+    digest: str
+    length: int
+    is_text: bool
+
+
+class Detailed:
+    """A dict or a list with details beside its items, such as a folder's file modes.
+
+    An expectation need not mention details. Those that it leaves out must stay as they were.
+    """
+
+    details: Mapping[str, Any] = MappingProxyType({})
+
+
+class DetailedDict(dict[Any, Any], Detailed):
+    """A dict with details."""
+
+
+class DetailedList(list[Any], Detailed):
+    """A list with details."""
+
+
+class Bag(DetailedList):
     """Items with no order: a set, or a table with no key."""
 
 
 SCALARS = frozenset({str, int, float, bool, type(None), bytes})
 LEAVES = (Decimal, date, time, timedelta, UUID, Fraction, complex)
+_OPEN = SCALARS | {dict, list, Bag, DetailedDict, DetailedList, Decimal, _Absent}
+_BARE_CONTAINERS = frozenset({tuple, set, frozenset, deque, range, defaultdict})
 _MACHINERY = (
     *(FunctionType, BuiltinFunctionType, MethodType, ModuleType, type, logging.Logger),
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
 )
-# These differ between two runs that said the same thing.
-_MESSAGE_BOOKKEEPING = {"id", "response_metadata", "usage_metadata"}
+# A class may hold its own instances, and an attribute may lead back to its owner.
+_reading_extras = ContextVar("reading_extras", default=False)
+
+
+def details_of(value: Any) -> Mapping[str, Any]:
+    """The details of an opened value. Most have none."""
+    return value.details if isinstance(value, Detailed) else Detailed.details
+
+
+def with_details(items: Any, details: Mapping[str, Any]) -> Any:
+    """A dict or a list as one that carries `details`, if there are any."""
+    if not details:
+        return items
+    kind = DetailedDict if isinstance(items, dict) else Bag if type(items) is Bag else DetailedList
+    carrier = kind(items)
+    carrier.details = details
+    return carrier
 
 
 def opened(value: Any, path: Path = ()) -> Any:
     """One level of `value` as a dict, a list or a leaf. What it holds is not copied."""
     kind = type(value)
-    if kind in SCALARS or kind is dict or kind is list or kind is Bag or value is ABSENT:
-        return value
-    if isinstance(value, (*LEAVES, Expectation)):
+    if kind in _OPEN:
         return value
     if isinstance(value, Enum):
         return opened(value.value, path)
-    if isinstance(value, Mapping):
-        return dict(value)
-    if isinstance(value, list | tuple | deque | range | UserList):
-        return list(value)
-    if isinstance(value, Set):
-        return Bag(sorted(value, key=repr))
+    if isinstance(value, (*LEAVES, Expectation)):
+        return Decimal(value) if isinstance(value, Decimal) else value
+    if isinstance(value, Mapping | list | tuple | deque | range | UserList | Set):
+        return _container(value, path)
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
     if isinstance(value, str | PurePath):
         return str(value)
+    if isinstance(value, _MACHINERY):
+        return f"<{getattr(value, '__qualname__', kind.__name__)}>"
     if hasattr(kind, "tolist"):  # arrays and their scalars
         return opened(value.tolist(), path)
     if isinstance(value, int | float):
         return value.real
-    if isinstance(value, _MACHINERY):
-        return f"<{getattr(value, '__qualname__', kind.__name__)}>"
-    return _attributes(value, path)
+    return _object(value, path)
 
 
-def _attributes(value: Any, path: Path) -> dict[str, Any]:
+def _container(value: Any, path: Path) -> Any:
+    items: Any
+    if isinstance(value, Mapping):
+        items = dict(value)
+    else:
+        items = Bag(sorted(value, key=repr)) if isinstance(value, Set) else list(value)
+    if type(value) in _BARE_CONTAINERS:
+        return items
+    order = {ORDER: list(with_plain_keys(items))} if isinstance(value, OrderedDict) else {}
+    return with_details(
+        items, _extras(class_data(type(value)) | container_data(value), path) | order
+    )
+
+
+def _object(value: Any, path: Path) -> Any:
+    data = declared_data(value, path)
     if isinstance(value, BaseMessage):
-        return {name: item for name, item in value if name not in _MESSAGE_BOOKKEEPING}
-    if isinstance(value, BaseModel):
-        return {**dict(value), **(value.__pydantic_private__ or {})}
-    # `class Shop: orders = {}` keeps its data on the class.
-    on_class = {
-        name: item
-        for owner in reversed(type(value).__mro__)
-        for name, item in vars(owner).items()
-        if isinstance(item, dict | list | set) and not name.startswith("_")
-    }
-    if is_dataclass(value):
-        declared = {field.name: getattr(value, field.name) for field in fields(value)}
-        return on_class | getattr(value, "__dict__", {}) | declared
-    # Copying and pickling rely on this state, so it is all that the object holds. Objects that
-    # keep something out of Python's sight, such as open files and connections, refuse to give it.
+        return data
+    held = class_data(type(value)) | instance_data(value)
+    extras = {name: item for name, item in held.items() if not _is_among(data, name, item)}
+    if not extras and (is_dataclass(value) or isinstance(value, BaseModel)):
+        return data
+    return with_details(data, _extras(extras, path))
+
+
+def _is_among(data: Mapping[str, Any], name: str, item: Any) -> bool:
+    """Whether an attribute is in an object's declared data, which may copy, rename or wrap it."""
+    if data.get(name, ABSENT) is item:
+        return True
+    groups = [data, *(part for part in data.values() if type(part) is dict and name in part)]
+    with suppress(Exception):  # an odd `==`
+        if any(group.get(name, ABSENT) == item for group in groups):
+            return True
+    return isinstance(item, dict | list | set) and any(part is item for part in data.values())
+
+
+def _extras(attributes: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Details for attributes that an object does not present as data, and may not be readable."""
+    if _reading_extras.get():
+        return {}
+    details: dict[str, Any] = {ATTRIBUTES: {}}
+    token = _reading_extras.set(True)
     try:
-        reduced: Any = object.__reduce_ex__(value, 2)
-        arguments, state = reduced[1:3]
-        if arguments != (type(value),):
-            raise TypeError
-    except (TypeError, ValueError):
-        raise TypeError(
-            f"Cannot compare the {type(value).__name__} at {show_path(path)}. "
-            "Pass a function that returns the data which you want compared."
-        ) from None
-    parts = state if isinstance(state, tuple) else (state,)
-    if all(part is None or isinstance(part, dict) for part in parts):
-        return on_class | {name: item for part in parts for name, item in (part or {}).items()}
-    return {"state": state}
+        for name, item in attributes.items():
+            try:
+                details[ATTRIBUTES][name] = plain(item, (*path, name))
+            except (TypeError, ValueError):
+                details.setdefault(UNREAD, {})[name] = type(item).__name__
+    finally:
+        _reading_extras.reset(token)
+    return details
 
 
 def check_depth(path: Path) -> None:
+    """Raise if a walk has gone too deep."""
     if len(path) > MAX_DEPTH:
         raise ValueError(
             f"The state has a cycle, or is nested more than {MAX_DEPTH} levels deep, "
@@ -131,22 +196,49 @@ def plain(value: Any, path: Path = ()) -> Any:
     """A deep copy as dicts, lists and leaves, sharing nothing mutable with `value`."""
     check_depth(path)
     value = opened(value, path)
+    copy: Any
     if isinstance(value, dict):
         # Copied in one step first, since other workers may be adding keys.
-        return {
+        copy = {
             key: item if type(item) in SCALARS else plain(item, (*path, key))
             for key, item in value.copy().items()
         }
-    if isinstance(value, list):
-        return type(value)(
+    elif isinstance(value, list):
+        copy = type(value)(
             item if type(item) in SCALARS else plain(item, (*path, index))
             for index, item in enumerate(value[:])
         )
-    return value
+    else:
+        return value
+    return with_details(copy, value.details) if isinstance(value, Detailed) else copy
+
+
+def with_plain_keys(value: Any) -> Any:
+    """An opened value with keys that a checkpoint gives back unchanged: an enum is its value."""
+    if not isinstance(value, dict) or SCALARS.issuperset(map(type, value)):
+        return value
+    renamed = {_plain_key(key): item for key, item in value.items()}
+    if len(renamed) < len(value):  # such as both `Status.PAID` and "paid"
+        renamed = {k if type(k) in SCALARS else repr(k): item for k, item in value.items()}
+    return with_details(renamed, details_of(value)) if len(renamed) == len(value) else value
+
+
+def _plain_key(key: Any) -> Any:
+    try:
+        key = opened(key)
+    except TypeError:
+        return key
+    if isinstance(key, dict):
+        key = list(key.items())
+    if isinstance(key, list):
+        return (frozenset if isinstance(key, Bag) else tuple)(map(_plain_key, key))
+    return key
 
 
 def leaf_identity(value: Any) -> Any:
     """A hashable that is equal for leaves which count as the same."""
+    if type(value) in (str, int):
+        return value
     if isinstance(value, bool):
         return ("bool", value)
     if isinstance(value, float):
@@ -154,4 +246,10 @@ def leaf_identity(value: Any) -> Any:
         value = Decimal(value if value.is_integer() else repr(value))
     if isinstance(value, Decimal) and value.is_nan():
         return ("nan",)
+    # Python's own `==` overlooks which of two repeated hours it is, and a time of day's zone.
+    if isinstance(value, datetime) and value.tzinfo:
+        with suppress(OverflowError, ValueError):
+            return value.astimezone(UTC)
+    if isinstance(value, time) and value.tzinfo and value.utcoffset() is None:
+        return ("time", value.replace(tzinfo=None), str(value.tzinfo))
     return value

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from .changes import own_paths
 from .diff import Differ
 from .encoding import pack, unpack
+from .footprint import cut_down
+from .redaction import Redactor, reveal
 from .spec import Spec
 from .worlds.base import World
-from .worlds.objects import ObjectWorld
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,8 @@ class Watch:
     start: Any
     partial: bool = False
     """Whether only the paths that a spec's `changes` name are watched."""
+    has_hidden: bool = False
+    """Whether `start` holds digests in place of redacted values."""
 
     @classmethod
     def begin(cls, world: World) -> "Watch":
@@ -38,20 +40,21 @@ class Watch:
     def before_and_after(self, spec: Spec) -> tuple[Any, Any]:
         """What is watched, as it was when the watch began and as it is now."""
         now = _read_paths(self.world, [spec])[0] if self.partial else self.world.snapshot()
-        return self.start, now
+        start = reveal(self.start, now) if self.has_hidden else self.start
+        # Version 1 stored the whole of a list of which a task named one item.
+        return cut_down(start, spec.changes, Differ(spec)) if self.partial else start, now
 
-    def save(self) -> str:
-        """The watch as text for a checkpoint."""
-        return pack([self.partial, self.start])
+    def save(self, redactor: Redactor) -> str:
+        """The watch as text for a checkpoint, without the values that `redactor` covers."""
+        return pack([self.partial, redactor.hide(self.start), bool(redactor)])
 
     @classmethod
     def load(cls, world: World, saved: str) -> "Watch":
         """Go on with a watch that `save` stored."""
-        partial, start = unpack(saved)
-        return cls(world, start, partial)
+        partial, start, *has_hidden = unpack(saved)
+        return cls(world, start, partial, *has_hidden)
 
 
 def _read_paths(world: World, specs: Sequence[Spec]) -> list[Any]:
-    # An object is read in place: copying all of it for each task would be quadratic.
-    now = world.target if isinstance(world, ObjectWorld) else world.snapshot()
-    return [own_paths(now, spec.changes, Differ(spec).matches) for spec in specs]
+    states = world._read_parts([spec.changes for spec in specs], exact=not specs[0].ignored)
+    return [cut_down(s, spec.changes, Differ(spec)) for s, spec in zip(states, specs, strict=True)]

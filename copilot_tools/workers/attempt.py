@@ -1,28 +1,31 @@
 """One attempt: run the worker on a task, wherever it lives, and check what it did."""
 
+import inspect
 import logging
 import pickle
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from contextvars import Context
+from contextvars import Context, copy_context
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from .._compat import bound_tools, is_remote, local_graph, state_channels
+from .._compat import bound_tools, is_remote, local_graph, node_namespace, state_channels
 from .._errors import SetupError
-from .._steps import Steps, call, invoke, wait
+from .._steps import Steps, call, method, run_steps, wait
+from ..agent.stops import error_ending
 from ..agent.tool import TASK_TOOL_MARK
 from ..queue import context
-from ..queue.checks import TaskChecker, needs_world
-from ..queue.records import TaskRecord, digest, without
+from ..queue.checks import TaskChecker
+from ..queue.records import TaskRecord, copy_of, digest, revised, without
 from ..queue.state import missing_keys
-from ..queue.transitions import Ending, Stamp, end_attempt
-from ..verify.values import plain
-from .endings import read_output
+from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
+from ..verify.redaction import Redactor
+from .endings import Returned, read_ending
+from .observer import Observer, current_observer
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +44,8 @@ class Worker:
     def __post_init__(self) -> None:
         if not isinstance(self.body, Runnable) and not callable(self.body):
             raise TypeError(f"A worker is a graph, an agent or a function, not {self.body!r}.")
+        if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
+            raise TypeError("A worker must return its result. With `yield`, it would never run.")
         graph = local_graph(self.body)
         tools = bound_tools(graph) if graph else []
         self._has_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
@@ -55,49 +60,86 @@ class Worker:
                     "Use a module-level function that builds what it needs."
                 ) from None
 
-    def attempt(self, task: TaskRecord, order: int, config: RunnableConfig) -> Steps[Any]:
+    def attempt(
+        self, task: TaskRecord, order: int, redactor: Redactor, config: RunnableConfig
+    ) -> Steps[Any]:
         """Make one attempt at `task`, and give the state update that records it."""
         checker, stamp = self.checker, Stamp(digest(context.branch(config)), order)
         handed: TaskRecord = {
-            **without(task, "depends_on", "claims"),
+            **without(task, "depends_on", "claims", "subagent"),
             "status": "current",
             "idempotency_key": context.idempotency_key(task),
             "assigned": "checked_later" if checker.applies_to(task) else "checked_here",
         }
         stop_on: Any = (GraphBubbleUp, SetupError, BrokenExecutor, *self.stop_on)
-        context.announce([handed], "started")
-        verdict, added = None, list[TaskRecord]()
+        redactor, added = Redactor([], redactor), list[TaskRecord]()
+        if "unchecked" in task:
+            ending = Ending(*task["unchecked"])
+        else:
+            context.announce([handed], "started")
+            try:
+                ending, added = read_ending(handed, (yield from self._run(handed, config)))
+            except ParentCommand:
+                ending = Ending(
+                    "unknown", "The worker handed off, and there is nobody to take over."
+                )
+            except stop_on:
+                raise
+            except Exception as error:
+                # A traceback could quote a redacted value.
+                logger.info("Task %r raised", task["title"], exc_info=None if redactor else error)
+                ending = error_ending(error)
+        untouched = False
         try:
-            output = yield from self._run(handed, config)
-            ending, added, marked_done = read_output(handed, output, self._has_tool)
-            if ending.kind == "finished":
-                if "changes" in task and checker.world is None and not marked_done:
-                    raise needs_world(task)
-                verdict = yield from checker.verdict({**handed, "result": ending.text})
+            verdict, untouched = yield from checker.verdict(handed, ending, redactor, stop_on)
         except stop_on:
-            raise
+            if "unchecked" in task:
+                raise
+            # Raising now would lose the fact that the work was done. So that is stored, and the
+            # check runs again in the next wave, where it may stop the run.
+            task = revised(task, unchecked=list(_scrubbed(ending, redactor)))
+            return {"tasks": [task], "added": added}
         except Exception as error:
-            logger.info("Task %r raised", task["title"], exc_info=error)
-            ending = Ending("raised", f"{type(error).__name__}: {error}")
-        task = end_attempt(task, ending, verdict, checker.max_attempts, stamp)
+            reason = f"The work may have been done, but its check raised {type(error).__name__}"
+            verdict = Verdict(False, redactor.scrub(f"{reason}: {error}"), repeatable=False)
+        # With nothing to answer for, a retry starts from the world as it will be then.
+        task = without(task, "baseline") if untouched else task
+        task = end_attempt(task, _scrubbed(ending, redactor), verdict, checker.max_attempts, stamp)
         context.announce([task])
         return {"tasks": [task], "added": added} if added else {"tasks": [task]}
 
-    def _run(self, task: TaskRecord, config: RunnableConfig) -> Steps[Any]:
+    def _run(self, task: TaskRecord, config: RunnableConfig) -> Steps[Returned]:
         prompt, body = task["title"], self.body
         if task["result"] and not task.get("crashed"):
             prompt += f"\n\nAn earlier attempt was not accepted:\n{task['result']}"
         messages = [HumanMessage(prompt)]
-        state = {"messages": messages, "tasks": [plain(task)], "current_task": task["title"]}
+        state = {"messages": messages, "tasks": [copy_of(task)], "current_task": task["title"]}
+        scope = context.Scope(node_namespace(config), task["idempotency_key"])
+        returned: Returned
         if self.executor is not None:
-            return (yield wait(self.executor.submit(_run_elsewhere, body, state)))
-        if not isinstance(body, Runnable):
-            return (yield call(body, state))
-        if is_remote(body):
+            returned = yield wait(self.executor.submit(_run_elsewhere, body, state, scope))
+        elif is_remote(body):
             # A RemoteGraph would put every task on our thread, and so in one conversation.
-            return (yield call(Context().run, body.invoke, state))
-        return (yield invoke(body, state, config))
+            returned = Returned((yield call(Context().run, body.invoke, state)))  # type: ignore[union-attr]
+        else:
+            returned = yield from _observed(body, state, scope, config)
+        return returned._replace(has_tool=self._has_tool, is_remote=is_remote(body))
 
 
-def _run_elsewhere(body: WorkerLike, state: dict[str, Any]) -> Any:
-    return call(body.invoke if isinstance(body, Runnable) else body, state).run()
+def _scrubbed(ending: Ending, redactor: Redactor) -> Ending:
+    return ending._replace(text=redactor.scrub(ending.text)) if redactor and ending.text else ending
+
+
+def _observed(
+    body: WorkerLike, state: dict[str, Any], scope: context.Scope, config: RunnableConfig | None
+) -> Steps[Returned]:
+    observer = Observer()
+    current_observer.set(observer)
+    context.enclosing_attempt.set(scope)
+    is_runnable = isinstance(body, Runnable)
+    value = yield method(body, "invoke", state, config) if is_runnable else call(body, state)  # type: ignore[arg-type]
+    return Returned(value, observer.ending, observer.text)
+
+
+def _run_elsewhere(body: WorkerLike, state: dict[str, Any], scope: context.Scope) -> Returned:
+    return copy_context().run(run_steps, _observed(body, state, scope, None))

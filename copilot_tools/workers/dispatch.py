@@ -12,13 +12,14 @@ from langgraph.store.base import BaseStore
 from langgraph.types import Checkpointer, Command, Send
 from typing_extensions import TypedDict
 
-from .._compat import Builder, DroppedOnResume, Graph, declare_subgraph, with_lasting_config
+from .._compat import Builder, DroppedOnResume, Graph, declare_subgraph, local_graph, own_step_limit
 from .._errors import SetupError
 from .._steps import Steps, StepsNode, wait
 from .._text import plural
 from ..queue import context
-from ..queue.checks import Check, TaskChecker, without_clashes
-from ..queue.records import TaskRecord
+from ..queue.checks import Check, TaskChecker, needs_world
+from ..queue.guard import with_world
+from ..queue.records import TaskRecord, merge
 from ..queue.state import TaskState, read_queue
 from ..queue.view import Queue
 from ..verify.paths import Ignore, Redact, Unordered
@@ -26,6 +27,7 @@ from ..verify.spec import Spec
 from .additions import admit_additions
 from .attempt import Worker, WorkerLike
 from .gate import Gates
+from .recovery import QUEUE_PATH, WorkersGraph
 
 # Tasks go out in waves, and a wave ends with its slowest task. At sixteen tasks for each worker
 # that wait is a small part of the whole.
@@ -33,7 +35,6 @@ _WAVE_PER_WORKER = 16
 _SMALLEST_WAVE, _LARGEST_WAVE = 64, 1024
 # A chain of dependent tasks takes two steps for each.
 _STEP_LIMIT = 200_003
-_WORKER_STEP_LIMIT = 10_000
 
 
 class _Assignment(TypedDict):
@@ -58,17 +59,23 @@ class _Pool:
         added = admit_additions(queue, state.get("added") or [])
         if added:
             context.announce(added)
-            queue = Queue([*queue.records, *added])
+            queue = Queue(merge(queue.records, added))
         update: dict[str, Any] = {"tasks": added} if added else {}
-        wave = [*queue.having("current"), *queue.ready()][: self.wave_size]
+        # A task that has left its mark on the world goes on before any other can add to that.
+        wave = [*queue.having("current"), *queue.ready()]
+        wave = sorted(wave, key=lambda task: "baseline" not in task)[: self.wave_size]
         if not wave:
             summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
             update |= {"messages": [AIMessage(summary)], "current_task": None}
             return Command(update=update, goto=END)
-        checker, alone = self.worker.checker, self.concurrency == 1
-        if alone and any(map(checker.watches, wave)):
-            wave = wave[:1]  # with nobody else at work, each task answers for the whole world
-        wave = yield from checker.begin(without_clashes(wave), shared=not alone)
+        checker = self.worker.checker
+        if checker.world is None:
+            if unverifiable := [task for task in wave if "changes" in task]:
+                raise needs_world(unverifiable[0])
+        elif self.concurrency == 1:  # with nobody else at work, it answers for the whole world
+            wave = [(yield from checker.begin_alone(wave[0]))]
+        else:
+            wave = yield from checker.begin_together(wave)
         wave_id, first = self._gates.open(), queue.next_order
         sends = [
             Send("work", _Assignment(task=task, ticket=ticket, order=first + ticket, wave=wave_id))
@@ -85,23 +92,28 @@ class _Pool:
             gate = self._gates.rejoin(run, job["ticket"])
             yield wait(gate.turn(None))
         if config.get("recursion_limit") == _STEP_LIMIT:
-            config = {**config, "recursion_limit": _WORKER_STEP_LIMIT}
-        try:
-            if gate.error:
-                raise gate.error
-            return (yield from self.worker.attempt(job["task"], job["order"], config))
-        except GraphBubbleUp:
-            raise
-        except BaseException as error:
-            gate.error = gate.error or error
-            raise
-        finally:
-            gate.leave()
+            config = {**config, "recursion_limit": own_step_limit(local_graph(self.worker.body))}
+        with gate.working():
+            try:
+                if not gate.error:
+                    if gate.redactor is None:
+                        gate.redactor = yield from self.worker.checker.redactor()
+                    task, order = job["task"], job["order"]
+                    return (yield from self.worker.attempt(task, order, gate.redactor, config))
+            except GraphBubbleUp:
+                raise
+            except BaseException as error:
+                gate.error = gate.error or error
+                if not isinstance(error, Exception):
+                    raise
+        # LangGraph cancels the other tasks when one raises, and their work would be repeated.
+        yield wait(gate.idle())
+        raise gate.error
 
 
 class _Input(TaskState):
     tasks_to_process: NotRequired[list[str]]
-    """Taken only to be refused. LangGraph would drop it, and no task would run."""
+    """Declared so that it can be refused. LangGraph would silently drop an unknown key."""
 
 
 class _DispatchState(_Input):
@@ -131,7 +143,8 @@ def task_workers(
             its own task and one user message with the title. If it has the task tool it must call
             `mark_done`; otherwise ending normally completes the task.
         concurrency: How many tasks run at once.
-        world: Where to look for a task's `changes` when its worker has finished.
+        world: Where to look for a task's `changes` when its worker has finished. With a
+            concurrency of 1, a task must also leave all the rest as it was.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         max_attempts: A task fails after this many exceptions or failed checks.
@@ -149,12 +162,20 @@ def task_workers(
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
     checker = TaskChecker(world, check, spec, max_attempts)
     pool = _Pool(Worker(worker, executor, checker, stop_on), concurrency)
-    builder: Builder = StateGraph(_DispatchState, input_schema=_Input, output_schema=TaskState)
+    context.refuse_shallow(checkpointer)
+    builder: Builder = StateGraph(
+        _DispatchState,
+        getattr(local_graph(worker), "context_schema", None),
+        input_schema=_Input,
+        output_schema=TaskState,
+    )
     builder.add_node("dispatch", StepsNode(pool.dispatch, "dispatch"), destinations=("work", END))
-    builder.add_node("work", StepsNode(pool.work, "work"), input_schema=_Assignment)
+    builder.add_node(
+        "work", StepsNode(pool.work, "work"), input_schema=_Assignment, metadata={QUEUE_PATH: ""}
+    )
     builder.add_edge(START, "dispatch").add_edge("work", "dispatch")
     graph = builder.compile(checkpointer, store=store, name=name)
     declare_subgraph(graph, "work", worker)
     # A thread for each task of a wave, and a few for the checkpointer. The gate does the limiting.
     limits = RunnableConfig(max_concurrency=pool.wave_size + 4, recursion_limit=_STEP_LIMIT)
-    return with_lasting_config(graph, limits)
+    return WorkersGraph.of(graph, with_world(limits, checker.world))

@@ -6,10 +6,17 @@ finished task would not be saved until the whole wave had started.
 
 import threading
 from collections import defaultdict
+from collections.abc import Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from itertools import count
 from uuid import uuid4
 from weakref import WeakKeyDictionary, WeakValueDictionary
+
+from ..verify.redaction import Redactor
+
+# Seconds for LangGraph to take a task's result after its node has returned.
+_TIME_TO_STORE = 0.05
 
 
 class Gate:
@@ -22,16 +29,38 @@ class Gate:
         self.joined: set[int] = set()
         self.error: BaseException | None = None
         """Set when the run must stop, so that those still waiting do not start."""
+        self.redactor: Redactor | None = None
+        """The wave's tasks share one, because making it reads the whole world."""
+        self._working, self._stopping, self._idle = 0, False, Future[None]()
+        self._idle.set_running_or_notify_cancel()  # so that no one waiter can cancel it for all
         for _ in range(width):
-            self.leave()
+            self._admit()
 
     def turn(self, ticket: int | None) -> Future[None]:
         """Resolves when the holder may start. With no tickets, it is first come, first served."""
         with self._lock:
             return self._turns[next(self._arrived) if ticket is None else ticket]
 
-    def leave(self) -> None:
-        """Admit the next task."""
+    @contextmanager
+    def working(self) -> Iterator[None]:
+        """Hold an admitted task's place, and admit the next task afterwards."""
+        with self._lock:
+            self._working += 1
+        try:
+            yield
+        finally:
+            with self._lock:
+                self._working -= 1
+                if self.error and not self._working and not self._stopping:
+                    self._stopping = True
+                    threading.Timer(_TIME_TO_STORE, self._idle.set_result, [None]).start()
+            self._admit()
+
+    def idle(self) -> Future[None]:
+        """Resolves once `error` is set and the tasks that were under way have ended."""
+        return self._idle
+
+    def _admit(self) -> None:
         with self._lock:
             turn = self._turns[next(self._admitted)]
         if turn.set_running_or_notify_cancel():

@@ -169,7 +169,12 @@ def test_status_stays_short():
 @layouts
 @pytest.mark.parametrize(
     ("sent", "titles"),
-    [('["a","b"]', ["a", "b"]), ("['a','b']", ["a", "b"]), ("a", ["a"]), ("[x] y", ["[x] y"])],
+    [('["a","b"]', ["a", "b"]), ("['a','b']", ["a", "b"]), ("a", ["a"]), ("[x] y", ["[x] y"])]
+    + [
+        (s, ["a", "b"])
+        for s in (['["a","b"]'], [["a", "b"]], '{"tasks": ["a","b"]}', '```json\n["a","b"]\n```')
+    ]
+    + [("{x} y", ["{x} y"]), ("a\udce9", ["a\\udce9"])],
 )
 def test_takes_titles_as_models_send_them(state, sent, titles):
     script = [task_call("add_tasks", new_tasks=sent), task_call("status", new_tasks=None), "end"]

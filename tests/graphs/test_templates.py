@@ -47,16 +47,20 @@ def test_the_team_is_not_verified_if_its_work_changes_something_else(run, tmp_pa
 
 @pytest.fixture
 def server(tmp_path):
-    """`langgraph dev` on the project's langgraph.json, plus one worker graph."""
+    """`langgraph dev` on the project's langgraph.json, plus a few worker graphs."""
     config = json.loads((ROOT / "langgraph.json").read_text())
-    config["graphs"]["echo"] = "./echo.py:graph"
+    config["graphs"] |= {name: f"./echo.py:{name}" for name in ("echo", "quitter", "pool")}
     (tmp_path / "langgraph.json").write_text(json.dumps(config))
     (tmp_path / "echo.py").write_text(
         "from langchain.agents import create_agent\n"
         "from copilot_tools.middleware import TaskQueueMiddleware\n"
         "from copilot_tools.testing import ScriptedModel, task_call\n"
         "def reply(m): return task_call('mark_done', note=m[1].text * 2) if len(m) == 2 else '.'\n"
-        "graph = create_agent(ScriptedModel(script=reply), middleware=[TaskQueueMiddleware()])\n"
+        "echo = create_agent(ScriptedModel(script=reply), middleware=[TaskQueueMiddleware()])\n"
+        "from copilot_tools import TaskState, task_management_tool as tool, task_workers\n"
+        "quitter = create_agent(ScriptedModel(script=['Done!'] * 9), [tool], state_schema=TaskState)\n"
+        "from langgraph.types import interrupt\n"
+        "pool = task_workers(lambda s: interrupt('?') if s['current_task'] == 'ask' else None)\n"
     )
     url = f"http://127.0.0.1:{(port := free_port())}"
     program = Path(sys.executable).with_name("langgraph")
@@ -99,3 +103,13 @@ def test_under_langgraph_server(server):
     workers = task_workers(RemoteGraph("echo", url=server, api_key=None), concurrency=3)
     final = workers.invoke({"tasks": ["a", "b", "c"]}, {"configurable": {"thread_id": "ours"}})
     assert [task["result"] for task in final["tasks"]] == ["aa", "bb", "cc"]
+    quitter = task_workers(RemoteGraph("quitter", url=server, api_key=None))
+    assert task_lists(quitter.invoke({"tasks": ["a"]}))["failed_tasks"] == ["a"]
+    # The server lends its checkpointer through the config, and a second turn must still work.
+    thread = client.threads.create()["thread_id"]
+    assert "__interrupt__" in client.runs.wait(thread, "pool", input={"tasks": ["a", "ask"]})
+    with pytest.raises(Exception, match="unfinished run|SetupError"):
+        client.runs.wait(thread, "pool", input={"tasks": ["b"]})
+    client.runs.wait(thread, "pool", command={"resume": "yes"})
+    final = client.runs.wait(thread, "pool", input={"tasks": ["b"]})
+    assert task_lists(final)["done_tasks"] == ["a", "ask", "b"]

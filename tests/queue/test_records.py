@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from copilot_tools import Task, TaskListState, TaskState, add_tasks, task_lists, task_table
 from copilot_tools.queue.records import merge, reduce_tasks
-from copilot_tools.queue.transitions import Ending, Stamp, end_attempt, take
+from copilot_tools.queue.transitions import Ending, Stamp, Verdict, end_attempt, take
 from copilot_tools.testing import task_call
 from copilot_tools.verify import Where
 from tests.helpers import DONE, NEXT, agent, answers, chain, lists
@@ -16,7 +16,7 @@ VERSIONS = (
     BASE
     + TAKEN
     + [
-        end_attempt(r, Ending(k, k), None, 1, Stamp(k, 0))
+        end_attempt(r, Ending(k, k), Verdict(), 1, Stamp(k, 0))
         for r in TAKEN
         for k in ("finished", "stopped")
     ]

@@ -173,3 +173,9 @@ def test_a_developers_mistakes_raise_early():
         Response("answer", payload="1").add_to(StateGraph(Arguments))
     with pytest.raises(ValueError, match="cannot answer"):
         as_tool(chain(Arguments, lambda _: {}))
+
+
+def test_a_workflow_keeps_its_own_step_limit_as_a_tool(run):
+    builder = StateGraph(State).add_sequence([(f"n{n}", lambda _: {}) for n in range(26)])
+    Response("answer", payload=lambda _: "ok").add_to(builder.set_entry_point("n0"))
+    assert ask(run, as_tool(builder.add_edge("n25", "answer").compile())).text == "ok"

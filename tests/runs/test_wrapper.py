@@ -1,6 +1,8 @@
+import asyncio
 import json
 import operator
 import random
+import threading
 from dataclasses import dataclass, field
 from typing import Annotated, Any
 
@@ -334,3 +336,24 @@ def test_topics_and_ephemeral_input_behave_as_they_do_unwrapped(run):
     inner = chain(State, lambda state: {"seen": state["once"]})
     final = run(with_verification(inner, changes={"seen": ["a", "b"]}), {"seen": "a", "once": "b"})
     assert final["seen"] == ["a", "b"] and final["verification"]["passed"]
+
+
+def test_a_batch_on_one_world_runs_one_input_at_a_time():
+    for way in (lambda *args: graph.batch(*args), lambda *args: asyncio.run(graph.abatch(*args))):
+        world, idle_began = {"n": 0}, threading.Event()
+
+        def work(state, world=world, idle_began=idle_began):
+            if state["n"]:
+                world["n"] = 1
+                idle_began.set()
+            else:
+                idle_began.wait(0.2)
+
+        graph = with_verification(chain(Count, work), world=world, changes={"n": 1})
+        assert [s["verification"]["passed"] for s in way([{"n": 0}, {"n": 1}])] == [False, True]
+
+
+@pytest.mark.parametrize("hint", [dict, dict[str, Any] | None, Any])
+def test_a_verification_key_of_the_users_own_is_never_replaced(hint):
+    with pytest.raises(ValueError, match="of its own"):
+        with_verification(chain(TypedDict("Own", {"verification": hint}), step))

@@ -78,3 +78,29 @@ def test_bad_input_names_the_file_and_the_cause(verify, capsys, name, content, c
     assert verify(start=(name, content), final=("f.json", "{}"), expected=("f.json", None)) == 2
     error = capsys.readouterr().err
     assert name in error and cause in error
+
+
+@pytest.mark.parametrize("text", ["a: \x1b[0m", "a: \0", "a: !!bool maybe", "a: !!timestamp soon"])
+def test_yaml_that_cannot_be_read_is_bad_input(verify, capsys, text):
+    assert verify(start=("s.yaml", text), final=("f.json", "{}"), expected=("f.json", None)) == 2
+    assert "not valid YAML" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("suffix", ["json", "yaml"])
+@pytest.mark.parametrize(
+    ("a", "b"), [("1.000000000000000001", "1.000000000000000099"), ("1e400", "2e400")]
+)
+def test_a_number_keeps_all_of_its_digits(verify, suffix, a, b):
+    files = {"start": (f"s.{suffix}", f'{{"n": {a}}}'), "changes": ("c.json", "{}")}
+    assert verify(**files, final=(f"f.{suffix}", f'{{"n": {b}}}')) == 1
+    assert verify(**files, final=(f"s.{suffix}", None)) == 0
+
+
+def test_text_keys_name_numeric_ids_and_positions(verify):
+    files = {
+        "start": ("s.json", '{"l": [{"id": 7, "n": 1}]}'),
+        "final": ("f.json", '{"l": [{"id": 7, "n": 2}]}'),
+    }
+    assert verify("--unordered=l=id", **files, changes=("c.json", '{"l": {"7": {"n": 2}}}')) == 0
+    assert verify("--unordered=l=id", **files, changes=("c.json", '{"l": {"7": {"n": 3}}}')) == 1
+    assert verify(**files, changes=("c.json", '{"l": {"0": {"n": 2}}}')) == 0

@@ -7,7 +7,7 @@ from langchain_core.messages import convert_to_openai_messages
 
 from copilot_tools import pass_hat_k, verify_state
 from copilot_tools.verify import replay
-from graphs.refund_desk import CHANGES, JOB, RUNS, build_agent, new_orders, scripted
+from graphs.refund_desk import JOB, RUNS, build_agent, new_orders, scripted
 from tests.helpers import found, refund_tool
 
 A, B, C = RUNS.values()
@@ -26,14 +26,25 @@ def test_a_recorded_run_is_replayed_on_a_copy(convert):
     assert report.said == "Order A17 is refunded." and orders == new_orders()
 
 
-def test_a_call_that_raises_is_a_warning_but_a_missing_tool_is_an_error():
-    bad = [{"name": "refund", "args": {"order": "nope"}}]
-    report = replay(bad + A, world=new_orders(), make_tools=tools, changes=CHANGES)
-    assert report.passed and "KeyError" in report.warnings[0]
-    with pytest.raises(ValueError, match="write_note"):
-        replay(B, world=new_orders(), make_tools=tools)
-    with pytest.raises(ValueError, match="not a correct run"):
-        replay(A, world=new_orders(), make_tools=tools, reference=bad)
+@pytest.mark.parametrize(
+    ("bad", "warning"),
+    [
+        ({"name": "refund", "args": {"order": "nope"}}, "KeyError"),
+        ({"name": "refund_all", "args": {}}, "'refund_all' is not among the tools"),
+        ({"function": {"arguments": "{}"}}, "None is not among the tools"),
+        ({"function": {"name": "refund", "arguments": '{"ord'}}, "JSONDecodeError"),
+    ],
+)
+def test_a_call_that_raises_or_names_no_tool_is_a_warning(bad, warning):
+    for log, reference in [([bad, *A], A), (A, [bad, *A])]:
+        report = replay(log, world=new_orders(), make_tools=tools, reference=reference)
+        assert report.passed and warning in report.warnings[0]
+    assert not replay([bad], world=new_orders(), make_tools=tools, reference=[bad, *A]).passed
+
+
+def test_a_reference_that_does_nothing_for_want_of_a_tool_is_refused():
+    with pytest.raises(ValueError, match="changed nothing.*write_note"):
+        replay(B, world=new_orders(), make_tools=tools, reference=B)
 
 
 def test_replay_takes_redact():

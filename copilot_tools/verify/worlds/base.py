@@ -1,6 +1,7 @@
 """What every kind of world provides."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -43,3 +44,10 @@ class World(ABC):
         {'tea': 1}
         """
         raise TypeError(f"{type(self).__name__} cannot be copied. Give it a `copy` method.")
+
+    def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
+        """For each `changes`, a state that holds at least what it names. A world may read less.
+
+        `exact` says that no field is ignored, so a new record has all of its literal values.
+        """
+        return [self.snapshot()] * len(goals)

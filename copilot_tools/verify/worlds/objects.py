@@ -1,6 +1,7 @@
 """Python objects, and functions that return data, as worlds."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +17,9 @@ class ObjectWorld(World):
 
     def copy(self) -> AbstractContextManager[World]:
         return nullcontext(ObjectWorld(copy.deepcopy(self.target)))
+
+    def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
+        return [self.target] * len(goals)  # in place: a copy for each task would be quadratic
 
 
 class FunctionWorld(World):

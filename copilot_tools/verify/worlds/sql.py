@@ -1,21 +1,22 @@
 """A SQL database as a world: every table, in one consistent read."""
 
 import os
-import shutil
 import sqlite3
-import subprocess
 import sys
+import threading
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from operator import itemgetter
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
-from uuid import uuid4
+from urllib.parse import unquote, urlsplit
 
+from ..._errors import SetupError
 from ..._extras import require
-from ..values import Bag, plain
 from .base import World
+from .postgres import PostgresReader, ReflectingReader, copy_postgres
+from .sqlite import SqliteReader, database_files
+from .tables import Reader
 
 
 def is_engine(source: Any) -> bool:
@@ -26,11 +27,13 @@ def is_engine(source: Any) -> bool:
 class SqlWorld(World):
     """A database as a world. Its snapshot is `{table: {primary key: row}}`.
 
-    A composite key is a tuple, and a table with no key is a list without order.
+    A composite key is a tuple, and a table with no key is a list without order. A table
+    that cannot be read in full raises `SetupError`, until you exclude it.
 
     Args:
         target: A SQLite file or connection, a database URL, or a SQLAlchemy engine.
         exclude: Tables not to read at all, such as a checkpointer's in the same database.
+            `"audit.*"` stands for all the tables of a schema or an attached database.
 
     >>> import sqlite3
     >>> database = sqlite3.connect(":memory:")
@@ -41,19 +44,16 @@ class SqlWorld(World):
 
     def __init__(self, target: Any, *, exclude: Iterable[str] = ()) -> None:
         super().__init__(target)
-        self._exclude = frozenset(exclude)
-        self._file: Path | None = None
+        self._exclude = frozenset([exclude] if isinstance(exclude, str) else exclude)
+        self._files: dict[str, str] = {}
         self._engine: Any = None
+        self._thread = threading.get_ident()
         if is_engine(target):
             self._engine = target
         elif isinstance(target, sqlite3.Connection):
-            # Through its file where it has one: a connection belongs to one thread.
-            name = target.execute("pragma database_list").fetchone()[2]
-            self._file = Path(name) if name else None
+            self._files = database_files(target)
         elif "://" not in str(target) or str(target).startswith("sqlite:///"):
-            self._file = Path(os.fspath(target).removeprefix("sqlite:///")).absolute()
-            if not self._file.is_file():
-                raise FileNotFoundError(f"There is no database or folder at {self._file}.")
+            self._files = {"main": str(_sqlite_file(os.fspath(target)))}
         else:
             self._engine = _engine(target)
 
@@ -63,15 +63,64 @@ class SqlWorld(World):
 
     @contextmanager
     def _sqlite(self) -> Iterator[sqlite3.Connection]:
-        if self._file:
-            # mode=rw, so that a database which has gone is an error and is not made anew.
-            with closing(sqlite3.connect(f"{self._file.as_uri()}?mode=rw", uri=True)) as connection:
-                yield connection
-        elif self._engine is not None:
+        if self._engine is not None:
             with closing(self._engine.raw_connection()) as pooled:
+                self._refuse_private_memory(pooled.driver_connection)
                 yield pooled.driver_connection
-        else:
+            return
+        if isinstance(self.target, sqlite3.Connection):
+            with suppress(sqlite3.ProgrammingError):  # it belongs to another thread, or is closed
+                self._files = database_files(self.target)
+        if not all(self._files.values()):
+            try:
+                self.target.execute("select 1")
+            except sqlite3.ProgrammingError as error:
+                raise SetupError(
+                    "A database in memory can be read only through its own connection. Keep that "
+                    f"open, and make it with check_same_thread=False. {error}"
+                ) from None
             yield self.target
+            return
+        # Through the files, since a connection belongs to one thread. With mode=rw, a database
+        # that has gone is an error and is not made anew.
+        uris = {name: f"{Path(file).as_uri()}?mode=rw" for name, file in self._files.items()}
+        with closing(sqlite3.connect(uris.pop("main"), uri=True)) as connection:
+            for name, uri in uris.items():
+                connection.execute("attach ? as ?", (uri, name))
+            yield connection
+
+    def _refuse_private_memory(self, connection: sqlite3.Connection) -> None:
+        """Each connection to `:memory:` has a database of its own, so a new one would be empty."""
+        pool = type(self._engine.pool).__name__
+        same_thread = pool == "SingletonThreadPool" and threading.get_ident() == self._thread
+        shared = pool == "StaticPool" or self._engine.url.query.get("cache") == "shared"
+        if not shared and not same_thread and not database_files(connection)["main"]:
+            raise SetupError(
+                "This engine gives each thread or connection an empty database in memory. Use a "
+                "file, or poolclass=StaticPool with connect_args={'check_same_thread': False}."
+            )
+
+    @contextmanager
+    def _reader(self) -> Iterator[Reader]:
+        """A reader whose queries all see the database at one moment."""
+        if self._is_sqlite:
+            with (
+                self._sqlite() as connection,
+                closing(SqliteReader(connection, self._exclude)) as r,
+            ):
+                yield r
+            return
+        with self._engine.connect() as pooled:
+            pooled = pooled.execution_options(isolation_level="REPEATABLE READ")
+            kind = PostgresReader if pooled.dialect.name == "postgresql" else ReflectingReader
+            with pooled.begin():
+                yield kind(pooled, self._exclude)
+
+    def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
+        if type(self).snapshot is not SqlWorld.snapshot:  # a subclass gives it another shape
+            return super()._read_parts(goals, exact=exact)
+        with self._reader() as reader:
+            return [reader.read_part(goal, exact=exact) for goal in goals]
 
     def snapshot(self) -> dict[str, Any]:
         """Read every table, in one transaction.
@@ -80,13 +129,8 @@ class SqlWorld(World):
         >>> SqlWorld(sqlite3.connect(":memory:")).snapshot()
         {}
         """
-        if self._is_sqlite:
-            with self._sqlite() as connection:
-                return _read_sqlite(connection, self._exclude)
-        with self._engine.connect() as connection:
-            connection = connection.execution_options(isolation_level="REPEATABLE READ")
-            with connection.begin():
-                return _read_reflected(connection, self._exclude)
+        with self._reader() as reader:
+            return reader.read_all()
 
     @contextmanager
     def copy(self) -> Iterator[World]:
@@ -99,7 +143,7 @@ class SqlWorld(World):
         >>> world.snapshot()
         {}
         """
-        with self._copy_sqlite() if self._is_sqlite else _copy_postgres(self._engine) as url:
+        with self._copy_sqlite() if self._is_sqlite else copy_postgres(self._engine) as url:
             if isinstance(self.target, sqlite3.Connection):
                 file = url.removeprefix("sqlite:///")
                 with closing(sqlite3.connect(file, check_same_thread=False)) as connection:
@@ -118,8 +162,20 @@ class SqlWorld(World):
             with self._sqlite() as source, closing(sqlite3.connect(file)) as copy:
                 if source.in_transaction:  # a backup would wait for ever
                     raise ValueError("Commit the connection's transaction before it is copied.")
+                if attached := list(database_files(source))[1:]:
+                    raise ValueError(f"The attached databases {attached} cannot be copied.")
                 source.backup(copy)
             yield f"sqlite:///{file}"
+
+
+def _sqlite_file(name: str) -> Path:
+    """The file at a path, or at a URL as SQLAlchemy reads it."""
+    file = name.removeprefix("sqlite:///")
+    if file != name and not Path(file).is_file():
+        file = unquote(urlsplit(file).path) if file.startswith("file:") else file.partition("?")[0]
+    if not Path(file).is_file():
+        raise FileNotFoundError(f"There is no database or folder at {Path(file).absolute()}.")
+    return Path(file).absolute()
 
 
 def _engine(url: Any) -> Any:
@@ -130,98 +186,3 @@ def _engine(url: Any) -> Any:
         require("psycopg", "postgres")
         url = url.set(drivername="postgresql+psycopg")
     return sqlalchemy.create_engine(url, poolclass=sqlalchemy.NullPool)
-
-
-def _table(rows: list[dict[str, Any]], key: Sequence[str]) -> Any:
-    if not key:
-        return Bag(rows)
-    table = dict(zip(map(itemgetter(*key), rows), rows, strict=True))
-    # SQLite lets a primary key be NULL more than once.
-    return table if len(table) == len(rows) else Bag(rows)
-
-
-def _read_sqlite(connection: sqlite3.Connection, exclude: frozenset[str]) -> dict[str, Any]:
-    """Values come as stored. Converting by declared type would round some and fail on others."""
-    cursor = connection.cursor()
-    cursor.row_factory = None
-    cursor.execute("savepoint snapshot")
-    try:
-        names = cursor.execute("select name from sqlite_master where type = 'table' order by 1")
-        tables = {}
-        for (name,) in names.fetchall():
-            if name in exclude or name.startswith("sqlite_"):
-                continue
-            key = "select name from pragma_table_info(?) where pk order by pk"
-            key_columns = [column for (column,) in cursor.execute(key, (name,))]
-            cursor.execute('select * from "{}"'.format(name.replace('"', '""')))
-            columns = [column[0] for column in cursor.description]
-            rows = [dict(zip(columns, row, strict=True)) for row in cursor]
-            tables[name] = _table(rows, key_columns)
-        return tables
-    finally:
-        cursor.execute("release snapshot")
-
-
-def _read_reflected(connection: Any, exclude: frozenset[str]) -> dict[str, Any]:
-    sqlalchemy = require("sqlalchemy", "sql")
-    inspector = sqlalchemy.inspect(connection)
-    schemas = [None]
-    if connection.dialect.name == "postgresql":
-        others = set(inspector.get_schema_names()) - {inspector.default_schema_name}
-        schemas += sorted(others - {"information_schema"})
-    tables = {}
-    for schema in schemas:
-        for (_, name), key in sorted(inspector.get_multi_pk_constraint(schema).items()):
-            label = f"{schema}.{name}" if schema else name
-            if label not in exclude:
-                table = sqlalchemy.table(name, schema=schema)
-                result = connection.execute(sqlalchemy.select("*").select_from(table))
-                rows = [{c: _cell(v) for c, v in row.items()} for row in result.mappings()]
-                tables[label] = _table(rows, key["constrained_columns"])
-    return tables
-
-
-def _cell(value: Any) -> Any:
-    """Ranges, addresses and other values of the driver's own are compared as text."""
-    is_drivers = type(value).__module__.startswith(("psycopg", "ipaddress"))
-    return str(value) if is_drivers else plain(value)
-
-
-@contextmanager
-def _copy_postgres(engine: Any) -> Iterator[str]:
-    if engine.dialect.name != "postgresql":
-        raise TypeError(f"Only SQLite and PostgreSQL can be copied, not {engine.dialect.name}.")
-    name = f"copilot_tools_copy_{uuid4().hex}"
-    copy_url = engine.url.set(database=name)
-    others = (
-        "select count(*) from pg_stat_activity"
-        " where datname = current_database() and pid <> pg_backend_pid()"
-    )
-
-    def execute(statement: str) -> Any:
-        with engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
-            result = connection.exec_driver_sql(statement)
-            return result.scalar() if result.returns_rows else None
-
-    # A template is the faster way, but PostgreSQL allows it only with nobody else connected.
-    busy = execute(others)
-    source = engine.dialect.identifier_preparer.quote(execute("select current_database()"))
-    execute(f"create database {name} template {'template0' if busy else source}")
-    try:
-        if busy:
-            _pipe(["psql", "-qXv", "ON_ERROR_STOP=1"], copy_url, _pipe(["pg_dump"], engine.url))
-        yield copy_url.render_as_string(hide_password=False).replace("+psycopg://", "://", 1)
-    finally:
-        execute(f"drop database {name} with (force)")
-
-
-def _pipe(command: list[str], url: Any, feed: bytes = b"") -> bytes:
-    if not shutil.which(command[0]):
-        raise RuntimeError(f"Copying a database that is in use needs {command[0]} on the PATH.")
-    # The password goes in the environment, where other users cannot list it.
-    bare = url.create("postgresql", url.username, None, url.host, url.port, url.database, url.query)
-    env = os.environ | ({"PGPASSWORD": url.password} if url.password else {})
-    done = subprocess.run([*command, "-d", str(bare)], input=feed, env=env, capture_output=True)
-    if done.returncode:
-        raise RuntimeError(f"{command[0]} failed: {done.stderr.decode(errors='replace').strip()}")
-    return done.stdout

@@ -1,0 +1,108 @@
+"""The part of a world that one task's `changes` speak of, for tasks that work side by side."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from .changes import as_table, parts_of, with_key
+from .diff import Differ
+from .matchers import NewRecords
+from .paths import Path
+from .values import ABSENT, ATTRIBUTES, LEAVES, SCALARS, details_of, leaf_identity, plain
+
+
+def cut_down(state: Any, changes: Any, differ: Differ, path: Path = ()) -> Any:
+    """A copy of only those parts of `state` that `changes` speaks of."""
+    if not isinstance(changes, Mapping | NewRecords):
+        return plain(state, path)
+    state = as_table(state, differ.spec, path)
+    if not isinstance(state, dict | list):
+        return state
+    records, named = parts_of(changes)
+
+    def is_wanted(key: Any, item: Any) -> bool:
+        return any(differ.matches(with_key(new, key, item), item, (*path, key)) for new in records)
+
+    details = details_of(state)
+    beside = {**details.get(ATTRIBUTES, {}), **details}
+    if isinstance(state, list):
+        if _moves_items(records, named):
+            return plain(state, path)
+        if not named:
+            return type(state)(plain(item, path) for item in state[:] if is_wanted(ABSENT, item))
+        state = {n: state[n] for n in named if type(n) is int and n < len(state)}
+    items = state.copy().items() if records else ()
+    kept = {key: plain(item, (*path, key)) for key, item in items if is_wanted(key, item)}
+    for key, change in named.items():
+        if (item := state.get(key, beside.get(key, ABSENT))) is not ABSENT:
+            kept[key] = cut_down(item, change, differ, (*path, key))
+    return kept
+
+
+def _moves_items(records: tuple[Any, ...], named: Mapping[Any, Any]) -> bool:
+    """Whether changes to a list depend on, or alter, where its other items are."""
+    from_the_end = any(type(index) is int and index < 0 for index in named)
+    return from_the_end or bool(records and named) or any(v is ABSENT for v in named.values())
+
+
+class Claims:
+    """The paths and new records of the tasks so far, to tell whether one more overlaps them."""
+
+    def __init__(self) -> None:
+        self._paths: set[Path] = set()
+        self._parents: set[Path] = set()
+        # For each table and each set of fields, the literal values of its new records.
+        self._records: defaultdict[Path, defaultdict[frozenset[Any], set[frozenset[Any]]]]
+        self._records = defaultdict(lambda: defaultdict(set))
+
+    def add(self, changes: Any, start: Any = None) -> bool:
+        """Claim what `changes` names, and say whether all of it was free.
+
+        `start` is the `cut_down` world, if known. It shows which paths are lists.
+        """
+        claims = list(_claims(changes, start, ()))
+        free = not any(self._is_taken(*claim) for claim in claims)
+        for path, fields in claims:
+            self._parents.update(path[:length] for length in range(len(path)))
+            if fields is None:
+                self._paths.add(path)
+            else:
+                self._parents.add(path)
+                self._records[path][frozenset(fields)].add(frozenset(fields.items()))
+        return free
+
+    def _is_taken(self, path: Path, fields: dict[Any, Any] | None) -> bool:
+        if any(path[:length] in self._paths for length in range(len(path) + 1)):
+            return True
+        if fields is None:
+            return path in self._parents
+        # Two new records can be mistaken for each other unless some literal field differs.
+        for names, others in self._records[path].items():
+            shared = frozenset(item for item in fields.items() if item[0] in names)
+            if shared in others or (len(shared) < len(names) and any(shared <= o for o in others)):
+                return True
+        return False
+
+
+def _claims(changes: Any, start: Any, path: Path) -> Iterator[tuple[Path, dict[Any, Any] | None]]:
+    """Each path that `changes` sets, and each table that gets a record, with its literal fields."""
+    if not isinstance(changes, Mapping | NewRecords):
+        yield path, None
+        return
+    records, named = parts_of(changes)
+    if isinstance(start, list) and named:
+        yield path, None
+        return
+    yield from ((path, dict(_literals(record, ()))) for record in records)
+    for key, change in named.items():
+        yield from _claims(
+            change, start.get(key) if isinstance(start, dict) else None, (*path, key)
+        )
+
+
+def _literals(record: Any, field: Path) -> Iterator[tuple[Path, Any]]:
+    if isinstance(record, dict):
+        for key, value in record.items():
+            yield from _literals(value, (*field, key))
+    elif type(record) in SCALARS or isinstance(record, LEAVES):
+        yield field, leaf_identity(record)
