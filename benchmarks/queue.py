@@ -27,16 +27,27 @@ GO = {"messages": "Work the queue."}
 
 
 class Meter:
-    """Counts message text and call arguments, with the system prompt and without tool schemas."""
+    """Counts message text and call arguments, with the system prompt and without tool schemas.
 
-    calls = characters = 0
+    A message is uncached unless an earlier prompt began with the same messages up to it.
+    """
+
+    calls = characters = uncached = 0
+
+    def __init__(self):
+        self.seen = set()
 
     def model(self, reply):
         def script(messages):
             self.calls += 1
+            prefix = None
             for message in messages:
                 arguments = [json.dumps(c["args"]) for c in getattr(message, "tool_calls", ())]
-                self.characters += len(message.text) + sum(map(len, arguments))
+                size = len(message.text) + sum(map(len, arguments))
+                prefix = hash((prefix, message.text, *arguments))
+                self.characters += size
+                self.uncached += 0 if prefix in self.seen else size
+                self.seen.add(prefix)
             return reply(messages)
 
         return ScriptedModel(script=script)
@@ -91,12 +102,12 @@ def write_todos(meter, titles, checkpointer):
     return [t for t in agent.invoke(GO, THREAD)["todos"] if t["status"] == "completed"]
 
 
-def folding(state_schema, auto_advance=False):
+def folding(state_schema, auto_advance=False, fold=True):
     def run(meter, titles, checkpointer):
         script = one_by_one(titles)
         agent = create_agent(
             meter.playing(script[:2] + script[2::2] if auto_advance else script),
-            middleware=[TaskQueueMiddleware(fold_finished=True, auto_advance=auto_advance)],
+            middleware=[TaskQueueMiddleware(fold_finished=fold, auto_advance=auto_advance)],
             state_schema=state_schema,
             checkpointer=checkpointer,
         )
@@ -140,6 +151,7 @@ DESIGNS = {
     "`write_todos`": (write_todos, [30, 100]),
     "`task_workers`": (workers, [30, 300, 3000]),
     "bare `Send` loop, same worker": (send_loop, [30, 300]),
+    "one agent, not folding": (folding(CompactState, fold=False), [300]),
     "one agent, `fold_finished`": (folding(None), [30, 300]),
     "the same, `CompactState`": (folding(CompactState), [30, 300]),
     "the same, `auto_advance`": (folding(CompactState, auto_advance=True), [30, 300, 3000]),
@@ -156,6 +168,7 @@ def measure(design, count):
     return (
         f"{meter.calls:,}",
         f"{meter.characters:,}",
+        f"{meter.uncached:,}",
         f"{size / 1e6:.2f}",
         f"{took / count * 1e3:.1f}",
     )
@@ -163,7 +176,15 @@ def measure(design, count):
 
 if __name__ == "__main__":
     largest = int(sys.argv[1]) if sys.argv[1:] else 3000
-    header("Design", "Tasks", "Model calls", "Prompt characters", "Checkpoint MB", "ms a task")
+    header(
+        "Design",
+        "Tasks",
+        "Model calls",
+        "Prompt characters",
+        "Uncached",
+        "Checkpoint MB",
+        "ms a task",
+    )
     for name, (design, counts) in DESIGNS.items():
         for count in (count for count in counts if count <= largest):
             row(name, f"{count:,}", *measure(design, count))

@@ -46,7 +46,7 @@ def call(function: Callable[..., Any], *args: Any) -> Step:
         thread = ThreadPoolExecutor(1)
         future = thread.submit(copy_context().run, bound)
         thread.shutdown(wait=False)
-        result = await asyncio.wrap_future(future)
+        result = await _result_of(future)
         return await result if inspect.iscoroutine(result) else result
 
     return Step(run, arun)
@@ -59,7 +59,14 @@ def method(target: Any, name: str, *args: Any, **kwargs: Any) -> Step:
 
 def wait(future: Future[Any]) -> Step:
     """Wait for a future from another thread or process."""
-    return Step(future.result, partial(asyncio.wrap_future, future))
+    return Step(future.result, partial(_result_of, future))
+
+
+async def _result_of(future: Future[Any]) -> Any:
+    try:
+        return await asyncio.wrap_future(future)
+    except TimeoutError:  # asyncio makes a new one, without the traceback and notes
+        return future.result()
 
 
 def run_steps(steps: Steps[T]) -> T:

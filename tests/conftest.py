@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 from tests.run_modes import RUN_MODES
-from tests.servers import Postgres
+from tests.servers import SCHEMA, Postgres, execute
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -49,3 +49,12 @@ def postgres_server():
 def postgres(postgres_server):
     """The URL of a new, empty database."""
     return postgres_server.create_database(f"test_{uuid.uuid4().hex}")
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def database(request, tmp_path):
+    """A small shop, as a SQLite file and as a PostgreSQL URL."""
+    sqlite = request.param == "sqlite"
+    target = tmp_path / "a shop?.db" if sqlite else request.getfixturevalue("postgres")
+    execute(target, SCHEMA)
+    return target

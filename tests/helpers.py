@@ -9,8 +9,9 @@ from langgraph.graph import START, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from pydantic import BaseModel
 
-from copilot_tools import TaskState, task_management_tool
+from copilot_tools import TaskState, task_management_tool, verify_state
 from copilot_tools.testing import ScriptedModel, task_call
+from copilot_tools.verify.encoding import pack, unpack
 
 NEXT, DONE, STATUS = task_call("get_next"), task_call("mark_done"), task_call("status")
 
@@ -105,3 +106,12 @@ def openai_reply(content=None, calls=()):
     return 200, json.dumps(
         {"object": "chat.completion", "model": "x", "choices": [choice]}
     ).encode()
+
+
+def changes_seen(world, change, **options):
+    """The paths that differ after `change`, with the start stored as a graph stores it."""
+    start = unpack(pack(world.snapshot()))
+    change()
+    return [
+        d.path for d in verify_state(start=start, final=world.snapshot(), **options).differences
+    ]

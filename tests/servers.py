@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import socket
+import sqlite3
 import subprocess
 import tempfile
 import threading
@@ -11,6 +12,16 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import psycopg
+
+SCHEMA = """
+create table orders (id integer primary key, total numeric);
+create table "li""nes" (order_id integer, n integer, item text, primary key (order_id, n));
+create table log (event text);
+create table old (id integer primary key);
+insert into orders values (1, 19.99), (2, 0);
+insert into "li""nes" values (1, 1, 'tea');
+insert into log values ('a'), ('b');
+"""
 
 
 def free_port():
@@ -83,3 +94,12 @@ def http_server(answer):
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         yield f"http://127.0.0.1:{server.server_port}"
         server.shutdown()
+
+
+def execute(target, script):
+    if str(target).startswith("postgresql"):
+        with psycopg.connect(target) as connection:
+            connection.execute(script)
+    else:
+        with contextlib.closing(sqlite3.connect(target)) as connection:
+            connection.executescript(script)

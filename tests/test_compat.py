@@ -189,9 +189,11 @@ def test_intercepted_graph(run):
 
 def test_own_step_limit():
     assert _compat.own_step_limit(narrow().with_config(recursion_limit=7)) == 7
-    limits = []
-    narrow(lambda _, config: limits.append(config["recursion_limit"])).invoke({"n": 0})
-    assert limits == [_compat.own_step_limit(narrow())]
+    assert (
+        _compat.own_step_limit(narrow())
+        == _compat.effective_config(narrow(), None)["recursion_limit"]
+        > 25
+    )
 
 
 def in_a_node(function, config=None, **options):
@@ -247,11 +249,15 @@ def test_is_stored_write(run, thread):
         seen.extend((write[0], _compat.is_stored_write(write)) for write in writes)
         return items
 
-    state = TypedDict("State", {"log": Annotated[list, _compat.delta_channel(note)]})
-    graph = chain(state, lambda _: interrupt("?") and interrupt("?"), checkpointer=InMemorySaver())
+    class State(TypedDict):
+        log: Annotated[list, _compat.delta_channel(note)]
+
+    graph = chain(
+        State, lambda _: interrupt("?") and interrupt("?") and {}, checkpointer=InMemorySaver()
+    )
     run(graph, {"log": ["input"]}, thread)
     run(graph, Command(resume=1, update={"log": ["command"]}), thread)
-    run(graph, Command(resume=0), thread)
+    run(graph, Command(resume=2), thread)
     graph.update_state(thread, {"log": ["update"]})
     graph.get_state(thread)
     for name in ("input", "command", "update"):

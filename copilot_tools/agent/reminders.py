@@ -25,7 +25,7 @@ from .questions import kind_of_question
 from .replies import end_in_conversation
 from .tool import visible_queue
 
-_GENERATED_ID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_GENERATED_ID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Reminders(TypedDict):
@@ -78,7 +78,7 @@ def _why_it_stopped(state: Mapping[str, Any], turns: Sequence[Turn]) -> tuple[bo
 
 
 def _is_by_model(reply: AIMessage) -> bool:
-    """A model's reply has an id from its provider or its run. The reducer names any other."""
+    """A model's reply has an id from its provider or its run. Any other has a made-up one."""
     return bool(reply.response_metadata) or not _GENERATED_ID.fullmatch(reply.id or "")
 
 
@@ -135,4 +135,6 @@ def with_calls_disabled(reply: AIMessage) -> AIMessage | None:
         for c in reply.tool_calls
     ]
     calls = {"tool_calls": [], "invalid_tool_calls": [*reply.invalid_tool_calls, *broken]}
-    return reply.model_copy(update=calls)
+    # Gemini's client would send this copy of the call back, with no result.
+    rest = {key: value for key, value in reply.additional_kwargs.items() if key != "function_call"}
+    return reply.model_copy(update={**calls, "additional_kwargs": rest})

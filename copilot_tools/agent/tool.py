@@ -144,7 +144,10 @@ def _answer(
     busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
     for step_id, step_args in position.calls_so_far:
         origin, claim = digest(source, step_id), digest(branch, step_id)
-        call = CallContext(tool, can_fail, busy, origin, claim, messages)
+        # What came before this message has no bearing on a task that is taken in it.
+        is_new = (queue.current or {}).get("id") != (start.current or {}).get("id")
+        seen = messages[this.begin :] if this and is_new else messages
+        call = CallContext(tool, can_fail, busy, origin, claim, seen)
         reply = yield from apply(queue, step_args, call)
         queue = reply.after(queue)
     if not start.assigned:  # task_workers reports on its own tasks, once it has checked them

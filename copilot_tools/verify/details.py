@@ -36,13 +36,16 @@ def detail_comparisons(
             shared = set(wanted) & set(found)
             yield (*path, name), *([k for k in v if k in shared] for v in (before, wanted, found))
         else:
+            sides: list[dict[str, Any]] = [{}, {}, {}]
             for key in wanted | found:
                 values = [v.get(key, ABSENT) for v in (before, wanted, found)]
                 if values[1] == values[2] or spec.ignoring((*path, key.removesuffix("/"))):
                     continue
                 if not _follows_from_items(key, values[1], expected, final, (wanted, found)):
                     rows = bool(expected.get(key)) and bool(final.get(key))
-                    yield (*path, name, key), *_without_seen_columns(values, rows)
+                    for side, value in zip(sides, _without_seen_columns(values, rows), strict=True):
+                        side[key] = value
+            yield (*path, name), *sides
 
 
 def _is_compared_as_item(key: str, start: Any, expected: Any, final: Any) -> bool:

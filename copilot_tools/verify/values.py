@@ -88,7 +88,7 @@ _MACHINERY = (
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
 )
 # A class may hold its own instances, and an attribute may lead back to its owner.
-_reading_extras = ContextVar("reading_extras", default=False)
+_reading_extras = ContextVar("reading_extras", default=frozenset[int]())
 
 
 def details_of(value: Any) -> Mapping[str, Any]:
@@ -139,26 +139,22 @@ def _container(value: Any, path: Path) -> Any:
     if type(value) in _BARE_CONTAINERS:
         return items
     order = {ORDER: list(with_plain_keys(items))} if isinstance(value, OrderedDict) else {}
-    return with_details(
-        items, _extras(class_data(type(value)) | container_data(value), path) | order
-    )
+    return with_details(items, _extras(value, container_data(value), {}, path) | order)
 
 
 def _object(value: Any, path: Path) -> Any:
     data = declared_data(value, path)
     if isinstance(value, BaseMessage):
         return data
-    held = class_data(type(value)) | instance_data(value)
-    extras = {name: item for name, item in held.items() if not _is_among(data, name, item)}
-    if not extras and (is_dataclass(value) or isinstance(value, BaseModel)):
-        return data
-    return with_details(data, _extras(extras, path))
+    details = _extras(value, instance_data(value), data, path)
+    is_record = is_dataclass(value) or isinstance(value, BaseModel)
+    return data if is_record and not any(details.values()) else with_details(data, details)
 
 
 def _is_among(data: Mapping[str, Any], name: str, item: Any) -> bool:
     """Whether an attribute is in an object's declared data, which may copy, rename or wrap it."""
-    if data.get(name, ABSENT) is item:
-        return True
+    if not data or data.get(name, ABSENT) is item:
+        return bool(data)
     groups = [data, *(part for part in data.values() if type(part) is dict and name in part)]
     with suppress(Exception):  # an odd `==`
         if any(group.get(name, ABSENT) == item for group in groups):
@@ -166,16 +162,19 @@ def _is_among(data: Mapping[str, Any], name: str, item: Any) -> bool:
     return isinstance(item, dict | list | set) and any(part is item for part in data.values())
 
 
-def _extras(attributes: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Details for attributes that an object does not present as data, and may not be readable."""
-    if _reading_extras.get():
+def _extras(value: Any, own: dict[str, Any], data: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Details for the attributes that an object does not present as `data`, and its class's."""
+    reading = _reading_extras.get()
+    if id(value) in reading:
         return {}
+    held = own if id(type(value)) in reading else class_data(type(value)) | own
     details: dict[str, Any] = {ATTRIBUTES: {}}
-    token = _reading_extras.set(True)
+    token = _reading_extras.set(reading | {id(value), id(type(value))})
     try:
-        for name, item in attributes.items():
+        for name, item in held.items():
             try:
-                details[ATTRIBUTES][name] = plain(item, (*path, name))
+                if not _is_among(data, name, item):
+                    details[ATTRIBUTES][name] = plain(item, (*path, name))
             except (TypeError, ValueError):
                 details.setdefault(UNREAD, {})[name] = type(item).__name__
     finally:

@@ -58,7 +58,7 @@ def server(tmp_path):
         "def reply(m): return task_call('mark_done', note=m[1].text * 2) if len(m) == 2 else '.'\n"
         "echo = create_agent(ScriptedModel(script=reply), middleware=[TaskQueueMiddleware()])\n"
         "from copilot_tools import TaskState, task_management_tool as tool, task_workers\n"
-        "quitter = create_agent(ScriptedModel(script=['Done!'] * 9), [tool], state_schema=TaskState)\n"
+        "quitter = create_agent(ScriptedModel(script=['.'] * 9), [tool], state_schema=TaskState)\n"
         "from langgraph.types import interrupt\n"
         "pool = task_workers(lambda s: interrupt('?') if s['current_task'] == 'ask' else None)\n"
     )
@@ -108,7 +108,7 @@ def test_under_langgraph_server(server):
     # The server lends its checkpointer through the config, and a second turn must still work.
     thread = client.threads.create()["thread_id"]
     assert "__interrupt__" in client.runs.wait(thread, "pool", input={"tasks": ["a", "ask"]})
-    with pytest.raises(Exception, match="unfinished run|SetupError"):
+    with pytest.raises(Exception, match=r"unfinished run|SetupError"):
         client.runs.wait(thread, "pool", input={"tasks": ["b"]})
     client.runs.wait(thread, "pool", command={"resume": "yes"})
     final = client.runs.wait(thread, "pool", input={"tasks": ["b"]})

@@ -339,7 +339,7 @@ def test_topics_and_ephemeral_input_behave_as_they_do_unwrapped(run):
 
 
 def test_a_batch_on_one_world_runs_one_input_at_a_time():
-    for way in (lambda *args: graph.batch(*args), lambda *args: asyncio.run(graph.abatch(*args))):
+    for way in (lambda g, inputs: g.batch(inputs), lambda g, inputs: asyncio.run(g.abatch(inputs))):
         world, idle_began = {"n": 0}, threading.Event()
 
         def work(state, world=world, idle_began=idle_began):
@@ -350,7 +350,10 @@ def test_a_batch_on_one_world_runs_one_input_at_a_time():
                 idle_began.wait(0.2)
 
         graph = with_verification(chain(Count, work), world=world, changes={"n": 1})
-        assert [s["verification"]["passed"] for s in way([{"n": 0}, {"n": 1}])] == [False, True]
+        assert [s["verification"]["passed"] for s in way(graph, [{"n": 0}, {"n": 1}])] == [
+            False,
+            True,
+        ]
 
 
 @pytest.mark.parametrize("hint", [dict, dict[str, Any] | None, Any])

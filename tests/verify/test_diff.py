@@ -2,8 +2,12 @@ import io
 import threading
 from copy import deepcopy
 from dataclasses import dataclass, field
-from datetime import date, datetime
+from datetime import UTC, date, datetime, time
 from decimal import Decimal
+from enum import Enum
+from itertools import permutations
+from pathlib import PurePosixPath
+from zoneinfo import ZoneInfo
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +16,7 @@ from langchain_core.messages import AIMessage, HumanMessage
 from pydantic import BaseModel
 
 from copilot_tools import verify_state
-from copilot_tools.verify import ABSENT
+from copilot_tools.verify import ABSENT, Anything, NewRecords, OneOf
 from copilot_tools.verify.encoding import pack, unpack
 from tests.helpers import found
 
@@ -205,3 +209,70 @@ def test_any_single_mutation_is_found_at_its_path_with_its_kind(state, data, ins
     # Which of several equal neighbours was removed cannot be known.
     ((kind, where),) = changed(state, mutated(state, path, ABSENT))
     assert (kind, where[:-1]) == ("side_effect", path[:-1])
+
+
+NEW_YORK = ZoneInfo("America/New_York")
+TWICE = datetime(2025, 11, 2, 1, 30, tzinfo=NEW_YORK)  # the clocks go back at two
+
+
+class Money(Decimal):
+    pass
+
+
+class Status(Enum):
+    PAID = "paid"
+
+
+@dataclass(frozen=True)
+class Seat:
+    row: int
+
+
+def test_times_compare_by_the_instant_or_the_zone():
+    assert changed([TWICE], [TWICE.replace(fold=1)]) != []
+    assert changed([time(9, tzinfo=NEW_YORK)], [time(9, tzinfo=ZoneInfo("Asia/Tokyo"))]) != []
+    assert changed([TWICE], [TWICE.astimezone(UTC)]) == []
+
+
+@pytest.mark.parametrize(
+    "key", [Status.PAID, PurePosixPath("a/b"), Seat(1), (Status.PAID, 1), TWICE.date()]
+)
+@pytest.mark.parametrize("value", [TWICE, time(9, tzinfo=NEW_YORK), Money("1.10")])
+def test_everyday_keys_and_values_survive_being_stored(key, value):
+    start = unpack(pack({key: value, "other": 0}))
+    assert changed(start, {key: value, "other": 0}) == []
+    assert changed(start, {key: 1, "other": 0}, changes={key: 1}) == []
+    assert changed(start, {"other": 0}, changes={key: ABSENT}) == []
+    assert len(changed(start, {key: None, "other": 0})) == 1
+
+
+def test_an_enum_key_and_its_value_are_two_keys():
+    assert len(changed({Status.PAID: 1, "paid": 2}, {Status.PAID: 3, "paid": 2})) == 1
+
+
+@given(st.lists(st.integers(0, 30), min_size=60, max_size=200), st.data())
+def test_a_long_list_with_repeats_and_edits_at_both_ends_has_few_differences(items, data):
+    edited = ["first", *items, "last"]
+    del edited[data.draw(st.integers(1, len(items)))]
+    assert 2 <= len(changed(items, edited)) <= 3 or len(set(items)) < 15
+    assert changed(items, edited) != []
+
+
+@given(
+    st.lists(st.sets(st.integers(0, 5), min_size=1), max_size=6),
+    st.lists(st.integers(0, 5), max_size=6),
+)
+def test_new_records_pass_exactly_if_they_can_be_paired(wanted, made):
+    possible = len(wanted) == len(made) and any(
+        all(value in options for value, options in zip(order, wanted, strict=True))
+        for order in permutations(made)
+    )
+    changes = NewRecords(*({"n": OneOf(*options)} for options in wanted))
+    final = {f"k{key}": {"n": n} for key, n in enumerate(made)}
+    assert verify_state(start={}, final=final, changes=changes).passed == possible
+
+
+def test_one_wrong_row_among_very_many_alike():
+    final = {key: {"to": "x", "at": key} for key in range(3000)} | {7: {"to": "y", "at": 7}}
+    changes = NewRecords(*({"to": "x", "at": Anything()} for _ in final))
+    assert changed({}, final, changes=changes) == [("wrong", (7, "to"))]

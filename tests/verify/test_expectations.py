@@ -1,10 +1,13 @@
 import json
+from decimal import Decimal
+from unittest.mock import ANY
 
 import pytest
+from dirty_equals import IsFloat, IsStr
 
-from copilot_tools import Report, VerificationError, assert_state, verify_state
+from copilot_tools import Report, Task, VerificationError, assert_state, verify_state
 from copilot_tools.verify import ABSENT, Anything, Approx, NewRecords, OneOf, Regex, Where
-from copilot_tools.verify.encoding import pack, unpack
+from copilot_tools.verify.encoding import decode, pack, unpack
 from tests.helpers import found
 
 START = {"orders": {"A": {"status": "paid", "at": 1}}, "refunds": {1: {"id": 1, "order": "Z"}}}
@@ -166,3 +169,61 @@ def test_the_assertion_helper():
 def test_text_given_for_a_numeric_key_is_pointed_out():
     report = verify_state(start=START, final=START, changes={"refunds": {"1": {"order": "A"}}})
     assert report.warnings == ["refunds has the number 1 as a key, not the text."]
+
+
+class Positive:
+    def __eq__(self, other):
+        return isinstance(other, float) and other > 0
+
+
+class Price:
+    def __init__(self, cents):
+        self.cents = cents
+
+    def __eq__(self, other):
+        return self.cents == other.cents
+
+
+@pytest.mark.parametrize(
+    "matcher", [pytest.approx(0.3), IsFloat(gt=0), IsFloat, IsStr | IsFloat, Positive()]
+)
+def test_other_libraries_matchers_work_wherever_ours_do(matcher):
+    for wrap, goal in [
+        (lambda v: v, matcher),
+        (lambda v: ["x", v], ["x", matcher]),
+        (lambda v: {1: {"n": v}}, NewRecords({"n": matcher})),
+        (lambda v: v, OneOf(None, matcher)),
+    ]:
+        for value, passed in [(0.1 + 0.2, True), ({}, False)]:
+            options = {"start": {}, "final": {"v": wrap(value)}, "changes": {"v": goal}}
+            assert verify_state(**options).passed == passed
+            assert verify_state(**options, unordered="v").passed == passed
+
+
+def test_any_and_approx_can_be_stored_with_a_task_and_other_matchers_say_that_they_cannot():
+    stored = decode(Task("a", changes={"x": ANY, "y": pytest.approx(1, abs=0.5)})["changes"])
+    assert verify_state(start={}, final={"x": None, "y": 1.4}, changes=stored).passed
+    assert len(verify_state(start={}, final={"y": 1.6}, changes=stored).differences) == 2
+    with pytest.raises(TypeError, match="check="):
+        Task("a", changes={"x": IsStr()})
+
+
+def test_an_object_with_its_own_equality_is_still_data():
+    stored = decode(Task("a", changes={"p": Price(5)})["changes"])
+    for changes in ({"p": Price(5)}, stored):
+        assert found(verify_state(start={}, final={"p": {"cents": 6}}, changes=changes)) == [
+            ("wrong", ("p", "cents"))
+        ]
+
+
+def test_a_stored_report_keeps_unlike_values_apart():
+    (stored,) = verify_state(start=[Decimal("1.10")], final=["1.10"]).to_dict()["differences"]
+    assert (stored["expected"], stored["actual"]) == ("Decimal('1.10')", "1.10")
+
+
+@pytest.mark.parametrize("start", [0, 5])
+@pytest.mark.parametrize("redact", [(), ["n"]])
+def test_a_failed_where_shows_its_description(start, redact):
+    changes = {"n": Where(lambda n: n > 0, "some left")}
+    report = verify_state(start={"n": start}, final={"n": -1}, changes=changes, redact=redact)
+    assert "some left" in str(Report.from_dict(report.to_dict()))

@@ -43,7 +43,7 @@ def test_a_call_that_raises_or_names_no_tool_is_a_warning(bad, warning):
 
 
 def test_a_reference_that_does_nothing_for_want_of_a_tool_is_refused():
-    with pytest.raises(ValueError, match="changed nothing.*write_note"):
+    with pytest.raises(ValueError, match=r"changed nothing.*write_note"):
         replay(B, world=new_orders(), make_tools=tools, reference=B)
 
 

@@ -379,6 +379,12 @@ def test_what_is_sent_to_a_worker_is_plain_data_and_its_gate_does_not_outlive_th
     assert len(sent) == 1 and gates() <= before
 
 
+def test_a_workers_own_step_limit_holds():
+    endless = agent(lambda _: NEXT).with_config(recursion_limit=6)
+    (task,) = task_workers(endless, max_attempts=1).invoke({"tasks": ["a"]})["tasks"]
+    assert "Recursion limit of 6" in task["result"]
+
+
 def test_a_chain_of_tasks_outlasts_langchains_default_step_limit(run):
     tasks = ["0", *(Task(str(n + 1), depends_on=[str(n)]) for n in range(14))]
     workers = task_workers(lambda _: "ok")

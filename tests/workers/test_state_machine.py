@@ -133,11 +133,8 @@ class QueueMachine(RuleBasedStateMachine):
     def resume(self, crash_after):
         state = self.graph().get_state(THREAD)
         answers = {pause.id: "yes" for pause in state.interrupts}
-        return (
+        if state.tasks:
             self.run(Command(resume=answers) if answers else None, crash_after)
-            if state.tasks
-            else None
-        )
 
     def records(self):
         return self.graph().get_state(THREAD).values.get("tasks", [])
