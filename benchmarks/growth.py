@@ -14,6 +14,12 @@ from .common import header, row, seconds
 SIZES = (1000, 10_000)
 
 
+def mean_seconds(run, size):
+    """Over equally many items, so that each size pays its share of garbage collection."""
+    repeats = 50_000 // size
+    return seconds(lambda: [run() for _ in range(repeats)], 3) / repeats
+
+
 def shuffled_new_records(size):
     rows = [{"order": n, "status": "sent", "at": n} for n in range(size)]
     final = {"mails": dict(enumerate(random.Random(0).sample(rows, size)))}
@@ -22,7 +28,7 @@ def shuffled_new_records(size):
     def run():
         assert verify_state(start={"mails": {}}, final=final, changes=changes).passed
 
-    return seconds(run, 5)
+    return mean_seconds(run, size)
 
 
 def every_other_item_changed(size):
@@ -32,7 +38,7 @@ def every_other_item_changed(size):
     def run():
         assert len(verify_state(start=start, final=final).differences) == size // 2
 
-    return seconds(run, 5)
+    return mean_seconds(run, size)
 
 
 def tasks_on_their_own_rows(size):

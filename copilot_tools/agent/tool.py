@@ -145,7 +145,9 @@ def _answer(
     for step_id, step_args in position.calls_so_far:
         origin, claim = digest(source, step_id), digest(branch, step_id)
         # What came before this message has no bearing on a task that is taken in it.
-        is_new = (queue.current or {}).get("id") != (start.current or {}).get("id")
+        is_new = not (
+            queue.current and start.current and queue.current["id"] == start.current["id"]
+        )
         seen = messages[this.begin :] if this and is_new else messages
         call = CallContext(tool, can_fail, busy, origin, claim, seen)
         reply = yield from apply(queue, step_args, call)

@@ -1,7 +1,7 @@
 """The three-way diff: where `final` departs from `expected`, named by what `start` held."""
 
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any, Literal, TypeAlias
@@ -11,15 +11,16 @@ import orjson
 from . import pairing
 from .changes import by_key, overlay, with_key
 from .details import detail_comparisons, with_named_attributes
-from .foreign import Equals, as_matcher
-from .matchers import Anything, Approx, Matcher, NewRecords, OneOf, Regex
+from .foreign import as_matcher
+from .identity import identity_of, is_unordered, pair_records
+from .matchers import Matcher, NewRecords, OneOf
 from .paths import Path, Selector, show_path
 from .spec import Spec
 from .values import (
     ABSENT,
     LEAVES,
+    SCALARS,
     UNREAD,
-    Bag,
     Detailed,
     check_depth,
     details_of,
@@ -80,10 +81,6 @@ def _identical(a: Any, b: Any) -> bool:
         return False
 
 
-class _HasMatcher(Exception):
-    """A value that holds a matcher has no identity by which to pair it."""
-
-
 class Differ:
     """Walks three states together, and notes what the spec hid and what it could not judge."""
 
@@ -114,6 +111,10 @@ class Differ:
         if self.spec.ignored and (rule := self.spec.ignoring(path)):
             if note_hidden and not _equal_or_unreadable(expected, final, path):
                 self.hidden[rule].append(path)
+            return
+        if type(expected) in SCALARS and type(final) in SCALARS:
+            if leaf_identity(expected) != leaf_identity(final):
+                yield path, opened(start, path), expected, final
             return
         expected = expected if expected is start else as_matcher(expected)
         start, expected, final = opened(start, path), opened(expected, path), opened(final, path)
@@ -169,7 +170,7 @@ class Differ:
     def _items(
         self, path: Path, start: list[Any], expected: list[Any], final: list[Any]
     ) -> Iterator[_Comparison]:
-        ordered = not self._is_unordered(path, start, expected, final)
+        ordered = not is_unordered(self.spec, path, start, expected, final)
         found_at = self._pair(path, expected, final, ordered)
         unequal = [
             row
@@ -191,9 +192,6 @@ class Differ:
             before = to_go[stayed[index]] if index in stayed else ABSENT
             yield (*path, column), before, ABSENT, final[column]
 
-    def _is_unordered(self, path: Path, *lists: Any) -> bool:
-        return any(isinstance(items, Bag) for items in lists) or self.spec.is_unordered(path)
-
     def _pair(self, path: Path, left: list[Any], right: list[Any], ordered: bool) -> pairing.Pairs:
         def fits(row: int, column: int) -> bool:
             a, b = left[row], right[column]
@@ -201,7 +199,7 @@ class Differ:
 
         def identities(items: list[Any]) -> pairing.Identities:
             return lambda begin, end: [
-                self._identity_or_none(items[index], (*path, index)) for index in range(begin, end)
+                identity_of(self.spec, items[index], (*path, index)) for index in range(begin, end)
             ]
 
         if ordered:
@@ -211,75 +209,7 @@ class Differ:
         pairs = pairing.by_identity(ours, identities(right)(0, len(right)))
         loose = {row: left[row] for row, identity in enumerate(ours) if identity is None}
         free = sorted(set(range(len(right))) - set(pairs.values())) if loose else []
-        return pairs | self._best_fit((*path, 0), loose, {c: right[c] for c in free}, fits)
-
-    def _best_fit(
-        self, path: Path, rows: Mapping[int, Any], columns: Mapping[int, Any], fits: pairing.Fits
-    ) -> pairing.Pairs:
-        """Pair expected records with found ones, trying only those with the same literal fields."""
-        indexes: dict[tuple[Path, ...], defaultdict[Hashable, list[int]]] = {}
-        groups: dict[Hashable, pairing.Group] = {}
-        # All at once, because a matcher is known by its `id` only while it lives.
-        leaves = {row: list(self._leaves(record, path, ())) for row, record in rows.items()}
-        for row in rows:
-            literals, matchers = {}, []
-            for field, value in leaves[row]:
-                if (identity := self._identity_or_none(value, (*path, *field))) is None:
-                    matchers.append((field, _matcher_identity(value)))
-                else:
-                    literals[field] = identity
-            fields, values = tuple(literals), tuple(literals.values())
-            if fields not in indexes:
-                indexes[fields] = defaultdict(list)
-                for column, found in columns.items():
-                    held = (self._identity_or_none(_at(found, f), (*path, *f)) for f in fields)
-                    indexes[fields][tuple(held)].append(column)
-            alike = fields, values, tuple(matchers)
-            groups.setdefault(alike, pairing.Group([], indexes[fields][values])).rows.append(row)
-        pairs = pairing.best_fit(list(groups.values()), fits)
-        # A rule that ignores a field under one key alone is unknown to the indexes.
-        rest, free = rows.keys() - pairs.keys(), sorted(columns.keys() - set(pairs.values()))
-        if self.spec.ignored and len(rest) * len(free) <= pairing.SEARCH_LIMIT:
-            pairs |= pairing.best_fit([pairing.Group([row], free) for row in sorted(rest)], fits)
-        return pairs
-
-    def _leaves(self, value: Any, path: Path, field: Path) -> Iterator[tuple[Path, Any]]:
-        """The compared fields of a record, however deep."""
-        check_depth(field)
-        if self.spec.ignoring((*path, *field)):
-            return
-        value = with_plain_keys(opened(as_matcher(value), path))
-        if isinstance(value, dict) and value:
-            for key, item in value.items():
-                yield from self._leaves(item, path, (*field, key))
-        else:
-            yield field, value
-
-    def _identity_or_none(self, value: Any, path: Path) -> Hashable | None:
-        try:
-            return (self._identity(value, path),)
-        except _HasMatcher:
-            return None
-
-    def _identity(self, value: Any, path: Path) -> Hashable:
-        """Equal for values between which there would be no difference."""
-        check_depth(path)
-        value = with_plain_keys(opened(as_matcher(value), path))
-        if isinstance(value, Matcher | OneOf | NewRecords):
-            raise _HasMatcher
-        if not isinstance(value, dict | list):
-            leaf: Hashable = leaf_identity(value)
-            return leaf
-        parts = [
-            (key, item if type(item) is str else self._identity(item, (*path, key)))
-            for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-            if item is not ABSENT and not (self.spec.ignored and self.spec.ignoring((*path, key)))
-        ]
-        if isinstance(value, dict):
-            return frozenset(parts)
-        if self._is_unordered(path, value):
-            return "bag", frozenset(Counter(identity for _, identity in parts).items())
-        return "list", tuple(identity for _, identity in parts)
+        return pairs | pair_records(self.spec, (*path, 0), loose, {c: right[c] for c in free}, fits)
 
     def with_new_records(self, path: Path, start: Any, new: NewRecords, final: Any) -> Any:
         """The table that `new` stands for, with the keys that the run really generated."""
@@ -306,7 +236,7 @@ class Differ:
             return self.matches(wanted(row, key), fresh[key], (*path, key))
 
         records, found = dict(enumerate(new.records)), dict(enumerate(fresh.values()))
-        pairs = self._best_fit((*path, "<new>"), records, found, fits)
+        pairs = pair_records(self.spec, (*path, "<new>"), records, found, fits)
         taken = set(pairs.values())
         # A record that fits nothing is set against a leftover, to show which fields are wrong.
         spare = chain(
@@ -318,20 +248,6 @@ class Differ:
         added = {key: wanted(rows[key], key) for key in in_order}
         whole = type(kept)([*kept, *added.values()]) if isinstance(kept, list) else kept | added
         return with_details(whole, details_of(kept))
-
-
-def _at(record: Any, field: Path) -> Any:
-    for key in field:
-        record = with_named_attributes(with_plain_keys(opened(record)), {key: None})
-        record = record.get(key, ABSENT) if isinstance(record, dict) else ABSENT
-    return record
-
-
-def _matcher_identity(matcher: Any) -> Hashable:
-    """Equal only for matchers that are sure to accept the same values."""
-    if isinstance(matcher, Equals):
-        return id(matcher.other)
-    return repr(matcher) if type(matcher) in (Anything, Approx, Regex) else id(matcher)
 
 
 def _equal_or_unreadable(expected: Any, final: Any, path: Path) -> bool:
