@@ -9,6 +9,7 @@ import shutil
 import sqlite3
 import subprocess
 import sys
+from collections import OrderedDict
 from contextlib import closing, contextmanager
 from pathlib import Path
 
@@ -62,6 +63,33 @@ def test_a_paused_checkpoint_resumes_under_strict_loading(stored, caplog):
         final = graph.invoke(Command(resume=2), THREAD)
     assert task_lists(final) == lists(done="bac") and final["tasks"][1]["data"] == {"n": 1}
     assert found(final) == [("side_effect", ("stray",))] and not caplog.records
+
+
+@contextmanager
+def version_2(file, world, check):
+    """The fixture's thread is JOB, with "a" and "b" paused in their checks and a card redacted."""
+
+    def worker(state):
+        world[state["current_task"]] += 1
+
+    strict = JsonPlusSerializer(pickle_fallback=False, allowed_msgpack_modules=None)
+    with closing(sqlite3.connect(file, check_same_thread=False)) as connection:
+        options = {"world": world, "redact": ["card"]}
+        saver = SqliteSaver(connection, serde=strict)
+        workers = task_workers(worker, concurrency=2, check=check, checkpointer=saver, **options)
+        yield with_verification(workers, **options)
+
+
+@pytest.mark.parametrize(
+    ("card", "differences"), [("4111", []), ("4112", [("side_effect", ("card",))])]
+)
+def test_a_version_2_checkpoint_resumes_at_its_checks(tmp_path, card, differences):
+    file = shutil.copy(Path(__file__).parent / "fixtures/version_2/checkpoints.db", tmp_path)
+    world = OrderedDict(a=1, b=1, c=0, card=card)
+    with version_2(file, world, check=lambda _: True) as graph:
+        final = graph.invoke(None, THREAD)
+    assert task_lists(final) == lists(done="bac") and found(final) == differences
+    assert [world[name] for name in "abc"] == [1, 1, 1]
 
 
 def test_a_stored_report(stored):

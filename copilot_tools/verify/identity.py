@@ -24,10 +24,8 @@ def is_unordered(spec: Spec, path: Path, *lists: Any) -> bool:
 
 def identity_of(spec: Spec, value: Any, path: Path) -> Hashable | None:
     """A hashable that is equal for equal values, or `None` if the value holds a matcher."""
-    if type(value) in (str, int):
-        return (value,)
     try:
-        return (_identity(spec, value, path),)
+        return (None,) if (identity := _identity(spec, value, path)) is None else identity
     except _HasMatcher:
         return None
 
@@ -61,6 +59,7 @@ def pair_records(
     """Pair expected records with found ones, trying only those with the same literal fields."""
     indexes: dict[tuple[Path, ...], defaultdict[Hashable, list[int]]] = {}
     groups: dict[Hashable, pairing.Group] = {}
+    shapes: dict[Hashable, int] = {}
     alive = []  # a matcher is known by its `id` only while it lives
     for row, record in rows.items():
         literals, matchers = {}, []
@@ -76,7 +75,7 @@ def pair_records(
             for column, found in columns.items():
                 held = (identity_of(spec, _at(found, f), (*path, *f)) for f in fields)
                 indexes[fields][tuple(held)].append(column)
-        alike = fields, values, tuple(matchers)
+        alike = shapes.setdefault((fields, *matchers), len(shapes)), values
         groups.setdefault(alike, pairing.Group([], indexes[fields][values])).rows.append(row)
     pairs = pairing.best_fit(list(groups.values()), fits)
     # A rule that ignores a field under one key alone is unknown to the indexes.

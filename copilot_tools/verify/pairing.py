@@ -151,12 +151,15 @@ def best_fit(groups: Sequence[Group], fits: Fits) -> Pairs:
 
     lacking = []
     for index, group in enumerate(groups):
-        free = (c for c in group.candidates if c not in owners and accepts(index, c))
+        free = (c for c in group.candidates if c not in owners and fits(group.rows[0], c))
         taken = [column for _, column in zip(group.rows, free, strict=False)]
         owners.update(dict.fromkeys(taken, index))
         lacking.append(len(group.rows) - len(taken))
     for index, count in enumerate(lacking):
         while count and make_room(index):
             count -= 1
-    rows = [iter(group.rows) for group in groups]
-    return {next(rows[group]): column for column, group in sorted(owners.items())}
+    pairs, used = {}, [0] * len(groups)
+    for column, index in sorted(owners.items()):
+        pairs[groups[index].rows[used[index]]] = column
+        used[index] += 1
+    return pairs
