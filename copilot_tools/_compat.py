@@ -150,7 +150,9 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
     def _with_own_limit(self, config: Any) -> Any:
         given = (config or {}).get("recursion_limit")
         # A config that LangChain has completed has all of these keys. A user's seldom does.
-        filled_in = given == DEFAULT_RECURSION_LIMIT and config.keys() >= _FILLED_IN
+        filled_in = given == DEFAULT_RECURSION_LIMIT and (
+            config.keys() >= _FILLED_IN or is_nested(config)
+        )
         if filled_in or given is _config.DEFAULT_RECURSION_LIMIT:
             return {**config, "recursion_limit": own_step_limit(self)}
         return config
