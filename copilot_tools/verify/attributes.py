@@ -2,13 +2,14 @@
 
 import inspect
 import sys
-from collections import Counter, OrderedDict, defaultdict, deque
-from collections.abc import Mapping
+from collections import Counter, OrderedDict, UserList, defaultdict, deque
+from collections.abc import Mapping, Set
 from contextlib import suppress
 from dataclasses import fields, is_dataclass
+from enum import Enum
 from functools import cache
-from numbers import Number
-from typing import Any
+from re import Pattern
+from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage
 from pydantic import BaseModel
@@ -31,7 +32,7 @@ def declared_data(value: Any, path: Path) -> dict[str, Any]:
         name: item
         for owner in reversed(type(value).__mro__)
         for name, item in vars(owner).items()
-        if isinstance(item, dict | list | set) and not name.startswith("_")
+        if _is_shared_container(name, item)
     }
     if is_dataclass(value):
         declared = {field.name: getattr(value, field.name) for field in fields(value)}
@@ -52,6 +53,10 @@ def declared_data(value: Any, path: Path) -> dict[str, Any]:
     if all(part is None or isinstance(part, dict) for part in parts):
         return on_class | {name: item for part in parts for name, item in (part or {}).items()}
     return {"state": state}
+
+
+def _is_shared_container(name: str, item: Any) -> bool:
+    return isinstance(item, dict | list | set) and not name.startswith("_")
 
 
 def instance_data(value: Any) -> dict[str, Any]:
@@ -77,25 +82,38 @@ def container_data(value: Any) -> dict[str, Any]:
     }
 
 
-def class_data(kind: type) -> dict[str, Any]:
-    """The values, containers and objects of the user's own that a class and its bases hold."""
-    found = {}
+class Unreadable(NamedTuple):
+    """Stands for a library's object on a class, such as a client, which is not looked into."""
+
+    kind: type
+
+
+def class_data(kind: type, *, has_instances: bool) -> dict[str, Any]:
+    """The data that a class and its bases hold, beyond what `declared_data` gives each instance."""
+    found: dict[str, Any] = {}
+    defaults = [field.name for field in fields(kind)] if is_dataclass(kind) else []
+    is_plain = not issubclass(kind, BaseModel | Mapping | Set | list | tuple | deque | UserList)
     for owner in reversed(kind.__mro__[:-1]):
-        module = owner.__module__.partition(".")[0]
-        if module in sys.stdlib_module_names or module == "pydantic":
+        if (
+            _is_standard(owner)
+            or owner.__module__.startswith("pydantic")
+            or issubclass(owner, Enum)
+        ):
             continue
-        skipped = ("_",) if _is_library(owner.__module__) else ("__", "model_")
-        defaults = getattr(kind, "__dataclass_fields__", {})
+        skipped = ("_",) if _is_library(owner.__module__) else ("__", "_abc_", "model_")
         for name, item in vars(owner).items():
-            if name.startswith(skipped) or (name in defaults and defaults[name].init):
+            is_code = callable(item) or hasattr(type(item), "__get__") or isinstance(item, Pattern)
+            if is_code or name.startswith(skipped) or name in defaults:
                 continue
-            is_value = item is None or isinstance(item, str | bytes | Number | tuple)
-            home = type(item).__module__
-            is_own = not _is_library(home) or home in ("datetime", "uuid", "pathlib")
-            is_code = callable(item) or hasattr(type(item), "__get__")
-            if is_value or type(item) in _CONTAINERS or (is_own and not is_code):
-                found[name] = item
+            if is_plain and has_instances and _is_shared_container(name, item):
+                continue
+            is_foreign = _is_library(type(item).__module__) and not _is_standard(type(item))
+            found[name] = Unreadable(type(item)) if is_foreign else item
     return found
+
+
+def _is_standard(kind: type) -> bool:
+    return kind.__module__.partition(".")[0] in sys.stdlib_module_names
 
 
 @cache

@@ -73,9 +73,18 @@ def overlay(start: Any, changes: Any, spec: Spec, path: Path = ()) -> Any:
             return with_details(_overlay_items(base, named, spec, path), details)
     merged = dict(base) if isinstance(base, dict) else {}
     for key, change in named.items():
+        key = key_to_delete(key, merged) if change is ABSENT else key
         old = merged.get(key, details.get(ATTRIBUTES, {}).get(key, ABSENT))
         merged[key] = overlay(old, change, spec, (*path, key))
     return with_details(merged, details)
+
+
+def key_to_delete(key: Any, table: Mapping[Any, Any]) -> Any:
+    """`key`, or its twin if that is in the table. Deleting "1" where there is a 1 must not pass."""
+    twin = str(key) if type(key) is int else key
+    if type(key) is str and key.isdecimal() and len(key) < 30:
+        twin = int(key)
+    return twin if key not in table and twin in table else key
 
 
 def _overlay_items(base: list[Any], changes: Mapping[int, Any], spec: Spec, path: Path) -> Any:

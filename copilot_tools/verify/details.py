@@ -5,9 +5,9 @@ from typing import Any
 
 from .paths import Path
 from .spec import Spec
-from .values import ABSENT, ATTRIBUTES, ORDER, UNREAD, details_of, with_details
+from .values import ABSENT, ATTRIBUTES, CLASSES, ORDER, UNREAD, details_of, with_details
 
-MODES, SCHEMA = "<modes>", "<schema>"
+MODES, ROWIDS, SCHEMA = "<modes>", "<rowids>", "<schema>"
 
 
 def with_named_attributes(value: Any, expected: Any) -> Any:
@@ -35,6 +35,12 @@ def detail_comparisons(
         elif name == ORDER:
             shared = set(wanted) & set(found)
             yield (*path, name), *([k for k in v if k in shared] for v in (before, wanted, found))
+        elif name in (CLASSES, ROWIDS):  # one that comes or goes does so with an object or a row
+            both = [key for key in wanted if key in found]
+            yield (
+                (*path, name),
+                *({k: v.get(k, ABSENT) for k in both} for v in (before, wanted, found)),
+            )
         else:
             sides: list[dict[str, Any]] = [{}, {}, {}]
             for key in wanted | found:

@@ -224,7 +224,9 @@ class Differ:
             fresh = dict(enumerate(tail, len(kept)))
         else:
             table = with_plain_keys(final) if isinstance(final, dict) else {}
-            fresh = {key: record for key, record in table.items() if key not in kept}
+            fresh = {
+                key: record for key, record in table.items() if kept.get(key, ABSENT) is ABSENT
+            }
         keys = list(fresh)
 
         def wanted(row: int, key: Any) -> Any:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .changes import as_table, parts_of, with_key
+from .changes import as_table, key_to_delete, parts_of, with_key
 from .diff import Differ
 from .matchers import NewRecords
 from .paths import Path
@@ -34,6 +34,7 @@ def cut_down(state: Any, changes: Any, differ: Differ, path: Path = ()) -> Any:
     items = state.copy().items() if records else ()
     kept = {key: plain(item, (*path, key)) for key, item in items if is_wanted(key, item)}
     for key, change in named.items():
+        key = key_to_delete(key, state) if change is ABSENT else key
         if (item := state.get(key, beside.get(key, ABSENT))) is not ABSENT:
             kept[key] = cut_down(item, change, differ, (*path, key))
     return kept
@@ -54,6 +55,7 @@ class Claims:
         # For each table and each set of fields, the literal values of its new records.
         self._records: defaultdict[Path, defaultdict[frozenset[Any], set[frozenset[Any]]]]
         self._records = defaultdict(lambda: defaultdict(set))
+        self._edits: defaultdict[Path, list[dict[Path, Any]]] = defaultdict(list)
 
     def add(self, changes: Any, start: Any = None) -> bool:
         """Claim what `changes` names, and say whether all of it was free.
@@ -62,6 +64,15 @@ class Claims:
         """
         claims = list(_claims(changes, start, ()))
         free = not any(self._is_taken(*claim) for claim in claims)
+        # An edit could make another record look like a task's new one.
+        edits = list(_edits(changes, ()))
+        for table, edit in edits:
+            records = (dict(r) for alike in self._records.get(table, {}).values() for r in alike)
+            free = free and not any(_could_make(edit, record) for record in records)
+        for table, record in claims:
+            free = free and not (record and any(_could_make(e, record) for e in self._edits[table]))
+        for table, edit in edits:
+            self._edits[table].append(edit)
         for path, fields in claims:
             self._parents.update(path[:length] for length in range(len(path)))
             if fields is None:
@@ -98,6 +109,19 @@ def _claims(changes: Any, start: Any, path: Path) -> Iterator[tuple[Path, dict[A
         yield from _claims(
             change, start.get(key) if isinstance(start, dict) else None, (*path, key)
         )
+
+
+def _edits(changes: Any, path: Path) -> Iterator[tuple[Path, dict[Path, Any]]]:
+    """For each record that `changes` names by its key: its table, and the literal values set."""
+    if isinstance(changes, Mapping | NewRecords):
+        for key, change in parts_of(changes)[1].items():
+            yield path, dict(_literals(change, ()))
+            yield from _edits(change, (*path, key))
+
+
+def _could_make(edit: dict[Path, Any], record: dict[Path, Any]) -> bool:
+    shared = edit.keys() & record.keys()
+    return bool(shared) and all(edit[field] == record[field] for field in shared)
 
 
 def _literals(record: Any, field: Path) -> Iterator[tuple[Path, Any]]:

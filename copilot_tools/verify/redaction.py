@@ -1,6 +1,7 @@
 """Keep the values at redacted paths out of reports, results, messages and checkpoints."""
 
 import hashlib
+import json
 import secrets
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -12,6 +13,7 @@ from .paths import Path, Selector
 from .values import (
     ABSENT,
     ATTRIBUTES,
+    CLASSES,
     MAX_DEPTH,
     SCALARS,
     Expectation,
@@ -76,6 +78,8 @@ class Redactor:
         details = dict(details_of(value))
         if ATTRIBUTES in details:
             details[ATTRIBUTES] = {k: inner(v, k) for k, v in details[ATTRIBUTES].items()}
+        if CLASSES in details:
+            details[CLASSES] = inner(details[CLASSES], CLASSES)
         if isinstance(value, dict):
             return with_details({k: inner(v, k) for k, v in value.copy().items()}, details)
         if isinstance(value, list):
@@ -95,8 +99,11 @@ class Redactor:
             if isinstance(value, Hidden):
                 self._seen[value.salt, value.length].add(value.digest)
             elif not isinstance(value, bool | None):
-                for text in {str(value), _text(value)}:
-                    self._seen["", len(text)].add(text)
+                text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
+                # As it would be spelled in JSON or in a `repr`, too.
+                quoted = (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text))
+                for form in {text, _text(value), *(each[1:-1] for each in quoted)}:
+                    self._seen["", len(form)].add(form)
             return value
 
         if self.patterns:

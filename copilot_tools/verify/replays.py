@@ -42,7 +42,8 @@ def replay(
     A call that raises, or names no tool, becomes a warning. The replay goes on, as the run did.
 
     Args:
-        calls: LangChain messages, OpenAI-format messages, or `{"name": …, "args": …}` items.
+        calls: Messages as LangChain, OpenAI, Anthropic or Google write them, or
+            `{"name": …, "args": …}` items.
         world: What the calls act on. See `as_world`.
         make_tools: Given the copy, returns the tools or functions that act on it.
         reference: The calls of a correct run. What they leave is the expected state.
@@ -119,8 +120,21 @@ def _calls(log: Iterable[Any]) -> Iterator[tuple[Any, Any]]:
             yield item["function"].get("name"), item["function"].get("arguments", "")
         elif "args" in item or "arguments" in item:
             yield item.get("name"), item.get("args", item.get("arguments"))
+        elif item.get("type") == "tool_use":
+            yield item.get("name"), item.get("input")
+        elif isinstance(inner := item.get("data", item.get("kwargs")), Mapping):
+            yield from _calls([{"role": "any", **inner}])  # a LangChain message, serialised
         elif "role" in item or "type" in item:
-            yield from _calls(item.get("tool_calls") or ())
-            yield from _calls(filter(None, [item.get("function_call")]))
+            yield from _calls(item.get("tool_calls") or _call_blocks(item))
         else:
             raise ValueError(f"This is neither a message nor a tool call: keys {sorted(item)}.")
+
+
+def _call_blocks(message: Mapping[str, Any]) -> Iterator[Any]:
+    """The calls in a message of Anthropic's or Google's own format, or OpenAI's older one."""
+    blocks = message.get("content") or message.get("parts")
+    for block in [message, *(blocks if isinstance(blocks, list) else ())]:
+        if isinstance(block, Mapping):
+            call = block.get("function_call") or block.get("functionCall")
+            if call or block.get("type") == "tool_use":
+                yield {"args": {}, **call} if call and "arguments" not in call else call or block

@@ -7,7 +7,7 @@ from typing import Any
 
 from .changes import Replacement, as_table, overlay, parts_of, with_key
 from .diff import Differ
-from .matchers import NewRecords
+from .matchers import Anything, NewRecords
 from .paths import Path
 from .values import ABSENT, check_depth, details_of
 
@@ -24,6 +24,8 @@ class _Combiner:
             return steps[-1]
         if whole:  # what came before a deletion or a replacement no longer counts
             base = steps[whole[-1]]
+            if isinstance(base, Anything):  # it allowed whatever the later steps leave alone
+                base = final
             rest = self.combine(steps[whole[-1] + 1 :], base, final, path)
             return Replacement(self._written_out(base, rest, final, path))
         start, final = as_table(start, spec, path), as_table(final, spec, path)

@@ -5,7 +5,7 @@ import threading
 from collections import OrderedDict, UserList, defaultdict, deque
 from collections.abc import Mapping, Set
 from contextlib import suppress
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from dataclasses import dataclass, is_dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from decimal import Decimal
@@ -17,13 +17,13 @@ from typing import Any, Final
 from uuid import UUID
 
 from langchain_core.messages import BaseMessage
-from pydantic import BaseModel
+from pydantic import AnyUrl, BaseModel
 
-from .attributes import class_data, container_data, declared_data, instance_data
+from .attributes import Unreadable, class_data, container_data, declared_data, instance_data
 from .paths import Path, show_path
 
 MAX_DEPTH = 100
-ATTRIBUTES, ORDER, UNREAD = "<attributes>", "<order>", "<unread>"
+ATTRIBUTES, CLASSES, ORDER, UNREAD = "<attributes>", "<classes>", "<order>", "<unread>"
 
 
 class _Absent(Enum):
@@ -87,8 +87,11 @@ _MACHINERY = (
     *(FunctionType, BuiltinFunctionType, MethodType, ModuleType, type, logging.Logger),
     *(type(threading.Lock()), type(threading.RLock()), threading.Condition, threading.Event),
 )
-# A class may hold its own instances, and an attribute may lead back to its owner.
+# An attribute may lead back to its owner.
 _reading_extras = ContextVar("reading_extras", default=frozenset[int]())
+# During a snapshot: each class met and whether it has an instance, and the class being read.
+_classes_met: ContextVar[dict[type, bool] | None] = ContextVar("classes_met", default=None)
+_reading_class: ContextVar[type | None] = ContextVar("reading_class", default=None)
 
 
 def details_of(value: Any) -> Mapping[str, Any]:
@@ -115,11 +118,17 @@ def opened(value: Any, path: Path = ()) -> Any:
         return opened(value.value, path)
     if isinstance(value, (*LEAVES, Expectation)):
         return Decimal(value) if isinstance(value, Decimal) else value
+    if (met := _classes_met.get()) is not None:
+        met[kind] = True
+        if isinstance(value, type):
+            met.setdefault(value, False)
+    if isinstance(value, _reading_class.get() or ()):  # a registry; instances are read elsewhere
+        return f"<{kind.__name__}>"
     if isinstance(value, Mapping | list | tuple | deque | range | UserList | Set):
         return _container(value, path)
     if isinstance(value, bytes | bytearray | memoryview):
         return bytes(value)
-    if isinstance(value, str | PurePath):
+    if isinstance(value, str | PurePath | AnyUrl):
         return str(value)
     if isinstance(value, _MACHINERY):
         return f"<{getattr(value, '__qualname__', kind.__name__)}>"
@@ -139,22 +148,23 @@ def _container(value: Any, path: Path) -> Any:
     if type(value) in _BARE_CONTAINERS:
         return items
     order = {ORDER: list(with_plain_keys(items))} if isinstance(value, OrderedDict) else {}
-    return with_details(items, _extras(value, container_data(value), {}, path) | order)
+    return with_details(items, _extras(value, container_data(value), path) | order)
 
 
 def _object(value: Any, path: Path) -> Any:
     data = declared_data(value, path)
     if isinstance(value, BaseMessage):
         return data
-    details = _extras(value, instance_data(value), data, path)
+    own = instance_data(value)
+    details = _extras(value, {k: v for k, v in own.items() if not _is_among(data, k, v)}, path)
     is_record = is_dataclass(value) or isinstance(value, BaseModel)
     return data if is_record and not any(details.values()) else with_details(data, details)
 
 
 def _is_among(data: Mapping[str, Any], name: str, item: Any) -> bool:
     """Whether an attribute is in an object's declared data, which may copy, rename or wrap it."""
-    if not data or data.get(name, ABSENT) is item:
-        return bool(data)
+    if data.get(name, ABSENT) is item:
+        return True
     groups = [data, *(part for part in data.values() if type(part) is dict and name in part)]
     with suppress(Exception):  # an odd `==`
         if any(group.get(name, ABSENT) == item for group in groups):
@@ -162,21 +172,21 @@ def _is_among(data: Mapping[str, Any], name: str, item: Any) -> bool:
     return isinstance(item, dict | list | set) and any(part is item for part in data.values())
 
 
-def _extras(value: Any, own: dict[str, Any], data: Mapping[str, Any], path: Path) -> dict[str, Any]:
-    """Details for the attributes that an object does not present as `data`, and its class's."""
+def _extras(owner: Any, attributes: Mapping[str, Any], path: Path) -> dict[str, Any]:
+    """Details for attributes that their owner does not present as data, and may not be readable."""
     reading = _reading_extras.get()
-    if id(value) in reading:
+    if id(owner) in reading:
         return {}
-    held = own if id(type(value)) in reading else class_data(type(value)) | own
     details: dict[str, Any] = {ATTRIBUTES: {}}
-    token = _reading_extras.set(reading | {id(value), id(type(value))})
+    token = _reading_extras.set(reading | {id(owner)})
     try:
-        for name, item in held.items():
-            try:
-                if not _is_among(data, name, item):
+        for name, item in attributes.items():
+            kind = item.kind if isinstance(item, Unreadable) else type(item)
+            with suppress(TypeError, ValueError):
+                if kind is type(item):
                     details[ATTRIBUTES][name] = plain(item, (*path, name))
-            except (TypeError, ValueError):
-                details.setdefault(UNREAD, {})[name] = type(item).__name__
+                    continue
+            details.setdefault(UNREAD, {})[name] = kind.__name__
     finally:
         _reading_extras.reset(token)
     return details
@@ -210,6 +220,31 @@ def plain(value: Any, path: Path = ()) -> Any:
     else:
         return value
     return with_details(copy, value.details) if isinstance(value, Detailed) else copy
+
+
+def snapshot_of(value: Any) -> Any:
+    """`plain(value)`, with the data on the classes of all its objects as details, once for each."""
+    return copy_context().run(_snapshot, value)
+
+
+def _snapshot(value: Any) -> Any:
+    met: dict[type, bool] = {}
+    _classes_met.set(met)
+    copy = plain(value)
+    if not isinstance(copy, dict | list):
+        return copy
+    details, classes, read = dict(details_of(copy)), dict[str, Any](), set[type]()
+    while unread := [kind for kind in met if kind not in read]:  # a class's data may bring more
+        for kind in unread:
+            read.add(kind)
+            _reading_class.set(kind)
+            found = _extras(kind, class_data(kind, has_instances=met[kind]), ())
+            if kind is type(value):  # the world's own class: its data goes by its plain name
+                details |= {name: data | details.get(name, {}) for name, data in found.items()}
+            elif any(found.values()):
+                name = kind.__name__ + (f" {len(classes)}" if kind.__name__ in classes else "")
+                classes[name] = with_details(found.pop(ATTRIBUTES), found)
+    return with_details(copy, details | ({CLASSES: classes} if classes else {}))
 
 
 def with_plain_keys(value: Any) -> Any:

@@ -131,3 +131,10 @@ def test_replay_and_trials():
 def test_a_rule_that_matches_nothing_is_pointed_out():
     report = verify_state(start=orders(), final={}, redact=["card"])
     assert "The redact rule 'card' matched nothing." in report.warnings
+
+
+def test_a_value_is_hidden_as_json_spells_it_too():
+    world = {"card": 'pä"ssword'}
+    (task,) = task_workers(lambda _: world, world=world, **REDACT).invoke({"tasks": ["a"]})["tasks"]
+    report = verify_state(start=world, final={**world, "log": json.dumps(world)}, **REDACT)
+    assert "ssword" not in task["result"] + str(report)

@@ -3,11 +3,12 @@ import json
 from collections import defaultdict
 
 import pytest
-from langchain_core.messages import convert_to_openai_messages
+from langchain_core.load import dumpd
+from langchain_core.messages import convert_to_openai_messages, messages_to_dict
 
 from copilot_tools import pass_hat_k, verify_state
 from copilot_tools.verify import replay
-from graphs.refund_desk import JOB, RUNS, build_agent, new_orders, scripted
+from graphs.refund_desk import CHANGES, JOB, RUNS, build_agent, new_orders, scripted
 from tests.helpers import found, refund_tool
 
 A, B, C = RUNS.values()
@@ -17,13 +18,38 @@ def tools(orders):
     return [refund_tool(orders)]
 
 
-@pytest.mark.parametrize("convert", [list, convert_to_openai_messages])
+@pytest.mark.parametrize(
+    "convert",
+    [list, convert_to_openai_messages, messages_to_dict, lambda log: list(map(dumpd, log))],
+)
 def test_a_recorded_run_is_replayed_on_a_copy(convert):
     log = convert(build_agent(scripted(C), new_orders()).invoke(JOB)["messages"])
     orders = new_orders()
     report = replay(log, world=orders, make_tools=tools, reference=A)
     assert found(report) == [("side_effect", ("B02", "status"))]
-    assert report.said == "Order A17 is refunded." and orders == new_orders()
+    assert orders == new_orders()
+    assert report.said == "Order A17 is refunded." or convert not in (
+        list,
+        convert_to_openai_messages,
+    )
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        {
+            "role": "assistant",
+            "content": [{"type": "tool_use", "name": "refund", "input": {"order": "A17"}}],
+        },
+        {
+            "role": "model",
+            "parts": [{"functionCall": {"name": "refund", "args": {"order": "A17"}}}],
+        },
+        {"role": "assistant", "function_call": {"name": "refund", "arguments": '{"order": "A17"}'}},
+    ],
+)
+def test_the_providers_own_formats(message):
+    assert replay([message], world=new_orders(), make_tools=tools, changes=CHANGES).passed
 
 
 @pytest.mark.parametrize(

@@ -150,3 +150,39 @@ def test_parallel_tasks_write_files_by_renaming(tmp_path):
     (tmp_path / "inside").mkdir()
     outside = ({"../f0": "x"}, lambda: None)
     assert statuses(worked(tmp_path / "inside", outside)) == {"t0": "failed"}
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_a_key_that_is_deleted_can_be_generated_again(concurrency):
+    rows = {2: {"v": "old"}}
+    steps = [
+        ({2: ABSENT}, rows.clear),
+        (NewRecords({"v": "new"}), lambda: rows.update({2: {"v": "new"}})),
+    ]
+    assert_all_is_well(
+        worked({"t": rows}, *(({"t": c}, f) for c, f in steps), concurrency=concurrency)
+    )
+
+
+@pytest.mark.parametrize("concurrency", [1, 4])
+def test_deleting_a_key_of_the_wrong_type_is_not_done_by_doing_nothing(concurrency):
+    rows = {1: {}}
+    for work, status in [(list, "failed"), (rows.clear, "done")]:
+        state = worked({"t": rows}, ({"t": {"1": ABSENT}}, work), concurrency=concurrency)
+        assert statuses(state) == {"t0": status}
+
+
+def test_an_edit_is_not_mistaken_for_another_tasks_new_record():
+    items = [{"v": 0}]
+    edit = ({"l": {0: {"v": 5}}}, lambda: items[0].update(v=5))
+    add = (
+        {"l": NewRecords({"v": 5})},
+        lambda: (threading.Event().wait(0.05), items.append({"v": 5})),
+    )
+    assert_all_is_well(worked({"l": items}, edit, add))
+
+
+def test_a_task_can_edit_what_an_earlier_one_was_free_to_choose():
+    world = {}
+    first = ({"b": Anything()}, lambda: world.update(b={"p": 1, "q": 2}))
+    assert_all_is_well(worked(world, first, ({"b": {"p": 3}}, lambda: world["b"].update(p=3))))

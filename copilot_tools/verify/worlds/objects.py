@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..values import plain
+from ..values import snapshot_of
 from .base import World
 
 
@@ -13,7 +13,7 @@ class ObjectWorld(World):
     """An object that the tools change in place."""
 
     def snapshot(self) -> Any:
-        return plain(self.target)
+        return snapshot_of(self.target)
 
     def copy(self) -> AbstractContextManager[World]:
         return nullcontext(ObjectWorld(copy.deepcopy(self.target)))
@@ -26,4 +26,4 @@ class FunctionWorld(World):
     """Whatever a function of no arguments returns."""
 
     def snapshot(self) -> Any:
-        return plain(self.target())
+        return snapshot_of(self.target())

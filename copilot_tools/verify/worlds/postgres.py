@@ -43,6 +43,8 @@ from pg_trigger where not tgisinternal and tgrelid = any({0})
 union all select polrelid, null, polname, concat_ws(' ', 'policy', polcmd::text, polroles::text,
   pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
 from pg_policy where polrelid = any({0})
+union all select ev_class, null, rulename, pg_get_ruledef(oid) from pg_rewrite
+where rulename <> '_RETURN' and ev_class = any({0})
 union all select oid, null, 'row security', 'on' from pg_class
 where relrowsecurity and oid = any({0})
 union all select oid, null, 'definition', pg_get_viewdef(oid) from pg_class
@@ -60,6 +62,7 @@ class PostgresReader(Reader):
     @cached_property
     def _cursor(self) -> Any:
         cursor = self.connection.connection.cursor()
+        cursor.execute("set local extra_float_digits = 3")
         if self.connection.dialect.driver == "psycopg":
             _read_exactly(cursor)
         return cursor

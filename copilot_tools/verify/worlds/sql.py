@@ -63,6 +63,10 @@ class SqlWorld(World):
 
     @contextmanager
     def _sqlite(self) -> Iterator[sqlite3.Connection]:
+        if type(getattr(self._engine, "pool", None)).__name__ == "StaticPool":
+            # Everyone shares this connection, and giving it back would roll back their work.
+            yield self._engine.pool.connection.driver_connection
+            return
         if self._engine is not None:
             with closing(self._engine.raw_connection()) as pooled:
                 self._refuse_private_memory(pooled.driver_connection)
@@ -93,7 +97,7 @@ class SqlWorld(World):
         """Each connection to `:memory:` has a database of its own, so a new one would be empty."""
         pool = type(self._engine.pool).__name__
         same_thread = pool == "SingletonThreadPool" and threading.get_ident() == self._thread
-        shared = pool == "StaticPool" or self._engine.url.query.get("cache") == "shared"
+        shared = self._engine.url.query.get("cache") == "shared"
         if not shared and not same_thread and not database_files(connection)["main"]:
             raise SetupError(
                 "This engine gives each thread or connection an empty database in memory. Use a "

@@ -1,11 +1,14 @@
 """Read a SQLite database. Values come as stored: converting them would round some."""
 
+import hashlib
 import re
 import sqlite3
+from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
+from ..details import ROWIDS
 from .tables import Reader, Table, quote, unreadable
 
 # The tables in which SQLite's own virtual tables keep their indexes.
@@ -54,6 +57,11 @@ class SqliteReader(Reader):
                     catalog.append((Table(label, schema, owner), kind, name, sql))
         return catalog
 
+    @cached_property
+    def _full_text(self) -> set[Table]:
+        modules = ((table, _VIRTUAL.match(sql)) for table, _, _, sql in self._catalog)
+        return {table for table, found in modules if found and found[1].lower().startswith("fts")}
+
     def list_tables(self) -> list[Table]:
         return [table for table, kind, _, _ in self._catalog if kind == "table"]
 
@@ -90,8 +98,20 @@ class SqliteReader(Reader):
             rows[index] = dict(zip(names, row, strict=True))
         return rows
 
+    def details(self, table: Table) -> dict[str, Any]:
+        """A full-text row has no key column, but other tables refer to it by its rowid."""
+        if table not in self._full_text:
+            return {}
+        rows = self._query(table, f"select rowid, * from {quote(table.schema, table.name)}")
+        names = [
+            hashlib.blake2b(ascii(row[1:]).encode(), digest_size=6).hexdigest() for row in rows
+        ]
+        counts = Counter(names)
+        return {ROWIDS: {n: row[0] for n, row in zip(names, rows, strict=True) if counts[n] == 1}}
+
     def definitions(self) -> dict[str, Any]:
-        found: dict[str, Any] = {}
+        version = self._cursor.execute("pragma user_version").fetchone()[0]
+        found: dict[str, Any] = {"<user_version>": version}
         for table, kind, name, sql in self._catalog:
             if self.includes(table):
                 entry = found.setdefault(table.label, {})
@@ -109,6 +129,8 @@ def _is_searchable(value: Any) -> bool:
 
 def _shadows(name: str, sql: str) -> Iterator[str]:
     virtual = _VIRTUAL.match(sql)
+    if re.search(r"\bcontent\s*=\s*(''|\"\")", sql, re.I):  # the index is then the only copy
+        return iter(())
     # With `content=`, a table of that name is the user's own.
     own = "content" if re.search(r"\bcontent\s*=", sql, re.I) else None
     suffixes = _SHADOWS.get(virtual[1].lower(), "").split() if virtual else []

@@ -59,6 +59,10 @@ class Reader(ABC):
     def definitions(self) -> dict[str, Any]:
         """How each table and view is defined, by label."""
 
+    def details(self, table: Table) -> dict[str, Any]:
+        """What must stay the same about the table's rows, beyond their columns."""
+        return {}
+
     def includes(self, table: Table) -> bool:
         """Whether the user has not excluded it."""
         return not {table.label, f"{table.schema}.*"} & self._exclude
@@ -79,7 +83,9 @@ class Reader(ABC):
         return snapshot
 
     def _read(self, table: Table) -> Any:
-        return _keyed(self.rows(table, {}), self.primary_key(table))
+        return with_details(
+            _keyed(self.rows(table, {}), self.primary_key(table)), self.details(table)
+        )
 
     def read_part(self, changes: Any, *, exact: bool) -> dict[str, Any]:
         """The tables that `changes` names, each with at least the rows that it names."""

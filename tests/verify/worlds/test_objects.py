@@ -1,6 +1,7 @@
 import sqlite3
 from collections import Counter, OrderedDict, UserDict, deque
 from dataclasses import dataclass
+from queue import SimpleQueue
 
 import pytest
 from requests.structures import CaseInsensitiveDict
@@ -101,3 +102,26 @@ def test_data_on_the_class_is_seen():
     assert changes_seen(world, lambda: setattr(Shop, "balance", 0)) == [("balance",)]
     Shop._everyone.clear()
     assert changes_seen(world, lambda: setattr(shop, "balance", 5), changes={"balance": 5}) == []
+
+
+def test_the_class_data_of_nested_objects_is_read_once():
+    class Item:
+        count, everyone_made, outbox = 0, deque(), SimpleQueue()
+
+        def __init__(self):
+            self.n = 0
+            Item.everyone_made.append(self)
+
+    class Store:
+        orders = {}  # noqa: RUF012
+
+    items = [Item() for _ in range(50)]
+    world = as_world({"items": items, "store": Store})
+    edit = {"items": {0: {"n": 1}}}
+    assert changes_seen(world, lambda: setattr(items[0], "n", 1), changes=edit) == []
+    assert changes_seen(world, lambda: setattr(Item, "count", 1)) == [
+        ("<classes>", "Item", "count")
+    ]
+    assert len(changes_seen(world, lambda: Store.orders.update(a=1))) == 1
+    report = verify_state(start=world.snapshot(), final=world.snapshot())
+    assert "outbox was not compared" in str(report)

@@ -247,3 +247,32 @@ def test_postgres_values_that_python_lacks(postgres):
     assert (row["a"], row["b"]) == ("infinity", ["-infinity", date(2024, 1, 2)])
     change = lambda: execute(postgres, "update t set a = '-infinity', d = '1.000000000000000002'")  # noqa: E731
     assert changes_seen(world, change) == [("t", 1, "a"), ("t", 1, "d")]
+
+
+@pytest.mark.parametrize(
+    ("options", "change"),
+    [
+        ("", "update f set rowid = 2"),
+        (
+            ", content=''",
+            "insert into f (f, rowid, x) values ('delete', 1, 'a'); insert into f values ('b')",
+        ),
+        ("", "pragma user_version = 7"),
+    ],
+)
+def test_changes_that_a_full_text_tables_rows_do_not_show(tmp_path, options, change):
+    execute(
+        file := tmp_path / "a.db",
+        f"create virtual table f using fts5(x{options}); insert into f values ('a')",
+    )
+    assert changes_seen(as_world(file), lambda: execute(file, change)) != []
+
+
+def test_a_snapshot_does_not_roll_back_a_shared_connection():
+    engine = sqlalchemy.create_engine("sqlite://", poolclass=sqlalchemy.StaticPool)
+    with engine.connect() as connection:
+        connection.exec_driver_sql("create table t (n)")
+        connection.exec_driver_sql("insert into t values (1)")
+        as_world(engine).snapshot()
+        connection.commit()
+    assert as_world(engine).snapshot() == {"t": [{"n": 1}]}
