@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import aclosing
 from typing import Annotated, Any, TypeAlias, cast, get_args, get_type_hints
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
 from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT
 from langchain_core.tools import BaseTool
@@ -24,7 +24,7 @@ from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
 from langgraph.types import StateSnapshot
 
-from ._steps import Step, Steps, arun_steps, run_steps
+from ._steps import Step, Steps, arun_steps, method, run_steps
 
 Graph: TypeAlias = CompiledStateGraph[Any, Any, Any, Any]
 Builder: TypeAlias = StateGraph[Any, Any, Any, Any]
@@ -142,6 +142,9 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
         yield from ()
         return input, config
 
+    def after_run(self, config: Any) -> None:
+        """Called with the config from `before_run`, if the run ended without raising."""
+
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         """Give the updates to apply, or raise."""
         yield from ()
@@ -160,12 +163,14 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
     def stream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
         input, config = run_steps(self.before_run(input, self._with_own_limit(config)))
         yield from super().stream(input, config, **kwargs)
+        self.after_run(config)
 
     async def astream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
         input, config = await arun_steps(self.before_run(input, self._with_own_limit(config)))
         async with aclosing(super().astream(input, config, **kwargs)) as chunks:  # type: ignore[type-var]
             async for chunk in chunks:
                 yield chunk
+        self.after_run(config)
 
     def bulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
         return super().bulk_update_state(config, run_steps(self.before_update(config, supersteps)))
@@ -248,6 +253,18 @@ def earlier_subgraph_run(config: RunnableConfig, metadata: dict[str, Any]) -> St
     return {"configurable": thread}
 
 
+def was_interrupted(config: RunnableConfig) -> Steps[bool]:
+    """In a node: whether its last run paused with `interrupt`, rather than breaking off."""
+    known = config["configurable"]
+    graph = {
+        "thread_id": known["thread_id"],
+        "checkpoint_ns": known["checkpoint_ns"].rpartition("|")[0],
+    }
+    saved = yield method(checkpointer_of(config), "get_tuple", {"configurable": graph})
+    writes = saved.pending_writes if saved else ()
+    return any(write[:2] == (known["__pregel_task_id"], INTERRUPT_KEY) for write in writes)
+
+
 def is_subagent(config: RunnableConfig) -> bool:
     """Whether this runs under the `task` tool of deepagents, which hands on the parent's state."""
     return bool(config.get("configurable", {}).get("ls_agent_type") == "subagent")
@@ -260,9 +277,11 @@ def declare_subgraph(graph: Graph, node: str, inner: Any) -> None:
 
 
 def _unwrapped(runnable: Any) -> Any:
-    while isinstance(runnable, RunnableBindingBase):
-        runnable = runnable.bound
-    return runnable
+    if isinstance(runnable, RunnableBindingBase):
+        return _unwrapped(runnable.bound)
+    if isinstance(runnable, RunnableWithFallbacks):
+        return _unwrapped(runnable.runnable)
+    return _unwrapped(runnable.last) if isinstance(runnable, RunnableSequence) else runnable
 
 
 def local_graph(runnable: Any) -> Any:

@@ -8,13 +8,15 @@ from langchain_core.messages import AIMessage, AnyMessage, RemoveMessage, System
 from langchain_core.messages.utils import convert_to_messages
 from langchain_core.runnables import ensure_config
 from langgraph.graph import add_messages
+from langgraph.types import Command
 
 from ._compat import delta_channel
 from ._extras import require
 from ._steps import arun_steps, run_steps
 from .agent import prompt, thinking
-from .agent.reminders import Reminders, after_stop, with_calls_disabled
+from .agent.reminders import Reminders, after_stop
 from .agent.replies import ToolOptions
+from .agent.review import rejections_to_record, with_calls_disabled
 from .agent.tool import build_task_tool, visible_queue
 from .queue.checks import Check, TaskChecker
 from .queue.records import digest
@@ -25,7 +27,12 @@ from .verify.spec import Spec
 require("langchain", "agents")
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, hook_config
-from langchain.agents.middleware.types import ModelRequest, ModelResponse, PrivateStateAttr
+from langchain.agents.middleware.types import (
+    ExtendedModelResponse,
+    ModelRequest,
+    ModelResponse,
+    PrivateStateAttr,
+)
 
 __all__ = ["SYSTEM_PROMPT", "CompactState", "TaskQueueMiddleware"]
 
@@ -124,7 +131,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         self._checker = TaskChecker(world, check, spec, max_attempts)
         self.tools = [build_task_tool(ToolOptions(self._checker, auto_advance))]
         self._max_reminders, self._fold_finished = max_reminders, fold_finished
-        self._system_prompt = system_prompt
+        self._system_prompt, self._auto_advance = system_prompt, auto_advance
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         """Start this turn's count of reminders."""
@@ -132,19 +139,24 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
-    ) -> ModelResponse[Any]:
+    ) -> Any:
         """Add the system prompt, fold finished work, and keep the current task in sight."""
         request = self._shaped(request)
-        return _checked(handler(request), request)
+        return self._with_rejections(_checked(handler(request), request), request)
 
     async def awrap_model_call(
         self,
         request: ModelRequest[Any],
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
-    ) -> ModelResponse[Any]:
+    ) -> Any:
         """The async form of `wrap_model_call`."""
         request = self._shaped(request)
-        return _checked(await handler(request), request)
+        return self._with_rejections(_checked(await handler(request), request), request)
+
+    def _with_rejections(self, response: ModelResponse[Any], request: ModelRequest[Any]) -> Any:
+        if records := rejections_to_record(request.state, self._auto_advance):
+            return ExtendedModelResponse(response, Command(update={"tasks": records}))
+        return response
 
     def _shaped(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
         messages = prompt.fold(request.messages) if self._fold_finished else request.messages

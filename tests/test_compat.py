@@ -3,6 +3,7 @@
 import ast
 import inspect
 import operator
+from contextlib import suppress
 from typing import Annotated
 
 import pytest
@@ -284,6 +285,21 @@ def test_earlier_subgraph_run(thread):
     for n in (1, 2, 3):
         graph.invoke({"n": n}, thread)
     assert seen == [None, {"n": 1}, {"n": 2}]
+
+
+@pytest.mark.parametrize("pauses", [False, True])
+def test_was_interrupted(thread, pauses):
+    seen = []
+
+    def body(_, config):
+        seen.append((yield from _compat.was_interrupted(config)))
+        return {} if len(seen) > 1 else interrupt("?") if pauses else {"n": 1 / 0}
+
+    graph = chain(Count, chain(Count, StepsNode(body, "n0")), checkpointer=InMemorySaver())
+    with suppress(ZeroDivisionError):
+        graph.invoke({"n": 0}, thread)
+    graph.invoke(None, thread)
+    assert seen == [False, pauses]
 
 
 def test_is_subagent():

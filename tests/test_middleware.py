@@ -24,6 +24,7 @@ from copilot_tools import (
     TaskState,
     task_lists,
     task_management_tool,
+    task_table,
     task_workers,
     with_verification,
 )
@@ -202,6 +203,7 @@ def test_a_return_direct_tool_ends_the_run_but_structured_output_does_not(run):
     ("question", "calls"),
     [
         ("Visa or Amex?", 2),
+        ("Can you give me the order number so I can proceed?", 2),
         ("どのカードですか？", 2),
         ("I need one thing. Please tell me which card to use.", 2),
         ("Shall I proceed with the refund?", 3),
@@ -225,6 +227,45 @@ def test_a_task_whose_call_a_person_rejected_fails_and_the_next_goes_on(run, thr
     final = run(graph, Command(resume={"decisions": [{"type": "reject", "message": "no"}]}), thread)
     assert task_lists(final) == lists(done=["beta"], failed=["alpha"])
     assert "rejected" in final["tasks"][0]["result"]
+
+
+WORK = tool_call("work", on="a")
+
+
+@pytest.mark.parametrize("mode", ["batched", "per_call"])
+@pytest.mark.parametrize(
+    ("script", "auto", "failed", "done"),
+    [
+        ([NEXT, [WORK, DONE], [NEXT, DONE]], False, "alpha", "beta"),
+        ([NEXT, [WORK, DONE, NEXT], DONE], False, "alpha", "beta"),
+        ([NEXT, [DONE, NEXT, WORK], DONE], False, "beta", "alpha"),
+        ([NEXT, [DONE, WORK], DONE], True, "beta", "alpha"),
+    ],
+)
+def test_a_rejection_in_a_message_with_other_calls_fails_the_right_task(
+    thread, mode, script, auto, failed, done
+):
+    review = HumanInTheLoopMiddleware({"work": True}, interrupt_mode=mode)
+    graph, _ = queued([*script, "end"], review, auto_advance=auto, checkpointer=InMemorySaver())
+    graph.invoke(JOB, thread)
+    answer = {"type": "reject"} if mode == "per_call" else {"decisions": [{"type": "reject"}]}
+    final = graph.invoke(Command(resume=answer), thread)
+    assert task_lists(final) == lists(done=[done], failed=[failed])
+    assert "twice" not in str(task_table(final))
+
+
+def test_a_guardrail_on_a_later_message_leaves_a_waiting_task_open(thread):
+    @before_agent(can_jump_to=["end"])
+    def guardrail(state, runtime):
+        return (
+            {"jump_to": "end", "messages": [AIMessage("No.")]}
+            if len(state["messages"]) > 1
+            else None
+        )
+
+    graph, _ = queued([NEXT, "Which card?"], guardrail, checkpointer=InMemorySaver())
+    graph.invoke(JOB, thread)
+    assert task_lists(graph.invoke({"messages": "Rude."}, thread)) == lists(["beta"], "alpha")
 
 
 def test_a_call_in_a_reply_that_was_cut_off_never_runs(run):

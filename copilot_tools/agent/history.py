@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
@@ -11,6 +11,7 @@ from ..queue.records import TaskRecord, digest
 
 REMINDER_NAME = "task_queue"
 """The `name` of each message that we add to a conversation."""
+MARKS = ("mark_done", "mark_failed")
 
 
 @dataclass(frozen=True)
@@ -63,18 +64,40 @@ def is_from_user(message: Any) -> bool:
 
 def attempt_turns(messages: Sequence[Any], task: TaskRecord | None = None) -> list[Turn]:
     """The turns since the user last spoke, and since `task` was taken, from the last one back."""
-    turns, end = [], len(messages)
+    turns, end = list[Turn](), len(messages)
     for turn in turns_backwards(messages):
         if any(map(is_from_user, messages[turn.end : end])):
             break
-        end, artifacts = turn.begin, turn.artifacts()
-        if task and any(a["finished"] for a in artifacts):  # that was an earlier task's turn
+        end = turn.begin
+        if task and (taken := _after_taking(turn, task)):
+            return [*turns, taken]
+        if task and any(a["finished"] for a in turn.artifacts()):  # that was an earlier task's
             break
         if turn.reply.name != REMINDER_NAME:
             turns.append(turn)
-        if task and any(task["id"] in a["ids"] and a["mode"] == "get_next" for a in artifacts):
-            break
     return turns
+
+
+def _after_taking(turn: Turn, task: TaskRecord) -> Turn | None:
+    """If `task` was taken in this turn, the turn without the calls of the task before it."""
+    order = [call["id"] for call in turn.calls]
+    for answer in filter(is_task_reply, turn.answers):
+        found = answer.artifact
+        took = task["id"] in found["ids"] and (found["mode"] == "get_next" or found["finished"])
+        if took and found["current_task"] == task["title"] and answer.tool_call_id in order:
+            ends_another = any(call["args"].get("mode") in MARKS for call in turn.calls)
+            own = order[order.index(answer.tool_call_id) :] if ends_another else order
+            return replace(turn, answers=[a for a in turn.answers if a.tool_call_id in own])
+    return None
+
+
+def before_next_task(turn: Turn, call_id: str | None, auto_advance: bool) -> list[ToolMessage]:
+    """The answers in a turn, without those to calls that come after its next task is taken."""
+    ids, modes = [c["id"] for c in turn.calls], [c["args"].get("mode") for c in turn.calls]
+    at = ids.index(call_id) if call_id in ids else len(ids)
+    if not auto_advance:
+        at = modes.index("get_next", at) if "get_next" in modes[at:] else len(ids)
+    return [answer for answer in turn.answers if answer.tool_call_id not in ids[at + 1 :]]
 
 
 def fingerprint(call_id: str | None, args: Mapping[str, Any]) -> str:

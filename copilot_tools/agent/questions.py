@@ -13,6 +13,9 @@ _OFFER = re.compile(
     r"\b(continue|proceed|go on|go ahead|carry on|keep going|move on|next|the rest|remaining)\b",
     re.IGNORECASE,
 )
+_REQUEST = re.compile(
+    r"\b(which|whose|where|when|how (much|many)|(can|could) you)\b", re.IGNORECASE
+)
 
 
 def kind_of_question(text: str) -> Literal["question", "offer"] | None:
@@ -20,4 +23,5 @@ def kind_of_question(text: str) -> Literal["question", "offer"] | None:
     asking = [part for part in re.split(r"(?<=[.!?])\s+|\n", text) if _QUESTION.search(part)]
     if not asking:
         return None
-    return "offer" if all(map(_OFFER.search, asking)) else "question"
+    offers = (_OFFER.search(part) and not _REQUEST.search(part) for part in asking)
+    return "offer" if all(offers) else "question"

@@ -1,13 +1,11 @@
 """When an agent stops: send it back to its open tasks, or let the run end."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
-from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.runnables import ensure_config
 from typing_extensions import TypedDict
 
@@ -41,7 +39,8 @@ def after_stop(state: Mapping[str, Any], checker: TaskChecker, limit: int) -> St
     queue, turns = visible_queue(state, config), attempt_turns(messages)
     imposed, ending = _why_it_stopped(state, turns)
     update: dict[str, Any] = {}
-    if (task := queue.current) and turns:
+    # If the model has not run in this turn, no attempt was made that could have ended.
+    if (task := queue.current) and any(_is_by_model(turn.reply) for turn in turns):
         ending = stops.veto_ending(attempt_turns(messages, task)) or ending
         # A pool of workers counts its own attempts, and a doubt waits for `mark_done`.
         if ending and (ending.kind == "stopped" or (imposed and not queue.assigned)):
@@ -121,20 +120,3 @@ def _answer_loose_calls(turn: Turn, messages: Sequence[AnyMessage]) -> list[AnyM
         for call in [*turn.reply.invalid_tool_calls, *turn.calls]
         if call["id"] and call["id"] not in answered
     ]
-
-
-def with_calls_disabled(reply: AIMessage) -> AIMessage | None:
-    """A reply that was cut off or refused, with its calls marked as broken, or else `None`.
-
-    A client closes half-sent arguments, so that `{"cents": 12` of 1200 would run as 12.
-    """
-    if not reply.tool_calls or not (ending := stops.reply_ending(reply)):
-        return None
-    broken = [
-        invalid_tool_call(name=c["name"], args=json.dumps(c["args"]), id=c["id"], error=ending.text)
-        for c in reply.tool_calls
-    ]
-    calls = {"tool_calls": [], "invalid_tool_calls": [*reply.invalid_tool_calls, *broken]}
-    # Gemini's client would send this copy of the call back, with no result.
-    rest = {key: value for key, value in reply.additional_kwargs.items() if key != "function_call"}
-    return reply.model_copy(update={**calls, "additional_kwargs": rest})

@@ -181,7 +181,11 @@ def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallConte
             "then call mark_done in a message without them."
         )
     turns = attempt_turns(call.messages, task)
-    ending = veto_ending(turns) or truncated_call_ending(turns) or Ending("finished", note)
+    ending = (
+        veto_ending(turns, task.get("rejected"))
+        or truncated_call_ending(turns)
+        or Ending("finished", note)
+    )
     if ending.kind != "finished" and not call.can_fail:
         return _refuse(f"{_quote(task)} cannot be marked as done. {ending.text}")
     task = yield from end_in_conversation(task, ending, stamp, checker)

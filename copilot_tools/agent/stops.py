@@ -30,9 +30,14 @@ _LIMIT_NOTICE = re.compile(
 )
 _REFUSAL_ERRORS = {"ModelRefusalError", "ContentFilterFinishReasonError", "PIIDetectionError"}
 _LIMIT_ERRORS = {
-    *("ModelCallLimitExceededError", "ToolCallLimitExceededError", "GraphRecursionError"),
-    *("LengthFinishReasonError", "IncompleteStreamError", "ModelTimeoutError", "NodeTimeoutError"),
-    *("TimeoutError", "APITimeoutError", "TimeoutException"),
+    "ModelCallLimitExceededError",
+    "ToolCallLimitExceededError",
+    "GraphRecursionError",
+    "LengthFinishReasonError",
+    "IncompleteStreamError",
+    "ModelTimeoutError",
+    "NodeTimeoutError",
+    "APITimeoutError",
 }
 GUARDRAIL = "A guardrail stopped the agent."
 
@@ -87,7 +92,7 @@ def error_ending(error: BaseException) -> Ending:
     return Ending("cut_short" if names & _LIMIT_ERRORS else "abandoned", text, raised=True)
 
 
-def _is_veto(answer: ToolMessage) -> bool:
+def is_veto(answer: ToolMessage) -> bool:
     """Whether a person or a guardrail kept this call from running."""
     if answer.status != "error":
         return False
@@ -101,13 +106,18 @@ def _answered(turn: Turn) -> Iterator[tuple[ToolCall, ToolMessage]]:
     return ((calls[a.tool_call_id], a) for a in turn.answers if a.tool_call_id in calls)
 
 
-def veto_ending(turns: Sequence[Turn]) -> Ending | None:
-    """The ending of an attempt in which a call was rejected. `turns` run from the last back."""
+def veto_ending(turns: Sequence[Turn], noted: str | None = None) -> Ending | None:
+    """The ending of an attempt in which a call was rejected. `turns` run from the last back.
+
+    `noted` is a rejection that was seen earlier, which a summary may since have replaced.
+    """
+    if noted and not any(is_veto(answer) for turn in turns for answer in turn.answers):
+        return Ending("unknown", noted)
     allowed_later: list[ToolCall] = []
     doubt = None
     for turn in turns:
         for call, answer in _answered(turn):
-            if not _is_veto(answer) or call["args"].get("mode") in (
+            if not is_veto(answer) or call["args"].get("mode") in (
                 "add_tasks",
                 "get_next",
                 "status",
@@ -139,4 +149,6 @@ def truncated_call_ending(turns: Sequence[Turn]) -> Ending | None:
 def call_limit_ending(turns: Sequence[Turn]) -> Ending | None:
     """The ending of an attempt in which a limit kept a tool call from running."""
     refusals = (a for turn in turns for a in turn.answers if a.status == "error")
-    return next(filter(None, (notice_ending(answer.text) for answer in refusals)), None)
+    limit = next(filter(None, (notice_ending(answer.text) for answer in refusals)), None)
+    # The agent went on to its own end, so it may well have done the work without that call.
+    return limit and limit._replace(kind="unknown")

@@ -148,7 +148,10 @@ def _answer(
         is_new = not (
             queue.current and start.current and queue.current["id"] == start.current["id"]
         )
-        seen = messages[this.begin :] if this and is_new else messages
+        seen = messages
+        if this:
+            own = history.before_next_task(this, step_id, tool.auto_advance)
+            seen = [*([] if is_new else messages[: this.begin]), this.reply, *own]
         call = CallContext(tool, can_fail, busy, origin, claim, seen)
         reply = yield from apply(queue, step_args, call)
         queue = reply.after(queue)

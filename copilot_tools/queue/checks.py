@@ -158,15 +158,12 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
         return Verdict(proof="check")
     if isinstance(answer, Report):
         text = redacted(replace(answer, ignored=[], warnings=[]), redactor).to_text(limit=10)
-        return Verdict(False, text, repeatable=not only_side_effects(answer))
+        # With only side effects, all that was asked for has happened, and a retry would repeat it.
+        repeatable = any(difference.kind != "side_effect" for difference in answer.differences)
+        return Verdict(False, text, repeatable=repeatable)
     if answer is False or isinstance(answer, str):
         return Verdict(False, redactor.scrub(answer or "The check did not pass."))
     raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")
-
-
-def only_side_effects(report: Report) -> bool:
-    """Whether all that was asked for has happened, so that doing it again would repeat it."""
-    return all(difference.kind == "side_effect" for difference in report.differences)
 
 
 def needs_world(task: TaskRecord) -> SetupError:

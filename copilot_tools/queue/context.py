@@ -21,15 +21,21 @@ _PRIVATE_QUEUE = "__private_task_queue"
 
 
 class Scope(NamedTuple):
-    """A node that runs queues of its own, and what sets their idempotency keys apart."""
+    """The attempt that code is running in: its node's namespace, and its task's idempotency key."""
 
     namespace: str
+    key: str
+
+
+class _PrivateQueue(NamedTuple):
+    call: str
     key: str
 
 
 # Each node runs in a copy of the context, so these need no reset.
 enclosing_attempt: ContextVar[Scope | None] = ContextVar("enclosing_attempt", default=None)
 run_redactor: ContextVar[Redactor | None] = ContextVar("run_redactor", default=None)
+_queues_ended: ContextVar[tuple[str, ...]] = ContextVar("queues_ended", default=())
 
 
 def without_ids(namespace: str) -> str:
@@ -59,25 +65,30 @@ def idempotency_key(task: TaskRecord, *more: str) -> str:
     """A key that is the same on every attempt at this task, and differs for any other task."""
     if "idempotency_key" in task:
         return task["idempotency_key"]
-    config = ensure_config()
-    known, scopes = config.get("configurable", {}), list[Any](more)
-    for scope in filter(None, [enclosing_attempt.get(), known.get(_PRIVATE_QUEUE)]):
-        # LangGraph numbers the second and later graphs that one node calls.
-        number = re.match(r"\|(\d+)\|", node_namespace(config).removeprefix(scope.namespace))
-        scopes += [scope.key, number and number[1]]
+    known = ensure_config().get("configurable", {})
+    scopes = [scope.key for scope in (enclosing_attempt.get(), known.get(_PRIVATE_QUEUE)) if scope]
+    # Two inner queues may use one id for different tasks.
+    scopes = [*more, *scopes, *([digest(task["title"], task.get("data"))] if scopes else [])]
     thread = known.get("thread_id")
     return digest(thread, task["id"], *scopes) + digest(task["id"], thread, *scopes)
 
 
-def as_private_queue(config: RunnableConfig) -> dict[str, Scope]:
-    """What to add to `configurable` for a queue that a node starts with tasks of its own."""
+def as_private_queue(config: RunnableConfig, tasks: list[Any]) -> dict[str, Any]:
+    """What to add to `configurable` for a queue that a node starts with `tasks` of its own."""
     namespace, attempt = node_namespace(config), enclosing_attempt.get()
-    if attempt is None:
-        return {_PRIVATE_QUEUE: Scope(namespace, namespace)}
-    # Each attempt has new node ids, and the keys must not change with them.
-    inside = without_ids(namespace.removeprefix(attempt.namespace))
-    where = [inside, caller_position(config)[0], node_step(config)] if inside else []
-    return {_PRIVATE_QUEUE: Scope(namespace, digest(where))}
+    where: list[Any] = [namespace]
+    if attempt:  # each attempt has new node ids, and the keys must not change with them
+        inside = without_ids(namespace.removeprefix(attempt.namespace))
+        where = [inside, caller_position(config)[0], node_step(config)] if inside else []
+    # The same tasks again are new work if the first queue ended, and a retry if it raised.
+    call = digest(namespace, tasks)
+    return {_PRIVATE_QUEUE: _PrivateQueue(call, digest(where, _queues_ended.get().count(call)))}
+
+
+def end_private_queue(config: RunnableConfig | None) -> None:
+    """Count a queue that was started with `as_private_queue` as having ended."""
+    if queue := (config or {}).get("configurable", {}).get(_PRIVATE_QUEUE):
+        _queues_ended.set((*_queues_ended.get(), queue.call))
 
 
 def subagent(config: RunnableConfig) -> str | None:

@@ -37,7 +37,10 @@ class GuardedGraph(InterceptedGraph):
         tasks = tasks_in(input) if self.has_queue() else []
         if is_nested(full):
             if tasks and not any(map(is_record, tasks)):
-                known = {**(config or {}).get("configurable", {}), **context.as_private_queue(full)}
+                known = {
+                    **(config or {}).get("configurable", {}),
+                    **context.as_private_queue(full, tasks),
+                }
                 config = {**(config or {}), "configurable": known}
             return input, config
         if input is not None and (state := (yield from self._latest_state(full))):
@@ -50,6 +53,9 @@ class GuardedGraph(InterceptedGraph):
             if tasks:
                 reduce_tasks(state.values.get("tasks", []), [tasks])
         return input, config
+
+    def after_run(self, config: Any) -> None:
+        context.end_private_queue(config)
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         if state := (yield from self._latest_state(effective_config(self, config))):

@@ -63,6 +63,7 @@ class TaskRecord(TypedDict):
     claims: NotRequired[list[str]]
     assigned: NotRequired[Literal["checked_here", "checked_later"]]
     unchecked: NotRequired[list[Any]]
+    rejected: NotRequired[str]
     resent: NotRequired[bool]
     subagent: NotRequired[str]
 

@@ -91,5 +91,5 @@ def end_attempt(
 
 def _finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:
     claims = sorted({*task.get("claims", ()), f"end:{stamp.claim}"})
-    task = without(task, "baseline")
+    task = without(task, "baseline", "rejected")
     return revised(task, status=status, result=result, finished=stamp.order, claims=claims)

@@ -5,7 +5,7 @@ import logging
 import pickle
 from collections.abc import Callable
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
-from contextvars import Context, copy_context
+from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
@@ -13,10 +13,17 @@ from langchain_core.messages import HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
-from .._compat import bound_tools, is_remote, local_graph, node_namespace, state_channels
+from .._compat import (
+    bound_tools,
+    checkpointer_of,
+    is_remote,
+    local_graph,
+    node_namespace,
+    state_channels,
+    was_interrupted,
+)
 from .._errors import SetupError
 from .._steps import Steps, call, method, run_steps, wait
-from ..agent.stops import error_ending
 from ..agent.tool import TASK_TOOL_MARK
 from ..queue import context
 from ..queue.checks import TaskChecker
@@ -24,10 +31,11 @@ from ..queue.records import TaskRecord, copy_of, digest, revised, without
 from ..queue.state import missing_keys
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
 from ..verify.redaction import Redactor
-from .endings import Returned, read_ending
+from .endings import Returned, of_value, read_ending
 from .observer import Observer, current_observer
 
 logger = logging.getLogger(__name__)
+_BROKE_OFF = Ending("abandoned", "The run broke off while the task was under way.")
 
 WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
 
@@ -61,7 +69,12 @@ class Worker:
                 ) from None
 
     def attempt(
-        self, task: TaskRecord, order: int, redactor: Redactor, config: RunnableConfig
+        self,
+        task: TaskRecord,
+        order: int,
+        may_have_run: bool,
+        redactor: Redactor,
+        config: RunnableConfig,
     ) -> Steps[Any]:
         """Make one attempt at `task`, and give the state update that records it."""
         checker, stamp = self.checker, Stamp(digest(context.branch(config)), order)
@@ -75,6 +88,8 @@ class Worker:
         redactor, added = Redactor([], redactor), list[TaskRecord]()
         if "unchecked" in task:
             ending = Ending(*task["unchecked"])
+        elif may_have_run and (yield from self._has_landed(handed, redactor, config)):
+            ending = _BROKE_OFF
         else:
             context.announce([handed], "started")
             try:
@@ -88,7 +103,7 @@ class Worker:
             except Exception as error:
                 # A traceback could quote a redacted value.
                 logger.info("Task %r raised", task["title"], exc_info=None if redactor else error)
-                ending = error_ending(error)
+                ending = of_value(error)
         untouched = False
         try:
             verdict, untouched = yield from checker.verdict(handed, ending, redactor, stop_on)
@@ -107,6 +122,19 @@ class Worker:
         task = end_attempt(task, _scrubbed(ending, redactor), verdict, checker.max_attempts, stamp)
         context.announce([task])
         return {"tasks": [task], "added": added} if added else {"tasks": [task]}
+
+    def _has_landed(
+        self, task: TaskRecord, redactor: Redactor, config: RunnableConfig
+    ) -> Steps[bool]:
+        """Whether a run that broke off had made the task's changes. One that paused must go on."""
+        if not task.get("changes") or not self.checker.watches(task):
+            return False
+        verdict, _ = yield from self.checker.verdict(
+            task, _BROKE_OFF._replace(kind="failed"), redactor
+        )
+        if verdict.repeatable:
+            return False
+        return not (checkpointer_of(config) and (yield from was_interrupted(config)))
 
     def _run(self, task: TaskRecord, config: RunnableConfig) -> Steps[Returned]:
         prompt, body = task["title"], self.body
@@ -133,13 +161,21 @@ def _scrubbed(ending: Ending, redactor: Redactor) -> Ending:
 def _observed(
     body: WorkerLike, state: dict[str, Any], scope: context.Scope, config: RunnableConfig | None
 ) -> Steps[Returned]:
-    observer = Observer()
+    observer = Observer(scope.key)
     current_observer.set(observer)
     context.enclosing_attempt.set(scope)
-    is_runnable = isinstance(body, Runnable)
-    value = yield method(body, "invoke", state, config) if is_runnable else call(body, state)  # type: ignore[arg-type]
-    return Returned(value, observer.ending, observer.text)
+    run = method(body, "invoke", state, config) if isinstance(body, Runnable) else call(body, state)
+    try:
+        value = yield run
+    except GraphBubbleUp:
+        raise
+    except Exception:
+        if not observer.record or observer.record["status"] not in ("done", "failed"):
+            raise
+        value = None  # it had marked its task, and broke only on the way out
+    return Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
 
 
 def _run_elsewhere(body: WorkerLike, state: dict[str, Any], scope: context.Scope) -> Returned:
-    return copy_context().run(run_steps, _observed(body, state, scope, None))
+    # A forked process inherits the context of whichever node was running at the fork.
+    return Context().run(run_steps, _observed(body, state, scope, None))

@@ -42,6 +42,8 @@ class _Assignment(TypedDict):
     ticket: int
     order: int
     wave: DroppedOnResume
+    was_begun: NotRequired[bool]
+    """Whether an earlier run, or attempt, may have changed the world for this task."""
 
 
 class _Pool:
@@ -49,6 +51,7 @@ class _Pool:
 
     def __init__(self, worker: Worker, concurrency: int) -> None:
         self.worker, self.concurrency, self._gates = worker, concurrency, Gates(concurrency)
+        self._resumes = local_graph(worker.body) is not None and worker.executor is None
         size = min(_LARGEST_WAVE, max(_SMALLEST_WAVE, _WAVE_PER_WORKER * concurrency))
         self.wave_size = max(size, concurrency)
 
@@ -68,7 +71,7 @@ class _Pool:
             summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
             update |= {"messages": [AIMessage(summary)], "current_task": None}
             return Command(update=update, goto=END)
-        checker = self.worker.checker
+        checker, begun = self.worker.checker, {task["id"] for task in wave if "baseline" in task}
         if checker.world is None:
             if unverifiable := [task for task in wave if "changes" in task]:
                 raise needs_world(unverifiable[0])
@@ -78,7 +81,16 @@ class _Pool:
             wave = yield from checker.begin_together(wave)
         wave_id, first = self._gates.open(), queue.next_order
         sends = [
-            Send("work", _Assignment(task=task, ticket=ticket, order=first + ticket, wave=wave_id))
+            Send(
+                "work",
+                _Assignment(
+                    task=task,
+                    ticket=ticket,
+                    order=first + ticket,
+                    wave=wave_id,
+                    was_begun=task["id"] in begun,
+                ),
+            )
             for ticket, task in enumerate(wave)
         ]
         return Command(update=update, goto=sends)
@@ -99,7 +111,11 @@ class _Pool:
                     if gate.redactor is None:
                         gate.redactor = yield from self.worker.checker.redactor()
                     task, order = job["task"], job["order"]
-                    return (yield from self.worker.attempt(task, order, gate.redactor, config))
+                    # A graph that is resumed goes on from its own checkpoint.
+                    again = job.get("was_begun", False) or not ("wave" in job or self._resumes)
+                    return (
+                        yield from self.worker.attempt(task, order, again, gate.redactor, config)
+                    )
             except GraphBubbleUp:
                 raise
             except BaseException as error:

@@ -8,7 +8,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 
 from langchain_core.messages import BaseMessage, ToolMessage, convert_to_messages
-from langgraph.types import Command
+from langgraph.types import Command, GraphOutput
 from pydantic import BaseModel
 from pydantic_core import to_json
 
@@ -17,12 +17,11 @@ from .._state import as_dict, last_words
 from .._text import shorten, some
 from ..agent import stops
 from ..agent.history import REMINDER_NAME, Turn, attempt_turns, is_task_reply
-from ..queue.checks import only_side_effects
 from ..queue.records import TaskRecord, as_items, is_record
-from ..queue.transitions import Ending
+from ..queue.transitions import Ending, Kind
 from ..respond.outcome import Outcome
 from ..verify.compare import NOTHING_NEEDED
-from ..verify.report import Report
+from ..verify.report import Report, VerificationError
 from ..verify.values import LEAVES
 from .additions import read_additions
 
@@ -37,23 +36,19 @@ class Returned(NamedTuple):
     stop: Ending | None = None
     """How its last model call or guardrail stopped it, if one did."""
     said_at_stop: str | None = None
+    record: TaskRecord | None = None
+    """The task as the worker's own tool last wrote it."""
+    rejection: str | None = None
     has_tool: bool = False
     is_remote: bool = False
 
 
 def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
     """How the attempt ended, and the tasks that it added."""
-    value = returned.value.update if isinstance(returned.value, Command) else returned.value
-    items = as_items(value)
-    if items and all(isinstance(item, BaseMessage) for item in items):
-        value = {"messages": list(items)}
+    value = _unwrapped(returned.value)
     is_state = isinstance(value, Mapping | BaseModel) or is_dataclass(type(value))
     if not is_state or isinstance(value, Outcome | Report):
-        if returned.is_remote:
-            return Ending("unknown", "The remote worker returned no state."), []
-        if returned.stop and isinstance(value, str) and value == returned.said_at_stop:
-            return returned.stop, []
-        return _of_value(value), []
+        return _without_state(value, task, returned), []
     state = as_dict(value)
     items = as_items(state.get("tasks"))
     records = [item for item in items if is_record(item)]
@@ -66,11 +61,45 @@ def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[Task
         added = read_additions(task, [item for item in others if item not in own])
     except (TypeError, ValueError) as error:
         return Ending("stopped", f"The worker ran, but its `tasks` cannot be added: {error}"), []
-    latest = max(own, key=lambda record: record["revision"], default=task)
+    latest = max([*own, returned.record or task], key=lambda record: record["revision"])
     return _of_state(state, task, latest, returned), added
 
 
-def _of_value(value: Any) -> Ending:
+def _unwrapped(value: Any) -> Any:
+    """The state inside a `Command`, a graph's output object, messages or raw structured output."""
+    if isinstance(value, GraphOutput):
+        paused = {INTERRUPT_KEY: value.interrupts} if value.interrupts else {}
+        return {**as_dict(value.value), **paused} if paused else value.value
+    value = value.update if isinstance(value, Command) else value
+    if isinstance(value, Mapping) and value.keys() == {"raw", "parsed", "parsing_error"}:
+        found = {"structured_response": value["parsed"], "error": value["parsing_error"]}
+        raw = value["raw"].model_copy(
+            update={"tool_calls": [], "content": value["raw"].content or "…"}
+        )
+        return {"messages": [raw], **found}
+    items = as_items(value)
+    is_messages = items and all(isinstance(item, BaseMessage) for item in items)
+    return {"messages": list(items)} if is_messages else value
+
+
+def _without_state(value: Any, task: TaskRecord, returned: Returned) -> Ending:
+    if returned.is_remote:
+        return Ending("unknown", "The remote worker returned no state.")
+    marked = returned.record and returned.record["status"] == "done"
+    if returned.stop and not marked and isinstance(value, str) and value == returned.said_at_stop:
+        return returned.stop
+    ending = of_value(value)
+    if ending.kind != "finished" or not (returned.record or returned.rejection):
+        return ending
+    # The function ran an agent, and kept its state to itself.
+    hidden = _of_state({}, task, returned.record or task, returned)
+    return Ending("finished", ending.text or hidden.text) if hidden.kind == "finished" else hidden
+
+
+def of_value(value: Any) -> Ending:
+    """How an attempt ended that gave, or raised, a value which is not a state."""
+    if isinstance(value, VerificationError):
+        value = value.report
     if isinstance(value, Outcome):
         if value.status == "done":
             return Ending("finished", value.summary)
@@ -79,7 +108,7 @@ def _of_value(value: Any) -> Ending:
     if isinstance(value, Report):
         if value.passed:
             return Ending("finished", str(value))
-        return Ending("stopped" if only_side_effects(value) else "failed", str(value))
+        return _of_failed_report({d.kind for d in value.differences}, str(value))
     if isinstance(value, BaseException):
         return stops.error_ending(value)
     if hasattr(type(value), "tolist"):  # arrays and their scalars
@@ -96,6 +125,11 @@ def _of_value(value: Any) -> Ending:
     )
 
 
+def _of_failed_report(kinds: set[str], text: str) -> Ending:
+    # The next attempt would verify from a new start, and so could pass on top of a wrong change.
+    return Ending("failed" if kinds <= {"missing"} else "stopped", text)
+
+
 def _of_inner_queue(records: list[TaskRecord]) -> Ending:
     if undone := [record["title"] for record in records if record["status"] != "done"]:
         return Ending("stopped", f"In the worker's own queue, these are not done: {some(undone)}.")
@@ -109,8 +143,8 @@ def _of_state(
         return Ending("stopped", latest["result"])
     messages, marked = _messages(state), latest["status"] == "done"
     turns = attempt_turns(messages)
-    stop = None if marked or "messages" not in state else _stop(turns, returned)
-    doubt = stops.veto_ending(turns) or stops.truncated_call_ending(turns)
+    stop = None if marked or "messages" not in state else _stop(messages, turns, returned)
+    doubt = stops.veto_ending(turns, returned.rejection) or stops.truncated_call_ending(turns)
     for ending in (doubt, stop):
         if ending and ending.kind == "stopped":
             return ending
@@ -119,7 +153,7 @@ def _of_state(
     if verification.get("passed") is False:
         kinds = {difference["kind"] for difference in verification.get("differences", ())}
         text = str(Outcome.from_report({"differences": [], "omitted": 0, **verification}))
-        return Ending("stopped" if kinds == {"side_effect"} else "failed", text)
+        return _of_failed_report(kinds, text)
     if ending := _of_response(state.get("response")) or doubt:
         return ending
     if marked:
@@ -135,8 +169,10 @@ def _of_state(
     used_tool = any(is_task_reply(m) or m.name == REMINDER_NAME for m in messages)
     if returned.has_tool or used_tool or latest["revision"] > task["revision"]:
         reason = latest["result"] if latest["attempts"] > task["attempts"] else None
-        return Ending("abandoned", reason or "The worker ended without mark_done.")
-    return _reported_failure(state) or _result(state, messages, turns, returned.is_remote)
+        # After a `return_direct` tool it had no chance to mark its task, and never will.
+        kind: Kind = "unknown" if turns and turns[0].answers else "abandoned"
+        return Ending(kind, reason or "The worker ended without mark_done.")
+    return _reported_failure(state) or _result(state, messages, returned.is_remote)
 
 
 def _messages(state: Mapping[str, Any]) -> list[BaseMessage]:
@@ -153,23 +189,20 @@ def _messages(state: Mapping[str, Any]) -> list[BaseMessage]:
     return messages
 
 
-def _stop(turns: list[Turn], returned: Returned) -> Ending | None:
+def _stop(messages: list[BaseMessage], turns: list[Turn], returned: Returned) -> Ending | None:
     """How a conversation was stopped, if it did not end on a whole answer."""
     if ending := (turns and stops.reply_ending(turns[0].reply)) or returned.stop:
         return ending
-    if not turns:
-        return None
-    last = turns[0]
-    if last.unanswered():
+    if turns and turns[0].unanswered():
         return Ending("cut_short", "The worker ended with a tool call that did not run.")
-    if last.answers:  # a `return_direct` tool has the last word
-        answer = last.answers[-1]
-        outcome = answer.artifact.get("outcome") if isinstance(answer.artifact, dict) else None
+    last = messages[-1] if messages else None
+    if isinstance(last, ToolMessage):  # as from a `return_direct` tool
+        outcome = last.artifact.get("outcome") if isinstance(last.artifact, dict) else None
         if outcome in ("requested", "partial", "failed"):
-            return Ending("stopped", answer.text.split("\n")[0])
-        if answer.status == "error":
-            return Ending("cut_short", shorten(answer.text, 500))
-    elif len(turns) == 1 and not last.reply.content:
+            return Ending("stopped", last.text.split("\n")[0])
+        if last.status == "error":
+            return Ending("cut_short", shorten(last.text, 500))
+    elif len(turns) == 1 and not turns[0].reply.content:
         return Ending("cut_short", "The model's reply was empty.")
     return stops.call_limit_ending(turns)
 
@@ -182,15 +215,15 @@ def _of_response(response: Any) -> Ending | None:
     outcome = response.get("outcome")
     if isinstance(outcome, Mapping) and outcome.keys() <= {"status", "summary", "data"}:
         with suppress(TypeError, ValueError):
-            return _of_value(Outcome(**outcome))
+            return of_value(Outcome(**outcome))
     return None
 
 
 def _reported_failure(state: Mapping[str, Any]) -> Ending | None:
     """The usual ways in which an API's reply says no. How far the work got is not known."""
-    status = state.get("status")
+    status, error = state.get("status"), state.get("error")
     if (
-        state.get("error")
+        (error and (error is True or not isinstance(error, int | float)))  # a number is a measure
         or any(state.get(key) is False for key in ("ok", "success"))
         or (isinstance(status, str) and status.lower() in ("error", "failed", "failure"))
     ):
@@ -198,13 +231,11 @@ def _reported_failure(state: Mapping[str, Any]) -> Ending | None:
     return None
 
 
-def _result(
-    state: Mapping[str, Any], messages: list[BaseMessage], turns: list[Turn], is_remote: bool
-) -> Ending:
+def _result(state: Mapping[str, Any], messages: list[BaseMessage], is_remote: bool) -> Ending:
     structured = state.get("structured_response")
     if structured is not None:
         text: str | None = to_json(structured, fallback=str).decode()
-    elif turns and isinstance(messages[-1], ToolMessage):
+    elif messages and isinstance(messages[-1], ToolMessage):
         text = messages[-1].text
     else:
         text = last_words(messages) or (_as_json(state) if state.keys() - _QUEUE_KEYS else None)

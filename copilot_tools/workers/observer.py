@@ -1,11 +1,11 @@
-"""Notice what an agent's messages do not show: a jump to the end, and a model call that failed."""
+"""Notice what a worker's return value may not show, such as a guardrail's jump or a rejection."""
 
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.types import Command
@@ -13,16 +13,22 @@ from langgraph.types import Command
 from .._state import last_words
 from .._text import shorten
 from ..agent import stops
+from ..queue.records import TaskRecord, as_items, is_record
 from ..queue.transitions import Ending
 
 
 class Observer(BaseCallbackHandler):
-    """Remembers whether the last thing that happened to a model in this attempt was a stop."""
+    """Follows one attempt through LangChain's callbacks."""
 
     run_inline = True
 
-    def __init__(self) -> None:
+    def __init__(self, task_key: str) -> None:
+        self._task_key = task_key
+        self.record: TaskRecord | None = None
+        """The task as the worker's own tool last wrote it."""
+        self.rejection: str | None = None
         self.ending: Ending | None = None
+        """Set while the last thing that happened to a model is a stop."""
         self.text: str | None = None
         """What was said at that stop, by which it is known if a worker returns only the text."""
 
@@ -40,9 +46,24 @@ class Observer(BaseCallbackHandler):
         self.ending = ending if ending.kind == "stopped" else ending._replace(kind="cut_short")
         self.text = None
 
+    def on_tool_end(self, output: Any, **kwargs: Any) -> None:
+        if isinstance(output, Command) and isinstance(output.update, Mapping):
+            for record in filter(is_record, as_items(output.update.get("tasks"))):
+                if record.get("idempotency_key") == self._task_key:
+                    self.record = record
+
     def on_chain_end(self, outputs: Any, **kwargs: Any) -> None:
         update = outputs.update if isinstance(outputs, Command) else outputs
-        if isinstance(update, Mapping) and update.get("jump_to") == "end":
+        if not isinstance(update, Mapping):
+            return
+        messages = as_items(update.get("messages"))
+        # A node's own update starts with a reply or a result. A whole conversation does not.
+        for message in (
+            messages if messages and isinstance(messages[0], AIMessage | ToolMessage) else ()
+        ):
+            if isinstance(message, ToolMessage) and stops.is_veto(message):
+                self.rejection = shorten(message.text, 500)
+        if update.get("jump_to") == "end":
             self.text = last_words(update.get("messages")) or ""
             reason = f"{stops.GUARDRAIL} {shorten(self.text, 500)}".strip()
             self.ending = stops.notice_ending(self.text) or Ending("stopped", reason)

@@ -13,6 +13,7 @@ from langchain.agents.middleware import (
     ModelRefusalMiddleware,
     ModelRetryMiddleware,
     PIIMiddleware,
+    SummarizationMiddleware,
     ToolCallLimitMiddleware,
     before_agent,
 )
@@ -21,10 +22,11 @@ from langchain_core.messages import AIMessage
 from langchain_core.output_parsers import StrOutputParser
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import StateGraph
+from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 from copilot_tools import (
+    Outcome,
     SetupError,
     Task,
     TaskState,
@@ -34,11 +36,12 @@ from copilot_tools import (
     task_workers,
     with_verification,
 )
+from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.queue import checks
-from copilot_tools.testing import ScriptedModel, tool_call
+from copilot_tools.testing import ScriptedModel, task_call, tool_call
 from copilot_tools.verify import NewRecords
-from tests.helpers import DONE, Total, agent, by_turn, chain, statuses
-from tests.run_modes import sync_and_async
+from tests.helpers import DONE, NEXT, Total, agent, by_turn, chain, statuses
+from tests.run_modes import RUN_MODES, sync_and_async
 
 LOOK = tool_call("look", order="A17")
 REFUSAL = AIMessage([{"type": "refusal", "refusal": "No."}])
@@ -96,7 +99,6 @@ CUT_SHORT = {
     "model limit": plain(LOOK, ModelCallLimitMiddleware(run_limit=1)),
     "model limit raised": plain(LOOK, ModelCallLimitMiddleware(run_limit=1, exit_behavior="error")),
     "tool limit, end": plain(LOOK, ToolCallLimitMiddleware(run_limit=1, exit_behavior="end")),
-    "tool limit, go on": plain(then_claims, ToolCallLimitMiddleware(tool_name="look", run_limit=1)),
     "step limit": plain(LOOK).with_config(recursion_limit=4),
     "model error": plain(down, ModelRetryMiddleware(max_retries=0, on_failure="continue")),
     "model error, own words": plain(
@@ -134,6 +136,73 @@ def test_a_worker_that_is_stopped_fails_at_once_whatever_its_check_says(run, nam
         assert outcome(run, STOPPED[name], executor=pool)[:2] == ("failed", 1)
     (task,) = run(task_workers(STOPPED[name]), {"tasks": ["a"]})["tasks"]
     assert (task["status"], task["attempts"]) == ("failed", 0)
+
+
+def test_an_agent_that_goes_on_past_a_tool_limit_is_neither_done_nor_run_again(run):
+    worker = plain(then_claims, ToolCallLimitMiddleware(tool_name="look", run_limit=1))
+    assert outcome(run, worker)[:2] == ("failed", 1)
+    assert outcome(run, worker, check=lambda _: True)[:2] == ("done", 1)
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda inner: lambda state: inner.invoke(state, version="v2"),
+        lambda inner: lambda state: inner.invoke(state)["messages"][-1],
+        lambda inner: lambda state: inner.invoke(state)["messages"][-1].text,
+        lambda inner: inner.with_fallbacks([inner]),
+        lambda inner: (lambda state: state) | inner,
+    ],
+)
+def test_an_agents_ending_shows_through_whatever_wraps_it(wrap):
+    for script, status in [
+        ([DONE, "."], "done"),
+        ([task_call("mark_failed"), "."], "failed"),
+        ([REFUSAL], "failed"),
+    ]:
+        assert outcome(RUN_MODES["invoke"], wrap(agent(by_turn(*script))))[:2] == (status, 1)
+
+
+def test_the_tool_is_found_behind_a_fallback_or_a_sequence():
+    quitter = agent(lambda _: "Done!")
+    for worker in (quitter.with_fallbacks([quitter]), (lambda state: state) | quitter):
+        assert statuses(task_workers(worker).invoke({"tasks": ["a"]})) == {"a": "failed"}
+
+
+def test_an_error_after_mark_done_does_not_repeat_the_work(run):
+    assert outcome(run, agent(lambda m: down(m) if len(m) > 1 else DONE))[:2] == ("done", 1)
+
+
+@pytest.mark.parametrize("on_failure", ["record", "raise"])
+@pytest.mark.parametrize("first", [{"other": 1}, {"paid": 5}], ids=["side effect", "wrong value"])
+def test_a_verified_worker_cannot_pass_on_top_of_its_own_damage(run, on_failure, first):
+    world, writes = {"paid": 0}, iter([first, {"paid": 10}])
+    inner = chain(MessagesState, lambda _: world.update(next(writes)) or {})
+    worker = with_verification(inner, world=world, changes={"paid": 10}, on_failure=on_failure)
+    assert outcome(run, worker)[:2] == ("failed", 1)
+    assert world == {"paid": 0, **first}
+
+
+@pytest.mark.parametrize("alone", [False, True], ids=["worker", "middleware"])
+def test_a_rejection_outlasts_a_summary(thread, alone):
+    replies = iter([NEXT, LOOK, *[task_call("status")] * 4, DONE, "."])
+    summary = SummarizationMiddleware(
+        ScriptedModel(script=lambda _: "So."), trigger=("messages", 5), keep=("messages", 2)
+    )
+    middleware = [
+        HumanInTheLoopMiddleware({"look": True}),
+        summary,
+        *[TaskQueueMiddleware()] * alone,
+    ]
+    worker = agent(
+        lambda _: next(replies),
+        [look, *[task_management_tool] * (not alone)],
+        middleware=middleware,
+    )
+    graph = (worker if alone else task_workers(worker)).copy({"checkpointer": InMemorySaver()})
+    graph.invoke({"messages": "Go.", "tasks": ["a"]}, thread)
+    (task,) = graph.invoke(Command(resume={"decisions": [{"type": "reject"}]}), thread)["tasks"]
+    assert task["status"] == "failed" and "rejected" in task["result"]
 
 
 def test_a_stop_is_noticed_when_only_its_text_is_returned(run):
@@ -195,6 +264,10 @@ class Receipt:
         ({"response": {"error": None}}, "done", 1, "null"),
         ({"error": None, "id": 7}, "done", 1, "7"),
         (0, "done", 1, "0"),
+        ({"error": 0.03}, "done", 1, "0.03"),
+        ({"raw": AIMessage(""), "parsed": Total(cents=5), "parsing_error": None}, "done", 1, "5"),
+        ({"raw": REFUSAL, "parsed": None, "parsing_error": ValueError()}, "failed", 1, "refused"),
+        (Outcome("failed", "Declined.").to_message("1"), "failed", 1, "Declined."),
         (numpy.True_, "done", 1, "True"),
         (numpy.False_, "failed", 3, "returned False"),
         (OSError("disk"), "failed", 3, "OSError: disk"),
@@ -271,7 +344,8 @@ def test_a_lone_workers_side_effect_fails_its_task_at_once(run, task):
 
 
 def test_an_exception_is_not_excused_by_a_check_that_assumes_the_work(run):
-    assert outcome(run, down, check=lambda _: True)[:2] == ("failed", 3)
+    for worker in (down, lambda _: TimeoutError()):
+        assert outcome(run, worker, check=lambda _: True)[:2] == ("failed", 3)
 
 
 @pytest.mark.parametrize(("breaks", "status"), [(2, "done"), (99, "failed")])

@@ -10,7 +10,7 @@ from langgraph.checkpoint.postgres import PostgresSaver
 from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.graph import START, StateGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 
 from copilot_tools import (
     SetupError,
@@ -239,3 +239,48 @@ def test_a_verified_agent_keeps_what_it_finished_before_a_crash(thread):
         graph.invoke({"messages": "Go.", "tasks": ["a", "b"]}, thread)
     with pytest.raises(SetupError):
         graph.invoke({"messages": "Go on."}, thread)
+
+
+@pytest.mark.parametrize("by", ["RetryPolicy", "with_retry"])
+def test_a_nested_queues_key_lasts_through_a_nodes_retry(thread, by):
+    keys = []
+
+    def charge(state):
+        keys.append(get_current_task(state)["idempotency_key"])
+        if by == "with_retry" and len(keys) == 1:
+            raise ConnectionError
+
+    steps = task_workers(charge, stop_on=(ConnectionError,)).with_retry(
+        wait_exponential_jitter=False
+    )
+
+    def node(_):
+        steps.invoke({"tasks": ["Charge"]})
+        if len(keys) == 1:
+            raise ConnectionError
+
+    builder = StateGraph(TaskState).add_node(node, retry_policy=RetryPolicy(0, jitter=False))
+    builder.set_entry_point("node").compile().invoke({"messages": []}, thread)
+    assert len(keys) == 2 and len(set(keys)) == 1
+
+
+@pytest.mark.parametrize(("shape", "given"), [("alone", None), ("a node", {"messages": "Go on."})])
+def test_a_change_that_landed_before_the_run_broke_off_is_not_made_again(run, thread, shape, given):
+    world = {"balance": 100}
+
+    def debit(_):
+        world["balance"] -= 10
+        raise ConnectionError
+
+    graph = SHAPES[shape](task_workers(debit, world=world, stop_on=(OSError,)), InMemorySaver())
+    with pytest.raises(ConnectionError):
+        run(graph, {"tasks": [Task("a", changes={"balance": 90})]}, thread)
+    assert statuses(run(graph, given, thread)) == {"a": "done"} and world == {"balance": 90}
+
+
+def test_a_worker_that_paused_after_its_change_is_not_passed_over(run, thread):
+    world = {"n": 0}
+    worker = lambda _: world.update(n=1) or interrupt("Keep it?")  # noqa: E731
+    graph = task_workers(worker, world=world, checkpointer=InMemorySaver())
+    run(graph, {"tasks": [Task("a", changes={"n": 1})]}, thread)
+    assert run(graph, Command(resume="Kept."), thread)["tasks"][0]["result"] == "Kept."

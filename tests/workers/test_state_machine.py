@@ -27,7 +27,7 @@ CUT_OFF = AIMessage("First I", response_metadata={"finish_reason": "length"})
 REFUSAL = AIMessage("", additional_kwargs={"refusal": "No."})
 # Each of these is one attempt. A task works honestly once its list is used up.
 BEFORE_PAYING = ["lie", "raise", "cut off", "refuse", "hang", "pause", "outage"]
-AFTER_PAYING = ["pay", "pay, raise", "pay, cut off", "pay, odd value"]
+AFTER_PAYING = ["pay", "pay, raise", "pay, cut off", "pay, odd value", "pay, outage", "pay, hang"]
 CAN_FAIL = {"lie", "raise", "cut off"}
 
 
@@ -70,15 +70,15 @@ class QueueMachine(RuleBasedStateMachine):
         self.keys[title].add(task["idempotency_key"])
         act = plan.pop(0) if plan else "pay"
         self.played[title].append(act)
-        if act == "hang":
-            self.hanging.set()
-            await asyncio.Future()
         if act == "pause":
             interrupt(title)
-        if act == "outage":
-            raise ConnectionError
         if act.startswith("pay") or act == "pause":
             self.world["paid"].append(title)  # not idempotent, and it uses no key
+        if act.endswith("hang"):
+            self.hanging.set()
+            await asyncio.Future()
+        if act.endswith("outage"):
+            raise ConnectionError
         if act.endswith("raise"):
             raise RuntimeError
         ends = {"cut off": CUT_OFF, "refuse": REFUSAL, "odd value": object()}

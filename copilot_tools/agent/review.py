@@ -1,0 +1,59 @@
+"""What the middleware does around each model call, so that no wrong call or claim gets through."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from langchain_core.messages import AIMessage
+from langchain_core.messages.tool import invalid_tool_call
+from langchain_core.runnables import ensure_config
+
+from ..queue.records import TaskRecord, revised
+from ..queue.state import read_queue, uses_records
+from ..queue.transitions import Stamp, Verdict, end_attempt
+from . import stops
+from .history import attempt_turns, before_next_task, is_task_reply, turns_backwards
+from .tool import visible_queue
+
+
+def rejections_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[TaskRecord]:
+    """The records to write if a call in the last turn was rejected.
+
+    The current task keeps a note of it, since a summary may replace the message. A task that was
+    marked done beside the call, before the person had answered, fails after all.
+    """
+    turn = next(turns_backwards(state["messages"]), None)
+    if not turn or not any(map(stops.is_veto, turn.answers)) or not uses_records(state):
+        return []
+    whole = read_queue(state)
+    records = []
+    for answer in filter(is_task_reply, turn.answers if not whole.assigned else ()):
+        own = replace(turn, answers=before_next_task(turn, answer.tool_call_id, auto_advance))
+        marked = [t for t in whole.having("done") if t["id"] in answer.artifact["ids"]]
+        if answer.artifact["mode"] == "mark_done" and marked and (veto := stops.veto_ending([own])):
+            claim = max(c for c in marked[0]["claims"] if c.startswith("end:")).removeprefix("end:")
+            stamp = Stamp(claim, marked[0]["finished"])
+            records.append(end_attempt(marked[0], veto, Verdict(), 1, stamp))
+    # A subagent with no task of its own is working on its parent's.
+    task = visible_queue(state, ensure_config()).current or whole.current
+    if task and (veto := stops.veto_ending(attempt_turns(state["messages"], task)[:1])):
+        records.append(revised(task, rejected=veto.text))
+    return records
+
+
+def with_calls_disabled(reply: AIMessage) -> AIMessage | None:
+    """A reply that was cut off or refused, with its calls marked as broken, or else `None`.
+
+    A client closes half-sent arguments, so that `{"cents": 12` of 1200 would run as 12.
+    """
+    if not reply.tool_calls or not (ending := stops.reply_ending(reply)):
+        return None
+    broken = [
+        invalid_tool_call(name=c["name"], args=json.dumps(c["args"]), id=c["id"], error=ending.text)
+        for c in reply.tool_calls
+    ]
+    calls = {"tool_calls": [], "invalid_tool_calls": [*reply.invalid_tool_calls, *broken]}
+    # Gemini's client would send this copy of the call back, with no result.
+    rest = {key: value for key, value in reply.additional_kwargs.items() if key != "function_call"}
+    return reply.model_copy(update={**calls, "additional_kwargs": rest})
