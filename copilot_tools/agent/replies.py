@@ -16,7 +16,7 @@ from ..queue.transitions import Ending, Stamp, end_attempt, take
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
 from .history import attempt_turns
-from .stops import truncated_call_ending, veto_ending
+from .stops import call_limit_ending, truncated_call_ending, veto_ending
 
 MODES = ("add_tasks", "get_next", "mark_done", "mark_failed", "status")
 _USAGE = f"Valid modes: {', '.join(MODES)}. add_tasks needs new_tasks, a list of task titles."
@@ -184,8 +184,10 @@ def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallConte
     ending = (
         veto_ending(turns, task.get("rejected"))
         or truncated_call_ending(turns)
-        or Ending("finished", note)
+        or call_limit_ending(turns)
     )
+    if not ending or (ending.kind == "unknown" and checked_later):  # the pool's check decides
+        ending = Ending("finished", note)
     if ending.kind != "finished" and not call.can_fail:
         return _refuse(f"{_quote(task)} cannot be marked as done. {ending.text}")
     task = yield from end_in_conversation(task, ending, stamp, checker)

@@ -117,12 +117,18 @@ def of_value(value: Any) -> Ending:
         return Ending("failed", "The worker returned False.")
     if isinstance(value, str) and (notice := stops.notice_ending(value)):
         return notice
-    is_failure = isinstance(value, tuple) and value[:1] and value[0] is False
+    is_failure = isinstance(value, list | tuple) and any(map(_is_failure, value))
+    is_failure |= isinstance(value, tuple) and bool(value) and value[0] is False
     if value is None or (isinstance(value, _RESULTS) and not is_failure):
         return Ending("finished", None if value is None else str(value))
     return Ending(
-        "unknown", f"The worker returned {shorten(repr(value), 200)}, which is no result."
+        "unknown", f"The worker returned {shorten(repr(value), 200)}, which does not show success."
     )
+
+
+def _is_failure(item: Any) -> bool:
+    """Whether a part of a result says that it failed, as one from `asyncio.gather` may."""
+    return isinstance(item, Outcome | Report | BaseException) and of_value(item).kind != "finished"
 
 
 def _of_failed_report(kinds: set[str], text: str) -> Ending:
@@ -157,7 +163,7 @@ def _of_state(
     if ending := _of_response(state.get("response")) or doubt:
         return ending
     if marked:
-        return Ending("finished", latest["result"])
+        return stops.call_limit_ending(turns) or Ending("finished", latest["result"])
     if INTERRUPT_KEY in state:
         return Ending("stopped", "The worker paused where it cannot be resumed.")
     is_proven = verification.get("passed") and NOTHING_NEEDED not in verification.get(
@@ -225,6 +231,7 @@ def _reported_failure(state: Mapping[str, Any]) -> Ending | None:
     if (
         (error and (error is True or not isinstance(error, int | float)))  # a number is a measure
         or any(state.get(key) is False for key in ("ok", "success"))
+        or any(map(_is_failure, state.values()))
         or (isinstance(status, str) and status.lower() in ("error", "failed", "failure"))
     ):
         return Ending("unknown", f"The worker reported a failure: {shorten(_as_json(state), 500)}")

@@ -144,6 +144,27 @@ def test_an_agent_that_goes_on_past_a_tool_limit_is_neither_done_nor_run_again(r
     assert outcome(run, worker, check=lambda _: True)[:2] == ("done", 1)
 
 
+@pytest.mark.parametrize("alone", [False, True], ids=["worker", "middleware"])
+@pytest.mark.parametrize(("check", "status"), [(None, "failed"), (lambda _: True, "done")])
+def test_mark_done_after_a_tool_limit_denied_a_call_needs_a_check(alone, check, status):
+    limit = ToolCallLimitMiddleware(tool_name="look", run_limit=1)
+    queue = TaskQueueMiddleware(check=check if alone else None)
+    script = [NEXT] * alone + [LOOK, LOOK, DONE, "All done."]
+    graph = agent(script, [look], None, middleware=[limit, queue])
+    graph = graph if alone else task_workers(graph, check=check)
+    assert statuses(graph.invoke({"messages": "Go.", "tasks": ["a"]})) == {"a": status}
+
+
+@pytest.mark.parametrize("wrap", [lambda part: ["sent", part], lambda part: {"result": part}])
+def test_a_failure_among_the_parts_of_a_result_is_not_done(wrap):
+    def run(graph, job):
+        return graph.invoke(job)
+
+    for part in (ValueError("Declined."), Outcome("failed", "Declined.")):
+        assert outcome(run, lambda _, part=part: wrap(part))[:2] == ("failed", 1)
+    assert outcome(run, lambda _: wrap(Outcome("done", "Paid.")))[:2] == ("done", 1)
+
+
 @pytest.mark.parametrize(
     "wrap",
     [
@@ -277,7 +298,7 @@ class Receipt:
         ((False, "no stock"), "failed", 1, "no stock"),
         ((n for n in "ab"), "failed", 1, "generator"),
         (Future(), "failed", 1, "Future"),
-        (object(), "failed", 1, "no result"),
+        (object(), "failed", 1, "does not show success"),
         ({"tasks": [7]}, "failed", 1, "cannot be added"),
     ],
     ids=lambda value: type(value).__name__,
