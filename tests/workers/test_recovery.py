@@ -1,6 +1,7 @@
 """No work is lost or repeated around a pause, a crash or bad input."""
 
 import asyncio
+import gc
 from collections import Counter
 from contextlib import nullcontext
 
@@ -147,6 +148,10 @@ def test_bad_input_is_refused_and_the_thread_stays_usable(saver, thread, ours, b
             graph.update_state(thread, given)
         else:
             graph.invoke(Command(update=given) if by == "command" else given, thread)
+    if by == "command" and not ours:
+        # LangGraph leaves its thread pool open here. Python 3.11 deadlocks if it collects that
+        # pool later, at a moment when a thread is starting.
+        gc.collect()
     assert not ours or len(list(saver.list(thread))) == stored
     if isinstance(bad, dict):  # a checkpointer stores a lone surrogate as a question mark
         assert task_lists(graph.get_state(thread).values) == lists(done="a")
