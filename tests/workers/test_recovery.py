@@ -2,6 +2,7 @@
 
 import asyncio
 import gc
+import threading
 from collections import Counter
 from contextlib import nullcontext
 
@@ -143,14 +144,15 @@ def test_bad_input_is_refused_and_the_thread_stays_usable(saver, thread, ours, b
     graph = SHAPES["alone" if ours else "a node"](workers, saver)
     graph.invoke({"tasks": ["a"]}, thread)
     stored, given = len(list(saver.list(thread))), {"tasks": [bad]}
+    threads = set(threading.enumerate())
     with pytest.raises(ValueError, match="Task "):
         if by == "update_state":
             graph.update_state(thread, given)
         else:
             graph.invoke(Command(update=given) if by == "command" else given, thread)
-    if by == "command" and not ours:
-        # LangGraph leaves its thread pool open here. Python 3.11 deadlocks if it collects that
-        # pool later, at a moment when a thread is starting.
+    # LangGraph leaves its thread pool open when a reducer refuses a `Command`. Python 3.11
+    # deadlocks if it collects that pool later, at a moment when a thread is starting.
+    while set(threading.enumerate()) - threads:
         gc.collect()
     assert not ours or len(list(saver.list(thread))) == stored
     if isinstance(bad, dict):  # a checkpointer stores a lone surrogate as a question mark
