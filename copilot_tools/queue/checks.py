@@ -19,7 +19,7 @@ from ..verify.spec import Spec
 from ..verify.values import opened
 from ..verify.watch import Watch
 from ..verify.worlds import as_world
-from .context import run_redactor
+from .context import redactor_for
 from .records import TaskRecord
 from .transitions import RULES, Ending, Verdict
 
@@ -51,7 +51,7 @@ class TaskChecker:
 
     def redactor(self) -> Steps[Redactor]:
         """What hides redacted values, this checker's and those of a verified run around it."""
-        redactor = Redactor(self.spec.redacted, run_redactor.get())
+        redactor = redactor_for(self.spec)
         if self.spec.redacted and self.world is not None:
             redactor.learn((yield call(self.world.snapshot)))
         return redactor
@@ -87,7 +87,7 @@ class TaskChecker:
         return together
 
     def _with_baseline(self, task: TaskRecord, watch: Watch) -> TaskRecord:
-        return {**task, "baseline": watch.save(Redactor(self.spec.redacted, run_redactor.get()))}
+        return {**task, "baseline": watch.save(redactor_for(self.spec))}
 
     def _spec(self, task: TaskRecord) -> Spec:
         return replace(self.spec, changes=decode(task.get("changes", {})))
@@ -164,6 +164,16 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
     if answer is False or isinstance(answer, str):
         return Verdict(False, redactor.scrub(answer or "The check did not pass."))
     raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")
+
+
+def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
+    """The ending with no redacted value in its text."""
+    return ending._replace(text=redactor.scrub(ending.text)) if redactor and ending.text else ending
+
+
+def check_broke(error: BaseException) -> str:
+    """The reason that a task fails with when its check keeps raising."""
+    return f"The work may have been done, but its check raised {type(error).__name__}: {error}"
 
 
 def needs_world(task: TaskRecord) -> SetupError:

@@ -4,7 +4,9 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from .records import TaskRecord, revised, without
 
-Kind: TypeAlias = Literal["finished", "cut_short", "abandoned", "failed", "unknown", "stopped"]
+Kind: TypeAlias = Literal[
+    "finished", "cut_short", "abandoned", "broke_late", "failed", "unknown", "stopped"
+]
 Proof: TypeAlias = Literal["changes", "check"] | None
 
 
@@ -22,6 +24,8 @@ RULES: dict[Kind, Rule] = {
     "cut_short": Rule(("check", "changes"), try_again=True),
     # It raised, or left without marking its task. A `check` may assume that the work was done.
     "abandoned": Rule(("changes",), try_again=True),
+    # It marked its task as done and then raised, so another attempt might repeat the work.
+    "broke_late": Rule(("changes",), try_again=False),
     # It says that it did not succeed.
     "failed": Rule((), try_again=True),
     # Nothing shows how far it got, so another attempt might repeat the work.

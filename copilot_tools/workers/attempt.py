@@ -26,7 +26,7 @@ from .._errors import SetupError
 from .._steps import Steps, call, method, run_steps, wait
 from ..agent.tool import TASK_TOOL_MARK
 from ..queue import context
-from ..queue.checks import TaskChecker
+from ..queue.checks import TaskChecker, check_broke, scrubbed
 from ..queue.records import TaskRecord, copy_of, digest, revised, without
 from ..queue.state import missing_keys
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
@@ -112,14 +112,13 @@ class Worker:
                 raise
             # Raising now would lose the fact that the work was done. So that is stored, and the
             # check runs again in the next wave, where it may stop the run.
-            task = revised(task, unchecked=list(_scrubbed(ending, redactor)))
+            task = revised(task, unchecked=list(scrubbed(ending, redactor)))
             return {"tasks": [task], "added": added}
         except Exception as error:
-            reason = f"The work may have been done, but its check raised {type(error).__name__}"
-            verdict = Verdict(False, redactor.scrub(f"{reason}: {error}"), repeatable=False)
+            verdict = Verdict(False, redactor.scrub(check_broke(error)), repeatable=False)
         # With nothing to answer for, a retry starts from the world as it will be then.
         task = without(task, "baseline") if untouched else task
-        task = end_attempt(task, _scrubbed(ending, redactor), verdict, checker.max_attempts, stamp)
+        task = end_attempt(task, scrubbed(ending, redactor), verdict, checker.max_attempts, stamp)
         context.announce([task])
         return {"tasks": [task], "added": added} if added else {"tasks": [task]}
 
@@ -151,11 +150,10 @@ class Worker:
             returned = Returned((yield call(Context().run, body.invoke, state)))  # type: ignore[union-attr]
         else:
             returned = yield from _observed(body, state, scope, config)
+        stop_on: tuple[type[Exception], ...] = (SetupError, *self.stop_on)
+        if returned.record and isinstance(returned.value, stop_on):
+            raise returned.value
         return returned._replace(has_tool=self._has_tool, is_remote=is_remote(body))
-
-
-def _scrubbed(ending: Ending, redactor: Redactor) -> Ending:
-    return ending._replace(text=redactor.scrub(ending.text)) if redactor and ending.text else ending
 
 
 def _observed(
@@ -169,10 +167,12 @@ def _observed(
         value = yield run
     except GraphBubbleUp:
         raise
-    except Exception:
-        if not observer.record or observer.record["status"] not in ("done", "failed"):
+    except Exception as error:
+        status = observer.record and observer.record["status"]
+        if status not in ("done", "failed"):
             raise
-        value = None  # it had marked its task, and broke only on the way out
+        only_words_lost = error is observer.model_error or of_value(error).kind == "cut_short"
+        value = None if status == "failed" or only_words_lost else error
     return Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
 
 

@@ -33,6 +33,7 @@ class Returned(NamedTuple):
     """What a worker returned, and what else is known of its run."""
 
     value: Any
+    """What it returned, or what it raised after it had marked its task as done."""
     stop: Ending | None = None
     """How its last model call or guardrail stopped it, if one did."""
     said_at_stop: str | None = None
@@ -89,6 +90,8 @@ def _without_state(value: Any, task: TaskRecord, returned: Returned) -> Ending:
     if returned.stop and not marked and isinstance(value, str) and value == returned.said_at_stop:
         return returned.stop
     ending = of_value(value)
+    if marked and ending.kind == "abandoned":
+        return ending._replace(kind="broke_late")
     if ending.kind != "finished" or not (returned.record or returned.rejection):
         return ending
     # The function ran an agent, and kept its state to itself.

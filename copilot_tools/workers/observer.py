@@ -27,6 +27,7 @@ class Observer(BaseCallbackHandler):
         self.record: TaskRecord | None = None
         """The task as the worker's own tool last wrote it."""
         self.rejection: str | None = None
+        self.model_error: BaseException | None = None
         self.ending: Ending | None = None
         """Set while the last thing that happened to a model is a stop."""
         self.text: str | None = None
@@ -44,7 +45,7 @@ class Observer(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, **kwargs: Any) -> None:
         ending = stops.error_ending(error)
         self.ending = ending if ending.kind == "stopped" else ending._replace(kind="cut_short")
-        self.text = None
+        self.text, self.model_error = None, error
 
     def on_tool_end(self, output: Any, **kwargs: Any) -> None:
         if isinstance(output, Command) and isinstance(output.update, Mapping):

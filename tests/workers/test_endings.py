@@ -194,6 +194,28 @@ def test_an_error_after_mark_done_does_not_repeat_the_work(run):
     assert outcome(run, agent(lambda m: down(m) if len(m) > 1 else DONE))[:2] == ("done", 1)
 
 
+def marks_then_fails_to_save(state):
+    agent(lambda messages: DONE if len(messages) == 1 else "Paid.").invoke(state)
+    raise ConnectionError("The payment was not saved.")
+
+
+@sync_and_async
+def test_the_workers_own_error_after_mark_done_is_neither_done_nor_run_again(run):
+    status, starts, result = outcome(run, marks_then_fails_to_save)
+    assert (status, starts) == ("failed", 1) and "not saved" in result
+    assert outcome(run, marks_then_fails_to_save, check=lambda _: True)[:2] == ("failed", 1)
+    with pytest.raises(ConnectionError):
+        outcome(run, marks_then_fails_to_save, stop_on=(ConnectionError,))
+
+
+@sync_and_async
+@pytest.mark.parametrize("on_failure", ["record", "raise"])
+def test_mark_done_does_not_outweigh_the_workers_own_failed_verification(run, on_failure):
+    liar = agent(lambda messages: DONE if len(messages) == 1 else "Paid.")
+    worker = with_verification(liar, world={"n": 0}, changes={"n": 1}, on_failure=on_failure)
+    assert outcome(run, worker)[:2] == ("failed", 3)
+
+
 @pytest.mark.parametrize("on_failure", ["record", "raise"])
 @pytest.mark.parametrize("first", [{"other": 1}, {"paid": 5}], ids=["side effect", "wrong value"])
 def test_a_verified_worker_cannot_pass_on_top_of_its_own_damage(run, on_failure, first):
