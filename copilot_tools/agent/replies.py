@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from .._steps import Steps
 from .._text import plural, printable, shorten, some
-from ..queue.checks import TaskChecker, needs_world
+from ..queue.checks import TaskChecker, needs_world, scrubbed
 from ..queue.records import TaskRecord, create, merge
 from ..queue.transitions import Ending, Stamp, end_attempt, take
 from ..queue.view import Queue, titles
@@ -213,5 +213,5 @@ def end_in_conversation(
     """
     redactor = yield from checker.redactor()
     verdict, _ = yield from checker.verdict(task, ending, redactor)
-    ending = ending._replace(text=ending.text and redactor.scrub(ending.text))
+    ending = scrubbed(ending, redactor)
     return end_attempt(task, ending, verdict._replace(repeatable=True), checker.max_attempts, stamp)

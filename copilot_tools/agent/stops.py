@@ -7,7 +7,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 
 from .._text import shorten
-from ..queue.checks import CHECK_BROKE
+from ..queue.checks import CHECK_BROKE, check_broke
 from ..queue.transitions import Ending
 from .history import Turn, is_task_reply
 
@@ -78,15 +78,13 @@ def reply_ending(reply: AIMessage) -> Ending | None:
 
 def error_ending(error: BaseException) -> Ending:
     """How an attempt that raised `error` ended."""
-    names, text = (
-        {kind.__name__ for kind in type(error).__mro__},
-        f"{type(error).__name__}: {error}",
-    )
+    names = {kind.__name__ for kind in type(error).__mro__}
+    text = f"{type(error).__name__}: {error}"
     reply = getattr(error, "ai_message", None)  # a reply that structured output could not parse
     if isinstance(reply, AIMessage) and (ending := reply_ending(reply)):
         return ending
     if CHECK_BROKE in getattr(error, "__notes__", ()):
-        return Ending("stopped", f"The work may have been done, but its check raised {text}")
+        return Ending("stopped", check_broke(error))
     if names & _REFUSAL_ERRORS or getattr(error, "code", None) == "content_filter":
         return Ending("stopped", text)
     return Ending("cut_short" if names & _LIMIT_ERRORS else "abandoned", text, raised=True)

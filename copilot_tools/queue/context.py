@@ -14,6 +14,7 @@ from .._compat import caller_position, is_subagent, keeps_no_history, node_names
 from .._errors import SetupError
 from ..verify.encoding import encode
 from ..verify.redaction import Redactor
+from ..verify.spec import Spec
 from .records import TaskRecord, digest
 
 _VARIES_BETWEEN_RUNS = {"messages", "tasks", "verification", "verification_start"}
@@ -36,6 +37,11 @@ class _PrivateQueue(NamedTuple):
 enclosing_attempt: ContextVar[Scope | None] = ContextVar("enclosing_attempt", default=None)
 run_redactor: ContextVar[Redactor | None] = ContextVar("run_redactor", default=None)
 _queues_ended: ContextVar[tuple[str, ...]] = ContextVar("queues_ended", default=())
+
+
+def redactor_for(spec: Spec) -> Redactor:
+    """A redactor with the spec's patterns, and those of any verified run around this code."""
+    return Redactor(spec.redacted, run_redactor.get())
 
 
 def without_ids(namespace: str) -> str:

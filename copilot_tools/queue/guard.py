@@ -37,11 +37,7 @@ class GuardedGraph(InterceptedGraph):
         tasks = tasks_in(input) if self.has_queue() else []
         if is_nested(full):
             if tasks and not any(map(is_record, tasks)):
-                known = {
-                    **(config or {}).get("configurable", {}),
-                    **context.as_private_queue(full, tasks),
-                }
-                config = {**(config or {}), "configurable": known}
+                config = _with_configurable(config, context.as_private_queue(full, tasks))
             return input, config
         if input is not None and (state := (yield from self._latest_state(full))):
             if isinstance(input, Command):
@@ -99,9 +95,12 @@ class GuardedGraph(InterceptedGraph):
 
 def with_world(config: RunnableConfig | None, world: object) -> RunnableConfig:
     """The config for a `GuardedGraph`, with a note of whether it watches a world."""
+    return (config or {}) if world is None else _with_configurable(config, {_HAS_WORLD: True})
+
+
+def _with_configurable(config: RunnableConfig | None, values: dict[str, Any]) -> RunnableConfig:
     config = config or {}
-    known = {**config.get("configurable", {}), _HAS_WORLD: True}
-    return config if world is None else {**config, "configurable": known}
+    return {**config, "configurable": {**config.get("configurable", {}), **values}}
 
 
 def tasks_in(given: Any) -> list[Any]:

@@ -9,7 +9,7 @@ from .._errors import refuse_newer
 from .._state import as_dict, last_words
 from .._text import plural
 from ..agent.history import open_tasks_reported
-from ..queue.context import run_redactor
+from ..queue.context import redactor_for
 from ..queue.state import LIST_KEYS, has_lists, holds_records, read_queue
 from ..queue.view import Queue
 from ..verify.compare import NOTHING_NEEDED, build_report
@@ -52,7 +52,7 @@ class RunVerifier:
         watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
         queue = queue_in(values)
         finished = [task["id"] for task in queue.records if task["status"] in ("done", "failed")]
-        redactor = Redactor(self.spec.redacted, run_redactor.get())
+        redactor = redactor_for(self.spec)
         start: dict[str, Any] = {
             "version": START_VERSION,
             "watch": watch.save(redactor),
@@ -134,7 +134,7 @@ class RunVerifier:
 
     def redactor(self, state: Any) -> Redactor:
         """What hides this run's redacted values in the checks of the tasks inside it."""
-        redactor = Redactor(self.spec.redacted, run_redactor.get())
+        redactor = redactor_for(self.spec)
         if self.spec.redacted:
             redactor.learn(self.world.snapshot() if self.world else self._values(state))
         return redactor
