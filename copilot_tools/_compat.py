@@ -20,6 +20,7 @@ from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
 from langgraph.graph import START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.prebuilt.tool_node import ToolInvocationError
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
 from langgraph.types import StateSnapshot
@@ -43,6 +44,14 @@ ROOT_KEY = "__root__"
 """The one key of a state that is a bare value, such as a list."""
 
 _FILLED_IN = {"tags", "metadata", "callbacks", "configurable"}
+
+
+class ErrorForTheModel(ToolInvocationError):
+    """An error that `ToolNode` gives to the model as a message. Any other kind ends the run."""
+
+    def __init__(self, message: str) -> None:
+        Exception.__init__(self, message)
+        self.message = message
 
 
 def delta_channel(reducer: Callable[[Any, Sequence[Any]], Any]) -> Channel:
@@ -103,6 +112,11 @@ def overwrite(channel: Channel, value: Any, held: Mapping[str, Any], key: str) -
         # A reducer with nothing to start from takes its first write as it is.
         return {"__overwrite__": value} if key in held or channel.is_available() else value
     return {"__overwrite__": value} if isinstance(channel, channels.DeltaChannel) else value
+
+
+def is_overwrite(write: Any) -> bool:
+    """Whether a write was made by `overwrite`."""
+    return isinstance(write, dict) and write.keys() == {"__overwrite__"}
 
 
 def as_open_subgraph(graph: Graph) -> Graph:
@@ -263,6 +277,13 @@ def was_interrupted(config: RunnableConfig) -> Steps[bool]:
     saved = yield method(checkpointer_of(config), "get_tuple", {"configurable": graph})
     writes = saved.pending_writes if saved else ()
     return any(write[:2] == (known["__pregel_task_id"], INTERRUPT_KEY) for write in writes)
+
+
+def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:
+    """In a node: whether an earlier run of it called a graph, which would now go on from there."""
+    known, saver = config.get("configurable", {}), checkpointer_of(config)
+    inner = {key: known.get(key) for key in ("thread_id", "checkpoint_ns")}
+    return bool(saver and (yield method(saver, "get_tuple", {"configurable": inner})))
 
 
 def is_subagent(config: RunnableConfig) -> bool:

@@ -168,6 +168,12 @@ def test_overwrite(key):
     assert graph.invoke({key: [1]})[key] == [1, 2]
 
 
+def test_is_overwrite():
+    channel = _compat.delta_channel(extend)
+    assert _compat.is_overwrite(_compat.overwrite(channel, [1], {}, "key"))
+    assert not _compat.is_overwrite({"title": "a"})
+
+
 def test_as_open_subgraph():
     closed = narrow(lambda state: {"n": state.get("hidden", 0)}, checkpointer=InMemorySaver())
     assert _compat.as_open_subgraph(closed).invoke({"n": 0, "hidden": 7}) == {"n": 7}
@@ -300,6 +306,30 @@ def test_was_interrupted(thread, pauses):
         graph.invoke({"n": 0}, thread)
     graph.invoke(None, thread)
     assert seen == [False, pauses]
+
+
+@pytest.mark.parametrize("calls_a_graph", [False, True])
+def test_has_inner_checkpoint(thread, calls_a_graph):
+    seen, inner = [], chain(Count, lambda _: {"n": interrupt("?")})
+
+    def body(state, config):
+        seen.append((yield from _compat.has_inner_checkpoint(config)))
+        return inner.invoke(state) if calls_a_graph else {"n": interrupt("?")}
+
+    graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread)
+    graph.invoke(Command(resume=1), thread)
+    assert seen == [False, calls_a_graph]
+
+
+def test_error_for_the_model(run):
+    @tool
+    def pay():
+        """Pay."""
+        raise _compat.ErrorForTheModel("Not now.")
+
+    (answer,) = answers(run(agent([tool_call("pay"), "Sorry."], [pay]), {"messages": "Go."}))
+    assert (answer.status, answer.text) == ("error", "Not now.")
 
 
 def test_is_subagent():

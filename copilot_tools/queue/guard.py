@@ -7,7 +7,14 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig, get_config_list
 from langgraph.types import Command, StateSnapshot
 
-from .._compat import InterceptedGraph, checkpointer_of, effective_config, is_nested, is_reentry
+from .._compat import (
+    InterceptedGraph,
+    checkpointer_of,
+    effective_config,
+    is_nested,
+    is_overwrite,
+    is_reentry,
+)
 from .._errors import SetupError
 from .._state import as_dict
 from .._steps import Steps, arun_steps, method, run_steps
@@ -36,7 +43,8 @@ class GuardedGraph(InterceptedGraph):
         context.refuse_shallow(checkpointer_of(full, self))
         tasks = tasks_in(input) if self.has_queue() else []
         if is_nested(full):
-            if tasks and not any(map(is_record, tasks)):
+            # Records, and what `with_verification` hands in, are the outer graph's own queue.
+            if tasks and not any(is_record(task) or is_overwrite(task) for task in tasks):
                 config = _with_configurable(config, context.as_private_queue(full, tasks))
             return input, config
         if input is not None and (state := (yield from self._latest_state(full))):

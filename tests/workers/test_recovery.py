@@ -235,6 +235,15 @@ def test_the_branches_of_a_fan_out_have_keys_of_their_own(thread, in_a_worker):
     assert len(set(keys)) == 3
 
 
+def test_verifying_a_queue_does_not_change_its_keys(run):
+    workers = task_workers(lambda state: get_current_task(state)["idempotency_key"])
+    for graph in (workers, with_verification(workers, world={})):
+        (task,) = run(graph, {"tasks": [Task("a", id="a")]}, {"configurable": {"thread_id": "1"}})[
+            "tasks"
+        ]
+        assert task["result"] == "717330529411623b87266f701533619c"  # as in version 1
+
+
 def test_plain_lists_give_different_tasks_different_keys():
     first, second = (get_current_task({"current_task": t, "done_tasks": []}) for t in "ab")
     assert first["idempotency_key"] != second["idempotency_key"]
