@@ -1,6 +1,7 @@
 """The queue for `create_agent` and deepagents, in one line."""
 
 from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
 from typing import Annotated, Any, NotRequired, Required
 from uuid import NAMESPACE_OID, uuid5
 
@@ -12,8 +13,9 @@ from langgraph.types import Command
 
 from ._compat import delta_channel
 from ._extras import require
-from ._steps import arun_steps, run_steps
+from ._steps import Step, Steps, arun_steps, run_steps
 from .agent import prompt, thinking
+from .agent.journalled_calls import run_in_task
 from .agent.reminders import Reminders, after_stop
 from .agent.replies import ToolOptions
 from .agent.review import rejections_to_record, with_calls_disabled
@@ -32,6 +34,7 @@ from langchain.agents.middleware.types import (
     ModelRequest,
     ModelResponse,
     PrivateStateAttr,
+    ToolCallRequest,
 )
 
 __all__ = ["SYSTEM_PROMPT", "CompactState", "TaskQueueMiddleware"]
@@ -96,6 +99,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
 
     Args:
         world, check, ignore, unordered, redact, max_attempts, auto_advance: As in `make_task_tool`.
+            Here the world may also be a `Journal`, which undoes the writes of a task that fails.
         max_reminders: How often the agent is sent back without finishing a task in between.
             After that the run ends with a message that lists the open tasks.
         fold_finished: Leave the messages about finished tasks out of the prompt, many at a time.
@@ -129,7 +133,8 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
         spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
         self._checker = TaskChecker(world, check, spec, max_attempts)
-        self.tools = [build_task_tool(ToolOptions(self._checker, auto_advance))]
+        self._options = ToolOptions(self._checker, auto_advance)
+        self.tools = [build_task_tool(self._options)]
         self._max_reminders, self._fold_finished = max_reminders, fold_finished
         self._system_prompt, self._auto_advance = system_prompt, auto_advance
 
@@ -174,6 +179,31 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         if any(map(thinking.has_thinking, messages)):
             return request.override(messages=thinking.keep_valid(_setup(request), messages)[0])
         return request
+
+    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        """On a journal, record what the tool writes as the current task's."""
+        if not self._is_journalled(request):
+            return handler(request)
+        return run_steps(self._in_task(request, handler))
+
+    async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
+        """The async form of `wrap_tool_call`."""
+        kind, ours = type(self), TaskQueueMiddleware
+        if (
+            kind.wrap_tool_call is not ours.wrap_tool_call
+            and kind.awrap_tool_call is ours.awrap_tool_call
+        ):
+            return await super().awrap_tool_call(request, handler)  # says what the subclass lacks
+        if not self._is_journalled(request):
+            return await handler(request)
+        return await arun_steps(self._in_task(request, handler))
+
+    def _is_journalled(self, request: ToolCallRequest) -> bool:
+        return self._checker.records and request.tool_call["name"] != self._options.name
+
+    def _in_task(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Steps[Any]:
+        run = partial(handler, request)
+        return run_in_task(request.tool_call, request.state, Step(run, run), self._options)
 
     # After the agent, not after each model call, which would add a step to every turn.
     @hook_config(can_jump_to=["model"])

@@ -1,4 +1,6 @@
-"""A planner, two specialists and a verification, over a SQLite shop. Run: python -m graphs.team
+"""A planner, two specialists and a verification, over a SQLite shop with a journal.
+
+Run it with `python -m graphs.team`. It needs the extras `agents` and `sql`.
 
 The models are scripted. Pass any LangChain chat model to `build_graph` to use a real one.
 """
@@ -25,17 +27,20 @@ from copilot_tools import (
     get_current_task,
     task_table,
     task_workers,
-    verification_node,
+    with_verification,
 )
+from copilot_tools.journal import Journal
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.respond import outcome_tool
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
 
-from langchain.agents import create_agent  # isort: skip  # after the import that names the extra
+# These come after the imports that name the extras.
+from langchain.agents import create_agent  # isort: skip
+from sqlalchemy import URL, NullPool, create_engine  # isort: skip
 
 
 class TeamState(TaskState, VerificationState):
-    pass
+    """What a run of the team gives back."""
 
 
 def create_shop(path: Path, orders: int = 6) -> Path:
@@ -48,9 +53,13 @@ def create_shop(path: Path, orders: int = 6) -> Path:
 
 
 def build_graph(model: BaseChatModel, shop: Path) -> CompiledStateGraph[Any, Any, Any, Any]:
+    engine = create_engine(URL.create("sqlite", database=str(shop)), poolclass=NullPool)
+    journal = Journal(engine)
+    journal.install()
+
     def update(statement: str, order: str, summary: str) -> Outcome:
-        with closing(sqlite3.connect(shop)) as connection, connection:
-            if connection.execute(statement, (order,)).rowcount:
+        with engine.begin() as connection:
+            if connection.exec_driver_sql(statement, (order,)).rowcount:
                 return Outcome("done", summary)
         return Outcome("failed", f"There is no order {order}.")
 
@@ -65,10 +74,10 @@ def build_graph(model: BaseChatModel, shop: Path) -> CompiledStateGraph[Any, Any
         statement = "update orders set status = 'refunded' where id = ?"
         return update(statement, order, f"Refunded {order}.")
 
-    def plan(state: TeamState) -> dict[str, Any]:
+    def plan(state: TaskState) -> dict[str, Any]:
         """Code plans, because a model must not be the one to write its own checks."""
-        with closing(sqlite3.connect(shop)) as connection:
-            returned = connection.execute("select id from orders where status = 'returned'")
+        with engine.connect() as connection:
+            returned = connection.exec_driver_sql("select id from orders where status = 'returned'")
             tasks = [task for (order,) in returned for task in _tasks_for(order)]
         return add_tasks(state, tasks)
 
@@ -79,15 +88,12 @@ def build_graph(model: BaseChatModel, shop: Path) -> CompiledStateGraph[Any, Any
         START, lambda state: get_current_task(state)["data"]["team"], ["warehouse", "billing"]
     )
 
-    # With no expectation given, the shop must change as the tasks say, and in no other way.
-    verify = verification_node(world=shop)
-    builder = StateGraph(TeamState)
-    builder.add_node("start", verify.start).add_node("plan", plan)
-    builder.add_node("workers", task_workers(specialists.compile(), concurrency=4, world=shop))
-    builder.add_node("verify", verify)
-    builder.add_edge(START, "start").add_edge("start", "plan")
-    builder.add_edge("plan", "workers").add_edge("workers", "verify")
-    return builder.compile(name="team")
+    # Each attempt is judged by its own writes, and undone if they are wrong.
+    workers = task_workers(specialists.compile(), concurrency=4, world=journal)
+    builder = StateGraph(TaskState).add_node("plan", plan).add_node("workers", workers)
+    builder.add_edge(START, "plan").add_edge("plan", "workers")
+    # With no expectation given, the run must make its tasks' changes, and no others.
+    return with_verification(builder.compile(name="team"), world=journal)
 
 
 def _tasks_for(order: str) -> list[Task]:

@@ -19,7 +19,7 @@ from graphs.invoice_validation import cli
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["copilot_tools"] + [
-    f"copilot_tools.{name}" for name in ("middleware", "respond", "testing", "verify")
+    f"copilot_tools.{name}" for name in ("journal", "middleware", "respond", "testing", "verify")
 ]
 
 
@@ -164,6 +164,7 @@ def test_the_library_and_the_refund_desk_need_no_extra():
     ("code", "extra"),
     [
         ("import copilot_tools.middleware", "agents"),
+        ("import copilot_tools.journal", "sql"),
         ("from copilot_tools.respond import Response; Response('a', payload='1')", "js"),
         ("from copilot_tools.verify import as_world; as_world('postgresql:///x')", "postgres"),
         ("from graphs.invoice_validation.cli import main; main(['--sample'])", "invoices"),

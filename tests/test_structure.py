@@ -17,7 +17,17 @@ from tests.test_public_surface import PUBLIC, exports
 
 ROOT = Path(__file__).parents[1]
 # From the top down. A layer imports only from those after it.
-LAYERS = ["middleware", "runs", "workers", "agent", "queue", "verify", "respond", "testing"]
+LAYERS = [
+    "middleware",
+    "runs",
+    "workers",
+    "agent",
+    "queue",
+    "journal",
+    "verify",
+    "respond",
+    "testing",
+]
 OPTIONS = {"expected", "changes", "ignore", "unordered", "redact"}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file

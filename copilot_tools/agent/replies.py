@@ -9,9 +9,11 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._steps import Steps
+from .._steps import call as blocking
 from .._text import plural, printable, shorten, some
 from ..queue.checks import TaskChecker, needs_world, scrubbed
-from ..queue.records import TaskRecord, create, merge
+from ..queue.records import TaskRecord, create, digest, merge
+from ..queue.settlement import begin_recording, recover, settle
 from ..queue.transitions import Ending, Stamp, end_attempt, take
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
@@ -41,6 +43,8 @@ class CallContext(NamedTuple):
     """Whether other tools are running from the same message."""
     origin: str
     claim: str
+    token: str
+    """Names this call among all runs, and stays the same when a sibling call plays it again."""
     messages: Sequence[Any]
 
 
@@ -151,9 +155,23 @@ def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:
     if "changes" in ready[0] and call.tool.checker.world is None:
         raise needs_world(ready[0])
     task = take(ready[0], call.claim)
-    if "changes" in task:
+    if call.tool.checker.records:
+        task = yield from _begin_on_journal(task, Stamp(call.claim, queue.next_order), call)
+        if task["status"] != "current":
+            summary = f"An earlier run had begun {_quote(task)}, and it is now {task['status']}."
+            return Reply(Outcome("done", f"{summary} Do not work on it. Call get_next."), [task])
+    elif "changes" in task:
         task = yield from call.tool.checker.begin_alone(task)
     return Reply(Outcome("done", f'Took the next task, still to do: "{task["title"]}".'), [task])
+
+
+def _begin_on_journal(task: TaskRecord, stamp: Stamp, call: CallContext) -> Steps[TaskRecord]:
+    checker = call.tool.checker
+    token, redactor = digest(call.token, task["id"]), (yield from checker.redactor())
+    task, recording = yield from begin_recording(checker, task, token, strict=False)
+    if outcome := (yield from recover(checker, task, recording, redactor, is_resume=False)):
+        return (yield from settle(task, recording, outcome, 1, stamp, redactor))
+    return task
 
 
 def _mark_failed(
@@ -212,6 +230,12 @@ def end_in_conversation(
     Such an agent does not start again after a failed check. It repairs what is there.
     """
     redactor = yield from checker.redactor()
+    # A pool of workers keeps or undoes its own tasks' writes.
+    if recording := None if "assigned" in task else checker.recording(task):
+        yield blocking(recording.close)
     verdict, _ = yield from checker.verdict(task, ending, redactor)
-    ending = scrubbed(ending, redactor)
-    return end_attempt(task, ending, verdict._replace(repeatable=True), checker.max_attempts, stamp)
+    outcome = scrubbed(ending, redactor), verdict._replace(repeatable=verdict.repairable)
+    most = checker.max_attempts
+    if recording is None:
+        return end_attempt(task, *outcome, most, stamp)
+    return (yield from settle(task, recording, outcome, most, stamp, redactor, may_repair=True))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Annotated, Any
+from uuid import uuid4
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import RunnableConfig, ensure_config
@@ -12,6 +13,7 @@ from langgraph.types import Command
 from pydantic import Field, WithJsonSchema, model_validator
 
 from .._compat import checkpointer_of
+from .._errors import SetupError
 from .._state import as_dict
 from .._steps import Steps, arun_steps, run_steps
 from ..queue import context
@@ -95,6 +97,11 @@ def make_task_tool(
     """
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
     checker = TaskChecker(world, check, spec, max_attempts)
+    if checker.records:
+        raise SetupError(
+            "A journal must know which task each tool call belongs to, and a tool cannot see the "
+            "others. Use TaskQueueMiddleware(world=journal) or task_workers(world=journal)."
+        )
     return build_task_tool(ToolOptions(checker, auto_advance, name))
 
 
@@ -138,7 +145,7 @@ def _answer(
     position = CallPosition.of(this, tool.name, call_id, args)
     adds = any(step_args.get("mode") == "add_tasks" for _, step_args in position.calls_so_far)
     source, branch = context.origin(values, config) if adds else "", context.branch(config)
-    queue = start
+    queue, thread = start, config.get("configurable", {}).get("thread_id")
     reply = Reply(Outcome("failed", "Identical calls share one id. Send them one at a time."))
     can_fail = uses_records(values) or "failed_tasks" in values
     busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
@@ -152,7 +159,8 @@ def _answer(
         if this:
             own = history.before_next_task(this, step_id, tool.auto_advance)
             seen = [*([] if is_new else messages[: this.begin]), this.reply, *own]
-        call = CallContext(tool, can_fail, busy, origin, claim, seen)
+        token = digest(this.reply.id if this and this.reply.id else uuid4().hex, claim, thread)
+        call = CallContext(tool, can_fail, busy, origin, claim, token, seen)
         reply = yield from apply(queue, step_args, call)
         queue = reply.after(queue)
     if not start.assigned:  # task_workers reports on its own tasks, once it has checked them

@@ -1,7 +1,7 @@
 """Check a task: compare the world with its `changes`, and call the user's own check."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -9,19 +9,21 @@ from langgraph.errors import GraphBubbleUp
 
 from .._errors import SetupError
 from .._steps import Steps, call
+from .._text import printable
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff import Differ
 from ..verify.encoding import decode
 from ..verify.footprint import Claims
+from ..verify.recording import Doubt, Recording, RecordingWorld
 from ..verify.redaction import Redactor
 from ..verify.report import Report, redacted
 from ..verify.spec import Spec
 from ..verify.values import opened
-from ..verify.watch import Watch
+from ..verify.watch import Watch, is_strict, load_watch
 from ..verify.worlds import as_world
 from .context import redactor_for
 from .records import TaskRecord
-from .transitions import RULES, Ending, Verdict
+from .transitions import RULES, Ending, Proof, Verdict
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
 
@@ -40,6 +42,15 @@ class TaskChecker:
             raise TypeError(f"check must be a function of the task, not {check!r}.")
         self.world = None if world is None else as_world(world)
         self.check, self.spec, self.max_attempts = check, spec, max_attempts
+        self.records = isinstance(self.world, RecordingWorld)
+        """Whether the world is a journal."""
+
+    def recording(self, task: TaskRecord) -> Recording | None:
+        """The task's recording, if it was begun on this checker's journal."""
+        if self.world is None or not self.records or "baseline" not in task:
+            return None
+        watch = load_watch(self.world, task["baseline"])
+        return watch if isinstance(watch, Recording) else None
 
     def watches(self, task: TaskRecord) -> bool:
         """Whether the task is checked against the world."""
@@ -52,7 +63,7 @@ class TaskChecker:
     def redactor(self) -> Steps[Redactor]:
         """What hides redacted values, this checker's and those of a verified run around it."""
         redactor = redactor_for(self.spec)
-        if self.spec.redacted and self.world is not None:
+        if self.spec.redacted and self.world is not None and not self.records:
             redactor.learn((yield call(self.world.snapshot)))
         return redactor
 
@@ -67,11 +78,13 @@ class TaskChecker:
 
         Tasks whose paths overlap take turns, or each would be judged by the other's work.
         """
-        specs = {task["id"]: self._spec(task) for task in wave if "changes" in task}
+        specs = {task["id"]: self.spec_of(task) for task in wave if "changes" in task}
         if self.world is None or not specs:
             return wave
-        claims = Claims()
+        claims = Claims(new_records=not self.records)
         wave = [t for t in wave if t["id"] not in specs or claims.add(specs[t["id"]].changes)]
+        if self.records:  # each attempt begins a recording of its own
+            return wave
         saved = {t["id"]: t.get("baseline") for t in wave if t["id"] in specs}
         new = [task_id for task_id, baseline in saved.items() if not baseline]
         begun = (yield call(Watch.begin_each, self.world, [specs[i] for i in new])) if new else []
@@ -89,7 +102,8 @@ class TaskChecker:
     def _with_baseline(self, task: TaskRecord, watch: Watch) -> TaskRecord:
         return {**task, "baseline": watch.save(redactor_for(self.spec))}
 
-    def _spec(self, task: TaskRecord) -> Spec:
+    def spec_of(self, task: TaskRecord) -> Spec:
+        """This checker's spec, with the task's own `changes`."""
         return replace(self.spec, changes=decode(task.get("changes", {})))
 
     def verdict(
@@ -121,7 +135,7 @@ class TaskChecker:
     ) -> Steps[tuple[Verdict, bool]]:
         verdict, untouched = Verdict(), False
         if self.watches(task):
-            verdict, untouched = yield call(self._compare, task, redactor)
+            verdict, untouched = yield call(self.compare, task, redactor)
         done_on = RULES[ending.kind].done_on
         if self.check is None or not verdict.passed or (verdict.proof or "check") not in done_on:
             return verdict, untouched
@@ -130,25 +144,47 @@ class TaskChecker:
         proof, repeatable = verdict.proof or own.proof, verdict.repeatable and own.repeatable
         return own._replace(proof=proof, repeatable=repeatable), untouched
 
-    def _compare(self, task: TaskRecord, redactor: Redactor) -> tuple[Verdict, bool]:
+    def compare(self, task: TaskRecord, redactor: Redactor) -> tuple[Verdict, bool]:
+        """Compare the world with the task's `changes`. The user's own check is not run."""
         if self.world is None or "baseline" not in task:
             raise SetupError(
                 f"Task {task['title']!r} was taken by a tool that has no world, so its start "
                 "is not known. Give every agent the same make_task_tool(world=…)."
             )
-        spec = replace(self._spec(task), redacted=redactor.patterns)
-        before, after = Watch.load(self.world, task["baseline"]).before_and_after(spec)
-        report = build_report(before, after, spec)
+        spec = replace(self.spec_of(task), redacted=redactor.patterns)
+        watch = load_watch(self.world, task["baseline"])
+        before, after, doubts, _ = watch.observe(spec, [spec.changes])
         redactor.learn(before)
         redactor.learn(after)
-        if report.passed:
-            untouched = NOTHING_NEEDED in report.warnings
-            return Verdict(proof=None if untouched else "changes", repeatable=untouched), untouched
+        if "changes" not in task and not is_strict(task["baseline"]):
+            return Verdict(), False
+        report = build_report(before, after, spec)
+        can_undo, untouched = isinstance(watch, Recording), NOTHING_NEEDED in report.warnings
+        if report.passed and not doubts:
+            proof: Proof = None if untouched else "changes"
+            return Verdict(proof=proof, repeatable=untouched or can_undo), untouched
         verdict = _read_answer(report, redactor)
         if "changes" not in task:
             hint = "The task names no `changes`, so it must leave the world as it was."
             verdict = verdict._replace(reason=f"{hint}\n{verdict.reason}")
+        if can_undo:
+            return _with_doubts(verdict._replace(repeatable=True), report, doubts, redactor), False
         return verdict, Differ(spec).matches(before, after, start=before)
+
+
+def _with_doubts(
+    verdict: Verdict, report: Report, doubts: Sequence[Doubt], redactor: Redactor
+) -> Verdict:
+    if not doubts:
+        return verdict
+    lasting = [doubt for doubt in doubts if doubt.other_task is None]
+    reason = redactor.scrub(printable((lasting or doubts)[0].reason))
+    if lasting:
+        return Verdict(False, reason, repeatable=False, repairable=False)
+    doubted = {doubt.path for doubt in doubts}
+    if any(d.kind == "side_effect" and d.path not in doubted for d in report.differences):
+        return verdict
+    return Verdict(False, reason, other_task=doubts[0].other_task)
 
 
 def _read_answer(answer: Any, redactor: Redactor) -> Verdict:

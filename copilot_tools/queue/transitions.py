@@ -53,6 +53,10 @@ class Verdict(NamedTuple):
     """What shows that the work was done: its `changes` were made, or the user's check passed."""
     repeatable: bool = True
     """False if running the work again could repeat a change that has been made."""
+    repairable: bool = True
+    """False if not even an agent that knows what it did may go on."""
+    other_task: str | None = None
+    """The idempotency key of a task whose stray write is all that is wrong."""
 
 
 class Stamp(NamedTuple):
@@ -91,6 +95,12 @@ def end_attempt(
     task = revised(task, attempts=task["attempts"] + 1, result=reason, **crashed)
     is_open = try_again and task["attempts"] < max_attempts
     return task if is_open else _finish(task, "failed", reason, stamp)
+
+
+def revoke(task: TaskRecord, reason: str, order: int) -> TaskRecord:
+    """Fail a task, done or under way, whose work has been taken back."""
+    task = without(task, "baseline", "rejected", "unchecked")
+    return revised(task, status="failed", result=reason, finished=order)
 
 
 def _finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:

@@ -1,6 +1,7 @@
 """The verification node."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
 from langchain_core.messages import HumanMessage
@@ -9,15 +10,20 @@ from langgraph.types import interrupt
 from typing_extensions import TypedDict
 
 from .._compat import checkpointer_of, delta_channel
+from .._errors import SetupError
 from .._state import as_dict
 from ..queue.context import refuse_shallow
-from ..queue.records import revised, without
+from ..queue.records import TaskRecord, revised, without
+from ..queue.state import holds_records
+from ..queue.transitions import revoke
+from ..queue.view import Queue
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.report import VerificationError
 from ..verify.spec import Spec
 from .verifier import START_KEY, RunVerifier, queue_in
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
+_UNDONE = "All that this run wrote to the database was undone."
 
 
 def _last_write(_: Any, writes: Sequence[Any]) -> Any:
@@ -67,9 +73,28 @@ class VerificationNode:
 
     def __call__(self, state: Any) -> dict[str, Any]:
         values = as_dict(state)
-        report = self._verifier.report(state, values.get(START_KEY))
+        if recording := self._verifier.recording(start := values.get(START_KEY)):
+            recording.close()
+        report = self._verifier.report(state, start)
         earlier = values.get("verification") if self._max_repairs else None
-        stored = report.to_dict() | {"repairs": earlier["repairs"] + 1 if earlier else 0}
+        facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
+        tasks = queue_in(values).records
+        # This report answers for them, so later turns need not.
+        changed = {t["id"]: revised(without(t, "resent")) for t in tasks if "resent" in t}
+        update: dict[str, Any] = {START_KEY: {}}
+        if recording:
+            facts |= {"scope": recording.save()["scope"], "undone": False}
+            if not report.passed and self._on_failure == "undo":
+                conflict = recording.undo()
+                note = self._verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
+                report = replace(report, warnings=[*report.warnings, note])
+                facts["undone"] = conflict is None
+                if conflict is None and holds_records(values.get("tasks")):
+                    changed |= {t["id"]: t for t in _revoked(queue_in(values), start or {})}
+                    update |= {"current_task": None} if values.get("current_task") else {}
+            elif report.passed or facts["repairs"] >= self._max_repairs:
+                recording.keep()
+        stored = report.to_dict() | facts
         if not report.passed:
             if self._on_failure == "raise":
                 raise VerificationError(report)
@@ -82,9 +107,20 @@ class VerificationNode:
                     name="verification",
                 )
                 return {"verification": stored, "messages": [request]}
-        # This report has answered for them, so later turns need not.
-        resent = [revised(without(t, "resent")) for t in queue_in(values).records if "resent" in t]
-        return {"verification": stored, START_KEY: {}} | ({"tasks": resent} if resent else {})
+        return {"verification": stored, **update} | (
+            {"tasks": [*changed.values()]} if changed else {}
+        )
+
+
+def _revoked(queue: Queue, start: Mapping[str, Any]) -> list[TaskRecord]:
+    """The turn's tasks that were done or under way, which an undo has made untrue."""
+    earlier, reason = set(start["finished"]), "The run failed its verification, and was undone."
+    begun = [*queue.having("done"), *queue.having("current")]
+    return [
+        revoke(task, reason, order)
+        for order, task in enumerate(begun, queue.next_order)
+        if task["id"] not in earlier
+    ]
 
 
 def check_choice(on_failure: str, choices: Sequence[str]) -> None:
@@ -123,4 +159,10 @@ def verification_node(
     """
     check_choice(on_failure, ["record", "raise", "interrupt"])
     spec = Spec.of(expected, changes, ignore, unordered, redact)
-    return VerificationNode(RunVerifier(world, spec), on_failure)
+    verifier = RunVerifier(world, spec)
+    if verifier.records:
+        raise SetupError(
+            "A journal must know which writes are this run's, and a node cannot see the others. "
+            "Compile the graph without this node, and use with_verification(graph, world=journal)."
+        )
+    return VerificationNode(verifier, on_failure)

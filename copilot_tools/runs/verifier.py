@@ -1,9 +1,10 @@
 """Record where a turn starts, and verify where it ends."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
+from uuid import uuid4
 
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
@@ -15,12 +16,14 @@ from ..queue.view import Queue
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff import Differ, Difference
 from ..verify.encoding import NotStorable, decode, pack, unpack
+from ..verify.paths import show_path
+from ..verify.recording import Recording, RecordingWorld
 from ..verify.redaction import Redactor, reveal
 from ..verify.report import Report
 from ..verify.sequence import combine
 from ..verify.spec import Spec
 from ..verify.values import ABSENT, opened
-from ..verify.watch import Watch
+from ..verify.watch import Watch, load_watch, save_recording
 from ..verify.worlds import as_world
 from ..verify.worlds.objects import ObjectWorld
 
@@ -41,6 +44,8 @@ class RunVerifier:
 
     def __init__(self, world: Any, spec: Spec) -> None:
         self.world, self.spec = None if world is None else as_world(world), spec
+        self.records = isinstance(self.world, RecordingWorld)
+        """Whether the world is a journal."""
         self.defaults: Mapping[str, Any] = {}
         """What a dataclass or pydantic state holds under keys that nothing has written."""
         self.bookkeeping = dict(_BOOKKEEPING)
@@ -49,21 +54,20 @@ class RunVerifier:
     def record_start(self, state: Any) -> dict[str, Any]:
         """Begin to watch the world, and give what must be stored until the turn ends."""
         values = self._values(state)
-        watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
-        queue = queue_in(values)
+        queue, redactor = queue_in(values), redactor_for(self.spec)
         finished = [task["id"] for task in queue.records if task["status"] in ("done", "failed")]
-        redactor = redactor_for(self.spec)
         start: dict[str, Any] = {
             "version": START_VERSION,
-            "watch": watch.save(redactor),
             "finished": [] if has_lists(values) else finished,
             "failures": len(queue.having("failed")),
             "after_unverified": bool(as_dict(state).get(START_KEY)),
         }
-        if callable(self.spec.goal):
+        if not self.records:
+            watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
+            start["watch"] = watch.save(redactor)
+        if callable(goal := self.spec.goal):
             # Now, not at the end: the function may read the world, which is about to change.
-            goal = self.spec.goal(values)
-            if goal is None:
+            if (goal := goal(values)) is None:
                 raise TypeError("The function for `expected` or `changes` returned None.")
             try:
                 start["goal"] = pack(goal, goal=True)
@@ -71,7 +75,18 @@ class RunVerifier:
                     start["goal"] = pack(redactor.hide(unpack(start["goal"])))
             except NotStorable:
                 start["input"] = deepcopy(values)
+        if isinstance(self.world, RecordingWorld):
+            goals, token = _task_changes(queue, finished) if goal is None else [goal], uuid4().hex
+            recording = self.world._begin(f"run-{token[:16]}", token[16:], self.spec, goals, "run")
+            start["watch"] = save_recording(recording)
         return start
+
+    def recording(self, start: Mapping[str, Any] | None) -> Recording | None:
+        """The recording of the turn that began with `start`, if the world is a journal."""
+        if self.world is None or not self.records or "watch" not in (start or {}):
+            return None
+        watch = load_watch(self.world, (start or {})["watch"])
+        return watch if isinstance(watch, Recording) else None
 
     def report(self, state: Any, start: Mapping[str, Any] | None) -> Report:
         """Verify the turn that began with `start` and left `state`."""
@@ -96,26 +111,26 @@ class RunVerifier:
             others.append(Difference("missing", path, "pending", "done", cause))
         world = self.world or ObjectWorld(self._as_world(values))
         if "watch" in known:
-            watch = Watch.load(world, known["watch"])
+            watch = load_watch(world, known["watch"])
         else:  # version 1 stored the bare snapshot
             watch = Watch(world, unpack(known["world"]) if start else {})
-        before, after = watch.before_and_after(self.spec)
+        goals = _task_changes(queue, known["finished"]) if goal is None else [goal]
+        before, after, doubts, unread = watch.observe(self.spec, goals)
+        others += [
+            Difference("wrong", ("<journal>", show_path(d.path)), ABSENT, "recorded", "in doubt")
+            for d in doubts
+        ]
         if goal is None:
-            earlier = set(known["finished"])
-            in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
-            steps = [
-                decode(t["changes"]) for t in in_order if "changes" in t and t["id"] not in earlier
-            ]
-            goal = combine(steps, before, after, Differ(self.spec))
-        elif watch.has_hidden and "goal" in known:
+            goal = combine(goals, before, after, Differ(self.spec))
+        elif "goal" in known and (isinstance(watch, Recording) or watch.has_hidden):
             goal = reveal(goal, after)
         skipped = [] if self.world else [key for key in values if self._reason_to_skip(key)]
         if self.world is None:
             before, after, goal = self._aligned(before, after, goal, lists_compared)
         spec = replace(self.spec, **{"changes" if self.spec.expected is None else "expected": goal})
         paths = [(key,) for key in (*skipped, *(_QUEUE_KEYS if queue.records else ()))]
-        said = last_words(values.get("messages"))
-        report = build_report(before, after, spec, said, others, paths)
+        said, notes = last_words(values.get("messages")), [doubt.reason for doubt in doubts[:3]]
+        report = build_report(before, after, spec, said, others, [*paths, *unread], notes)
         warnings = report.warnings
         if not start:
             warnings.append("No start was recorded, so the kinds assume an empty one.")
@@ -135,7 +150,7 @@ class RunVerifier:
     def redactor(self, state: Any) -> Redactor:
         """What hides this run's redacted values in the checks of the tasks inside it."""
         redactor = redactor_for(self.spec)
-        if self.spec.redacted:
+        if self.spec.redacted and not self.records:
             redactor.learn(self.world.snapshot() if self.world else self._values(state))
         return redactor
 
@@ -179,6 +194,13 @@ def queue_in(values: Mapping[str, Any]) -> Queue:
     if has_lists(values) or holds_records(values.get("tasks")):
         return read_queue(values)
     return Queue([])
+
+
+def _task_changes(queue: Queue, finished_before: Sequence[str]) -> list[Any]:
+    """The `changes` of this turn's tasks, in the order in which they were made."""
+    earlier = set(finished_before)
+    in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
+    return [decode(t["changes"]) for t in in_order if "changes" in t and t["id"] not in earlier]
 
 
 def _unfinished(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:

@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Annotated, Any, Literal, get_type_hints
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import ParentCommand
+from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Command
@@ -14,11 +14,13 @@ from typing_extensions import TypedDict
 
 from .. import _compat
 from .._compat import Graph, overwrite
+from .._errors import SetupError
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call, method
 from ..queue import context
 from ..queue.guard import with_world
 from ..verify.paths import Ignore, Redact, Unordered
+from ..verify.recording import writing_as
 from ..verify.spec import Spec
 from .guard import VerifiedGraph
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
@@ -36,7 +38,7 @@ def with_verification(
     ignore: Ignore | None = None,
     unordered: Unordered | None = None,
     redact: Redact = (),
-    on_failure: OnFailure | Literal["repair"] = "record",
+    on_failure: OnFailure | Literal["repair", "undo"] = "record",
     max_repairs: int = 2,
 ) -> Graph:
     """Wrap a graph so that each turn is verified, with the report in `state["verification"]`.
@@ -52,7 +54,8 @@ def with_verification(
         unordered: Lists whose order does not count, as in `verify_state`.
         redact: Path patterns whose values are kept out of the report.
         on_failure: `record` the report, `raise` it, `interrupt` for a person, or send the
-            differences back to the agent to `repair`.
+            differences back to the agent to `repair`. With a `Journal` as the world, `undo` records
+            the report and undoes all of the run's writes.
         max_repairs: How often they are sent back.
 
     >>> from langchain.agents import create_agent
@@ -62,9 +65,11 @@ def with_verification(
     >>> graph.invoke({"messages": "Refund A17."})["verification"]["passed"]
     False
     """
-    check_choice(on_failure, ["record", "raise", "interrupt", "repair"])
-    spec = Spec.of(expected, changes, ignore, unordered, redact)
-    return wrap(graph, RunVerifier(world, spec), on_failure, max_repairs * (on_failure == "repair"))
+    check_choice(on_failure, ["record", "raise", "interrupt", "repair", "undo"])
+    verifier = RunVerifier(world, Spec.of(expected, changes, ignore, unordered, redact))
+    if on_failure == "undo" and not verifier.records:
+        raise SetupError("on_failure='undo' needs world=Journal(engine). No other world can undo.")
+    return wrap(graph, verifier, on_failure, max_repairs * (on_failure == "repair"))
 
 
 def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int = 0) -> Graph:
@@ -99,14 +104,26 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         given = {k: overwrite(channels[k], v, {}, k) for k, v in state.items() if k in channels}
         if verifier.spec.redacted:
             context.run_redactor.set((yield call(verifier.redactor, state)))
+        recording = verifier.recording(state.get(START_KEY))
         try:
-            # Every key, since a change outside the output schema is still a change.
-            final = yield method(inner, "invoke", given, config, output_keys=list(channels))
+            with writing_as((yield call(recording.open)) if recording else {}):
+                # Every key, since a change outside the output schema is still a change.
+                final = yield method(inner, "invoke", given, config, output_keys=list(channels))
         except ParentCommand as handoff:  # meant for the graph around this one
             command = handoff.args[0]
             carried = dict(as_dict(command.update or {}))
             report = (yield call(verify, state | carried))["verification"]
             return replace(command, graph=Command.PARENT, update=carried | {"verification": report})
+        except Exception as error:
+            # With a checkpointer the run can be resumed, and is verified when it ends.
+            can_go_on = isinstance(error, GraphBubbleUp) or _compat.checkpointer_of(config)
+            if recording and not can_go_on:
+                yield call(recording.close)
+                if on_failure != "undo":
+                    yield call(recording.keep)
+                elif conflict := (yield call(recording.undo)):
+                    error.add_note(conflict)
+            raise
         return {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
 
     def start(state: Any) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Matchers, worlds and replay: the parts of verification that go beyond `verify_state`."""
 
+from .changes import Change
 from .matchers import Anything, Approx, Matcher, NewRecords, OneOf, Regex, Where
 from .replays import replay
 from .values import ABSENT
@@ -11,6 +12,7 @@ __all__ = [
     "ABSENT",
     "Anything",
     "Approx",
+    "Change",
     "Matcher",
     "NewRecords",
     "OneOf",

@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from .matchers import NewRecords
 from .paths import Path, show_path
@@ -16,6 +16,27 @@ from .values import (
     with_details,
     with_plain_keys,
 )
+
+
+@dataclass(frozen=True)
+class Change:
+    """One thing that was changed, as `Journal.changes` gives it.
+
+    Args:
+        path: `(table, key)` for an insert or a delete, and `(table, key, column)` for an update.
+            The rows of a table with no key are numbered.
+        op: `insert`, `update` or `delete`.
+        before: The row or the value before. It is `ABSENT` for an insert.
+        after: The row or the value after. It is `ABSENT` for a delete.
+
+    >>> Change(("orders", 17, "status"), "update", before="paid", after="refunded").after
+    'refunded'
+    """
+
+    path: tuple[Any, ...]
+    op: Literal["insert", "update", "delete"]
+    before: Any
+    after: Any
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,6 @@
 """Verify three states, and report."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .changes import overlay
@@ -89,7 +89,7 @@ def build_report(
     spec: Spec,
     said: str | None = None,
     others: Sequence[Difference] = (),
-    other_paths: Iterable[Path] = (),
+    other_paths: Sequence[Path] = (),
     notes: Sequence[str] = (),
 ) -> Report:
     """Compare `final` with what `spec` expects of `start`. Every verification ends here.
@@ -125,7 +125,8 @@ def build_report(
         if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
             warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
     for rule in spec.redacted if differences else ():
-        if not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
+        used = any(map(rule.selects, other_paths))
+        if not used and not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
             warnings.append(f"The redact rule {rule.text!r} matched nothing.")
     nothing_missed = all(d.kind == "side_effect" for d in differences)
     if nothing_missed and differ.matches(expected, start, start=start):

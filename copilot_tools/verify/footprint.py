@@ -49,7 +49,9 @@ def _moves_items(records: tuple[Any, ...], named: Mapping[Any, Any]) -> bool:
 class Claims:
     """The paths and new records of the tasks so far, to tell whether one more overlaps them."""
 
-    def __init__(self) -> None:
+    def __init__(self, *, new_records: bool = True) -> None:
+        """Where it is known who made each new record, `new_records` need not be claimed."""
+        self._new_records = new_records
         self._paths: set[Path] = set()
         self._parents: set[Path] = set()
         # For each table and each set of fields, the literal values of its new records.
@@ -62,7 +64,7 @@ class Claims:
 
         `start` is the `cut_down` world, if known. It shows which paths are lists.
         """
-        claims = list(_claims(changes, start, ()))
+        claims = [c for c in _claims(changes, start, ()) if self._new_records or c[1] is None]
         free = not any(self._is_taken(*claim) for claim in claims)
         # An edit could make another record look like a task's new one.
         edits = list(_edits(changes, ()))

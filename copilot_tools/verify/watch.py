@@ -1,12 +1,19 @@
-"""Watch a world while work is done on it. Task checks, runs, replay and trials all use this."""
+"""Watch a world while work is done on it. Task checks, runs, replay and trials all use this.
 
+A `Watch` compares snapshots. A `Recording` is the other kind of watch, and `load_watch` gives
+either. Both answer `observe`.
+"""
+
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from .._errors import SetupError
 from .diff import Differ
 from .encoding import pack, unpack
 from .footprint import cut_down
+from .recording import Observation, Recording, RecordingWorld
 from .redaction import Redactor, reveal
 from .spec import Spec
 from .worlds.base import World
@@ -44,6 +51,10 @@ class Watch:
         # Version 1 stored the whole of a list of which a task named one item.
         return cut_down(start, spec.changes, Differ(spec)) if self.partial else start, now
 
+    def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
+        """As `before_and_after`. A snapshot holds all that `goals` could name."""
+        return Observation(*self.before_and_after(spec))
+
     def save(self, redactor: Redactor) -> str:
         """The watch as text for a checkpoint, without the values that `redactor` covers."""
         return pack([self.partial, redactor.hide(self.start), bool(redactor)])
@@ -51,8 +62,30 @@ class Watch:
     @classmethod
     def load(cls, world: World, saved: str) -> "Watch":
         """Go on with a watch that `save` stored."""
+        if saved.startswith("{"):
+            raise SetupError(
+                "This work was begun on a journal, and is now being checked against another kind "
+                "of world. Give the same journal to every part of the graph that has a `world`."
+            )
         partial, start, *has_hidden = unpack(saved)
         return cls(world, start, partial, *has_hidden)
+
+
+def save_recording(recording: Recording, *, strict: bool = True) -> str:
+    """A recording as text for a checkpoint. It is JSON, which a saved `Watch` never is."""
+    return json.dumps({**recording.save(), "strict": strict})
+
+
+def load_watch(world: World, saved: str) -> Watch | Recording:
+    """Go on with a watch of either kind."""
+    if isinstance(world, RecordingWorld) and saved.startswith("{"):
+        return world._resume(json.loads(saved))
+    return Watch.load(world, saved)
+
+
+def is_strict(saved: str) -> bool:
+    """Whether work that names no changes must leave the world as it was."""
+    return not saved.startswith("{") or bool(json.loads(saved)["strict"])
 
 
 def _read_paths(world: World, specs: Sequence[Spec]) -> list[Any]:

@@ -3,11 +3,14 @@
 import inspect
 import logging
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from contextlib import nullcontext, suppress
 from contextvars import Context
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+from uuid import uuid4
 
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -16,6 +19,7 @@ from langgraph.errors import GraphBubbleUp, ParentCommand
 from .._compat import (
     bound_tools,
     checkpointer_of,
+    has_inner_checkpoint,
     is_remote,
     local_graph,
     node_namespace,
@@ -28,16 +32,30 @@ from ..agent.tool import TASK_TOOL_MARK
 from ..queue import context
 from ..queue.checks import TaskChecker, check_broke, scrubbed
 from ..queue.records import TaskRecord, copy_of, digest, revised, without
+from ..queue.settlement import BROKE_OFF, begin_recording, recover, settle
 from ..queue.state import missing_keys
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
+from ..verify.recording import Recording, Writer, writers, writing_as
 from ..verify.redaction import Redactor
 from .endings import Returned, of_value, read_ending
 from .observer import Observer, current_observer
 
 logger = logging.getLogger(__name__)
-_BROKE_OFF = Ending("abandoned", "The run broke off while the task was under way.")
 
 WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
+
+
+class Job(NamedTuple):
+    """A task that is handed out, and what its wave knows."""
+
+    task: TaskRecord
+    order: int
+    resumed: bool
+    """Whether the run broke off, or paused, after the task was handed out."""
+    may_have_run: bool
+    redactor: Redactor
+    wave_keys: set[str]
+    """The idempotency keys of the wave's tasks that have begun on a journal."""
 
 
 @dataclass
@@ -54,6 +72,11 @@ class Worker:
             raise TypeError(f"A worker is a graph, an agent or a function, not {self.body!r}.")
         if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
             raise TypeError("A worker must return its result. With `yield`, it would never run.")
+        if self.checker.records and is_remote(self.body):
+            raise SetupError(
+                "A journal cannot follow a RemoteGraph's writes. Run the worker here or on an "
+                "executor, or give the engine itself as the world."
+            )
         graph = local_graph(self.body)
         tools = bound_tools(graph) if graph else []
         self._has_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
@@ -68,59 +91,124 @@ class Worker:
                     "Use a module-level function that builds what it needs."
                 ) from None
 
-    def attempt(
-        self,
-        task: TaskRecord,
-        order: int,
-        may_have_run: bool,
-        redactor: Redactor,
-        config: RunnableConfig,
-    ) -> Steps[Any]:
-        """Make one attempt at `task`, and give the state update that records it."""
-        checker, stamp = self.checker, Stamp(digest(context.branch(config)), order)
+    def attempt(self, job: Job, config: RunnableConfig) -> Steps[Any]:
+        """Make one attempt at the job's task, and give the state update that records it."""
+        task, checker = job.task, self.checker
+        stamp = Stamp(digest(context.branch(config)), job.order)
+        is_checked = checker.applies_to(task) or checker.records
         handed: TaskRecord = {
             **without(task, "depends_on", "claims", "subagent"),
             "status": "current",
             "idempotency_key": context.idempotency_key(task),
-            "assigned": "checked_later" if checker.applies_to(task) else "checked_here",
+            "assigned": "checked_later" if is_checked else "checked_here",
         }
-        stop_on: Any = (GraphBubbleUp, SetupError, BrokenExecutor, *self.stop_on)
-        redactor, added = Redactor([], redactor), list[TaskRecord]()
+        redactor = Redactor([], job.redactor)
+        if checker.records and ("baseline" not in task or checker.recording(task)):
+            return (yield from self._on_journal(job, handed, stamp, redactor, config))
+        added = list[TaskRecord]()
         if "unchecked" in task:
             ending = Ending(*task["unchecked"])
-        elif may_have_run and (yield from self._has_landed(handed, redactor, config)):
-            ending = _BROKE_OFF
+        elif job.may_have_run and (yield from self._has_landed(handed, redactor, config)):
+            ending = BROKE_OFF
         else:
-            context.announce([handed], "started")
-            try:
-                ending, added = read_ending(handed, (yield from self._run(handed, config)))
-            except ParentCommand:
-                ending = Ending(
-                    "unknown", "The worker handed off, and there is nobody to take over."
-                )
-            except stop_on:
-                raise
-            except Exception as error:
-                # A traceback could quote a redacted value.
-                logger.info("Task %r raised", task["title"], exc_info=None if redactor else error)
-                ending = of_value(error)
-        untouched = False
-        try:
-            verdict, untouched = yield from checker.verdict(handed, ending, redactor, stop_on)
-        except stop_on:
-            if "unchecked" in task:
-                raise
-            # Raising now would lose the fact that the work was done. So that is stored, and the
-            # check runs again in the next wave, where it may stop the run.
-            task = revised(task, unchecked=list(scrubbed(ending, redactor)))
-            return {"tasks": [task], "added": added}
-        except Exception as error:
-            verdict = Verdict(False, redactor.scrub(check_broke(error)), repeatable=False)
+            ending, added = yield from self._work(handed, redactor, config, {})
+        verdict, untouched = yield from self._verdict(handed, ending, redactor)
+        if verdict is None:
+            return _to_check_later(task, scrubbed(ending, redactor), added)
         # With nothing to answer for, a retry starts from the world as it will be then.
         task = without(task, "baseline") if untouched else task
         task = end_attempt(task, scrubbed(ending, redactor), verdict, checker.max_attempts, stamp)
-        context.announce([task])
-        return {"tasks": [task], "added": added} if added else {"tasks": [task]}
+        return _announced(task, added)
+
+    def _on_journal(
+        self, job: Job, handed: TaskRecord, stamp: Stamp, redactor: Redactor, config: RunnableConfig
+    ) -> Steps[Any]:
+        checker, task, added = self.checker, without(job.task, "baseline"), list[TaskRecord]()
+        job.wave_keys.add(handed["idempotency_key"])
+        strict, token = checker.check is None, uuid4().hex[:16]
+        handed, recording = yield from begin_recording(checker, handed, token, strict=strict)
+        outcome, is_midway = None, recording.earlier and (yield from has_inner_checkpoint(config))
+        # A graph that paused, or that broke off before any write, goes on from its checkpoint.
+        goes_on = is_midway and (
+            recording.earlier == "paused"
+            or (recording.earlier != "done" and not (yield call(recording.has_writes)))
+        )
+        if "unchecked" not in task and not goes_on:
+            outcome = yield from recover(
+                checker, handed, recording, redactor, is_resume=job.resumed
+            )
+            if outcome is None and is_midway:
+                # Its checkpoint speaks of writes that are now undone. The next wave starts it anew.
+                return {"tasks": []}
+        if outcome is None:
+            if "unchecked" in task:
+                ending = Ending(*task["unchecked"])
+            else:
+                ending, added = yield from self._recorded(handed, recording, redactor, config)
+            verdict, _ = yield from self._verdict(handed, ending, redactor)
+            if verdict is None:
+                return _to_check_later(task, scrubbed(ending, redactor), added)
+            outcome = scrubbed(ending, redactor), verdict
+        is_blameless = outcome[0].kind == "finished" and outcome[1].other_task in job.wave_keys
+        if is_blameless and not (yield call(recording.undo)):
+            # The task that strayed is undone before the next wave, in which this one runs again.
+            return {"tasks": [revised(without(task, "unchecked"))]}
+        task = yield from settle(task, recording, outcome, checker.max_attempts, stamp, redactor)
+        return _announced(task, added)
+
+    def _recorded(
+        self, task: TaskRecord, recording: Recording, redactor: Redactor, config: RunnableConfig
+    ) -> Steps[tuple[Ending, list[TaskRecord]]]:
+        """Do the work in the task's scope, and then close that, so that nothing late can commit."""
+        scopes = yield call(recording.open)
+        try:
+            result = yield from self._work(task, redactor, config, scopes)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            with suppress(Exception):  # the database may be what is down; a resume closes it too
+                yield call(partial(recording.close, paused=isinstance(error, GraphBubbleUp)))
+            raise
+        yield call(recording.close)
+        return result
+
+    @property
+    def _stops_the_run(self) -> tuple[type[BaseException], ...]:
+        return (GraphBubbleUp, SetupError, BrokenExecutor, *self.stop_on)
+
+    def _work(
+        self,
+        task: TaskRecord,
+        redactor: Redactor,
+        config: RunnableConfig,
+        scopes: Mapping[str, Writer],
+    ) -> Steps[tuple[Ending, list[TaskRecord]]]:
+        """Run the worker, and give how it ended and the tasks that it added."""
+        context.announce([task], "started")
+        try:
+            with writing_as(scopes) if scopes else nullcontext():
+                return read_ending(task, (yield from self._run(task, config)))
+        except ParentCommand:
+            return Ending("unknown", "The worker handed off, and there is nobody to take over."), []
+        except self._stops_the_run:
+            raise
+        except Exception as error:
+            # A traceback could quote a redacted value.
+            logger.info("Task %r raised", task["title"], exc_info=None if redactor else error)
+            return of_value(error), []
+
+    def _verdict(
+        self, task: TaskRecord, ending: Ending, redactor: Redactor
+    ) -> Steps[tuple[Verdict | None, bool]]:
+        """As `TaskChecker.verdict`, with no verdict if the check must wait for the next wave."""
+        try:
+            return (yield from self.checker.verdict(task, ending, redactor, self._stops_the_run))
+        except self._stops_the_run:
+            if "unchecked" in task:
+                raise
+            return None, False
+        except Exception as error:
+            return Verdict(False, redactor.scrub(check_broke(error)), repeatable=False), False
 
     def _has_landed(
         self, task: TaskRecord, redactor: Redactor, config: RunnableConfig
@@ -129,7 +217,7 @@ class Worker:
         if not task.get("changes") or not self.checker.watches(task):
             return False
         verdict, _ = yield from self.checker.verdict(
-            task, _BROKE_OFF._replace(kind="failed"), redactor
+            task, BROKE_OFF._replace(kind="failed"), redactor
         )
         if verdict.repeatable:
             return False
@@ -144,7 +232,9 @@ class Worker:
         scope = context.Scope(node_namespace(config), task["idempotency_key"])
         returned: Returned
         if self.executor is not None:
-            returned = yield wait(self.executor.submit(_run_elsewhere, body, state, scope))
+            returned = yield wait(
+                self.executor.submit(_run_elsewhere, body, state, scope, dict(writers.get()))
+            )
         elif is_remote(body):
             # A RemoteGraph would put every task on our thread, and so in one conversation.
             returned = Returned((yield call(Context().run, body.invoke, state)))  # type: ignore[union-attr]
@@ -176,6 +266,24 @@ def _observed(
     return Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
 
 
-def _run_elsewhere(body: WorkerLike, state: dict[str, Any], scope: context.Scope) -> Returned:
+def _run_elsewhere(
+    body: WorkerLike, state: dict[str, Any], scope: context.Scope, scopes: dict[str, Writer]
+) -> Returned:
     # A forked process inherits the context of whichever node was running at the fork.
-    return Context().run(run_steps, _observed(body, state, scope, None))
+    fresh = Context()
+    fresh.run(writers.set, {world: writer.arrive() for world, writer in scopes.items()})
+    return fresh.run(run_steps, _observed(body, state, scope, None))
+
+
+def _to_check_later(task: TaskRecord, ending: Ending, added: list[TaskRecord]) -> dict[str, Any]:
+    """The update for an attempt whose check met an error that stops the run.
+
+    Raising now would lose the fact that the work was done. So that is stored, and the check runs
+    again in the next wave, where it may stop the run.
+    """
+    return {"tasks": [revised(task, unchecked=list(ending))], "added": added}
+
+
+def _announced(task: TaskRecord, added: list[TaskRecord]) -> dict[str, Any]:
+    context.announce([task])
+    return {"tasks": [task], "added": added} if added else {"tasks": [task]}

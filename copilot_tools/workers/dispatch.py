@@ -23,9 +23,10 @@ from ..queue.records import TaskRecord, merge
 from ..queue.state import TaskState, read_queue
 from ..queue.view import Queue
 from ..verify.paths import Ignore, Redact, Unordered
+from ..verify.recording import RecordingWorld
 from ..verify.spec import Spec
 from .additions import admit_additions
-from .attempt import Worker, WorkerLike
+from .attempt import Job, Worker, WorkerLike
 from .gate import Gates
 from .recovery import QUEUE_PATH, WorkersGraph
 
@@ -75,7 +76,8 @@ class _Pool:
         if checker.world is None:
             if unverifiable := [task for task in wave if "changes" in task]:
                 raise needs_world(unverifiable[0])
-        elif self.concurrency == 1:  # with nobody else at work, it answers for the whole world
+        elif self.concurrency == 1 and not checker.records:
+            # With nobody else at work, it answers for the whole world.
             wave = [(yield from checker.begin_alone(wave[0]))]
         else:
             wave = yield from checker.begin_together(wave)
@@ -110,12 +112,11 @@ class _Pool:
                 if not gate.error:
                     if gate.redactor is None:
                         gate.redactor = yield from self.worker.checker.redactor()
-                    task, order = job["task"], job["order"]
+                    resumed = "wave" not in job
                     # A graph that is resumed goes on from its own checkpoint.
-                    again = job.get("was_begun", False) or not ("wave" in job or self._resumes)
-                    return (
-                        yield from self.worker.attempt(task, order, again, gate.redactor, config)
-                    )
+                    again = job.get("was_begun", False) or (resumed and not self._resumes)
+                    own = Job(job["task"], job["order"], resumed, again, gate.redactor, gate.keys)
+                    return (yield from self.worker.attempt(own, config))
             except GraphBubbleUp:
                 raise
             except BaseException as error:
@@ -160,7 +161,8 @@ def task_workers(
             `mark_done`; otherwise ending normally completes the task.
         concurrency: How many tasks run at once.
         world: Where to look for a task's `changes` when its worker has finished. With a
-            concurrency of 1, a task must also leave all the rest as it was.
+            concurrency of 1, a task must also leave all the rest as it was. With a `Journal`
+            each task answers for all of its own writes, and an attempt that fails is undone.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         max_attempts: A task fails after this many exceptions or failed checks.
@@ -177,6 +179,8 @@ def task_workers(
         raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.")
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
     checker = TaskChecker(world, check, spec, max_attempts)
+    if isinstance(checker.world, RecordingWorld):
+        checker.world._check_concurrency(concurrency)
     pool = _Pool(Worker(worker, executor, checker, stop_on), concurrency)
     context.refuse_shallow(checkpointer)
     builder: Builder = StateGraph(

@@ -31,6 +31,8 @@ class Gate:
         """Set when the run must stop, so that those still waiting do not start."""
         self.redactor: Redactor | None = None
         """The wave's tasks share one, because making it reads the whole world."""
+        self.keys: set[str] = set()
+        """The idempotency keys of the tasks that have begun on a journal."""
         self._working, self._stopping, self._idle = 0, False, Future[None]()
         self._idle.set_running_or_notify_cancel()  # so that no one waiter can cancel it for all
         for _ in range(width):

@@ -14,8 +14,8 @@ from langgraph.pregel.remote import RemoteGraph
 from langgraph_sdk import get_sync_client
 
 from copilot_tools import task_lists, task_workers
+from copilot_tools.verify import as_world
 from graphs import refund_desk, team
-from tests.helpers import found
 from tests.servers import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -42,7 +42,9 @@ def test_the_team_is_not_verified_if_its_work_changes_something_else(run, tmp_pa
             " begin update orders set goods = 'lost' where id = 'A01'; end"
         )
     final = run(team.build_graph(team.scripted(), shop), {"messages": "Go."})
-    assert found(final) == [("side_effect", ("orders", "A01", "goods"))]
+    assert not final["verification"]["passed"] and len(task_lists(final)["failed_tasks"]) == 3
+    assert "orders.A01.goods" in final["tasks"][-1]["result"]
+    assert as_world(shop).snapshot()["orders"]["A01"]["goods"] == "out"
 
 
 @pytest.fixture

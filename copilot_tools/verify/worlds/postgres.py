@@ -13,7 +13,7 @@ from uuid import UUID, uuid4
 from ..._documents import exact_number
 from ..._extras import require
 from ..values import SCALARS, plain
-from .tables import Reader, Table, quote, unreadable
+from .tables import JOURNAL, Reader, Table, quote, unreadable
 
 # The system catalog, unlike information_schema, also lists what we may not read. A partition is
 # left out because its rows are read through its parent.
@@ -39,7 +39,7 @@ from pg_index join pg_class on oid = indexrelid
 where indrelid = any({0}) and not exists (
   select from pg_constraint where conindid = indexrelid and conrelid = indrelid and contype <> 'f')
 union all select tgrelid, null, tgname, pg_get_triggerdef(oid) || ' ' || tgenabled::text
-from pg_trigger where not tgisinternal and tgrelid = any({0})
+from pg_trigger where not tgisinternal and tgname <> '{1}' and tgrelid = any({0})
 union all select polrelid, null, polname, concat_ws(' ', 'policy', polcmd::text, polroles::text,
   pg_get_expr(polqual, polrelid), pg_get_expr(polwithcheck, polrelid))
 from pg_policy where polrelid = any({0})
@@ -61,11 +61,7 @@ class PostgresReader(Reader):
 
     @cached_property
     def _cursor(self) -> Any:
-        cursor = self.connection.connection.cursor()
-        cursor.execute("set local extra_float_digits = 3")
-        if self.connection.dialect.driver == "psycopg":
-            _read_exactly(cursor)
-        return cursor
+        return exact_cursor(self.connection)
 
     def _query(self, sql: str, values: Any = None) -> list[Any]:
         self._cursor.execute(sql, values)
@@ -109,7 +105,7 @@ class PostgresReader(Reader):
                 raise unreadable(table, error) from None
             raise
         names = [column[0] for column in self._cursor.description]
-        return [dict(zip(names, map(_cell, row), strict=True)) for row in rows]
+        return [dict(zip(names, map(as_value, row), strict=True)) for row in rows]
 
     def definitions(self) -> dict[str, Any]:
         labels = {facts[0]: t.label for t, facts in self._relations.items() if self.includes(t)}
@@ -117,9 +113,18 @@ class PostgresReader(Reader):
         # Definitions are printed relative to the search path, which a tool may have changed.
         self._cursor.execute("set local search_path = pg_catalog")
         oids = f"array[{','.join(map(str, labels))}]::oid[]"
-        for oid, group, name, text in self._query(_DEFINITIONS.format(oids)):
+        for oid, group, name, text in self._query(_DEFINITIONS.format(oids, JOURNAL)):
             (found[labels[oid]][group] if group else found[labels[oid]])[name] = text
         return found
+
+
+def exact_cursor(connection: Any) -> Any:
+    """A cursor of the driver's that rounds nothing, for the rest of this transaction."""
+    cursor = connection.connection.cursor()
+    cursor.execute("set local extra_float_digits = 3")
+    if connection.dialect.driver == "psycopg":
+        _read_exactly(getattr(cursor, "_cursor", cursor))  # an async one is wrapped
+    return cursor
 
 
 def _read_exactly(cursor: Any) -> None:
@@ -149,12 +154,12 @@ def _lenient(usual: Any) -> Any:
     return Lenient
 
 
-def _cell(value: Any) -> Any:
+def as_value(value: Any) -> Any:
     """Ranges, addresses and other values of the driver's own are compared as text."""
     if type(value) in SCALARS:
         return value
     if type(value) is list:
-        return list(map(_cell, value))
+        return list(map(as_value, value))
     is_drivers = type(value).__module__.startswith(("psycopg", "ipaddress"))
     return str(value) if is_drivers else plain(value)
 
@@ -176,7 +181,7 @@ class ReflectingReader(Reader):
         sqlalchemy = require("sqlalchemy", "sql")
         query = sqlalchemy.select("*").select_from(sqlalchemy.table(table.name))
         rows = self.connection.execute(query).mappings()
-        return [{column: _cell(value) for column, value in row.items()} for row in rows]
+        return [{column: as_value(value) for column, value in row.items()} for row in rows]
 
     def definitions(self) -> dict[str, Any]:
         columns = {name: self._inspector.get_columns(name) for name in self.tables}

@@ -47,7 +47,7 @@ class SqliteReader(Reader):
         for schema in database_files(self.connection):
             query = f"select tbl_name, type, name, sql from {quote(schema)}.sqlite_master"
             entries = self._cursor.execute(f"{query} where sql is not null order by 1").fetchall()
-            shadows = {shadow for _, _, name, sql in entries for shadow in _shadows(name, sql)}
+            shadows = {shadow for _, _, name, sql in entries for shadow in shadow_tables(name, sql)}
             # A trigger may spell its table's name in another case.
             names = {name.lower(): name for _, _, name, _ in entries}
             for owner, kind, name, sql in entries:
@@ -127,7 +127,7 @@ def _is_searchable(value: Any) -> bool:
     return type(value) is int and abs(value) < 2**63
 
 
-def _shadows(name: str, sql: str) -> Iterator[str]:
+def shadow_tables(name: str, sql: str) -> Iterator[str]:
     virtual = _VIRTUAL.match(sql)
     if re.search(r"\bcontent\s*=\s*(''|\"\")", sql, re.I):  # the index is then the only copy
         return iter(())

@@ -12,6 +12,8 @@ from ..details import SCHEMA
 from ..matchers import NewRecords
 from ..values import Bag, with_details
 
+JOURNAL = "copilot_tools_journal"
+"""The name of the journal's schema and triggers, and the start of its tables' names in SQLite."""
 # Past this many lookups in one table, it is quicker to read it all.
 _MOST_LOOKUPS = 200
 
@@ -64,8 +66,9 @@ class Reader(ABC):
         return {}
 
     def includes(self, table: Table) -> bool:
-        """Whether the user has not excluded it."""
-        return not {table.label, f"{table.schema}.*"} & self._exclude
+        """Whether it is the user's own, and the user has not excluded it."""
+        is_ours = table.schema == JOURNAL or table.name.startswith(JOURNAL)
+        return not is_ours and not {table.label, f"{table.schema}.*"} & self._exclude
 
     @cached_property
     def tables(self) -> dict[str, Table]:

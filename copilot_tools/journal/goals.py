@@ -1,0 +1,105 @@
+"""Read only the part of a database that some `changes` name."""
+
+import hashlib
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from .._errors import SetupError
+from ..verify.changes import parts_of
+from ..verify.details import SCHEMA
+from ..verify.matchers import NewRecords
+from ..verify.paths import Path
+from ..verify.spec import Spec
+from ..verify.values import ABSENT, opened
+from .rows import Row, Table
+from .store import Store
+
+
+class Goals:
+    """The paths that the expectations name, and the new records that they ask for."""
+
+    def __init__(self, store: Store, spec: Spec, goals: Sequence[Any]) -> None:
+        self._store = store
+        self.paths: dict[Path, None] = {}
+        """Each is a whole table, a whole row, or one value."""
+        self.records: defaultdict[Table, list[Any]] = defaultdict(list)
+        self.tables: dict[str, Table] = {}
+        for goal in map(opened, goals):
+            is_whole = spec.expected is not None or not isinstance(goal, Mapping)
+            for label, changes in (dict.fromkeys(store.tables) if is_whole else goal).items():
+                if table := self._table(label):
+                    paths = self._read(table, changes)
+                    self.paths |= {path: None for path in paths if not _is_ignored(path, spec)}
+        self.with_paths = {path[0] for path in self.paths}
+
+    def _table(self, label: Any) -> Table | None:
+        store = self._store
+        if label in store.tables:
+            return self.tables.setdefault(label, store.tables[label])
+        others = [SCHEMA, *store.unrecorded_tables(), *(t.label for t in store.catalog.values())]
+        if label in others:
+            raise SetupError(
+                f"`changes` names {label!r}, which the journal does not record. It records rows "
+                "of ordinary tables that are not excluded."
+            )
+        return None
+
+    def _read(self, table: Table, changes: Any) -> Iterator[Path]:
+        if not isinstance(changes, Mapping | NewRecords):
+            yield (table.label,)
+            return
+        records, named = parts_of(changes)
+        self.records[table] += records
+        for key, change in named.items():
+            if not table.key:
+                yield (table.label,)
+            elif isinstance(change, Mapping) and change:
+                yield from ((table.label, key, column) for column in change)
+            else:
+                yield table.label, key
+
+    def read(self) -> dict[Table, list[Row]]:
+        """The named rows as they are now."""
+        store, keys = self._store, defaultdict[str, dict[Any, None]](dict)
+        for path in self.paths:
+            keys[path[0]][path[1] if len(path) > 1 else ABSENT] = None
+        found = {}
+        for label, table in self.tables.items():
+            kinds = [table.types[column] for column in table.key]
+            if ABSENT in keys[label] or (keys[label] and not all(map(store.is_comparable, kinds))):
+                found[table] = store.rows(table)
+                continue
+            parts = (key if isinstance(key, tuple) else (key,) for key in keys[label])
+            cells = (list(map(store.cell, key, kinds)) for key in parts if len(key) == len(kinds))
+            found[table] = list(store.rows_with_keys(table, cells).values())
+        return found
+
+    def baseline(self) -> dict[str, Any]:
+        """Enough to tell later whether something changed that the journal did not see."""
+        store = self._store
+        state = {table.label: store.keyed(table, rows) for table, rows in self.read().items()}
+        return {
+            "values": {
+                fingerprint(path): fingerprint(value_at(state, path)) for path in self.paths
+            },
+            "marks": {table.label: store.mark(table) for table, new in self.records.items() if new},
+        }
+
+
+def _is_ignored(path: Path, spec: Spec) -> bool:
+    return bool(spec.ignored) and any(spec.ignoring(path[: n + 1]) for n in range(len(path)))
+
+
+def value_at(state: Mapping[str, Any], path: Path) -> Any:
+    """A value in `{table: {key: row}}`. A whole table is given as its rows in a fixed order."""
+    if len(path) == 1:
+        return sorted(map(ascii, state.get(path[0], {}).values()))
+    value: Any = state
+    for key in path:
+        value = value.get(key, ABSENT) if isinstance(value, Mapping) else ABSENT
+    return value
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

@@ -1,0 +1,285 @@
+"""The journal's schema in PostgreSQL. A row's image is its text form, which is exact."""
+
+import json
+import re
+from collections.abc import Collection, Sequence
+from datetime import date, time
+from decimal import Decimal
+from functools import cached_property
+from typing import Any
+from uuid import UUID, uuid4
+
+from ..verify.worlds.postgres import as_value, exact_cursor
+from ..verify.worlds.tables import JOURNAL
+from .errors import GIVEN_UP
+from .rows import Cell, ForeignKey, Row, Table, is_excluded
+from .store import JOURNAL_VERSION, Store
+
+SETTING = f"{JOURNAL}.scope"
+"""Holds an attempt's token, a space and a path. It is set for one transaction at a time."""
+_NOW = "extract(epoch from clock_timestamp())"
+_EXACT = """set search_path = pg_catalog, pg_temp set datestyle = 'ISO' set timezone = 'UTC'
+  set intervalstyle = 'postgres' set extra_float_digits = 3 set bytea_output = 'hex'"""
+_IS_RECORDED = f"""exists (select from pg_catalog.pg_trigger
+      where tgrelid = c.oid and tgname = '{JOURNAL}' and tgenabled in ('A', 'O'))"""
+_SCHEMA = [
+    f"create schema {JOURNAL}",
+    f"create table {JOURNAL}.about (version integer not null, id text not null)",
+    f"""create table {JOURNAL}.entries (
+  id bigint generated always as identity primary key, scope text collate "C" not null,
+  token text not null, table_schema text not null, table_name text not null,
+  columns text not null, old_row text, new_row text,
+  written_at double precision not null, undone_at double precision)""",
+    f"create index on {JOURNAL}.entries (scope)",
+    f"""create table {JOURNAL}.attempts (
+  name text primary key, scope text collate "C" not null, token text not null unique,
+  kind text not null, state text not null, baseline text not null, result text,
+  changed_at double precision not null)""",
+    f"create index on {JOURNAL}.attempts (scope)",
+    f"create index on {JOURNAL}.attempts (state)",
+    f"""create function {JOURNAL}.image(anyelement) returns text language sql stable
+  {_EXACT}
+  as 'select $1::text'""",
+    f"""create function {JOURNAL}.record() returns trigger language plpgsql security definer
+  {_EXACT} as $$
+declare setting text := current_setting('{SETTING}');
+begin
+  insert into {JOURNAL}.entries
+    (scope, token, table_schema, table_name, columns, old_row, new_row, written_at)
+  select split_part(setting, ' ', 2), split_part(setting, ' ', 1), tg_table_schema, tg_table_name,
+    to_json(array(select attname from pg_attribute
+      where attrelid = tg_relid and attnum > 0 and not attisdropped order by attnum)),
+    old::text, new::text, {_NOW};
+  return null;
+end $$""",
+    # The lock makes whoever closes the attempt wait for a commit that is under way.
+    f"""create function {JOURNAL}.fence() returns trigger language plpgsql security definer
+  set search_path = pg_catalog, pg_temp as $$
+begin
+  perform from {JOURNAL}.attempts where token = new.token and state = 'open' for share;
+  if not found then raise '{GIVEN_UP}'; end if;
+  return null;
+end $$""",
+    f"""create constraint trigger fence after insert on {JOURNAL}.entries initially deferred
+  for each row when (new.token <> '') execute function {JOURNAL}.fence()""",
+    f"alter table {JOURNAL}.entries enable always trigger fence",
+    # PostgreSQL's write counters are cheap but may include earlier transactions. They decide only
+    # whether to read the locks, which are exact but cost every other session something.
+    f"""create function {JOURNAL}.unrecorded(out kind text, out schema_name text, out name text)
+  returns setof record language plpgsql set search_path = pg_catalog, pg_temp as $$
+declare counted boolean := current_setting('track_counts');
+begin
+  if pg_current_xact_id_if_assigned() is null then return; end if;
+  if coalesce(current_setting('{SETTING}', true), '') = '' then
+    return query select 'unmarked', '', '';
+  end if;
+  if counted and not exists (
+    select from pg_class c where (c.oid >= 16384 and c.relkind in ('r', 'f') or c.oid in (
+        'pg_class'::regclass, 'pg_attribute'::regclass, 'pg_depend'::regclass,
+        'pg_proc'::regclass, 'pg_trigger'::regclass, 'pg_constraint'::regclass,
+        'pg_namespace'::regclass, 'pg_enum'::regclass, 'pg_largeobject'::regclass))
+      and case when c.relkind = 'f' or pg_stat_get_xact_tuples_inserted(c.oid)
+        + pg_stat_get_xact_tuples_updated(c.oid) + pg_stat_get_xact_tuples_deleted(c.oid) > 0
+      then c.relnamespace <> '{JOURNAL}'::regnamespace and not {_IS_RECORDED} end)
+  then return; end if;
+  return query
+    select case when l.mode = 'RowExclusiveLock' then 'write'
+      when c.relpersistence = 't' then 'temporary' when l.locktype = 'object' then 'object'
+      else 'schema' end, n.nspname::text, c.relname::text
+    from pg_locks l left join pg_class c on c.oid = l.relation
+      left join pg_namespace n on n.oid = c.relnamespace
+    where l.pid = pg_backend_pid() and (l.locktype = 'object' or l.locktype = 'relation' and (
+      l.mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')
+      or l.mode = 'RowExclusiveLock' and c.relkind in ('r', 'f') and c.relpersistence <> 't'
+        and n.nspname <> '{JOURNAL}' and not {_IS_RECORDED}));
+  return query select 'object', '', '' from (
+      select xmin from pg_class union all select xmin from pg_type
+      union all select xmin from pg_proc union all select xmin from pg_namespace
+    ) as made where made.xmin = pg_current_xact_id()::xid limit 1;
+end $$""",
+]
+_TABLES = f"""
+select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
+  coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {_IS_RECORDED},
+  exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and condeferrable),
+  (select json_agg(json_build_array(attname, format_type(atttypid, atttypmod), attgenerated <> '',
+      (select array_position(conkey, attnum) from pg_constraint
+       where conrelid = c.oid and contype = 'p')) order by attnum)::text
+   from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped)
+from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where c.oid >= 16384 and c.relkind in ('r', 'p', 'f', 'v', 'm') and n.nspname !~ '^pg_'
+  and n.nspname not in ('information_schema', '{JOURNAL}') order by 1, 2"""
+_COLUMN_NAMES = """(select json_agg(attname order by array_position({0}key, attnum))::text
+  from pg_attribute where attrelid = {0}relid and attnum = any({0}key))"""
+_FOREIGN_KEYS = f"""
+select confrelid::bigint, conrelid::bigint, {_COLUMN_NAMES.format("con")},
+  {_COLUMN_NAMES.format("conf")}
+from pg_constraint where contype = 'f' and conparentid = 0"""
+_FIELD = re.compile(r'(?:"((?:[^"\\]|""|\\.)*+)"|([^,]*)),', re.S)
+_ESCAPE = re.compile(r'"(")|\\(.)', re.S)
+_SEARCHED_BY: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(["smallint", "integer", "bigint", "numeric"], (int, Decimal, float)),
+    **dict.fromkeys(["text", "character"], (str,)),
+    **dict.fromkeys(["date", "timestamp"], (date,)),
+    "time": (time,),
+    "uuid": (UUID,),
+    "boolean": (bool,),
+    "bytea": (bytes,),
+}
+
+
+def text(value: str | None) -> str:
+    if value is None:
+        return "null"
+    return "E'{}'".format(value.replace("\\", "\\\\").replace("'", "''").replace("\0", ""))
+
+
+def _family(kind: str) -> str:
+    return "" if kind.endswith("]") else re.split(r"[ (]", kind)[0]
+
+
+class PostgresStore(Store):
+    entries_table, attempts_table = f"{JOURNAL}.entries", f"{JOURNAL}.attempts"
+    about_table, now, locking = f"{JOURNAL}.about", _NOW, "for update"
+    row_address, position = "tableoid::text || ' ' || ctid::text", "strpos"
+
+    def begin(self, *, write: bool) -> None:
+        level = "READ COMMITTED" if write else "REPEATABLE READ"
+        self.connection.execution_options(isolation_level=level)
+        if write:  # a lock that we wait for makes the user's own statements queue up behind us
+            self.execute("set local lock_timeout = '2s'")
+
+    def is_installed(self) -> bool:
+        return bool(self.query(f"select to_regclass('{JOURNAL}.about') is not null")[0][0])
+
+    def install_statements(self) -> list[str]:
+        self.query(f"select pg_advisory_xact_lock(hashtext('{JOURNAL}'))::text")
+        about = f"insert into {JOURNAL}.about values ({JOURNAL_VERSION}, '{uuid4().hex}')"
+        statements = [] if self.is_installed() else [*_SCHEMA, about]
+        lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
+        for table in (table for oid, table in self._by_oid.items() if oid in lacking):
+            if not is_excluded(table.label, table.schema, self.exclude):
+                statements += [
+                    f"create or replace trigger {JOURNAL} after insert or update or delete"
+                    f" on {table.quoted}\n  for each row"
+                    f" when (current_setting('{SETTING}', true) <> '')"
+                    f"\n  execute function {JOURNAL}.record()",
+                    f"alter table {table.quoted} enable always trigger {JOURNAL}",
+                ]
+        return statements
+
+    def uninstall(self) -> None:
+        self.execute(f"drop schema if exists {JOURNAL} cascade")
+
+    @cached_property
+    def _listed(self) -> list[Any]:
+        return self.query(_TABLES)
+
+    def _label(self, schema: str, name: str) -> str:
+        return name if schema == self.connection.dialect.default_schema_name else f"{schema}.{name}"
+
+    @cached_property
+    def _by_oid(self) -> dict[int, Table]:
+        found = {}
+        for schema, name, oid, kind, root, _, is_deferrable, columns in self._listed:
+            if oid == root and kind in "rpf" and columns:
+                listed = json.loads(columns)
+                types = {column: kind for column, kind, _, _ in listed}
+                key = [column for _, column in sorted((c[3], c[0]) for c in listed if c[3])]
+                # As in a snapshot, an array or a JSON value cannot name a row.
+                key = [] if any(_family(types[c]) in ("", "jsonb") for c in key) else key
+                generated = {column for column, _, is_generated, _ in listed if is_generated}
+                facts = (types, key, generated, kind == "p", is_deferrable)
+                found[oid] = Table(self._label(schema, name), schema, name, *facts)
+        return found
+
+    def _catalog(self) -> dict[tuple[str, str], Table]:
+        """A partition stands for the table that it is a part of."""
+        roots = {(schema, name): root for schema, name, _, _, root, *_ in self._listed}
+        return {name: self._by_oid[root] for name, root in roots.items() if root in self._by_oid}
+
+    def unrecorded_tables(self) -> Collection[str]:
+        return [self._label(*row[:2]) for row in self._listed if row[2] not in self._by_oid]
+
+    @cached_property
+    def _foreign_keys(self) -> list[Any]:
+        tables = {oid: self._by_oid.get(root) for _, _, oid, _, root, *_ in self._listed}
+        return [
+            (tables.get(parent), ForeignKey(table, *map(json.loads, columns)))
+            for parent, child, *columns in self.query(_FOREIGN_KEYS)
+            if (table := tables.get(child))
+        ]
+
+    def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
+        return [key for parent, key in self._foreign_keys if parent == table]
+
+    def text(self, value: str | None) -> str:
+        return text(value)
+
+    def literal(self, cell: Cell) -> str:
+        return text(cell)
+
+    def cell(self, value: Any, kind: str) -> Cell:
+        family = _family(kind)
+        if not issubclass(type(value), _SEARCHED_BY.get(family, ())):
+            return None
+        if isinstance(value, bytes):
+            return f"\\x{value.hex()}"
+        bits = {"smallint": 15, "integer": 31, "bigint": 63}.get(family)
+        if bits or family == "numeric":
+            if isinstance(value, bool) or not Decimal(value).is_finite():
+                return None
+            if bits:
+                return str(int(value)) if -(2**bits) <= value < 2**bits else None
+        return str(value).encode(errors="replace").decode()
+
+    def is_comparable(self, kind: str) -> bool:
+        return _family(kind) in _SEARCHED_BY
+
+    def source(self, table: Table) -> str:
+        return table.quoted if table.is_partitioned else f"only {table.quoted}"
+
+    def insert(self, table: Table, columns: str, values: str) -> str:
+        return f"insert into {table.quoted} ({columns}) overriding system value values ({values})"
+
+    def at_address(self, address: Any) -> str:
+        table, place = address.split(" ")
+        return f"tableoid = {table} and ctid = '{place}'"
+
+    def image(self, table: Table) -> str:
+        return f"{JOURNAL}.image(t.*)"
+
+    def cells(self, image: str) -> list[Cell]:
+        return [
+            found[2] or None if found[1] is None else _ESCAPE.sub(r"\1\2", found[1])
+            for found in _FIELD.finditer(f"{image[1:-1]},")
+        ]
+
+    @cached_property
+    def _cursor(self) -> Any:
+        return exact_cursor(self.connection)
+
+    def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        """The server turns the text back into values, so they are what the driver usually gives."""
+        if not rows:
+            return []
+        columns = list({column: None for row in rows for column in row})
+        casts = ", ".join(f"(r ->> {n})::{table.types[c]}" for n, c in enumerate(columns))
+        cells = json.dumps([[row.get(c) for c in columns] for row in rows], ensure_ascii=False)
+        self._cursor.execute(f"select {casts} from json_array_elements({text(cells)}) as r")
+        return [
+            {c: as_value(value) for c, value in zip(columns, found, strict=True) if c in row}
+            for row, found in zip(rows, self._cursor.fetchall(), strict=True)
+        ]
+
+    def mark(self, table: Table) -> int:
+        return int(self.query("select txid_snapshot_xmin(txid_current_snapshot())")[0][0]) % 2**32
+
+    def written_since(self, table: Table, mark: int) -> str:
+        return f"age(xmin) <= age('{mark}'::xid)" if mark else "1 = 1"
+
+    def defer_constraints(self) -> None:
+        self.execute("set constraints all deferred")
+
+    def check_constraints(self) -> None:
+        self.execute("set constraints all immediate")

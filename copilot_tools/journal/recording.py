@@ -1,0 +1,238 @@
+"""The life of one attempt or run in the journal: open, closed, and then kept or undone."""
+
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar, cast
+
+from sqlalchemy.exc import IntegrityError
+
+from .._errors import SetupError
+from ..verify.recording import Doubt, Observation, Recording, State, Writer, writers
+from ..verify.spec import Spec
+from . import attempts
+from .attempts import UNSETTLED, Attempt
+from .capture import give_up
+from .database import Database
+from .errors import GIVEN_UP, Refused, UndoConflict
+from .evidence import Evidence
+from .goals import Goals
+from .net import net
+from .scopes import Scope, segment
+from .store import Store, TableChanged
+from .undo import Conflicted, Undo, overwritten
+
+T = TypeVar("T")
+WAIT_FOR_OTHER_TASKS = 30.0
+"""How many seconds an undo waits for a task in its way, which may be undone itself."""
+
+
+def enclosing(database: Database) -> Scope:
+    """The scope of the running code, or the root of all scopes."""
+    found = writers.get().get(database.installation())
+    return cast(Scope, found) or Scope("/", database.exclude)
+
+
+def undo_entries(database: Database, store: Store, condition: str) -> None:
+    """Undo all that meets an SQL condition on `scope`, and fence the attempts among it."""
+    attempts.set_state(store, condition, "undone")
+    try:
+        entries = store.entries(condition)
+    except TableChanged as error:
+        raise UndoConflict(f"Nothing was undone. {error}") from None
+    if entries:
+        Undo(store, database.capture.recorder(store.connection), entries).run()
+        store.execute(
+            f"update {store.entries_table} set undone_at = {store.now}"
+            f" where {condition} and undone_at is null"
+        )
+
+
+def write_undoing(database: Database, work: Callable[[Store], None]) -> None:
+    """Run an undo. A deferred constraint can refuse it as late as the commit."""
+    try:
+        database.write(work)
+    except IntegrityError as error:
+        cause = str(error.orig).partition("\n")[0]
+        raise UndoConflict(
+            f"Nothing was undone, because the database refused it: {cause}"
+        ) from None
+
+
+class JournalRecording(Recording):
+    """A row of the table of attempts, as long as it holds `token`."""
+
+    def __init__(self, database: Database, name: str, token: str, call: str = "") -> None:
+        self._database, self._name, self._token, self._call = database, name, token, call
+        self._parent = enclosing(database)
+        self._path: str | None = None
+
+    def begin(self, spec: Spec, goals: Sequence[Any], kind: str) -> None:
+        self._database.write(lambda store: self._begin(store, spec, goals, kind))
+
+    def _begin(self, store: Store, spec: Spec, goals: Sequence[Any], kind: str) -> None:
+        if store.installation() != self._database.installation():
+            self._database.capture.installation = store.installation()
+        if self._parent.token and not attempts.is_open(store, self._parent.token):
+            raise Refused(GIVEN_UP)
+        old = attempts.find(store, self._name, lock=True)
+        if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
+            return
+        # With no thread there is no resuming, so a task that was finished before is new work.
+        settled = ("undone", "done", "stuck") if kind == "task without a thread" else ("undone",)
+        if old and old.state not in settled:
+            self.earlier, self.result = old.state, old.result
+            state: State = old.state if old.state in ("done", "paused") else "closed"
+            attempts.put(store, old._replace(token=self._token, state=state))
+            if state == "closed":
+                attempts.set_state(store, f"{store.under(old.scope)} and state = 'open'", "closed")
+            return
+        own = f"/{segment(self._name)}"
+        path = f"{self._parent.path}{own[1:]}#{self._token}/"
+        # A user may have worked under the task's key with `journal.scope`.
+        by_hand = f"not {store.under(f'{own}#')}"
+        if store.has_entries(f"{store.under(own)} and {by_hand}"):
+            attempts.move(store, own, path, by_hand)
+            self.earlier = "open"
+        baseline = _baseline(store, spec, goals)
+        state = "closed" if self.earlier else "open"
+        attempts.put(store, Attempt(self._name, path, self._token, kind, state, baseline, None))
+
+    def _row(self, store: Store, *, lock: bool = False) -> Attempt:
+        attempt = attempts.find(store, self._name, lock=lock)
+        if attempt is None:
+            raise SetupError(
+                f"The journal has no scope {self._name!r}. It was pruned, or this is not the "
+                "database that the run began on."
+            )
+        if attempt.token != self._token:
+            raise SetupError(
+                f"Another run has taken over the scope {self._name!r}, so this one stops. Run a "
+                "thread in one place at a time, and give each job a thread id of its own."
+            )
+        self._path = attempt.scope
+        return attempt
+
+    def _change(self, work: Callable[[Store, Attempt], T]) -> T:
+        return self._database.write(lambda store: work(store, self._row(store, lock=True)))
+
+    def _look(self, work: Callable[[Store, Attempt], T]) -> T:
+        return self._database.read(lambda store: work(store, self._row(store)))
+
+    def _own(self, store: Store, attempt: Attempt) -> str:
+        return store.under(attempt.scope + self._call)
+
+    def _adopted(self, store: Store, attempt: Attempt) -> Attempt:
+        """A task that an earlier run began becomes a part of the run that goes on with it."""
+        if (path := self._path_here(attempt)) != attempt.scope:
+            attempts.move(store, attempt.scope, path)
+        return attempt._replace(scope=path)
+
+    def _path_here(self, attempt: Attempt) -> str:
+        if self._parent.path.startswith(attempt.scope):
+            return attempt.scope
+        return self._parent.path + "/".join(attempt.scope.split("/")[-3:])
+
+    def save(self) -> dict[str, Any]:
+        return {"scope": self._name, "token": self._token}
+
+    def open(self) -> Mapping[str, Writer]:
+        def reopen(store: Store, attempt: Attempt) -> Attempt:
+            attempt = self._adopted(store, attempt)
+            if attempt.state in ("paused", "closed"):
+                if self._parent.token and not attempts.is_open(store, self._parent.token):
+                    raise Refused(GIVEN_UP)
+                attempts.put(store, attempt._replace(state="open"))
+            return attempt
+
+        attempt = self._look(lambda _, attempt: attempt)
+        if attempt.state != "open" or self._path_here(attempt) != attempt.scope:
+            attempt = self._change(reopen)
+        self._path = attempt.scope
+        scope = Scope(attempt.scope + self._call, self._database.exclude, self._token)
+        return {self._database.installation(): scope}
+
+    def close(self, *, paused: bool = False) -> None:
+        def close(store: Store, attempt: Attempt) -> None:
+            # A task may be left open for a later turn, so the end of a run does not close it.
+            alone = paused or attempt.kind == "run"
+            which = f"token = '{self._token}'" if alone else store.under(attempt.scope)
+            attempts.set_state(
+                store, f"{which} and state = 'open'", "paused" if paused else "closed"
+            )
+
+        give_up(self._path or self._look(lambda _, attempt: attempt.scope))
+        self._change(close)
+
+    def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
+        def observe(store: Store, attempt: Attempt) -> Observation:
+            seen = Evidence(store, attempt, spec, goals).observation()
+            if attempt.state == "undone":
+                return seen._replace(doubts=[Doubt((), "All of its writes have been undone.")])
+            return seen
+
+        return self._look(observe)
+
+    def has_writes(self) -> bool:
+        return self._look(lambda store, attempt: store.has_entries(self._own(store, attempt)))
+
+    def still_stands(self) -> bool:
+        def stands(store: Store, attempt: Attempt) -> bool:
+            return not any(overwritten(store, net(store.entries(store.under(attempt.scope)))))
+
+        return self._look(stands)
+
+    def keep(self, result: str | None = None) -> None:
+        def keep(store: Store, attempt: Attempt) -> None:
+            if attempt.state != "undone":
+                attempt = self._adopted(store, attempt)
+                attempts.put(store, attempt._replace(state="done", result=result))
+                if attempt.kind != "run":  # tasks that were left open inside it stand with it
+                    attempts.set_state(
+                        store, f"{store.under(attempt.scope)} and {UNSETTLED}", "done"
+                    )
+            elif attempt.kind != "run":
+                raise SetupError(f"The scope {self._name!r} was undone while it was being checked.")
+
+        self._change(keep)
+
+    def undo(self) -> str | None:
+        deadline, waiting = time.monotonic() + WAIT_FOR_OTHER_TASKS, [False]
+
+        def undo(store: Store) -> None:
+            attempt = self._row(store, lock=True)
+            try:
+                undo_entries(self._database, store, self._own(store, attempt))
+            except Conflicted as error:
+                others = attempts.unchecked_entries(store, attempt.scope, stuck_too=False)
+                rows = {(e.table, e.table.key_of(e.row)) for own in others.values() for e in own}
+                waiting[0] = any((c.table, c.table.key_of(c.row)) in rows for c in error.conflicts)
+                raise
+
+        give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._call)
+        pause = 0.02
+        while True:
+            try:
+                waiting[0] = False
+                write_undoing(self._database, undo)
+                return None
+            except UndoConflict as conflict:
+                if not waiting[0] or time.monotonic() > deadline:
+                    if not self._call:
+                        self._change(lambda s, own: attempts.put(s, own._replace(state="stuck")))
+                    return str(conflict)
+            time.sleep(pause := min(1, pause * 2))
+
+    def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
+        def restart(store: Store, attempt: Attempt) -> None:
+            fresh = attempt._replace(state="closed", baseline=_baseline(store, spec, goals))
+            attempts.put(store, fresh)
+
+        self._change(restart)
+
+    def for_call(self, name: str) -> Recording:
+        return JournalRecording(self._database, self._name, self._token, f"@{segment(name)}")
+
+
+def _baseline(store: Store, spec: Spec, goals: Sequence[Any]) -> dict[str, Any]:
+    ((now,),) = store.query(f"select {store.now}")
+    return {"began": float(now), **Goals(store, spec, goals).baseline()}

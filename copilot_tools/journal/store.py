@@ -1,0 +1,259 @@
+"""One transaction of the journal's own: read and write its tables, and the user's rows."""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import Any, ClassVar
+
+from sqlalchemy import Connection
+
+from .._errors import SetupError, refuse_newer
+from ..verify.paths import Path
+from ..verify.worlds.tables import quote
+from .rows import Cell, Entry, ForeignKey, Row, Table, is_excluded
+
+JOURNAL_VERSION = 1
+OWN_WORK = "copilot_tools_own_work"
+"""The execution option that keeps a connection's statements out of the running scope."""
+_KEYS_IN_A_QUERY = 200
+
+
+class TableChanged(SetupError):
+    """Entries name a table or a column that is no longer there."""
+
+
+class Store(ABC):
+    """What both databases share.
+
+    Values go into statements as literals, since no style of parameter suits every driver.
+    """
+
+    entries_table: ClassVar[str]
+    attempts_table: ClassVar[str]
+    about_table: ClassVar[str]
+    now: ClassVar[str]
+    """SQL for the database's clock, in seconds."""
+    locking: ClassVar[str]
+    """What makes a `select` lock its rows."""
+    row_address: ClassVar[str]
+    position: ClassVar[str]
+    """The function that finds one text in another."""
+
+    def __init__(self, connection: Connection, exclude: Collection[str]) -> None:
+        self.connection, self.exclude = connection, exclude
+
+    def query(self, sql: str) -> list[Any]:
+        result = self.connection.exec_driver_sql(sql)
+        return list(result) if result.returns_rows else []
+
+    def execute(self, sql: str) -> int:
+        """Run a statement, and give the number of rows that it wrote."""
+        return self.connection.exec_driver_sql(sql).rowcount
+
+    @abstractmethod
+    def begin(self, *, write: bool) -> None:
+        """Start the transaction. One that only reads sees the database at one moment."""
+
+    def in_transaction(self) -> bool:
+        """False if an error has ended the whole transaction, as a trigger in SQLite can."""
+        return True
+
+    def commit(self) -> None:
+        self.connection.commit()
+
+    def end(self) -> None:
+        """Roll back whatever has not been committed."""
+        self.connection.rollback()
+
+    @abstractmethod
+    def is_installed(self) -> bool:
+        """Whether the journal's tables exist."""
+
+    @abstractmethod
+    def install_statements(self) -> list[str]:
+        """What is still needed to install the journal."""
+
+    @abstractmethod
+    def uninstall(self) -> None:
+        """Remove all that was installed."""
+
+    @abstractmethod
+    def _catalog(self) -> dict[tuple[str, str], Table]:
+        """Every table whose writes can be recorded, by schema and name."""
+
+    @abstractmethod
+    def unrecorded_tables(self) -> Collection[str]:
+        """The labels of the views and the tables whose writes are never recorded."""
+
+    @abstractmethod
+    def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
+        """The foreign keys that refer to the table, from excluded tables too."""
+
+    @abstractmethod
+    def text(self, value: str | None) -> str:
+        """A text literal."""
+
+    @abstractmethod
+    def literal(self, cell: Cell) -> str:
+        """The SQL for a cell's value."""
+
+    @abstractmethod
+    def cell(self, value: Any, kind: str) -> Cell:
+        """A cell to look for in a column of type `kind`, or `None` if `value` is of no use."""
+
+    @abstractmethod
+    def is_comparable(self, kind: str) -> bool:
+        """Whether `=` works on a column of this type."""
+
+    @abstractmethod
+    def image(self, table: Table) -> str:
+        """SQL for the row `t` of the table, in the form of an entry."""
+
+    @abstractmethod
+    def cells(self, image: str) -> list[Cell]:
+        """Split a row's image."""
+
+    @abstractmethod
+    def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        """Rows as a snapshot would give them."""
+
+    @abstractmethod
+    def mark(self, table: Table) -> int:
+        """A number by which `written_since` knows the rows that come after this moment."""
+
+    @abstractmethod
+    def written_since(self, table: Table, mark: int) -> str:
+        """A condition that holds for new rows, and perhaps for others."""
+
+    @abstractmethod
+    def defer_constraints(self) -> None:
+        """Put off what checks can be put off, until `check_constraints`."""
+
+    @abstractmethod
+    def check_constraints(self) -> None:
+        """Run the checks and triggers that would otherwise wait for the commit."""
+
+    def source(self, table: Table) -> str:
+        """The table as it is named after `from` or `update`."""
+        return table.quoted
+
+    def insert(self, table: Table, columns: str, values: str) -> str:
+        return f"insert into {table.quoted} ({columns}) values ({values})"
+
+    def installation(self) -> str:
+        """The id that this database's journal was given when it was installed."""
+        if not self.is_installed():
+            raise SetupError(
+                "The journal is not installed in this database. Call journal.install() once. "
+                "An engine for SQLite in memory also needs poolclass=StaticPool."
+            )
+        ((version, identity),) = self.query(f"select version, id from {self.about_table}")
+        refuse_newer("This database's journal", version, JOURNAL_VERSION)
+        return str(identity)
+
+    @cached_property
+    def catalog(self) -> dict[tuple[str, str], Table]:
+        return self._catalog()
+
+    @cached_property
+    def tables(self) -> dict[str, Table]:
+        """The tables that are not excluded, by label."""
+        found = self.catalog.values()
+        return {t.label: t for t in found if not is_excluded(t.label, t.schema, self.exclude)}
+
+    def under(self, path: str, column: str = "scope") -> str:
+        """A condition for the paths that start with `path`, in a form that uses the index."""
+        return f"({column} >= {self.text(path)} and {column} < {self.text(path + chr(127))})"
+
+    def entries(self, condition: str, *, undone: bool = False) -> list[Entry]:
+        """The entries that meet an SQL condition, oldest first."""
+        return [entry for _, entry in self.entries_with_scopes(condition, undone=undone)]
+
+    def entries_with_scopes(
+        self, condition: str, *, undone: bool = False, strict: bool = True
+    ) -> Iterator[tuple[str, Entry]]:
+        """Each entry with its path. Unless `strict`, those that cannot be read are left out."""
+        columns_of: dict[str, list[str]] = {}
+        for scope, schema, name, columns, *images in self.query(
+            f"select scope, table_schema, table_name, columns, old_row, new_row"
+            f" from {self.entries_table} where {condition}"
+            f" and undone_at is {'not ' * undone}null order by id"
+        ):
+            names = columns_of.get(columns) or columns_of.setdefault(columns, json.loads(columns))
+            table = self.catalog.get((schema, name))
+            if table is None or not table.types.keys() >= set(names) >= set(table.key):
+                if strict and not is_excluded(name, schema, self.exclude):
+                    raise TableChanged(
+                        f"The table {name!r}, or a column of it, was dropped or renamed after "
+                        "these writes, so they can no longer be read or undone."
+                    )
+            elif table.label in self.tables:
+                old, new = (
+                    None if image is None else dict(zip(names, self.cells(image), strict=True))
+                    for image in images
+                )
+                yield scope, Entry(table, old, new)
+
+    def has_entries(self, condition: str) -> bool:
+        found = f"select 1 from {self.entries_table} where {condition} and undone_at is null"
+        return bool(self.query(f"{found} limit 1"))
+
+    def equals(self, row: Row) -> str:
+        """A condition for the rows with these cells."""
+        tests = (
+            f"{quote(column)} " + ("is null" if cell is None else f"= {self.literal(cell)}")
+            for column, cell in row.items()
+        )
+        return f"({' and '.join(tests) or '1 = 1'})"
+
+    def rows(self, table: Table, condition: str = "1 = 1", suffix: str = "") -> list[Row]:
+        """The table's rows as they are now."""
+        query = f"select {self.image(table)} from {self.source(table)} as t where {condition}"
+        return [self._row(table, image) for (image,) in self.query(f"{query} {suffix}")]
+
+    def _row(self, table: Table, image: str) -> Row:
+        return dict(zip(table.types, self.cells(image), strict=True))
+
+    def rows_with_keys(
+        self, table: Table, keys: Iterable[Sequence[Cell]], suffix: str = ""
+    ) -> dict[tuple[Cell, ...], Row]:
+        """Those of these rows that exist, by key."""
+        tests = [self.equals(dict(zip(table.key, key, strict=True))) for key in keys]
+        return {
+            table.key_of(row): row
+            for start in range(0, len(tests), _KEYS_IN_A_QUERY)
+            for row in self.rows(
+                table, " or ".join(tests[start : start + _KEYS_IN_A_QUERY]), suffix
+            )
+        }
+
+    def locate(self, table: Table, row: Row) -> str:
+        """A condition for this one row. With no key, any one row with all of its values will do."""
+        if table.key:
+            return self.equals({column: row[column] for column in table.key})
+        known = {c: cell for c, cell in row.items() if self.is_comparable(table.types[c])}
+        for address, image in self.query(
+            f"select {self.row_address}, {self.image(table)} from {self.source(table)} as t"
+            f" where {self.equals(known)} {self.locking}"
+        ):
+            if self._row(table, image).items() >= row.items():
+                return self.at_address(address)
+        return "1 = 0"
+
+    def at_address(self, address: Any) -> str:
+        return f"{self.row_address} = {address}"
+
+    def keyed(self, table: Table, rows: Sequence[Row]) -> dict[Any, dict[str, Any]]:
+        """Rows as a snapshot's table. With no primary key, they are numbered."""
+        found = self.values(table, rows)
+        if not table.key:
+            return dict(enumerate(found))
+        keys = (tuple(row[column] for column in table.key) for row in found)
+        return {k if len(k) > 1 else k[0]: row for k, row in zip(keys, found, strict=True)}
+
+    def path_of(self, table: Table, row: Row) -> Path:
+        """The path of a row, or of its table if that has no key."""
+        if not table.key:
+            return (table.label,)
+        return table.label, *self.keyed(table, [{column: row[column] for column in table.key}])

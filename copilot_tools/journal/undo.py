@@ -1,0 +1,239 @@
+"""Undo a scope's writes, in one transaction.
+
+The user's foreign keys and triggers stay in force, so undoing one row can change others. The undo
+is therefore recorded like any scope, and goes on in rounds until both together come to nothing.
+"""
+
+import re
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+from uuid import uuid4
+
+from sqlalchemy.exc import DBAPIError
+
+from .._text import plural, printable
+from ..verify.paths import Path, show_path
+from ..verify.worlds.tables import quote
+from .database import is_passing
+from .errors import UndoConflict
+from .net import net
+from .recorders import Recorder
+from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
+from .scopes import Scope
+from .store import Store
+
+_MOST_ROUNDS = 10
+_MOST_NAMED = 10
+_CHANGED = "was changed by someone else"
+
+
+class Conflict(NamedTuple):
+    """A row, or one of its values, that is in the way."""
+
+    table: Table
+    row: Row
+    cause: str
+    column: str | None = None
+
+
+class Conflicted(UndoConflict):
+    """An `UndoConflict` that still knows its rows, so that it can be told who wrote them."""
+
+    def __init__(self, store: Store, conflicts: Sequence[Conflict]) -> None:
+        causes: dict[Path, str] = {}
+        for table, row, cause, column in conflicts[:1000]:
+            path = store.path_of(table, row)
+            causes.setdefault((*path, column) if column and table.key else path, cause)
+        lines = [printable(f"  {show_path(path)} {cause}") for path, cause in causes.items()]
+        more = [f"  … and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
+        head = f"Nothing was undone, because of {plural(len(lines), 'conflict')}:"
+        super().__init__("\n".join([head, *lines[:_MOST_NAMED], *more]), list(causes))
+        self.conflicts = conflicts
+
+
+def overwritten(store: Store, changes: Sequence[Entry], locking: str = "") -> Iterator[Conflict]:
+    """The rows and values that are no longer as `changes` left them."""
+    for table, own in by_table(changes).items():
+        if not table.key:
+            gone = (c.new for c in own if c.new and store.locate(table, c.new) == "1 = 0")
+            yield from (Conflict(table, row, f"has a row that {_CHANGED}") for row in gone)
+            continue
+        present = store.rows_with_keys(table, sorted(table.key_of(c.row) for c in own), locking)
+        for change in own:
+            now = present.get(table.key_of(change.row))
+            if change.new is None and now is not None:
+                yield Conflict(table, now, "was inserted again by someone else")
+            elif change.new is not None and now is None:
+                yield Conflict(table, change.new, "was deleted by someone else")
+            else:
+                for column in dict.fromkeys([*change.changed(), *change.contested]):
+                    moved = now is not None and now[column] != change.row[column]
+                    if (moved or column in change.contested) and column not in table.generated:
+                        yield Conflict(table, change.row, _CHANGED, column)
+
+
+class Undo:
+    """Undoes `entries`, or raises `UndoConflict`. The caller then rolls back."""
+
+    def __init__(self, store: Store, recorder: Recorder, entries: Sequence[Entry]) -> None:
+        self._store, self._recorder, self._entries = store, recorder, entries
+        self._changes = net(entries)
+        self._scope = Scope(f"/#undo-{uuid4().hex}/", frozenset(store.exclude))
+        self._stamps: defaultdict[tuple[Table, tuple[Cell, ...]], set[str]] = defaultdict(set)
+        """The columns of each row that its own triggers insist on setting, such as a clock."""
+        self._errors: dict[tuple[Table, tuple[Cell, ...]], str] = {}
+
+    def run(self) -> None:
+        store, changes = self._store, self._changes
+        conflicts = list(overwritten(store, changes, store.locking))
+        # A value that a trigger sets on every write is no conflict. Only trying can show that.
+        updated = {_identity(c.table, c.row) for c in changes if c.old and c.new}
+        doubted = [c for c in conflicts if c.column and _identity(c.table, c.row) in updated]
+        children, strangers = self._dependants()
+        if strangers or len(doubted) < len(conflicts):
+            raise Conflicted(store, [*conflicts, *strangers])
+        self._recorder.mark(self._scope)
+        store.execute("savepoint whole")
+        store.defer_constraints()
+        if self._revert_all(changes[::-1], children):
+            # Swapped unique values, a changed key or a cycle: retrace each step instead.
+            store.execute("rollback to whole")
+            store.defer_constraints()
+            self._retrace()
+        left = self._finish()
+        conflicts = [c for c in doubted if c.column not in self._stamps[_identity(c.table, c.row)]]
+        if conflicts := conflicts or [self._refusal(change) for change in left]:
+            raise Conflicted(store, conflicts)
+        store.execute(f"delete from {store.entries_table} where {store.under(self._scope.path)}")
+        self._recorder.mark(None)
+
+    def _dependants(self) -> tuple[dict[int, list[Entry]], list[Conflict]]:
+        """For each change, ours that must be undone before it. Also others' rows that need it."""
+        store, tables = self._store, by_table(self._changes)
+        ours = {_identity(c.table, c.new): c for c in self._changes if c.new}
+        children: dict[int, list[Entry]] = defaultdict(list)
+        strangers = []
+        for table, changes in tables.items():
+            for key in store.foreign_keys_to(table):
+                for change, wanted in _losing_their_values(changes, key):
+                    for row in store.rows(key.child, store.equals(wanted)):
+                        child = ours.get(_identity(key.child, row))
+                        if child is None or not set(child.changed()) & set(key.columns):
+                            cause = f"refers to {show_path(store.path_of(table, change.row))}"
+                            strangers.append(Conflict(key.child, row, cause))
+                        elif child is not change:
+                            children[id(change)].append(child)
+        return children, strangers
+
+    def _revert_all(self, changes: list[Entry], children: dict[int, list[Entry]]) -> list[Entry]:
+        """Revert in whatever order the constraints allow, and give what could not be."""
+        while changes:
+            waiting = {id(change) for change in changes}
+            for change in changes:
+                is_free = not any(id(child) in waiting for child in children.get(id(change), ()))
+                if is_free and self._revert(change):
+                    waiting.remove(id(change))
+            if len(waiting) == len(changes):
+                break
+            # Turned round, since a chain that is in the wrong order would take a pass for each row.
+            changes = [change for change in reversed(changes) if id(change) in waiting]
+        return changes
+
+    def _retrace(self) -> None:
+        blocked: list[Entry] = []
+        for entry in reversed(self._entries):
+            blocked = self._revert_all(blocked, {}) if self._revert(entry) else [*blocked, entry]
+
+    def _finish(self) -> list[Entry]:
+        """Take back what triggers and cascades did during the undo, and give what is left."""
+        for _ in range(_MOST_ROUNDS):
+            if not (left := self._left()):
+                self._store.check_constraints()
+                if not (left := self._left()):
+                    break
+            if len(self._revert_all(left, {})) == len(left):
+                break
+        return left
+
+    def _left(self) -> list[Entry]:
+        undoing = self._store.entries(self._store.under(self._scope.path))
+        return [change for change in net([*self._changes, *undoing]) if self._settable(change)]
+
+    def _settable(self, change: Entry) -> list[str]:
+        stamps = (
+            self._stamps[_identity(change.table, change.row)] if change.old and change.new else ()
+        )
+        return [c for c in change.changed() if c not in change.table.generated and c not in stamps]
+
+    def _revert(self, change: Entry) -> bool:
+        store, (table, old, new, _) = self._store, change
+        if not (columns := self._settable(change)):
+            return True
+        values = {quote(column): store.literal(old[column]) for column in columns} if old else {}
+        if new is None:
+            sql = store.insert(table, ", ".join(values), ", ".join(values.values()))
+        elif old is None:
+            sql = f"delete from {store.source(table)} where {store.locate(table, new)}"
+        else:
+            pairs = ", ".join(f"{column} = {value}" for column, value in values.items())
+            sql = f"update {store.source(table)} set {pairs} where {store.locate(table, new)}"
+        was = self._present(table, new) if old and new else None
+        store.execute("savepoint one")
+        try:
+            store.execute(sql)
+        except DBAPIError as error:
+            if is_passing(error) or error.connection_invalidated:
+                raise
+            self._errors[_identity(table, change.row)] = str(error.orig).partition("\n")[0]
+            if not store.in_transaction():
+                raise Conflicted(store, [self._refusal(change)]) from None
+            store.execute("rollback to one")
+            store.execute("release one")
+            return False
+        store.execute("release one")
+        if old and was:
+            self._note_stamps(table, was, {**was, **{column: old[column] for column in columns}})
+        return True
+
+    def _present(self, table: Table, row: Row) -> Row | None:
+        found = self._store.rows(table, self._store.locate(table, row)) if table.key else []
+        return found[0] if found else None
+
+    def _note_stamps(self, table: Table, was: Row, wanted: Row) -> None:
+        """A trigger that stamps a row gives a value of its own. One that forbids keeps the old."""
+        now = self._present(table, wanted) or wanted
+        for column in (column for column in wanted if now[column] != wanted[column]):
+            if now[column] != was[column] or _is_the_time(
+                self._store.values(table, [now])[0][column]
+            ):
+                self._stamps[_identity(table, now)].add(column)
+
+    def _refusal(self, change: Entry) -> Conflict:
+        error = self._errors.get(_identity(change.table, change.row), "a trigger keeps it as it is")
+        return Conflict(change.table, change.row, f"cannot be put back: {error}")
+
+
+def _identity(table: Table, row: Row) -> tuple[Table, tuple[Cell, ...]]:
+    return table, table.key_of(row) or tuple(row.values())
+
+
+def _losing_their_values(changes: list[Entry], key: ForeignKey) -> Iterator[tuple[Entry, Row]]:
+    """Each change whose undoing takes away values that `key` refers to, with the child's values."""
+
+    def values(row: Row) -> tuple[Cell, ...]:
+        return tuple(row.get(column) for column in key.parent_columns)
+
+    returning = {values(change.old) for change in changes if change.old}
+    for change in changes:
+        if change.new and None not in values(change.new) and values(change.new) not in returning:
+            yield change, dict(zip(key.columns, values(change.new), strict=True))
+
+
+def _is_the_time(value: Any) -> bool:
+    """A coarse clock gives the same stamp twice, which must not be taken for a refusal."""
+    if isinstance(value, int | float):
+        return abs(value - time.time()) < 60
+    days = {time.strftime("%Y-%m-%d", time.gmtime(time.time() + n * 43200)) for n in (-1, 0, 1)}
+    return bool(re.match("|".join(days), str(value)))

@@ -1,0 +1,255 @@
+"""The public face of the journal."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from datetime import timedelta
+from typing import Any
+
+from .._errors import SetupError
+from ..verify.changes import Change
+from ..verify.recording import Recording, RecordingWorld, writing_as
+from ..verify.spec import Spec
+from ..verify.worlds.base import World
+from ..verify.worlds.sql import SqlWorld
+from .attempts import UNSETTLED
+from .database import Database
+from .dbapi import JournalConnection
+from .errors import UndoConflict
+from .evidence import changes_of
+from .recorders import SqliteRecorder
+from .recording import JournalRecording, enclosing, undo_entries, write_undoing
+from .scopes import segment
+from .store import Store
+
+
+class Journal(RecordingWorld):
+    """Records whose each write to a database is, so that it can be checked and undone.
+
+    Pass it as `world=` to `task_workers`, `TaskQueueMiddleware` or `with_verification`. It covers
+    the database alone: an email that was sent, or an API that was called, is not undone.
+
+    Its methods block, on an async engine too. In a coroutine, call them with `asyncio.to_thread`.
+
+    Args:
+        engine: The SQLAlchemy engine that the tools use, sync or async, for SQLite or PostgreSQL.
+        exclude: Tables whose writes are allowed, and are neither checked nor undone, such as an
+            audit log. `"audit.*"` stands for all the tables of a schema.
+
+    >>> from sqlalchemy import create_engine, text
+    >>> engine = create_engine("sqlite://")
+    >>> with engine.begin() as connection:
+    ...     _ = connection.execute(text("create table notes (id integer primary key, body)"))
+    >>> journal = Journal(engine)
+    >>> journal.install()
+    >>> with journal.scope("import-7"), engine.begin() as connection:
+    ...     _ = connection.execute(text("insert into notes values (1, 'hello')"))
+    >>> [(change.op, change.path) for change in journal.changes("import-7")]
+    [('insert', ('notes', 1))]
+    >>> journal.undo("import-7")
+    >>> journal.snapshot()
+    {'notes': {}}
+    """
+
+    def __init__(self, engine: Any, *, exclude: Iterable[str] = ()) -> None:
+        super().__init__(engine)
+        self._database = Database(engine, exclude)
+
+    def install(self) -> None:
+        """Add the journal's tables and triggers. Repeat it after adding a table to PostgreSQL.
+
+        >>> from sqlalchemy import create_engine
+        >>> journal = Journal(create_engine("sqlite://"))
+        >>> journal.install()
+        >>> journal.install_sql()
+        ''
+        """
+
+        def install(store: Store) -> str:
+            for statement in store.install_statements():
+                store.execute(statement)
+            return store.installation()
+
+        self._database.capture.installation = self._database.write(install)
+
+    def install_sql(self) -> str:
+        """The SQL that `install` would run now, for someone to review or to run by hand.
+
+        >>> from sqlalchemy import create_engine
+        >>> Journal(create_engine("sqlite://")).install_sql().split(" (")[0]
+        'create table copilot_tools_journal'
+        """
+        statements = self._database.read(lambda store: store.install_statements())
+        return "".join(f"{statement};\n" for statement in statements)
+
+    def uninstall(self) -> None:
+        """Remove the journal's tables, triggers and entries. Nothing can be undone afterwards.
+
+        >>> from sqlalchemy import create_engine, inspect
+        >>> engine = create_engine("sqlite://")
+        >>> Journal(engine).install()
+        >>> Journal(engine).uninstall()
+        >>> inspect(engine).get_table_names()
+        []
+        """
+        database = self._database
+
+        def uninstall(store: Store) -> None:
+            if isinstance(recorder := database.capture.recorder(store.connection), SqliteRecorder):
+                recorder.remove_triggers()
+            store.uninstall()
+
+        database.write(uninstall)
+        database.capture.installation = None
+
+    @contextmanager
+    def scope(self, name: str) -> Iterator[None]:
+        """Record under `name` what this block writes through the engine.
+
+        A scope includes the scopes and tasks inside it. Using a name again adds to its writes.
+        Leaving the block undoes nothing, even on an exception.
+
+        >>> from sqlalchemy import create_engine
+        >>> journal = Journal(create_engine("sqlite://"))
+        >>> journal.install()
+        >>> with journal.scope("idle"):
+        ...     pass
+        >>> journal.changes("idle")
+        []
+        """
+        around = enclosing(self._database)
+        path, exclude = around.path + _segment(name), self._database.exclude
+        scope = replace(around, path=path, exclude=exclude, ended=[])
+        try:
+            with writing_as({self._database.installation(): scope}):
+                yield
+        finally:
+            scope.ended.append(True)
+
+    def changes(self, name: str) -> list[Change]:
+        """What the scope `name` has committed and not undone, net of its own later writes.
+
+        A task's scope is named by its `idempotency_key`. A name that was never used has none.
+
+        >>> from sqlalchemy import create_engine
+        >>> journal = Journal(create_engine("sqlite://"))
+        >>> journal.install()
+        >>> journal.changes("unknown")
+        []
+        """
+        return self._database.read(
+            lambda store: list(changes_of(store, store.entries(_named(store, name))))
+        )
+
+    def undo(self, name: str) -> None:
+        """Undo all that the scope `name` has committed, in one transaction.
+
+        If someone else has since changed the same value, or built on an inserted row, it raises
+        `UndoConflict` and changes nothing. Undoing twice is harmless.
+
+        >>> from sqlalchemy import create_engine
+        >>> journal = Journal(create_engine("sqlite://"))
+        >>> journal.install()
+        >>> journal.undo("import-7")
+        >>> journal.changes("import-7")
+        []
+        """
+        database = self._database
+        try:
+            write_undoing(
+                database, lambda store: undo_entries(database, store, _named(store, name))
+            )
+        except UndoConflict as conflict:
+            raise UndoConflict(str(conflict), conflict.paths) from None
+
+    def prune(self, older_than: timedelta, *, unfinished: bool = False) -> int:
+        """Forget old scopes, which then cannot be undone. It returns the count of entries removed.
+
+        An outermost scope goes whole, or not at all.
+
+        Args:
+            older_than: How long ago a scope must have last been used.
+            unfinished: Also forget the tasks and runs that broke off and were never resumed.
+
+        >>> from datetime import timedelta
+        >>> from sqlalchemy import create_engine
+        >>> journal = Journal(create_engine("sqlite://"))
+        >>> journal.install()
+        >>> journal.prune(timedelta(days=30))
+        0
+        """
+        if not isinstance(older_than, timedelta):
+            raise TypeError(f"older_than must be a timedelta, not {older_than!r}.")
+
+        def prune(store: Store) -> int:
+            store.installation()
+            entries, attempts = store.entries_table, store.attempts_table
+            root = f"substr(scope, 1, 1 + {store.position}(substr(scope, 2), '/'))"
+            cutoff = f"{store.now} - {older_than.total_seconds()}"
+            in_use = (
+                f"select {root} from {entries} where written_at > {cutoff} union select {root} from"
+                f" {attempts} where changed_at > {cutoff}{'' if unfinished else f' or {UNSETTLED}'}"
+            )
+            removed = store.execute(f"delete from {entries} where {root} not in ({in_use})")
+            store.execute(f"delete from {attempts} where {root} not in ({in_use})")
+            return removed
+
+        return self._database.write(prune)
+
+    def connect(self) -> Any:
+        """A DB-API connection from the engine's pool, whose writes are recorded. You close it.
+
+        >>> from contextlib import closing
+        >>> from sqlalchemy import create_engine
+        >>> with closing(Journal(create_engine("sqlite://")).connect()) as connection:
+        ...     connection.execute("select ? + 1", [1]).fetchall()
+        [(2,)]
+        """
+        engine = self._database.engine
+        if engine.dialect.is_async:
+            raise SetupError(
+                "journal.connect() needs a sync engine. Make a second Journal on one for the same "
+                "database: the two share their scopes."
+            )
+        return JournalConnection(engine.connect(), self._database.capture)
+
+    def snapshot(self) -> dict[str, Any]:
+        """Read every table, as `SqlWorld` does. No check needs this."""
+        database = self._database
+        if database.is_sqlite and database.engine.dialect.is_async:
+            return SqlWorld(database.engine.url.database, exclude=database.exclude).snapshot()
+        return database.call(lambda engine: SqlWorld(engine, exclude=database.exclude).snapshot())
+
+    def copy(self) -> AbstractContextManager[World]:
+        """Make a scratch copy for `replay` and `run_trials`, which is watched by snapshots."""
+        if self._database.engine.dialect.is_async:
+            raise TypeError("A journal on an async engine cannot be copied. Give its URL instead.")
+        return SqlWorld(self._database.engine, exclude=self._database.exclude).copy()
+
+    def _begin(
+        self, name: str, token: str, spec: Spec, goals: Sequence[Any], kind: str
+    ) -> Recording:
+        recording = JournalRecording(self._database, name, token)
+        recording.begin(spec, goals, kind)
+        return recording
+
+    def _resume(self, saved: Mapping[str, Any]) -> Recording:
+        return JournalRecording(self._database, saved["scope"], saved["token"])
+
+    def _check_concurrency(self, concurrency: int) -> None:
+        if concurrency > 1 and self._database.has_one_connection:
+            raise SetupError(
+                "With StaticPool all workers share one transaction, so their writes cannot be told "
+                "apart. Use a SQLite file, or a concurrency of 1."
+            )
+
+
+def _segment(name: str) -> str:
+    if not isinstance(name, str) or not name or len(segment(name)) > 1000:
+        raise ValueError(f"A scope's name is a short text, not {str(name)[:100]!r}.")
+    return segment(name)
+
+
+def _named(store: Store, name: str) -> str:
+    store.installation()
+    return f"{store.position}(scope, {store.text(f'/{_segment(name)}')}) > 0"

@@ -1,0 +1,88 @@
+"""End an attempt on a journal: keep its writes or undo them, also after a crash."""
+
+from langchain_core.runnables import ensure_config
+
+from .._steps import Steps, call
+from ..verify.recording import Recording, RecordingWorld
+from ..verify.redaction import Redactor
+from ..verify.watch import save_recording
+from . import context
+from .checks import TaskChecker
+from .records import TaskRecord
+from .transitions import Ending, Stamp, Verdict, end_attempt
+
+BROKE_OFF = Ending("abandoned", "The run broke off while the task was under way.")
+_UNDONE = "All that this attempt wrote to the database was undone."
+_DONE_BEFORE = (
+    "An earlier run of this thread did this task, but the database no longer shows that. It was "
+    "not run again, because that could repeat its work. For new work, use a new thread id."
+)
+
+
+def begin_recording(
+    checker: TaskChecker, task: TaskRecord, token: str, *, strict: bool
+) -> Steps[tuple[TaskRecord, Recording]]:
+    """The task with a recording as its `baseline`. If `strict`, no `changes` means no change."""
+    assert isinstance(checker.world, RecordingWorld)
+    has_thread = ensure_config().get("configurable", {}).get("thread_id") is not None
+    kind = "task" if has_thread else "task without a thread"
+    spec, key = checker.spec_of(task), context.idempotency_key(task)
+    recording = yield call(checker.world._begin, key, token, spec, [spec.changes], kind)
+    return {**task, "baseline": save_recording(recording, strict=strict)}, recording
+
+
+def recover(
+    checker: TaskChecker,
+    task: TaskRecord,
+    recording: Recording,
+    redactor: Redactor,
+    *,
+    is_resume: bool,
+) -> Steps[tuple[Ending, Verdict] | None]:
+    """Deal with what an earlier run left: give its outcome, or undo it so that the task can run."""
+    if recording.earlier is None:
+        return None
+    if recording.earlier == "done":  # but the graph's checkpoint does not know that
+        verdict, _ = yield call(checker.compare, task, redactor)
+        if verdict.passed and (is_resume or (yield call(recording.still_stands))):
+            return Ending("finished", recording.result), verdict
+        return Ending("stopped", _DONE_BEFORE), Verdict()
+    # One that paused must go on to what comes after the pause, whatever it has written.
+    if recording.earlier != "paused":
+        has_writes = yield call(recording.has_writes)
+        ending = BROKE_OFF._replace(kind="cut_short") if has_writes else BROKE_OFF
+        verdict, _ = yield from checker.verdict(task, ending, redactor)
+        if verdict.proof if verdict.passed else not verdict.repeatable:
+            return ending, verdict
+    if conflict := (yield call(recording.undo)):
+        return BROKE_OFF, Verdict(False, redactor.scrub(conflict), repeatable=False)
+    spec = checker.spec_of(task)
+    yield call(recording.restart, spec, [spec.changes])
+    return None
+
+
+def settle(
+    task: TaskRecord,
+    recording: Recording,
+    outcome: tuple[Ending, Verdict],
+    max_attempts: int,
+    stamp: Stamp,
+    redactor: Redactor,
+    *,
+    may_repair: bool = False,
+) -> Steps[TaskRecord]:
+    """As `end_attempt`, and keep or undo the writes. If `may_repair`, they stay for now."""
+    ending, verdict = outcome
+    ended = end_attempt(task, ending, verdict, max_attempts, stamp)
+    if ended["status"] == "done":
+        yield call(recording.keep, ended["result"])
+        return ended
+    if recording.earlier == "done" or (may_repair and ended["status"] != "failed"):
+        return ended
+    note = _UNDONE if (yield call(recording.has_writes)) else ""
+    if conflict := (yield call(recording.undo)):
+        note, stuck = redactor.scrub(conflict), verdict._replace(passed=False, repeatable=False)
+        ended = end_attempt(task, ending, stuck, max_attempts, stamp)
+    if note in (ended["result"] or ""):
+        return ended
+    return {**ended, "result": f"{ended['result']}\n{note}"}

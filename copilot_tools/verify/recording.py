@@ -1,0 +1,129 @@
+"""Watch a world that records who wrote what, and can undo it. The journal is one."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from .paths import Path
+from .spec import Spec
+from .worlds.base import World
+
+State: TypeAlias = Literal["open", "paused", "closed", "done", "undone", "stuck"]
+"""Only an open recording can commit. A stuck one has writes that could not be undone."""
+
+
+class Doubt(NamedTuple):
+    """A reason not to believe what was observed at `path`."""
+
+    path: Path
+    reason: str
+    other_task: str | None = None
+    """The idempotency key of a task whose unchecked write is in the way, if that is the cause."""
+
+
+class Observation(NamedTuple):
+    """A world before and after some work."""
+
+    before: Any
+    after: Any
+    doubts: Sequence[Doubt] = ()
+    unread: Sequence[Path] = ()
+    """Examples of the paths that exist, where the two states hold only a part of the world."""
+
+
+class Writer(Protocol):
+    """Says whose the writes to one world are. It is plain data, and can be pickled."""
+
+    def arrive(self) -> "Writer":
+        """Get ready to write from an executor, which may be another process."""
+
+
+writers: ContextVar[Mapping[str, Writer]] = ContextVar("writers", default=MappingProxyType({}))
+"""Whose writes the running code makes, by the id of each world that records them."""
+
+
+@contextmanager
+def writing_as(more: Mapping[str, Writer]) -> Iterator[None]:
+    """Attribute the writes of this block, and of the threads that LangChain starts in it."""
+    token = writers.set({**writers.get(), **more})
+    try:
+        yield
+    finally:
+        writers.reset(token)
+
+
+class Recording(ABC):
+    """The writes of one attempt at a task, or of one run. It outlives the process."""
+
+    earlier: State | None = None
+    """The state in which an earlier run left these writes, if this one has taken them over."""
+    result: str | None = None
+    """What the earlier run gave to `keep`."""
+
+    @abstractmethod
+    def save(self) -> dict[str, Any]:
+        """What `RecordingWorld._resume` needs, as JSON data with no value of the world in it."""
+
+    @abstractmethod
+    def open(self) -> Mapping[str, Writer]:
+        """Allow commits, as part of the run around this code. Give the result to `writing_as`."""
+
+    @abstractmethod
+    def close(self, *, paused: bool = False) -> None:
+        """Allow no further commit, from any thread or process."""
+
+    @abstractmethod
+    def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
+        """What these writes changed, and how all else that `goals` name is now."""
+
+    @abstractmethod
+    def has_writes(self) -> bool:
+        """Whether anything was committed and has not been undone."""
+
+    @abstractmethod
+    def still_stands(self) -> bool:
+        """Whether nobody has changed the written values since."""
+
+    @abstractmethod
+    def keep(self, result: str | None = None) -> None:
+        """Record that the writes are final."""
+
+    @abstractmethod
+    def undo(self) -> str | None:
+        """Undo all of the writes. If that cannot be done, change nothing and give the reason."""
+
+    @abstractmethod
+    def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
+        """Begin anew after `undo`."""
+
+    @abstractmethod
+    def for_call(self, name: str) -> "Recording":
+        """The part of these writes that one tool call makes."""
+
+
+class RecordingWorld(World):
+    """A world that is watched by a `Recording`, in place of snapshots."""
+
+    @abstractmethod
+    def _begin(
+        self,
+        name: str,
+        token: str,
+        spec: Spec,
+        goals: Sequence[Any],
+        kind: Literal["run", "task", "task without a thread"],
+    ) -> Recording:
+        """Begin to record, or take over what an earlier run recorded under `name`.
+
+        `token` names this attempt. Beginning again with the same token, before any write, is safe.
+        """
+
+    @abstractmethod
+    def _resume(self, saved: Mapping[str, Any]) -> Recording:
+        """Go on with a recording from its `save`."""
+
+    def _check_concurrency(self, concurrency: int) -> None:
+        """Raise if that many tasks cannot write at once."""

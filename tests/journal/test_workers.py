@@ -1,0 +1,372 @@
+"""Workers on a journal: each attempt is judged by its own writes, and undone if it fails."""
+
+import threading
+from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from contextlib import suppress
+from contextvars import copy_context
+from functools import partial
+from multiprocessing import get_context
+
+import pytest
+from distributed import Client
+from langchain.agents import create_agent
+from langchain_core.tools import tool
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command, interrupt
+from sqlalchemy import NullPool, create_engine, text
+
+from copilot_tools import SetupError, Task, get_current_task, task_workers, with_verification
+from copilot_tools.journal import Refused
+from copilot_tools.middleware import TaskQueueMiddleware
+from copilot_tools.testing import ScriptedModel, tool_call
+from copilot_tools.verify import ABSENT, NewRecords
+from tests.helpers import DONE, by_turn
+from tests.journal.shop import (
+    on_sqlite,
+    order_and_attempt,
+    outcomes,
+    refund_statements,
+    refund_task,
+)
+
+
+class Crash(Exception):
+    """Stops a run where it is."""
+
+
+def work(shop, worker, *tasks, config=None, **options):
+    graph = task_workers(worker, world=shop.journal, **options)
+    return graph.invoke({"tasks": list(tasks) or [refund_task(1)]}, config)
+
+
+def test_a_failed_attempt_is_undone_and_is_told_only_of_its_own_rows(shop, run):
+    prompts = []
+
+    def refund(state):
+        order, attempt = order_and_attempt(state)
+        prompts.append(state["messages"][0].text)
+        shop.elsewhere("update orders set note = 'private', views = views + 1")
+        for target in {1: [1, 1], 2: [2, 4]}.get(order, [order]) if not attempt else [order]:
+            shop.refund(target)
+
+    workers = task_workers(refund, concurrency=3, world=shop.journal)
+    tasks = [refund_task(n) for n in (1, 2, 3)]
+    state = run(with_verification(workers, world=shop.journal), {"tasks": tasks})
+    assert outcomes(state) == [("done", 1), ("done", 1), ("done", 0)]
+    assert state["verification"]["passed"] and not state["verification"]["warnings"]
+    assert shop.refunds() == [1, 2, 3] and shop.read("select min(views) from orders") == [(5,)]
+    told = "".join(prompts)
+    assert "orders[4]" in told and "undone" in told and "private" not in told
+
+
+@pytest.mark.parametrize(
+    ("finish", "outcome"),
+    [
+        (lambda: False, ("failed", 3)),
+        (lambda: {"error": "no"}, ("failed", 1)),
+        (lambda: 1 / 0, ("failed", 3)),
+    ],
+)
+def test_a_failed_task_leaves_nothing_behind(shop, finish, outcome):
+    before = shop.snapshot()
+    state = work(shop, lambda _: shop.refund(1, 7) or finish())
+    assert outcomes(state) == [outcome] and shop.snapshot() == before
+
+
+def test_the_right_writes_count_even_if_the_worker_then_raises(shop):
+    keys = []
+
+    def refund(state):
+        keys.append(get_current_task(state)["idempotency_key"])
+        shop.refund(1)
+        raise TimeoutError
+
+    assert outcomes(work(shop, refund)) == [("done", 0)]
+    assert shop.refunds() == [1] and len(keys) == 1 and len(shop.journal.changes(keys[0])) == 3
+
+
+def test_a_task_without_changes_may_write_only_if_a_check_judges_it(shop):
+    state = work(shop, lambda _: shop.refund(1), "Look", concurrency=4)
+    assert "names no `changes`" in state["tasks"][0]["result"] and shop.refunds() == []
+    answers = ["Not like that.", None]
+    state = work(shop, lambda _: shop.refund(1), "Refund", check=lambda _: answers.pop(0))
+    assert outcomes(state) == [("done", 1)] and shop.refunds() == [1]
+
+
+def test_a_conflict_fails_the_task_at_once_and_names_the_row(shop):
+    def refund(_):
+        shop.refund(2)
+        shop.elsewhere("update orders set status = 'disputed' where id = 2")
+
+    state = work(shop, refund)
+    assert outcomes(state) == [("failed", 1)]
+    assert "orders[2].status was changed by someone else" in state["tasks"][0]["result"]
+    assert shop.read("select status, refunded from orders where id = 2") == [("disputed", 10)]
+
+
+@pytest.mark.parametrize("part", [0, 1, slice(None)], ids=["update", "insert", "both"])
+@pytest.mark.parametrize("how", ["another connection", "a plain thread"])
+def test_a_write_that_goes_round_the_journal_fails_the_task_at_once(shop, part, how):
+    statements = refund_statements(1)
+    outside = statements[part] if isinstance(part, slice) else [statements[part]]
+
+    def refund(_):
+        shop.write(*(statement for statement in statements if statement not in outside))
+        if how == "another connection":
+            shop.elsewhere(";".join(outside))
+        else:
+            thread = threading.Thread(target=shop.write, args=outside)
+            thread.start()
+            thread.join()
+
+    state = work(shop, refund)
+    assert outcomes(state) == [("failed", 1)]
+    assert "not in the journal" in state["tasks"][0]["result"]
+
+
+def test_what_was_there_before_is_not_taken_for_such_a_write(shop):
+    shop.elsewhere("insert into refunds (order_id, amount) values (1, 10)")
+    shop.elsewhere("update orders set status = 'refunded' where id = 1")
+    state = work(shop, lambda s: shop.refund(1) if order_and_attempt(s)[1] else None)
+    assert outcomes(state) == [("done", 1)]
+    already = Task("Refund", changes={"orders": {1: {"status": "refunded"}, 99: ABSENT}})
+    assert outcomes(work(shop, lambda _: None, already)) == [("done", 0)]
+
+
+@pytest.mark.parametrize("owner", ["adds to it", "finds it done", "overwrites it"])
+def test_a_stray_write_on_another_tasks_row_is_blamed_on_its_maker(shop, owner):
+    strayed, finished = threading.Event(), threading.Event()
+
+    def refund(state):
+        order, attempt = order_and_attempt(state)
+        if order == 1 and not attempt:
+            shop.refund(2, 3 if owner == "overwrites it" else 10)
+            strayed.set()
+            finished.wait(10)
+            return
+        strayed.wait(10)
+        if owner == "adds to it":
+            shop.refund(order)
+        else:
+            update = f"update orders set status = 'refunded', refunded = 10 where id = {order}"
+            shop.write(update, refund_statements(order)[1])
+        finished.set()
+
+    state = work(shop, refund, refund_task(1), refund_task(2), concurrency=2)
+    assert outcomes(state) == [("done", 1), ("done", 0)] and shop.refunds() == [1, 2]
+
+
+def test_tasks_with_identical_new_records_work_side_by_side(shop):
+    together = threading.Barrier(3, timeout=10)
+
+    def log(_):
+        together.wait()
+        shop.write("insert into refunds (order_id, amount) values (1, 1)")
+
+    task = Task("Pay", changes={"refunds": NewRecords({"order_id": 1, "amount": 1})})
+    assert outcomes(work(shop, log, task, task, task, concurrency=3)) == [("done", 0)] * 3
+
+
+def test_ignore_and_redact_apply(shop):
+    def refund(state):
+        shop.write("update orders set views = 1, note = 'card 4111' where id = 1")
+        shop.refund(1)
+        return "Paid to card 4111."
+
+    options = {"redact": ["orders.*.note"], "max_attempts": 1}
+    state = work(shop, refund, ignore={"**.views": "a counter"}, **options)
+    assert "orders[1].note" in state["tasks"][0]["result"] and "4111" not in str(state)
+    assert shop.read("select max(views) from orders") == [(0,)]
+    state = work(shop, refund, ignore={"**.views": "a counter", "**.note": "free"}, **options)
+    assert outcomes(state) == [("done", 0)] and "4111" not in str(state)
+
+
+@pytest.mark.parametrize("when", ["after", "midway", "autocommit"])
+def test_an_attempt_that_was_given_up_can_no_longer_commit(shop, when):
+    late = []
+
+    def refund(state):
+        if order_and_attempt(state)[1]:
+            return shop.refund(1)
+        connection = shop.engine.connect()
+        if when == "midway":
+            connection.execute(text(refund_statements(1)[0]))
+        elif when == "autocommit":
+            connection.execution_options(isolation_level="AUTOCOMMIT")
+        late.extend([copy_context(), connection])
+        raise TimeoutError
+
+    assert outcomes(work(shop, refund)) == [("done", 1)]
+    context, connection = late
+    with pytest.raises(Refused), connection:
+        context.run(connection.execute, text(refund_statements(1)[1]))
+        context.run(connection.commit)
+    assert shop.refunds() == [1]
+
+
+def test_a_connection_that_only_read_in_one_task_can_write_in_the_next(shop):
+    def refund(state):
+        for statement in refund_statements(order_and_attempt(state)[0]):
+            connection.execute(text(statement))
+        connection.commit()
+        connection.execute(text("select 1"))
+
+    with shop.engine.connect() as connection:
+        state = work(shop, refund, refund_task(1), refund_task(2))
+    assert outcomes(state) == [("done", 0)] * 2
+
+
+@pytest.mark.parametrize(("written", "runs"), [([], 2), ([0], 2), ([0, 1], 1), ([0, 1, 1], 2)])
+@pytest.mark.parametrize("kind", ["function", "agent"])
+@pytest.mark.parametrize("checkpoints", ["kept", "lost"])
+def test_after_a_crash_a_task_is_done_exactly_once(shop, thread, written, runs, kind, checkpoints):
+    calls = []
+
+    def refund(state=None):
+        """Refund the order."""
+        calls.append(1)
+        if len(calls) > 1:
+            return shop.refund(1)
+        shop.write(*(refund_statements(1)[n] for n in written))
+        raise Crash
+
+    model = ScriptedModel(script=by_turn(tool_call("refund"), "Done."))
+    worker = refund if kind == "function" else create_agent(model, [tool(refund)])
+    saver, job = InMemorySaver(), {"tasks": [refund_task(1)]}
+
+    def graph(saver):
+        workers = task_workers(worker, world=shop.journal, stop_on=(Crash,), checkpointer=saver)
+        return with_verification(workers, world=shop.journal)
+
+    with pytest.raises(Crash):
+        graph(saver).invoke(job, thread)
+    again = (saver, None) if checkpoints == "kept" else (InMemorySaver(), job)
+    state = graph(again[0]).invoke(again[1], thread)
+    assert outcomes(state) == [("done", 0)] and state["verification"]["passed"]
+    assert shop.refunds() == [1] and len(calls) == runs
+
+
+def test_an_agent_whose_first_steps_were_undone_starts_again(shop, thread):
+    crashes = [Crash()]
+
+    @tool
+    def step(n: int):
+        """Do one half of a refund."""
+        if n and crashes:
+            raise crashes.pop()
+        shop.write(refund_statements(1)[n])
+
+    script = by_turn(tool_call("step", n=0), tool_call("step", n=1), "Done.")
+    agent = create_agent(ScriptedModel(script=script), [step])
+    graph = task_workers(agent, world=shop.journal, stop_on=(Crash,), checkpointer=InMemorySaver())
+    with pytest.raises(Crash):
+        graph.invoke({"tasks": [refund_task(1)]}, thread)
+    assert outcomes(graph.invoke(None, thread)) == [("done", 0)] and shop.refunds() == [1]
+
+
+@pytest.mark.parametrize("kind", ["function", "agent"])
+def test_a_pause_neither_repeats_nor_skips_anything(shop, thread, kind):
+    heard = []
+
+    def refund(state=None):
+        """Refund the order."""
+        shop.refund(1)
+
+    def ask():
+        """Ask whether to tell the customer."""
+        heard.append(interrupt("Tell them?"))
+
+    model = ScriptedModel(script=by_turn(tool_call("refund"), tool_call("ask"), "Done."))
+    agent = create_agent(model, [tool(refund), tool(ask)])
+    worker = agent if kind == "agent" else lambda state: refund() or ask()
+    graph = task_workers(worker, world=shop.journal, checkpointer=InMemorySaver())
+    assert "__interrupt__" in graph.invoke({"tasks": [refund_task(1)]}, thread)
+    assert outcomes(graph.invoke(Command(resume="yes"), thread)) == [("done", 0)]
+    assert shop.refunds() == [1] and heard == ["yes"]
+
+
+@on_sqlite
+def test_a_task_that_was_done_before_is_neither_repeated_nor_wrongly_believed(shop, thread):
+    pay = partial(work, shop, lambda _: shop.refund(1) or "Paid.", config=thread)
+    assert [pay(refund_task(1, id="a"))["tasks"][0]["result"] for _ in range(2)] == ["Paid."] * 2
+    assert outcomes(pay(refund_task(2, id="a"))) == [("failed", 0)] and shop.refunds() == [1]
+    shop.elsewhere("delete from refunds; update orders set status = 'paid', refunded = 0")
+    assert "new thread id" in pay(refund_task(1, id="a"))["tasks"][0]["result"]
+
+
+@on_sqlite
+def test_with_no_thread_the_same_task_again_is_new_work(shop):
+    task = Task("Pay", changes={"refunds": NewRecords({"order_id": 1, "amount": 1})})
+    for _ in range(2):
+        work(shop, lambda _: shop.write("insert into refunds values (null, 1, 1)"), task)
+    assert shop.read("select count(*) from refunds") == [(2,)]
+
+
+def test_a_run_that_is_taken_over_stops_and_cannot_write(shop, thread):
+    def stale(_):
+        work_elsewhere = threading.Thread(target=lambda: work(shop, fresh, config=thread))
+        work_elsewhere.start()
+        work_elsewhere.join()
+        shop.refund(1)
+
+    def fresh(_):
+        shop.refund(1)
+
+    with pytest.raises(SetupError, match="taken over"):
+        work(shop, stale, config=thread)
+    assert shop.refunds() == [1]
+
+
+def test_a_worker_with_the_middleware_repairs_before_the_pool_judges(shop):
+    @tool
+    def step(n: int):
+        """Do one half of a refund."""
+        shop.write(refund_statements(1)[n])
+
+    script = by_turn(tool_call("step", n=0), DONE, tool_call("step", n=1), DONE, "Done.")
+    middleware = [TaskQueueMiddleware(world=shop.journal)]
+    agent = create_agent(ScriptedModel(script=script), [step], middleware=middleware)
+    assert outcomes(work(shop, agent)) == [("done", 0)] and shop.refunds() == [1]
+
+
+def test_a_workers_own_queue_is_undone_with_it(shop):
+    def outer(state):
+        inner = work(shop, lambda _: shop.refund(1))
+        return inner if order_and_attempt(state)[1] else False
+
+    assert outcomes(work(shop, outer)) == [("done", 1)] and shop.refunds() == [1]
+
+
+def refund_from_afar(url, state):
+    """It makes an engine of its own, and knows nothing of the journal."""
+    order, attempt = order_and_attempt(state)
+    with create_engine(url, poolclass=NullPool).begin() as connection:
+        for statement in refund_statements(order if attempt or order > 1 else 4):
+            connection.execute(text(statement))
+
+
+@pytest.mark.parametrize("kind", ["dask", "spawn"])
+def test_workers_in_other_processes(shop, kind):
+    options = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
+    with Client(**options) if kind == "dask" else ProcessPoolExecutor(2, get_context(kind)) as far:
+        executor = far.get_executor(pure=False) if kind == "dask" else far
+        worker, tasks = partial(refund_from_afar, shop.url), map(refund_task, (1, 2, 3))
+        state = work(shop, worker, *tasks, executor=executor, concurrency=3)
+    assert outcomes(state) == [("done", 1), ("done", 0), ("done", 0)]
+    assert shop.refunds() == [1, 2, 3]
+
+
+def test_an_attempt_that_an_executor_runs_twice_commits_once(shop):
+    class Twice(Executor):
+        """As Dask does when it loses a worker that had committed."""
+
+        def submit(self, function, *args):
+            function(*args)
+            with suppress(Refused):
+                function(*args)
+            future = Future()
+            future.set_exception(ConnectionError("The worker was lost."))
+            return future
+
+    assert outcomes(work(shop, lambda _: shop.refund(1), executor=Twice())) == [("done", 0)]
+    assert shop.refunds() == [1]
