@@ -31,6 +31,8 @@ def free_port():
 
 
 class Postgres:
+    options = "-F"  # no waiting for the disk
+
     @staticmethod
     def binaries():
         found = [shutil.which("initdb"), *sorted(Path("/usr/lib/postgresql").glob("*/bin/initdb"))]
@@ -55,7 +57,7 @@ class Postgres:
         subprocess.run(command, check=True, user=self.user, cwd=self.folder, capture_output=True)
 
     def start(self):
-        options = f"-p {self.port} -h 127.0.0.1 -k {self.folder} -F"
+        options = f"-p {self.port} -h 127.0.0.1 -k {self.folder} {self.options}"
         self._run("pg_ctl", "-w", "-l", f"{self.folder}/log", "-o", options, "start")
 
     def stop(self):

@@ -1,14 +1,13 @@
 """The table of attempts: which task or run each path belongs to, and whether it may commit."""
 
 import json
-from collections import defaultdict
 from typing import Any, NamedTuple
 
 from ..verify.recording import State
 from .rows import Entry
 from .store import Store
 
-UNSETTLED = "state in ('open', 'paused', 'closed')"
+UNSETTLED = "state in ('open', 'paused', 'closed', 'failing')"
 
 
 class Attempt(NamedTuple):
@@ -62,21 +61,29 @@ def move(store: Store, old: str, new: str, condition: str = "1 = 1") -> None:
         )
 
 
-def unchecked_entries(
-    store: Store, own_path: str, *, stuck_too: bool = True
-) -> dict[str, list[Entry]]:
-    """The entries of each other task that has neither passed its check nor been undone."""
-    states = f"({UNSETTLED} or state = 'stuck')" if stuck_too else UNSETTLED
-    listed = f"select scope, name from {store.attempts_table} where {states} and kind <> 'run'"
-    others = {
-        path: name
-        for path, name in store.query(listed)
+class OtherTask(NamedTuple):
+    """A task whose writes have neither passed a check nor been undone."""
+
+    name: str
+    scope: str
+    state: State
+    entries: list[Entry]
+
+
+def other_tasks(store: Store, own_path: str) -> list[OtherTask]:
+    """Those that have written something, apart from the ones around or inside `own_path`."""
+    listed = store.query(
+        f"select name, scope, state from {store.attempts_table}"
+        f" where ({UNSETTLED} or state = 'stuck') and kind <> 'run'"
+    )
+    others = [
+        OtherTask(name, path, state, [])
+        for name, path, state in listed
         if not own_path.startswith(path) and not path.startswith(own_path)
-    }
-    found, paths = defaultdict(list), list(others)
-    for start in range(0, len(paths), 200):
-        group = paths[start : start + 200]
-        condition = f"({' or '.join(map(store.under, group))})"
+    ]
+    for start in range(0, len(others), 200):
+        group = others[start : start + 200]
+        condition = f"({' or '.join(store.under(other.scope) for other in group)})"
         for scope, entry in store.entries_with_scopes(condition, strict=False):
-            found[others[next(path for path in group if scope.startswith(path))]].append(entry)
-    return found
+            next(other for other in group if scope.startswith(other.scope)).entries.append(entry)
+    return [other for other in others if other.entries]

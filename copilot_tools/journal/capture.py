@@ -1,65 +1,69 @@
-"""Listen to an engine, and pass the running scope to each of its connections."""
+"""Pass the running scope to each connection of an engine."""
 
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, cast
-from weakref import WeakKeyDictionary, WeakSet
+from weakref import WeakSet
 
-from sqlalchemy import Connection, Engine, StaticPool, event
-from sqlalchemy.engine import Dialect, ExceptionContext
+from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection, StaticPool, event
 
 from ..verify.recording import writers
-from .errors import as_refusal, not_recordable
+from .errors import not_recordable, raise_if_refusal
 from .recorders import PostgresRecorder, Recorder, SqliteRecorder
 from .scopes import Scope
 from .statements import read_statement
-from .store import OWN_WORK
 
 DIALECTS = ("sqlite", "postgresql")
-_RECORDER = "copilot_tools_recorder"
+_CAPTURE, _RECORDER = "copilot_tools_capture", "copilot_tools_recorder"
+_NO_INFO: Mapping[str, Any] = {}
 _lock = threading.RLock()
-# By dialect, which an engine shares with the copies that its `execution_options` makes.
-_captures: WeakKeyDictionary[Dialect, "Capture"] = WeakKeyDictionary()
 _engines: WeakSet[Engine] = WeakSet()
 _recorders: WeakSet[Recorder] = WeakSet()
 
 
 class Capture:
-    """The listeners on one engine. They do nothing outside a scope."""
+    """Stands between one engine and its driver. It does nothing outside a scope.
 
-    def __init__(self, engine: Engine) -> None:
+    It wraps methods of the engine's dialect, through which every statement and commit goes.
+    SQLAlchemy's connection events would do, but they slow every user of the engine by up to half.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
         self.installation: str | None = None
         """The id of the journal in the engine's database, once it is known."""
-        self._dialect = engine.dialect.name
-        event.listen(engine, "begin", self._on_begin)
-        event.listen(engine, "begin_twophase", self._on_begin_twophase)
-        event.listen(engine, "before_cursor_execute", self._on_statement, retval=True)
-        event.listen(engine, "commit", self._on_commit)
-        event.listen(engine, "rollback", self._on_rollback)
-        event.listen(engine, "handle_error", self._on_error)
-        event.listen(engine, "checkin", self._on_checkin)
+        self._dialect = dialect
+        wrappers: dict[str, Callable[..., None]] = {
+            **dict.fromkeys(["do_execute", "do_executemany"], self._execute),
+            "do_execute_no_params": self._execute_without_parameters,
+            "do_begin": self._begin,
+            "do_begin_twophase": self._begin_two_phases,
+            "do_commit": self._commit,
+            "do_rollback": self._rollback,
+        }
+        for name, wrapper in wrappers.items():
+            setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
 
     @classmethod
     def of(cls, engine: Engine) -> "Capture":
-        """The engine's listeners, which are added the first time."""
-        while hasattr(engine, "_proxied"):
-            engine = engine._proxied
+        """The engine's capture, which it shares with the copies that `execution_options` makes."""
         with _lock:
-            if engine.dialect not in _captures:
-                _captures[engine.dialect] = cls(engine)
-                _engines.add(engine)
-            return _captures[engine.dialect]
+            if _CAPTURE not in vars(engine.dialect):
+                setattr(engine.dialect, _CAPTURE, cls(engine.dialect))
+            _engines.add(engine)
+            return cast(Capture, getattr(engine.dialect, _CAPTURE))
 
-    def recorder(self, connection: Connection) -> Recorder:
-        recorder: Recorder | None = connection.info.get(_RECORDER)
+    def recorder(self, pooled: PoolProxiedConnection) -> Recorder:
+        recorder: Recorder | None = pooled.info.get(_RECORDER)
         if recorder is None:
-            pooled = connection.connection
-            kind = SqliteRecorder if self._dialect == "sqlite" else PostgresRecorder
-            recorder = kind(pooled.dbapi_connection, pooled.driver_connection)
-            if isinstance(recorder, PostgresRecorder):
-                recorder.default_schema = connection.dialect.default_schema_name
-            connection.info[_RECORDER] = recorder
+            connection = pooled.dbapi_connection
+            driver = self._dialect.get_driver_connection(connection)  # type: ignore[arg-type]
+            if self._dialect.name == "sqlite":
+                recorder = SqliteRecorder(connection, driver)
+            else:
+                recorder = PostgresRecorder(connection, driver, self._dialect.default_schema_name)
+            pooled.info[_RECORDER] = recorder
             with _lock:
                 _recorders.add(recorder)
         return recorder
@@ -72,51 +76,63 @@ class Capture:
         # A transaction that is handed to a plain thread stays in the scope that began it.
         return scope or (recorder.scope if recorder.scope and not recorder.scope.ended else None)
 
-    def _on_begin(self, connection: Connection) -> None:
+    def before_statement(self, pooled: PoolProxiedConnection, sql: str) -> None:
+        recorder = (info := _info(pooled)).get(_RECORDER)
+        if (writers.get() and info is not _NO_INFO) or (recorder and recorder.is_in_use()):
+            recorder = recorder or self.recorder(pooled)
+            if not recorder.is_journals_own:
+                statement = read_statement(sql, self._dialect.name)
+                recorder.before_statement(statement, self._scope(recorder))
+
+    def _execute(
+        self, run: Callable[..., None], cursor: Any, sql: str, parameters: Any, context: Any = None
+    ) -> None:
+        if context is not None:
+            self.before_statement(context.root_connection.connection, sql)
+        try:
+            run(cursor, sql, parameters, context)
+        except Exception as error:
+            raise_if_refusal(error)
+            raise
+
+    def _execute_without_parameters(
+        self, run: Callable[..., None], cursor: Any, sql: str, context: Any = None
+    ) -> None:
+        self._execute(lambda *_: run(cursor, sql, context), cursor, sql, None, context)
+
+    def _begin(self, begin: Callable[..., None], pooled: PoolProxiedConnection) -> None:
         """Marking now covers a tool that goes on with the driver's own cursor."""
-        if writers.get() and OWN_WORK not in connection.get_execution_options():
-            # An error here would leave SQLAlchemy unable to begin. The first statement repeats it.
-            with suppress(Exception):
-                recorder = self.recorder(connection)
-                if (scope := self._scope(recorder)) is not recorder.scope:
-                    recorder.mark(scope)
+        begin(pooled)
+        if writers.get() and _info(pooled) is not _NO_INFO:
+            recorder = self.recorder(pooled)
+            if (scope := self._scope(recorder)) is not recorder.scope:
+                recorder.mark(scope)
 
-    def _on_begin_twophase(self, connection: Connection, xid: Any) -> None:
-        if self.installation in writers.get():
+    def _begin_two_phases(self, begin: Callable[..., None], *args: Any) -> None:
+        if writers.get():
             raise not_recordable("a two-phase commit")
+        begin(*args)
 
-    def _on_statement(
-        self, connection: Connection, cursor: Any, sql: str, parameters: Any, *_: Any
-    ) -> tuple[str, Any]:
-        is_watched = writers.get() or _RECORDER in connection.info
-        if is_watched and OWN_WORK not in connection.get_execution_options():
-            self.before_statement(connection, sql)
-        return sql, parameters
-
-    def before_statement(self, connection: Connection, sql: str) -> None:
-        recorder = self.recorder(connection)
-        recorder.before_statement(read_statement(sql, self._dialect), self._scope(recorder))
-
-    def _on_commit(self, connection: Connection) -> None:
-        if recorder := _recorder_of(connection):
+    def _commit(self, commit: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        if recorder := _info(pooled).get(_RECORDER):
             recorder.before_commit()
+        try:
+            commit(pooled)
+        except Exception as error:
+            raise_if_refusal(error)
+            raise
 
-    def _on_rollback(self, connection: Connection) -> None:
-        if recorder := _recorder_of(connection):
+    def _rollback(self, rollback: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        if recorder := _info(pooled).get(_RECORDER):
             recorder.end_transaction()
-
-    def _on_checkin(self, _: Any, record: Any) -> None:
-        if recorder := record.info.get(_RECORDER):
-            recorder.end_transaction()
-
-    def _on_error(self, context: ExceptionContext) -> BaseException | None:
-        is_from_driver = context.sqlalchemy_exception is not None
-        return as_refusal(context.original_exception) if is_from_driver else None
+        rollback(pooled)
 
 
-def _recorder_of(connection: Connection) -> Recorder | None:
-    is_gone = connection.invalidated or connection.closed
-    return None if is_gone else connection.info.get(_RECORDER)
+def _info(pooled: PoolProxiedConnection) -> Mapping[str, Any]:
+    try:
+        return pooled.info
+    except (NotImplementedError, AttributeError):  # the first connection, while it is being set up
+        return _NO_INFO
 
 
 def give_up(path: str) -> None:

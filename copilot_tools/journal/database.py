@@ -17,7 +17,7 @@ from sqlalchemy.util import greenlet_spawn
 from .capture import DIALECTS, Capture
 from .postgres_store import PostgresStore
 from .sqlite_store import SqliteStore
-from .store import OWN_WORK, Store
+from .store import Store
 
 T = TypeVar("T")
 PATIENCE = 60.0
@@ -78,16 +78,17 @@ class Database:
     def _persistently(self, work: Callable[[Store], T], *, write: bool) -> T:
         def once(engine: Engine) -> T:
             with engine.connect() as connection:
-                options: dict[str, Any] = {OWN_WORK: True, "no_parameters": True}
-                connection.execution_options(**options)
-                self.capture.recorder(connection)
+                connection.execution_options(no_parameters=True)
+                recorder = self.capture.recorder(connection.connection)
                 store = (SqliteStore if self.is_sqlite else PostgresStore)(connection, self.exclude)
-                store.begin(write=write)
+                recorder.is_journals_own = True
                 try:
+                    store.begin(write=write)
                     result = work(store)
                     if write:
                         store.commit()
                 finally:
+                    recorder.is_journals_own = False
                     store.end()
                 return result
 

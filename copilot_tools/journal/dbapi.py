@@ -8,7 +8,7 @@ from sqlalchemy import Connection, StaticPool
 from sqlalchemy.exc import DBAPIError
 
 from .capture import Capture
-from .errors import as_refusal
+from .errors import raise_if_refusal
 
 _RUNS_SQL = ("execute", "executemany", "executescript", "copy", "copy_expert", "stream")
 
@@ -21,7 +21,6 @@ class JournalConnection:
     _driver: Any
 
     def __init__(self, connection: Connection, capture: Capture) -> None:
-        capture.recorder(connection)
         driver = connection.connection.dbapi_connection
         vars(self).update(_connection=connection, _capture=capture, _driver=driver)
 
@@ -37,7 +36,7 @@ class JournalConnection:
         self._begin()
         text = sql.as_string(self._driver) if hasattr(sql, "as_string") else sql
         text = text.decode() if isinstance(text, bytes) else text
-        self._capture.before_statement(self._connection, text)
+        self._capture.before_statement(self._connection.connection, text)
 
     def commit(self) -> None:
         try:
@@ -121,7 +120,8 @@ class _Cursor:
             try:
                 result = found(sql, *args, **kwargs)
             except Exception as error:
-                raise as_refusal(error) or error from None
+                raise_if_refusal(error)
+                raise
             return self if result is self._cursor else result
 
         return run

@@ -61,7 +61,8 @@ def not_recordable(what: str, advice: str = "") -> Refused:
     return Refused(f"{reason} {advice}".strip())
 
 
-def as_refusal(error: BaseException) -> Refused | None:
-    """The refusal behind a driver's error, if one of the journal's triggers raised it."""
+def raise_if_refusal(error: BaseException) -> None:
+    """Raise `Refused` for a driver's error that comes from one of the journal's triggers."""
     _, mark, rest = str(error).partition("\n")[0].partition(REFUSAL_MARK)
-    return Refused(mark + rest) if mark else None
+    if mark:
+        raise Refused(mark + rest) from None

@@ -144,11 +144,13 @@ class Evidence:
     def _unchecked(self) -> dict[Path, list[tuple[str, Written]]]:
         """What other tasks, which may yet be undone, wrote to the named tables."""
         store, found = self._store, dict[Path, list[tuple[str, Written]]]()
-        for name, entries in attempts.unchecked_entries(store, self._attempt.scope).items():
-            for table, own in by_table(net(entries)).items():
+        if not self._goals.paths:
+            return found
+        for other in attempts.other_tasks(store, self._attempt.scope):
+            for table, own in by_table(p for e in other.entries for p in e.by_key()).items():
                 for written in as_values(store, table, self._among_named(table, own)):
                     for path in ((table.label,), (table.label, written.key)):
-                        found.setdefault(path, []).append((name, written))
+                        found.setdefault(path, []).append((other.name, written))
         return found
 
     def _among_named(self, table: Table, entries: Sequence[Entry]) -> list[Entry]:

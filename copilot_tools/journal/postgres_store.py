@@ -22,6 +22,8 @@ _EXACT = """set search_path = pg_catalog, pg_temp set datestyle = 'ISO' set time
   set intervalstyle = 'postgres' set extra_float_digits = 3 set bytea_output = 'hex'"""
 _IS_RECORDED = f"""exists (select from pg_catalog.pg_trigger
       where tgrelid = c.oid and tgname = '{JOURNAL}' and tgenabled in ('A', 'O'))"""
+_WRITES = """pg_stat_get_xact_tuples_inserted({0})
+        + pg_stat_get_xact_tuples_updated({0}) + pg_stat_get_xact_tuples_deleted({0})"""
 _SCHEMA = [
     f"create schema {JOURNAL}",
     f"create table {JOURNAL}.about (version integer not null, id text not null)",
@@ -66,20 +68,20 @@ end $$""",
     # PostgreSQL's write counters are cheap but may include earlier transactions. They decide only
     # whether to read the locks, which are exact but cost every other session something.
     f"""create function {JOURNAL}.unrecorded(out kind text, out schema_name text, out name text)
-  returns setof record language plpgsql set search_path = pg_catalog, pg_temp as $$
-declare counted boolean := current_setting('track_counts');
+  returns setof record language plpgsql as $$
+declare
+  counted boolean := current_setting('track_counts');
+  catalogs oid[] := '{{pg_class, pg_attribute, pg_depend, pg_proc, pg_trigger, pg_constraint,
+    pg_namespace, pg_enum, pg_largeobject}}'::regclass[];
 begin
   if pg_current_xact_id_if_assigned() is null then return; end if;
   if coalesce(current_setting('{SETTING}', true), '') = '' then
     return query select 'unmarked', '', '';
   end if;
-  if counted and not exists (
-    select from pg_class c where (c.oid >= 16384 and c.relkind in ('r', 'f') or c.oid in (
-        'pg_class'::regclass, 'pg_attribute'::regclass, 'pg_depend'::regclass,
-        'pg_proc'::regclass, 'pg_trigger'::regclass, 'pg_constraint'::regclass,
-        'pg_namespace'::regclass, 'pg_enum'::regclass, 'pg_largeobject'::regclass))
-      and case when c.relkind = 'f' or pg_stat_get_xact_tuples_inserted(c.oid)
-        + pg_stat_get_xact_tuples_updated(c.oid) + pg_stat_get_xact_tuples_deleted(c.oid) > 0
+  if counted and (select sum({_WRITES.format("c")}) from unnest(catalogs) as c) = 0
+  and not exists (
+    select from pg_class c where c.oid >= 16384 and c.relkind in ('r', 'f')
+      and case when c.relkind = 'f' or {_WRITES.format("c.oid")} > 0
       then c.relnamespace <> '{JOURNAL}'::regnamespace and not {_IS_RECORDED} end)
   then return; end if;
   return query

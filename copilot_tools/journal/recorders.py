@@ -13,6 +13,9 @@ from .scopes import Scope
 from .statements import Statement
 
 _IN_FAILED_TRANSACTION = "25P02"
+_COMMAND_OK, _IDLE_IN_TRANSACTION = 1, 2
+# Making a trigger takes about as long as it delays this many statements.
+_STATEMENTS_FOR_A_TRIGGER = 10
 
 
 class Recorder(ABC):
@@ -24,23 +27,22 @@ class Recorder(ABC):
 
     def __init__(self, connection: Any, driver: Any) -> None:
         self.connection, self.driver = connection, driver
+        self._cursor = connection.cursor()
+        if hasattr(self._cursor, "row_factory"):  # the user's may give anything
+            self._cursor.row_factory = self.plain_rows
         self.scope: Scope | None = None
         """The scope that the database has been told of, for the present transaction."""
         self.wrote: set[Scope] = set()
         self.was_rolled_back = self.has_looked = False
+        self.is_journals_own = False
+        """Whether the journal itself is using the connection."""
         self._is_mark_sure = True
         self._lock = threading.Lock()
 
     def query(self, sql: str) -> list[Any]:
-        cursor = self.connection.cursor()
-        try:
-            if hasattr(cursor, "row_factory"):  # the user's may give anything
-                cursor.row_factory = self.plain_rows
-            cursor.execute(sql)
-            rows = cursor.fetchall() if cursor.description else []
-            return [tuple(row.values()) if isinstance(row, dict) else row for row in rows]
-        finally:
-            cursor.close()
+        self._cursor.execute(sql)
+        rows = self._cursor.fetchall() if self._cursor.description else []
+        return [tuple(row.values()) if isinstance(row, dict) else row for row in rows]
 
     @abstractmethod
     def installation(self) -> str | None:
@@ -57,6 +59,10 @@ class Recorder(ABC):
     @abstractmethod
     def _is_idle_in_transaction(self) -> bool: ...
 
+    def is_in_use(self) -> bool:
+        """Whether statements outside any scope must be looked at too."""
+        return bool(self.scope or self.wrote)
+
     def before_statement(self, statement: Statement, scope: Scope | None) -> None:
         if self.was_rolled_back:
             raise Refused(GIVEN_UP)
@@ -71,6 +77,8 @@ class Recorder(ABC):
             self.wrote.add(scope)
 
     def before_commit(self) -> None:
+        if not (self.scope or self.wrote):
+            return self.end_transaction()
         try:
             if self.was_rolled_back:
                 raise Refused(GIVEN_UP)
@@ -116,7 +124,10 @@ class PostgresRecorder(Recorder):
 
     entries_table = postgres_store.PostgresStore.entries_table
     plain_rows = staticmethod(lambda cursor: tuple)
-    default_schema: str | None = None
+
+    def __init__(self, connection: Any, driver: Any, default_schema: str | None) -> None:
+        super().__init__(connection, driver)
+        self._default_schema = default_schema
 
     def installation(self) -> str | None:
         may_read = f"has_table_privilege(to_regclass('{JOURNAL}.about'), 'select')"
@@ -128,8 +139,20 @@ class PostgresRecorder(Recorder):
             raise not_recordable("a connection in AUTOCOMMIT mode", "Use a transaction.")
         # Not `set_config`: after a query it is too late for the tool to choose an isolation level.
         value = f"{scope.token} {scope.path}" if scope else ""
-        self.query(f"set local {postgres_store.SETTING} = '{value}'")
+        statement = f"set local {postgres_store.SETTING} = '{value}'"
+        if not self._begins_with(statement):
+            self._cursor.execute(statement)
         self.scope = scope
+
+    def _begins_with(self, statement: str) -> bool:
+        """Where psycopg would now send a plain BEGIN, send both in one round trip."""
+        driver = self.driver
+        if driver is not self.connection or not hasattr(driver, "pgconn"):
+            return False
+        modes = {driver.isolation_level, driver.read_only, driver.deferrable}
+        if modes != {None} or driver.pgconn.transaction_status or driver.pgconn.pipeline_status:
+            return False
+        return bool(driver.pgconn.exec_(f"begin; {statement}".encode()).status == _COMMAND_OK)
 
     def _check_commit(self, scope: Scope) -> None:
         try:
@@ -141,7 +164,7 @@ class PostgresRecorder(Recorder):
             raise
         kinds = {kind for kind, _, _ in found}
         for kind, schema, name in found:
-            label = name if schema == self.default_schema else f"{schema}.{name}"
+            label = name if schema == self._default_schema else f"{schema}.{name}"
             if kind == "unmarked" and self.scope and self._is_mark_sure:
                 raise not_recordable(
                     "a transaction that the tool restarted, or whose settings it reset"
@@ -153,7 +176,7 @@ class PostgresRecorder(Recorder):
                 raise not_recordable(f"DDL or TRUNCATE{f' on {label!r}' if name else ''}")
 
     def _is_idle_in_transaction(self) -> bool:
-        return bool(self.driver.info.transaction_status == 2)
+        return bool(self.driver.info.transaction_status == _IDLE_IN_TRANSACTION)
 
 
 class SqliteRecorder(Recorder):
@@ -163,13 +186,13 @@ class SqliteRecorder(Recorder):
 
     def __init__(self, connection: Any, driver: Any) -> None:
         super().__init__(connection, driver)
-        self._schemas: list[str] = []
+        self._pragmas: list[str] = []
         self._versions: list[int] | None = None
         """The version of each schema when the triggers were made. Empty if they are stale."""
         self._are_uncommitted = False
         self._exclude = frozenset[str]()
         self._triggers, self._names, self._unrecorded = list[str](), set[str](), set[str]()
-        self._statements = 0
+        self._statements = self._unscoped = 0
         connection.create_function(sqlite_triggers.STATEMENT, 0, lambda: self._statements)
         connection.create_function(sqlite_store.REAL, 1, sqlite_store.convert_real)
         connection.create_function(sqlite_triggers.PATH, 0, lambda: self.scope and self.scope.path)
@@ -181,6 +204,9 @@ class SqliteRecorder(Recorder):
         is_there = self.query(f"select 1 from sqlite_master where name = '{JOURNAL}'")
         return str(self.query(f"select id from {JOURNAL}")[0][0]) if is_there else None
 
+    def is_in_use(self) -> bool:
+        return self._versions is not None
+
     def mark(self, scope: Scope | None) -> None:
         if scope and (not self._versions or scope.exclude != self._exclude):
             self._make_triggers(scope.exclude)
@@ -188,10 +214,14 @@ class SqliteRecorder(Recorder):
 
     def before_statement(self, statement: Statement, scope: Scope | None) -> None:
         self._statements += 1
+        self._unscoped = 0 if scope else self._unscoped + 1
         if self._versions is not None and statement.may_write:
             # In a transaction a read would make its first write fail rather than wait for a lock.
             is_stale = not self.driver.in_transaction and not self._is_current()
-            if is_stale or (scope is None and statement.unrecorded):  # they would hinder DDL
+            # Outside a scope they would hinder DDL, and they slow each write a little.
+            is_idle = self._unscoped > _STATEMENTS_FOR_A_TRIGGER * len(self._triggers)
+            is_idle = is_idle and not self.driver.in_transaction
+            if is_stale or is_idle or (scope is None and statement.unrecorded):
                 self.remove_triggers()
         if scope and not self._versions:
             self.mark(scope)
@@ -204,8 +234,11 @@ class SqliteRecorder(Recorder):
         super().before_statement(statement, scope)
 
     def _read_versions(self) -> list[int]:
-        pragmas = (f"pragma {quote(name)}.schema_version" for name in ("temp", *self._schemas))
-        return [self.query(pragma)[0][0] for pragma in pragmas]
+        versions = []
+        for pragma in self._pragmas:
+            self._cursor.execute(pragma)
+            versions.append(self._cursor.fetchall()[0][0])
+        return versions
 
     def _is_current(self) -> bool:
         versions = self._read_versions()
@@ -218,12 +251,14 @@ class SqliteRecorder(Recorder):
         return True
 
     def remove_triggers(self) -> None:
-        self._versions = None
         sqlite_triggers.drop_triggers(self.query)
+        # In a transaction, a rollback may bring them back.
+        self._versions = [] if self.driver.in_transaction else None
 
     def _make_triggers(self, exclude: frozenset[str]) -> None:
         self.remove_triggers()
-        self._schemas, self._exclude = sqlite_store.schemas(self.query), exclude
+        schemas, self._exclude = sqlite_store.schemas(self.query), exclude
+        self._pragmas = [f"pragma {quote(name)}.schema_version" for name in ("temp", *schemas)]
         versions = self._read_versions()
         tables, others = sqlite_store.read_catalog(self.query)
         included = [t for t in tables if not is_excluded(t.label, t.schema, exclude)]
@@ -231,7 +266,7 @@ class SqliteRecorder(Recorder):
         self._unrecorded = {
             name.lower() for label, name, kind in others if kind == "table" and label not in exclude
         }
-        listed = (f"select lower(name) from {quote(s)}.sqlite_master" for s in self._schemas)
+        listed = (f"select lower(name) from {quote(s)}.sqlite_master" for s in schemas)
         self._names = {name for query in listed for (name,) in self.query(query)}
         self._triggers = sqlite_triggers.installed(self.query)
         self._versions = [self._read_versions()[0], *versions[1:]]

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 from sqlalchemy.exc import IntegrityError
@@ -40,7 +41,7 @@ def undo_entries(database: Database, store: Store, condition: str) -> None:
     except TableChanged as error:
         raise UndoConflict(f"Nothing was undone. {error}") from None
     if entries:
-        Undo(store, database.capture.recorder(store.connection), entries).run()
+        Undo(store, database.capture.recorder(store.connection.connection), entries).run()
         store.execute(
             f"update {store.entries_table} set undone_at = {store.now}"
             f" where {condition} and undone_at is null"
@@ -196,31 +197,42 @@ class JournalRecording(Recording):
         self._change(keep)
 
     def undo(self) -> str | None:
-        deadline, waiting = time.monotonic() + WAIT_FOR_OTHER_TASKS, [False]
+        give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._call)
+        deadline, pause = time.monotonic() + WAIT_FOR_OTHER_TASKS, 0.01
+        along: set[str] = set()
 
         def undo(store: Store) -> None:
             attempt = self._row(store, lock=True)
-            try:
-                undo_entries(self._database, store, self._own(store, attempt))
-            except Conflicted as error:
-                others = attempts.unchecked_entries(store, attempt.scope, stuck_too=False)
-                rows = {(e.table, e.table.key_of(e.row)) for own in others.values() for e in own}
-                waiting[0] = any((c.table, c.table.key_of(c.row)) in rows for c in error.conflicts)
-                raise
+            others = attempts.other_tasks(store, attempt.scope) if along else []
+            paths = [
+                other.scope for other in others if other.state == "failing" and other.scope in along
+            ]
+            parts = [self._own(store, attempt), *map(store.under, paths)]
+            undo_entries(self._database, store, f"({' or '.join(parts)})")
 
-        give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._call)
-        pause = 0.02
+        was_unexplained = False
         while True:
             try:
-                waiting[0] = False
                 write_undoing(self._database, undo)
                 return None
             except UndoConflict as conflict:
-                if not waiting[0] or time.monotonic() > deadline:
-                    if not self._call:
-                        self._change(lambda s, own: attempts.put(s, own._replace(state="stuck")))
+                in_the_way = self._look(partial(_tasks_in_the_way, conflict))
+                # One more try, since the task that was in the way may just have been undone.
+                if (was_unexplained and not in_the_way) or time.monotonic() > deadline:
+                    self._note("stuck")
                     return str(conflict)
+                was_unexplained = not in_the_way
+            # Tasks whose writes are interleaved can be undone only together.
+            self._note("failing")
+            along |= in_the_way
             time.sleep(pause := min(1, pause * 2))
+
+    def _note(self, state: State) -> None:
+        def note(store: Store, attempt: Attempt) -> None:
+            if attempt.state not in (state, "undone") and not self._call:
+                attempts.put(store, attempt._replace(state=state))
+
+        self._change(note)
 
     def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
         def restart(store: Store, attempt: Attempt) -> None:
@@ -231,6 +243,18 @@ class JournalRecording(Recording):
 
     def for_call(self, name: str) -> Recording:
         return JournalRecording(self._database, self._name, self._token, f"@{segment(name)}")
+
+
+def _tasks_in_the_way(conflict: UndoConflict, store: Store, attempt: Attempt) -> set[str]:
+    """The paths of the tasks that wrote the rows in conflict, and may yet be undone themselves."""
+    found = conflict.conflicts if isinstance(conflict, Conflicted) else ()
+    rows = {(each.table, each.table.key_of(each.row)) for each in found}
+    return {
+        other.scope
+        for other in attempts.other_tasks(store, attempt.scope)
+        if other.state != "stuck"
+        if any((entry.table, entry.table.key_of(entry.row)) in rows for entry in other.entries)
+    }
 
 
 def _baseline(store: Store, spec: Spec, goals: Sequence[Any]) -> dict[str, Any]:

@@ -14,8 +14,6 @@ from ..verify.worlds.tables import quote
 from .rows import Cell, Entry, ForeignKey, Row, Table, is_excluded
 
 JOURNAL_VERSION = 1
-OWN_WORK = "copilot_tools_own_work"
-"""The execution option that keeps a connection's statements out of the running scope."""
 _KEYS_IN_A_QUERY = 200
 
 

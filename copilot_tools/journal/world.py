@@ -95,7 +95,8 @@ class Journal(RecordingWorld):
         database = self._database
 
         def uninstall(store: Store) -> None:
-            if isinstance(recorder := database.capture.recorder(store.connection), SqliteRecorder):
+            recorder = database.capture.recorder(store.connection.connection)
+            if isinstance(recorder, SqliteRecorder):
                 recorder.remove_triggers()
             store.uninstall()
 

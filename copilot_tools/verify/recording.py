@@ -11,8 +11,8 @@ from .paths import Path
 from .spec import Spec
 from .worlds.base import World
 
-State: TypeAlias = Literal["open", "paused", "closed", "done", "undone", "stuck"]
-"""Only an open recording can commit. A stuck one has writes that could not be undone."""
+State: TypeAlias = Literal["open", "paused", "closed", "failing", "done", "undone", "stuck"]
+"""Only an open recording can commit. A failing one waits for its undo. A stuck one gave up."""
 
 
 class Doubt(NamedTuple):

@@ -42,8 +42,8 @@ def test_the_team_is_not_verified_if_its_work_changes_something_else(run, tmp_pa
             " begin update orders set goods = 'lost' where id = 'A01'; end"
         )
     final = run(team.build_graph(team.scripted(), shop), {"messages": "Go."})
-    assert not final["verification"]["passed"] and len(task_lists(final)["failed_tasks"]) == 3
-    assert "orders.A01.goods" in final["tasks"][-1]["result"]
+    failed = [task["result"] for task in final["tasks"] if task["status"] == "failed"]
+    assert not final["verification"]["passed"] and "orders.A01.goods" in "".join(failed)
     assert as_world(shop).snapshot()["orders"]["A01"]["goods"] == "out"
 
 

@@ -156,6 +156,23 @@ def test_a_stray_write_on_another_tasks_row_is_blamed_on_its_maker(shop, owner):
     assert outcomes(state) == [("done", 1), ("done", 0)] and shop.refunds() == [1, 2]
 
 
+def test_attempts_whose_wrong_writes_are_interleaved_are_undone_together(shop):
+    step = threading.Barrier(2, timeout=10)
+
+    def refund(state):
+        order, attempt = order_and_attempt(state)
+        if attempt:
+            return shop.refund(order)
+        for turn in (1, 2, 1, 2):
+            if order == turn:
+                shop.refund(4)
+            step.wait()
+        return None
+
+    state = work(shop, refund, refund_task(1), refund_task(2), concurrency=2)
+    assert outcomes(state) == [("done", 1)] * 2 and shop.refunds() == [1, 2]
+
+
 def test_tasks_with_identical_new_records_work_side_by_side(shop):
     together = threading.Barrier(3, timeout=10)
 
