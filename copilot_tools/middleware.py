@@ -182,21 +182,22 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         """On a journal, record what the tool writes as the current task's."""
+        if self._overrides("awrap_tool_call") and not self._overrides("wrap_tool_call"):
+            return super().wrap_tool_call(request, handler)  # it says what the subclass lacks
         if not self._is_journalled(request):
             return handler(request)
         return run_steps(self._in_task(request, handler))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         """The async form of `wrap_tool_call`."""
-        kind, ours = type(self), TaskQueueMiddleware
-        if (
-            kind.wrap_tool_call is not ours.wrap_tool_call
-            and kind.awrap_tool_call is ours.awrap_tool_call
-        ):
-            return await super().awrap_tool_call(request, handler)  # says what the subclass lacks
+        if self._overrides("wrap_tool_call") and not self._overrides("awrap_tool_call"):
+            return await super().awrap_tool_call(request, handler)
         if not self._is_journalled(request):
             return await handler(request)
         return await arun_steps(self._in_task(request, handler))
+
+    def _overrides(self, hook: str) -> bool:
+        return getattr(type(self), hook) is not getattr(TaskQueueMiddleware, hook)
 
     def _is_journalled(self, request: ToolCallRequest) -> bool:
         return self._checker.records and request.tool_call["name"] != self._options.name
@@ -214,7 +215,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     @hook_config(can_jump_to=["model"])
     async def aafter_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         """The async form of `after_agent`."""
-        if type(self).after_agent is not TaskQueueMiddleware.after_agent:  # a subclass's own
+        if self._overrides("after_agent"):
             return self.after_agent(state, runtime)
         return await arun_steps(after_stop(state, self._checker, self._max_reminders)) or None
 

@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
@@ -11,8 +12,10 @@ from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection, Stati
 
 from ..verify.recording import writers
 from .errors import not_recordable, raise_if_refusal
-from .recorders import PostgresRecorder, Recorder, SqliteRecorder
+from .postgres_recorder import PostgresRecorder
+from .recorder import Recorder
 from .scopes import Scope
+from .sqlite_recorder import SqliteRecorder
 from .statements import read_statement
 
 DIALECTS = ("sqlite", "postgresql")
@@ -114,11 +117,16 @@ class Capture:
         begin(*args)
 
     def _commit(self, commit: Callable[..., None], pooled: PoolProxiedConnection) -> None:
-        if recorder := _info(pooled).get(_RECORDER):
+        recorder = _info(pooled).get(_RECORDER)
+        has_written = recorder and recorder.wrote
+        if recorder:
             recorder.before_commit()
         try:
             commit(pooled)
         except Exception as error:
+            if has_written:  # SQLite keeps the transaction, for the pool's next user to commit
+                with suppress(Exception):
+                    pooled.rollback()
             raise_if_refusal(error)
             raise
 

@@ -29,8 +29,10 @@ class Goals:
             is_whole = spec.expected is not None or not isinstance(goal, Mapping)
             for label, changes in (dict.fromkeys(store.tables) if is_whole else goal).items():
                 if table := self._table(label):
-                    paths = self._read(table, changes)
-                    self.paths |= {path: None for path in paths if not _is_ignored(path, spec)}
+                    for path, goes in self._read(table, changes):
+                        if not _is_ignored(path, spec):
+                            # For a row that must go, all that counts is whether its key is there.
+                            self.paths[(*path, table.key[0]) if goes else path] = None
         self.with_paths = {path[0] for path in self.paths}
 
     def _table(self, label: Any) -> Table | None:
@@ -45,19 +47,20 @@ class Goals:
             )
         return None
 
-    def _read(self, table: Table, changes: Any) -> Iterator[Path]:
+    def _read(self, table: Table, changes: Any) -> Iterator[tuple[Path, bool]]:
+        """Each path that `changes` names, and whether it is a row that must be deleted."""
         if not isinstance(changes, Mapping | NewRecords):
-            yield (table.label,)
+            yield (table.label,), False
             return
         records, named = parts_of(changes)
         self.records[table] += records
         for key, change in named.items():
             if not table.key:
-                yield (table.label,)
+                yield (table.label,), False
             elif isinstance(change, Mapping) and change:
-                yield from ((table.label, key, column) for column in change)
+                yield from (((table.label, key, column), False) for column in change)
             else:
-                yield table.label, key
+                yield (table.label, key), change is ABSENT
 
     def read(self) -> dict[Table, list[Row]]:
         """The named rows as they are now."""

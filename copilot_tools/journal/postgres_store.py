@@ -104,10 +104,13 @@ _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
   coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {_IS_RECORDED},
   exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and condeferrable),
-  (select json_agg(json_build_array(attname, format_type(atttypid, atttypmod), attgenerated <> '',
+  (select json_agg(json_build_array(attname, case when typtype = 'd'
+      then format_type(typbasetype, typtypmod) else format_type(atttypid, atttypmod) end,
+      attgenerated <> '',
       (select array_position(conkey, attnum) from pg_constraint
        where conrelid = c.oid and contype = 'p')) order by attnum)::text
-   from pg_attribute where attrelid = c.oid and attnum > 0 and not attisdropped)
+   from pg_attribute join pg_type t on t.oid = atttypid
+   where attrelid = c.oid and attnum > 0 and not attisdropped)
 from pg_class c join pg_namespace n on n.oid = c.relnamespace
 where c.oid >= 16384 and c.relkind in ('r', 'p', 'f', 'v', 'm') and n.nspname !~ '^pg_'
   and n.nspname not in ('information_schema', '{JOURNAL}') order by 1, 2"""
@@ -121,7 +124,7 @@ _FIELD = re.compile(r'(?:"((?:[^"\\]|""|\\.)*+)"|([^,]*)),', re.S)
 _ESCAPE = re.compile(r'"(")|\\(.)', re.S)
 _SEARCHED_BY: dict[str, tuple[type, ...]] = {
     **dict.fromkeys(["smallint", "integer", "bigint", "numeric"], (int, Decimal, float)),
-    **dict.fromkeys(["text", "character"], (str,)),
+    **dict.fromkeys(["text", "character", "citext"], (str,)),
     **dict.fromkeys(["date", "timestamp"], (date,)),
     "time": (time,),
     "uuid": (UUID,),

@@ -19,7 +19,7 @@ from ..verify.worlds.tables import quote
 from .database import is_passing
 from .errors import UndoConflict
 from .net import net
-from .recorders import Recorder
+from .recorder import Recorder
 from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
 from .scopes import Scope
 from .store import Store

@@ -12,14 +12,15 @@ from ..verify.recording import Recording, RecordingWorld, writing_as
 from ..verify.spec import Spec
 from ..verify.worlds.base import World
 from ..verify.worlds.sql import SqlWorld
+from . import attempts
 from .attempts import UNSETTLED
 from .database import Database
 from .dbapi import JournalConnection
 from .errors import UndoConflict
 from .evidence import changes_of
-from .recorders import SqliteRecorder
 from .recording import JournalRecording, enclosing, undo_entries, write_undoing
 from .scopes import segment
+from .sqlite_recorder import SqliteRecorder
 from .store import Store
 
 
@@ -184,15 +185,15 @@ class Journal(RecordingWorld):
 
         def prune(store: Store) -> int:
             store.installation()
-            entries, attempts = store.entries_table, store.attempts_table
+            entries, tasks = store.entries_table, store.attempts_table
             root = f"substr(scope, 1, 1 + {store.position}(substr(scope, 2), '/'))"
             cutoff = f"{store.now} - {older_than.total_seconds()}"
             in_use = (
                 f"select {root} from {entries} where written_at > {cutoff} union select {root} from"
-                f" {attempts} where changed_at > {cutoff}{'' if unfinished else f' or {UNSETTLED}'}"
+                f" {tasks} where changed_at > {cutoff}{'' if unfinished else f' or {UNSETTLED}'}"
             )
             removed = store.execute(f"delete from {entries} where {root} not in ({in_use})")
-            store.execute(f"delete from {attempts} where {root} not in ({in_use})")
+            store.execute(f"delete from {tasks} where {root} not in ({in_use})")
             return removed
 
         return self._database.write(prune)
@@ -252,5 +253,10 @@ def _segment(name: str) -> str:
 
 
 def _named(store: Store, name: str) -> str:
+    """An SQL condition for the entries of the scope `name`."""
     store.installation()
-    return f"{store.position}(scope, {store.text(f'/{_segment(name)}')}) > 0"
+    path = f"/{_segment(name)}"
+    if attempt := attempts.find(store, name):  # a task or a run, which the index can find
+        by_hand = f"{store.under(path)} and not {store.under(f'{path}#')}"
+        return f"({store.under(attempt.scope)} or {by_hand})"
+    return f"{store.position}(scope, {store.text(path)}) > 0"

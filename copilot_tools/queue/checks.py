@@ -21,7 +21,7 @@ from ..verify.spec import Spec
 from ..verify.values import opened
 from ..verify.watch import Watch, is_strict, load_watch
 from ..verify.worlds import as_world
-from .context import redactor_for
+from .context import idempotency_key, redactor_for
 from .records import TaskRecord
 from .transitions import RULES, Ending, Proof, Verdict
 
@@ -140,7 +140,8 @@ class TaskChecker:
         if self.check is None or not verdict.passed or (verdict.proof or "check") not in done_on:
             return verdict, untouched
         result = ending.text if ending.kind == "finished" else ""
-        own = _read_answer((yield call(self.check, {**task, "result": result})), redactor)
+        scope = {"idempotency_key": idempotency_key(task)} if self.records else {}
+        own = _read_answer((yield call(self.check, {**task, **scope, "result": result})), redactor)
         proof, repeatable = verdict.proof or own.proof, verdict.repeatable and own.repeatable
         return own._replace(proof=proof, repeatable=repeatable), untouched
 

@@ -13,10 +13,10 @@ from .._compat import checkpointer_of, delta_channel
 from .._errors import SetupError
 from .._state import as_dict
 from ..queue.context import refuse_shallow
-from ..queue.records import TaskRecord, revised, without
-from ..queue.state import holds_records
+from ..queue.records import revised, without
+from ..queue.state import has_lists, no_task
 from ..queue.transitions import revoke
-from ..queue.view import Queue
+from ..queue.view import titles
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.report import VerificationError
 from ..verify.spec import Spec
@@ -73,15 +73,13 @@ class VerificationNode:
 
     def __call__(self, state: Any) -> dict[str, Any]:
         values = as_dict(state)
-        if recording := self._verifier.recording(start := values.get(START_KEY)):
+        start = values.get(START_KEY) or {}
+        if recording := self._verifier.recording(start):
             recording.close()
         report = self._verifier.report(state, start)
         earlier = values.get("verification") if self._max_repairs else None
         facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
-        tasks = queue_in(values).records
-        # This report answers for them, so later turns need not.
-        changed = {t["id"]: revised(without(t, "resent")) for t in tasks if "resent" in t}
-        update: dict[str, Any] = {START_KEY: {}}
+        repairs = not report.passed and facts["repairs"] < self._max_repairs
         if recording:
             facts |= {"scope": recording.save()["scope"], "undone": False}
             if not report.passed and self._on_failure == "undo":
@@ -89,38 +87,46 @@ class VerificationNode:
                 note = self._verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
                 report = replace(report, warnings=[*report.warnings, note])
                 facts["undone"] = conflict is None
-                if conflict is None and holds_records(values.get("tasks")):
-                    changed |= {t["id"]: t for t in _revoked(queue_in(values), start or {})}
-                    update |= {"current_task": None} if values.get("current_task") else {}
-            elif report.passed or facts["repairs"] >= self._max_repairs:
+            elif not repairs:
                 recording.keep()
         stored = report.to_dict() | facts
-        if not report.passed:
-            if self._on_failure == "raise":
-                raise VerificationError(report)
-            if self._on_failure == "interrupt":
-                stored["answer"] = interrupt({"verification": stored.copy(), "text": str(report)})
-            if stored["repairs"] < self._max_repairs:
-                request = HumanMessage(
-                    f"The final state was checked, and it is not as expected.\n{report}\n"
-                    "Put these right, and change nothing else.",
-                    name="verification",
-                )
-                return {"verification": stored, "messages": [request]}
-        return {"verification": stored, **update} | (
-            {"tasks": [*changed.values()]} if changed else {}
-        )
+        if not report.passed and self._on_failure == "raise":
+            raise VerificationError(report)
+        if not report.passed and self._on_failure == "interrupt":
+            stored["answer"] = interrupt({"verification": stored.copy(), "text": str(report)})
+        if repairs:
+            request = HumanMessage(
+                f"The final state was checked, and it is not as expected.\n{report}\n"
+                "Put these right, and change nothing else.",
+                name="verification",
+            )
+            return {"verification": stored, "messages": [request]}
+        update = _after_undo(state, start) if facts.get("undone") else {}
+        # This report has answered for them, so later turns need not.
+        if resent := [t for t in queue_in(values).records if "resent" in t]:
+            update["tasks"] = [
+                *update.get("tasks", ()),
+                *(revised(without(t, "resent")) for t in resent),
+            ]
+        return {"verification": stored, START_KEY: {}, **update}
 
 
-def _revoked(queue: Queue, start: Mapping[str, Any]) -> list[TaskRecord]:
-    """The turn's tasks that were done or under way, which an undo has made untrue."""
-    earlier, reason = set(start["finished"]), "The run failed its verification, and was undone."
-    begun = [*queue.having("done"), *queue.having("current")]
-    return [
-        revoke(task, reason, order)
-        for order, task in enumerate(begun, queue.next_order)
-        if task["id"] not in earlier
-    ]
+def _after_undo(state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
+    """The update that takes back the turn's tasks which were done or under way."""
+    values = as_dict(state)
+    queue = queue_in(values)
+    done, earlier = queue.having("done"), set(start["finished"])
+    new = (
+        done[start["done"] :] if has_lists(values) else [t for t in done if t["id"] not in earlier]
+    )
+    if not (begun := [*new, *queue.having("current")]):
+        return {}
+    update: dict[str, Any] = {"current_task": no_task(state)} if values.get("current_task") else {}
+    if has_lists(values):  # they may have no list for failed tasks, so the tasks are open again
+        again = titles([*begun, *queue.having("pending")])
+        return update | {"done_tasks": titles(done[: start["done"]]), "tasks_to_process": again}
+    reason = "The run failed its verification, and was undone."
+    return update | {"tasks": [revoke(t, reason, n) for n, t in enumerate(begun, queue.next_order)]}
 
 
 def check_choice(on_failure: str, choices: Sequence[str]) -> None:

@@ -78,7 +78,7 @@ class RunVerifier:
         if isinstance(self.world, RecordingWorld):
             goals, token = _task_changes(queue, finished) if goal is None else [goal], uuid4().hex
             recording = self.world._begin(f"run-{token[:16]}", token[16:], self.spec, goals, "run")
-            start["watch"] = save_recording(recording)
+            start |= {"watch": save_recording(recording), "done": len(queue.having("done"))}
         return start
 
     def recording(self, start: Mapping[str, Any] | None) -> Recording | None:

@@ -1,48 +1,36 @@
 """One attempt: run the worker on a task, wherever it lives, and check what it did."""
 
-import inspect
 import logging
-import pickle
-from collections.abc import Callable, Mapping
-from concurrent.futures import BrokenExecutor, Executor, ProcessPoolExecutor
+from collections.abc import Mapping
+from concurrent.futures import BrokenExecutor
 from contextlib import nullcontext, suppress
-from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 from uuid import uuid4
 
-from langchain_core.messages import HumanMessage
-from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
 
 from .._compat import (
-    bound_tools,
     checkpointer_of,
     has_inner_checkpoint,
     is_remote,
-    local_graph,
-    node_namespace,
-    state_channels,
     was_interrupted,
 )
 from .._errors import SetupError
-from .._steps import Steps, call, method, run_steps, wait
-from ..agent.tool import TASK_TOOL_MARK
+from .._steps import Steps, call
 from ..queue import context
 from ..queue.checks import TaskChecker, check_broke, scrubbed
-from ..queue.records import TaskRecord, copy_of, digest, revised, without
+from ..queue.records import TaskRecord, digest, revised, without
 from ..queue.settlement import BROKE_OFF, begin_recording, recover, settle
-from ..queue.state import missing_keys
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
-from ..verify.recording import Recording, Writer, writers, writing_as
+from ..verify.recording import Recording, Writer, writing_as
 from ..verify.redaction import Redactor
-from .endings import Returned, of_value, read_ending
-from .observer import Observer, current_observer
+from .endings import of_value, read_ending
+from .runner import Runner
 
 logger = logging.getLogger(__name__)
-
-WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
 
 
 class Job(NamedTuple):
@@ -60,36 +48,17 @@ class Job(NamedTuple):
 
 @dataclass
 class Worker:
-    """The user's agent or function, with where it runs and how its work is checked."""
+    """Makes attempts: runs the user's worker, and has its work checked."""
 
-    body: WorkerLike
-    executor: Executor | None
+    runner: Runner
     checker: TaskChecker
-    stop_on: tuple[type[Exception], ...]
 
     def __post_init__(self) -> None:
-        if not isinstance(self.body, Runnable) and not callable(self.body):
-            raise TypeError(f"A worker is a graph, an agent or a function, not {self.body!r}.")
-        if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
-            raise TypeError("A worker must return its result. With `yield`, it would never run.")
-        if self.checker.records and is_remote(self.body):
+        if self.checker.records and is_remote(self.runner.body):
             raise SetupError(
                 "A journal cannot follow a RemoteGraph's writes. Run the worker here or on an "
                 "executor, or give the engine itself as the world."
             )
-        graph = local_graph(self.body)
-        tools = bound_tools(graph) if graph else []
-        self._has_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
-        if self._has_tool and "tasks" not in state_channels(graph):
-            raise missing_keys("A worker that has the task tool needs TaskState.")
-        if isinstance(self.executor, ProcessPoolExecutor):
-            try:
-                pickle.dumps(self.body)
-            except Exception as error:
-                raise TypeError(
-                    f"The worker cannot be sent to another process ({error}). "
-                    "Use a module-level function that builds what it needs."
-                ) from None
 
     def attempt(self, job: Job, config: RunnableConfig) -> Steps[Any]:
         """Make one attempt at the job's task, and give the state update that records it."""
@@ -174,7 +143,7 @@ class Worker:
 
     @property
     def _stops_the_run(self) -> tuple[type[BaseException], ...]:
-        return (GraphBubbleUp, SetupError, BrokenExecutor, *self.stop_on)
+        return (GraphBubbleUp, SetupError, BrokenExecutor, *self.runner.stop_on)
 
     def _work(
         self,
@@ -187,7 +156,7 @@ class Worker:
         context.announce([task], "started")
         try:
             with writing_as(scopes) if scopes else nullcontext():
-                return read_ending(task, (yield from self._run(task, config)))
+                return read_ending(task, (yield from self.runner.run(task, config)))
         except ParentCommand:
             return Ending("unknown", "The worker handed off, and there is nobody to take over."), []
         except self._stops_the_run:
@@ -222,57 +191,6 @@ class Worker:
         if verdict.repeatable:
             return False
         return not (checkpointer_of(config) and (yield from was_interrupted(config)))
-
-    def _run(self, task: TaskRecord, config: RunnableConfig) -> Steps[Returned]:
-        prompt, body = task["title"], self.body
-        if task["result"] and not task.get("crashed"):
-            prompt += f"\n\nAn earlier attempt was not accepted:\n{task['result']}"
-        messages = [HumanMessage(prompt)]
-        state = {"messages": messages, "tasks": [copy_of(task)], "current_task": task["title"]}
-        scope = context.Scope(node_namespace(config), task["idempotency_key"])
-        returned: Returned
-        if self.executor is not None:
-            returned = yield wait(
-                self.executor.submit(_run_elsewhere, body, state, scope, dict(writers.get()))
-            )
-        elif is_remote(body):
-            # A RemoteGraph would put every task on our thread, and so in one conversation.
-            returned = Returned((yield call(Context().run, body.invoke, state)))  # type: ignore[union-attr]
-        else:
-            returned = yield from _observed(body, state, scope, config)
-        stop_on: tuple[type[Exception], ...] = (SetupError, *self.stop_on)
-        if returned.record and isinstance(returned.value, stop_on):
-            raise returned.value
-        return returned._replace(has_tool=self._has_tool, is_remote=is_remote(body))
-
-
-def _observed(
-    body: WorkerLike, state: dict[str, Any], scope: context.Scope, config: RunnableConfig | None
-) -> Steps[Returned]:
-    observer = Observer(scope.key)
-    current_observer.set(observer)
-    context.enclosing_attempt.set(scope)
-    run = method(body, "invoke", state, config) if isinstance(body, Runnable) else call(body, state)
-    try:
-        value = yield run
-    except GraphBubbleUp:
-        raise
-    except Exception as error:
-        status = observer.record and observer.record["status"]
-        if status not in ("done", "failed"):
-            raise
-        only_words_lost = error is observer.model_error or of_value(error).kind == "cut_short"
-        value = None if status == "failed" or only_words_lost else error
-    return Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
-
-
-def _run_elsewhere(
-    body: WorkerLike, state: dict[str, Any], scope: context.Scope, scopes: dict[str, Writer]
-) -> Returned:
-    # A forked process inherits the context of whichever node was running at the fork.
-    fresh = Context()
-    fresh.run(writers.set, {world: writer.arrive() for world, writer in scopes.items()})
-    return fresh.run(run_steps, _observed(body, state, scope, None))
 
 
 def _to_check_later(task: TaskRecord, ending: Ending, added: list[TaskRecord]) -> dict[str, Any]:

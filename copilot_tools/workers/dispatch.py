@@ -26,9 +26,10 @@ from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.recording import RecordingWorld
 from ..verify.spec import Spec
 from .additions import admit_additions
-from .attempt import Job, Worker, WorkerLike
+from .attempt import Job, Worker
 from .gate import Gates
 from .recovery import QUEUE_PATH, WorkersGraph
+from .runner import Runner, WorkerLike
 
 # Tasks go out in waves, and a wave ends with its slowest task. At sixteen tasks for each worker
 # that wait is a small part of the whole.
@@ -52,7 +53,8 @@ class _Pool:
 
     def __init__(self, worker: Worker, concurrency: int) -> None:
         self.worker, self.concurrency, self._gates = worker, concurrency, Gates(concurrency)
-        self._resumes = local_graph(worker.body) is not None and worker.executor is None
+        self._graph = local_graph(worker.runner.body)
+        self._resumes = self._graph is not None and worker.runner.executor is None
         size = min(_LARGEST_WAVE, max(_SMALLEST_WAVE, _WAVE_PER_WORKER * concurrency))
         self.wave_size = max(size, concurrency)
 
@@ -106,7 +108,7 @@ class _Pool:
             gate = self._gates.rejoin(run, job["ticket"])
             yield wait(gate.turn(None))
         if config.get("recursion_limit") == _STEP_LIMIT:
-            config = {**config, "recursion_limit": own_step_limit(local_graph(self.worker.body))}
+            config = {**config, "recursion_limit": own_step_limit(self._graph)}
         with gate.working():
             try:
                 if not gate.error:
@@ -181,7 +183,7 @@ def task_workers(
     checker = TaskChecker(world, check, spec, max_attempts)
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)
-    pool = _Pool(Worker(worker, executor, checker, stop_on), concurrency)
+    pool = _Pool(Worker(Runner(worker, executor, stop_on), checker), concurrency)
     context.refuse_shallow(checkpointer)
     builder: Builder = StateGraph(
         _DispatchState,

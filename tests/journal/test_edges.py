@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 
 import pytest
 from sqlalchemy import StaticPool, create_engine, make_url, text
-from sqlalchemy.exc import OperationalError
+from sqlalchemy.exc import IntegrityError, OperationalError
 from sqlalchemy.orm import Session
 
 from copilot_tools import (
@@ -27,7 +27,7 @@ from copilot_tools.journal import Journal, Refused, UndoConflict
 from copilot_tools.verify import SqlWorld
 from tests.conftest import unavailable
 from tests.helpers import agent
-from tests.journal.shop import Shop, on_postgres, on_sqlite, outcomes, refund_task
+from tests.journal.shop import SHOP, Shop, on_postgres, on_sqlite, outcomes, refund_task
 from tests.servers import free_port
 
 NOTE = "update orders set note = 'a' where id = 1"
@@ -104,6 +104,17 @@ def test_a_refused_commit_does_not_stay_on_the_connection(shop, end):
         user.execute(text(NOTE))
         user.commit()
     assert shop.read("select * from later") == []
+
+
+def test_a_commit_that_fails_does_not_stay_on_the_connection(make_shop):
+    shop = make_shop(
+        SHOP.replace("references orders", "references orders deferrable initially deferred")
+    )
+    with shop.journal.scope("a"), pytest.raises(IntegrityError), shop.engine.connect() as user:
+        user.execute(text("insert into refunds values (1, 9, 1)"))
+        user.commit()
+    shop.write("insert into orders (id) values (9)")
+    assert shop.read("select * from refunds") == []
 
 
 @on_postgres

@@ -6,10 +6,10 @@ from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
-from copilot_tools import Report, run_trials, task_workers, with_verification
+from copilot_tools import Report, TaskListState, run_trials, task_workers, with_verification
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
-from tests.helpers import DONE, NEXT, answers, by_turn, found
+from tests.helpers import DONE, NEXT, answers, by_turn, chain, found
 from tests.journal.shop import (
     Shop,
     on_sqlite,
@@ -164,6 +164,25 @@ def test_tasks_are_no_longer_done_once_their_run_is_undone(shop):
     state = with_verification(workers, world=shop.journal, on_failure="undo").invoke(job(1, 2))
     assert outcomes(state) == [("failed", 0), ("failed", 3)] and shop.refunds() == []
     assert "undone" in state["tasks"][0]["result"]
+
+
+@on_sqlite
+def test_tasks_in_plain_lists_are_open_again_once_their_run_is_undone(shop):
+    def work(state):
+        shop.refund(2)
+        return {"tasks_to_process": [], "done_tasks": ["old", "Refund 1"]}
+
+    graph = with_verification(chain(TaskListState, work), world=shop.journal, on_failure="undo")
+    state = graph.invoke({"messages": [], "tasks_to_process": ["Refund 1"], "done_tasks": ["old"]})
+    assert (state["tasks_to_process"], state["done_tasks"]) == (["Refund 1"], ["old"])
+
+
+def test_a_check_can_read_its_tasks_changes(shop):
+    def check(task):
+        return len(shop.journal.changes(task["idempotency_key"])) == 3
+
+    agent = desk(shop, NEXT, HALF, DONE, REST, DONE, "Done.", check=check)
+    assert outcomes(agent.invoke({"messages": "Go.", "tasks": ["Refund 1"]})) == [("done", 1)]
 
 
 @pytest.mark.parametrize("can_resume", [False, True])

@@ -221,6 +221,31 @@ def test_an_attempt_that_was_given_up_can_no_longer_commit(shop, when):
     assert shop.refunds() == [1]
 
 
+def test_a_write_that_was_left_uncommitted_is_not_stored_by_the_next_attempt(shop):
+    def refund(state):
+        order, attempt = order_and_attempt(state)
+        for statement in refund_statements(order if attempt else 4):
+            connection.execute(text(statement))
+        return connection.commit() if attempt else 1 / 0
+
+    with shop.engine.connect() as connection:
+        assert outcomes(work(shop, refund)) == [("done", 1)]
+    assert shop.refunds() == [1]
+
+
+def test_others_writes_to_a_row_that_must_go_do_not_stop_a_retry(shop):
+    def delete(state):
+        shop.elsewhere("update orders set views = views + 1")
+        if order_and_attempt(state)[1]:
+            shop.write("delete from orders where id = 1")
+
+    task = Task("Delete", data=1, changes={"orders": {1: ABSENT}})
+    assert outcomes(work(shop, delete, task)) == [("done", 1)]
+    task = Task("Delete", changes={"orders": {2: ABSENT}})
+    state = work(shop, lambda _: shop.elsewhere("delete from orders where id = 2"), task)
+    assert outcomes(state) == [("failed", 1)]
+
+
 def test_a_connection_that_only_read_in_one_task_can_write_in_the_next(shop):
     def refund(state):
         for statement in refund_statements(order_and_attempt(state)[0]):

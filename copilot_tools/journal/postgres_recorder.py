@@ -1,0 +1,73 @@
+"""Mark a PostgreSQL transaction with its scope, and refuse what the triggers did not see."""
+
+from typing import Any
+
+from ..verify.worlds.tables import JOURNAL
+from . import postgres_store
+from .errors import not_recordable
+from .recorder import Recorder
+from .rows import is_excluded
+from .scopes import Scope
+
+_IN_FAILED_TRANSACTION = "25P02"
+_COMMAND_OK, _IDLE_IN_TRANSACTION = 1, 2
+
+
+class PostgresRecorder(Recorder):
+    """Uses a setting that ends with the transaction, so a pooling proxy cannot misplace it."""
+
+    entries_table = postgres_store.PostgresStore.entries_table
+    plain_rows = staticmethod(lambda cursor: tuple)
+
+    def __init__(self, connection: Any, driver: Any, default_schema: str | None) -> None:
+        super().__init__(connection, driver)
+        self._default_schema = default_schema
+
+    def installation(self) -> str | None:
+        may_read = f"has_table_privilege(to_regclass('{JOURNAL}.about'), 'select')"
+        ((is_there,),) = self.query(f"select {may_read}")
+        return str(self.query(f"select id from {JOURNAL}.about")[0][0]) if is_there else None
+
+    def mark(self, scope: Scope | None) -> None:
+        if scope and getattr(self.connection, "autocommit", False):
+            raise not_recordable("a connection in AUTOCOMMIT mode", "Use a transaction.")
+        # Not `set_config`: after a query it is too late for the tool to choose an isolation level.
+        value = f"{scope.token} {scope.path}" if scope else ""
+        statement = f"set local {postgres_store.SETTING} = '{value}'"
+        if not self._begins_with(statement):
+            self._cursor.execute(statement)
+        self.scope = scope
+
+    def _begins_with(self, statement: str) -> bool:
+        """Where psycopg would now send a plain BEGIN, send both in one round trip."""
+        driver = self.driver
+        if driver is not self.connection or not hasattr(driver, "pgconn"):
+            return False
+        modes = {driver.isolation_level, driver.read_only, driver.deferrable}
+        if modes != {None} or driver.pgconn.transaction_status or driver.pgconn.pipeline_status:
+            return False
+        return bool(driver.pgconn.exec_(f"begin; {statement}".encode()).status == _COMMAND_OK)
+
+    def _check_commit(self, scope: Scope) -> None:
+        try:
+            found = self.query(f"select * from {JOURNAL}.unrecorded()")
+        except Exception as error:
+            code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+            if code == _IN_FAILED_TRANSACTION:  # its commit is a rollback
+                return
+            raise
+        kinds = {kind for kind, _, _ in found}
+        for kind, schema, name in found:
+            label = name if schema == self._default_schema else f"{schema}.{name}"
+            if kind == "unmarked" and self.scope and self._is_mark_sure:
+                raise not_recordable(
+                    "a transaction that the tool restarted, or whose settings it reset"
+                )
+            if kind == "write" and not is_excluded(label, schema, scope.exclude):
+                advice = "Call journal.install() again after you add a table, or exclude it."
+                raise not_recordable(f"a write to {label!r}, which has no trigger,", advice)
+            if kind == "schema" or (kind == "object" and "temporary" not in kinds):
+                raise not_recordable(f"DDL or TRUNCATE{f' on {label!r}' if name else ''}")
+
+    def _is_idle_in_transaction(self) -> bool:
+        return bool(self.driver.info.transaction_status == _IDLE_IN_TRANSACTION)

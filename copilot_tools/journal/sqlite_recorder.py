@@ -1,0 +1,125 @@
+"""Give a SQLite connection its triggers and its scope, and refuse what they cannot see."""
+
+from typing import Any
+
+from ..verify.worlds.tables import JOURNAL, quote
+from . import sqlite_store, sqlite_triggers
+from .errors import REFUSAL_MARK, Refused, not_recordable
+from .recorder import Recorder
+from .rows import is_excluded
+from .scopes import Scope
+from .statements import Statement
+
+# Making a trigger takes about as long as it delays this many statements.
+_STATEMENTS_FOR_A_TRIGGER = 10
+
+
+class SqliteRecorder(Recorder):
+    """Keeps the connection's temporary triggers in step with the schema."""
+
+    entries_table = sqlite_store.ENTRIES
+
+    def __init__(self, connection: Any, driver: Any) -> None:
+        super().__init__(connection, driver)
+        self._pragmas: list[str] = []
+        self._versions: list[int] | None = None
+        """The version of each schema when the triggers were made. Empty if they are stale."""
+        self._are_uncommitted = False
+        self._exclude = frozenset[str]()
+        self._triggers, self._names, self._unrecorded = list[str](), set[str](), set[str]()
+        self._statements = self._unscoped = 0
+        connection.create_function(sqlite_triggers.STATEMENT, 0, lambda: self._statements)
+        connection.create_function(sqlite_store.REAL, 1, sqlite_store.convert_real)
+        connection.create_function(sqlite_triggers.PATH, 0, lambda: self.scope and self.scope.path)
+        connection.create_function(
+            sqlite_triggers.TOKEN, 0, lambda: self.scope and self.scope.token
+        )
+
+    def installation(self) -> str | None:
+        is_there = self.query(f"select 1 from sqlite_master where name = '{JOURNAL}'")
+        return str(self.query(f"select id from {JOURNAL}")[0][0]) if is_there else None
+
+    def is_in_use(self) -> bool:
+        return self._versions is not None
+
+    def mark(self, scope: Scope | None) -> None:
+        if scope and (not self._versions or scope.exclude != self._exclude):
+            self._make_triggers(scope.exclude)
+        self.scope = scope
+
+    def before_statement(self, statement: Statement, scope: Scope | None) -> None:
+        self._statements += 1
+        self._unscoped = 0 if scope else self._unscoped + 1
+        if self._versions is not None and statement.may_write:
+            # In a transaction a read would make its first write fail rather than wait for a lock.
+            is_stale = not self.driver.in_transaction and not self._is_current()
+            # Outside a scope they would hinder DDL, and they slow each write a little.
+            is_idle = self._unscoped > _STATEMENTS_FOR_A_TRIGGER * len(self._triggers)
+            is_idle = is_idle and not self.driver.in_transaction
+            if is_stale or is_idle or (scope is None and statement.unrecorded):
+                self.remove_triggers()
+        if scope and not self._versions:
+            self.mark(scope)
+        if scope and not statement.unrecorded and (virtual := statement.targets & self._unrecorded):
+            raise not_recordable(
+                f"a direct write to the virtual or internal table {min(virtual)!r}"
+            )
+        if scope and statement.creates_if_missing not in (None, *self._names):
+            raise not_recordable("CREATE")
+        super().before_statement(statement, scope)
+
+    def _read_versions(self) -> list[int]:
+        versions = []
+        for pragma in self._pragmas:
+            self._cursor.execute(pragma)
+            versions.append(self._cursor.fetchall()[0][0])
+        return versions
+
+    def _is_current(self) -> bool:
+        versions = self._read_versions()
+        if not self._versions or versions[1:] != self._versions[1:]:
+            return False
+        if versions != self._versions:  # a temporary table was made, or a rollback took them
+            if sqlite_triggers.installed(self.query) != self._triggers:
+                return False
+            self._versions = versions
+        return True
+
+    def remove_triggers(self) -> None:
+        sqlite_triggers.drop_triggers(self.query)
+        # In a transaction, a rollback may bring them back.
+        self._versions = [] if self.driver.in_transaction else None
+
+    def _make_triggers(self, exclude: frozenset[str]) -> None:
+        self.remove_triggers()
+        schemas, self._exclude = sqlite_store.schemas(self.query), exclude
+        self._pragmas = [f"pragma {quote(name)}.schema_version" for name in ("temp", *schemas)]
+        versions = self._read_versions()
+        tables, others = sqlite_store.read_catalog(self.query)
+        included = [t for t in tables if not is_excluded(t.label, t.schema, exclude)]
+        sqlite_triggers.create_triggers(self.query, included)
+        self._unrecorded = {
+            name.lower() for label, name, kind in others if kind == "table" and label not in exclude
+        }
+        listed = (f"select lower(name) from {quote(s)}.sqlite_master" for s in schemas)
+        self._names = {name for query in listed for (name,) in self.query(query)}
+        self._triggers = sqlite_triggers.installed(self.query)
+        self._versions = [self._read_versions()[0], *versions[1:]]
+        self._are_uncommitted = self.driver.in_transaction
+
+    def end_transaction(self) -> None:
+        super().end_transaction()
+        if self._are_uncommitted:  # a rollback takes the triggers with it
+            self._versions, self._are_uncommitted = [], False
+
+    def _check_commit(self, scope: Scope) -> None:
+        self._are_uncommitted = False
+        if self.driver.in_transaction and not self._is_current():
+            self._versions = []
+            raise Refused(
+                f"{REFUSAL_MARK}this commit, because the schema changed while the transaction was "
+                "open, so a write may not have been recorded. Nothing was stored. Try again."
+            )
+
+    def _is_idle_in_transaction(self) -> bool:
+        return bool(self.driver.in_transaction)
