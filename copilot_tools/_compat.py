@@ -12,7 +12,7 @@ from typing import Annotated, Any, TypeAlias, cast, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig, RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
-from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT
+from langchain_core.runnables.config import DEFAULT_RECURSION_LIMIT, var_child_runnable_config
 from langchain_core.tools import BaseTool
 from langgraph import channels
 from langgraph._internal import _config
@@ -62,6 +62,11 @@ def delta_channel(reducer: Callable[[Any, Sequence[Any]], Any]) -> Channel:
 def node_namespace(config: RunnableConfig) -> str:
     """The running node and those around it, as `name:id|name:id`. A resume keeps the ids."""
     return str(config.get("metadata", {}).get("langgraph_checkpoint_ns", ""))
+
+
+def running_node() -> str:
+    """The `node_namespace` of the code that calls this. It is quick, and empty outside a graph."""
+    return node_namespace(var_child_runnable_config.get() or {})
 
 
 def caller_position(config: RunnableConfig) -> list[Any]:

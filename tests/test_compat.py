@@ -168,6 +168,14 @@ def test_overwrite(key):
     assert graph.invoke({key: [1]})[key] == [1, 2]
 
 
+def test_running_node(run):
+    seen = []
+    graph = chain(Count, lambda _, config: seen.append((_compat.running_node(), config)))
+    run(graph, {"n": 0})
+    ((namespace, config),) = seen
+    assert namespace == _compat.node_namespace(config) != "" == _compat.running_node()
+
+
 def test_is_overwrite():
     channel = _compat.delta_channel(extend)
     assert _compat.is_overwrite(_compat.overwrite(channel, [1], {}, "key"))

@@ -31,7 +31,7 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
         return _reply(Outcome("failed", reason), tool_call)
     if (task := queue.current) is None or (recording := checker.recording(task)) is None:
         return (yield run)
-    own = recording.for_call(digest(node_namespace(config), tool_call["id"]))
+    own = recording.part(digest(node_namespace(config), tool_call["id"]))
     scopes = yield call(own.open)
     # The call has run before if the process died, or it paused. A graph inside it goes on itself.
     repeats = (yield call(own.has_writes)) and not (yield from has_inner_checkpoint(config))

@@ -17,6 +17,7 @@ from ..queue.settlement import begin_recording, recover, settle
 from ..queue.transitions import Ending, Stamp, end_attempt, take
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
+from ..verify.watch import refuse_recording
 from .history import attempt_turns
 from .stops import call_limit_ending, truncated_call_ending, veto_ending
 
@@ -184,7 +185,7 @@ def _mark_failed(
         )
     ending = Ending("stopped", note or "No reason was given.")
     failed = yield from end_in_conversation(task, ending, stamp, call.tool.checker)
-    reason = printable(shorten(failed["result"] or "", 200))
+    reason = printable(shorten(" ".join((failed["result"] or "").split()), 200))
     summary = f"Marked {_quote(task)} as failed; it is not done: {reason}"
     return Reply(Outcome("done", summary), [failed])
 
@@ -230,6 +231,8 @@ def end_in_conversation(
     Such an agent does not start again after a failed check. It repairs what is there.
     """
     redactor = yield from checker.redactor()
+    if not checker.records and "assigned" not in task:
+        refuse_recording(task.get("baseline", ""))
     # A pool of workers keeps or undoes its own tasks' writes.
     if recording := None if "assigned" in task else checker.recording(task):
         yield blocking(recording.close)

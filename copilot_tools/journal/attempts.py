@@ -22,21 +22,41 @@ class Attempt(NamedTuple):
     result: str | None
 
 
-def find(store: Store, name: str, *, lock: bool = False) -> Attempt | None:
+def find(store: Store, value: str, *, by: str = "name", lock: bool = False) -> Attempt | None:
     rows = store.query(
         f"select {', '.join(Attempt._fields)} from {store.attempts_table}"
-        f" where name = {store.text(name)} {store.locking if lock else ''}"
+        f" where {by} = {store.text(value)} {store.locking if lock else ''}"
     )
     return Attempt(*rows[0])._replace(baseline=json.loads(rows[0].baseline)) if rows else None
 
 
-def put(store: Store, attempt: Attempt) -> None:
-    values = map(store.text, attempt._replace(baseline=json.dumps(attempt.baseline)))  # type: ignore[arg-type]
-    columns = [*Attempt._fields, "changed_at"]
+def _literals(store: Store, attempt: Attempt) -> dict[str, str]:
+    values = attempt._asdict() | {"baseline": json.dumps(attempt.baseline)}
+    return {column: store.text(value) for column, value in values.items()} | {
+        "changed_at": store.now
+    }
+
+
+def add(store: Store, attempt: Attempt) -> None:
+    """Add a row, in place of any undone one. It raises `IntegrityError` if the name is in use."""
+    table, values = store.attempts_table, _literals(store, attempt)
+    store.execute(f"delete from {table} where name = {values['name']} and state = 'undone'")
     store.execute(
-        f"insert into {store.attempts_table} ({', '.join(columns)})"
-        f" values ({', '.join(values)}, {store.now}) on conflict (name) do update"
-        f" set {', '.join(f'{column} = excluded.{column}' for column in columns[1:])}"
+        f"insert into {table} ({', '.join(values)}) values ({', '.join(values.values())})"
+    )
+
+
+def put(store: Store, attempt: Attempt) -> None:
+    values = _literals(store, attempt)
+    pairs = ", ".join(f"{column} = {value}" for column, value in values.items())
+    store.execute(f"update {store.attempts_table} set {pairs} where name = {values['name']}")
+
+
+def set_aside(store: Store, attempt: Attempt) -> None:
+    """Free an attempt's name for new work. It can still be found by its token."""
+    name = store.text(f"{attempt.name}-{attempt.token}")
+    store.execute(
+        f"update {store.attempts_table} set name = {name} where token = '{attempt.token}'"
     )
 
 

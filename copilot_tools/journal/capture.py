@@ -75,17 +75,22 @@ class Capture:
         running = writers.get()
         if running and self.installation not in running and not recorder.has_looked:
             self.installation, recorder.has_looked = recorder.installation(), True
-        scope = cast(Scope | None, running.get(self.installation or ""))
+        if scope := cast(Scope | None, running.get(self.installation or "")):
+            return scope.in_running_node()
         # A transaction that is handed to a plain thread stays in the scope that began it.
-        return scope or (recorder.scope if recorder.scope and not recorder.scope.ended else None)
+        return recorder.scope if recorder.scope and not recorder.scope.ended else None
+
+    def _recorder_in_use(self, pooled: PoolProxiedConnection) -> Recorder | None:
+        recorder: Recorder | None = (info := _info(pooled)).get(_RECORDER)
+        if recorder is None:
+            return self.recorder(pooled) if writers.get() and info is not _NO_INFO else None
+        is_in_use = (writers.get() or recorder.is_in_use()) and not recorder.is_journals_own
+        return recorder if is_in_use else None
 
     def before_statement(self, pooled: PoolProxiedConnection, sql: str) -> None:
-        recorder = (info := _info(pooled)).get(_RECORDER)
-        if (writers.get() and info is not _NO_INFO) or (recorder and recorder.is_in_use()):
-            recorder = recorder or self.recorder(pooled)
-            if not recorder.is_journals_own:
-                statement = read_statement(sql, self._dialect.name)
-                recorder.before_statement(statement, self._scope(recorder))
+        if recorder := self._recorder_in_use(pooled):
+            statement = read_statement(sql, self._dialect.name)
+            recorder.before_statement(statement, self._scope(recorder))
 
     def _execute(
         self, run: Callable[..., None], cursor: Any, sql: str, parameters: Any, context: Any = None
@@ -106,10 +111,8 @@ class Capture:
     def _begin(self, begin: Callable[..., None], pooled: PoolProxiedConnection) -> None:
         """Marking now covers a tool that goes on with the driver's own cursor."""
         begin(pooled)
-        if writers.get() and _info(pooled) is not _NO_INFO:
-            recorder = self.recorder(pooled)
-            if (scope := self._scope(recorder)) is not recorder.scope:
-                recorder.mark(scope)
+        if recorder := self._recorder_in_use(pooled):
+            recorder.begin(self._scope(recorder))
 
     def _begin_two_phases(self, begin: Callable[..., None], *args: Any) -> None:
         if writers.get():

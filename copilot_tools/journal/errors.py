@@ -31,8 +31,8 @@ class Refused(ErrorForTheModel, SQLAlchemyError):
     ...     with journal.scope("tidy"), engine.begin() as connection:
     ...         connection.exec_driver_sql("drop table orders")
     ... except Refused as error:
-    ...     print(error)
-    The journal refuses DROP inside a scope, because it could not record or undo it.
+    ...     print(str(error).partition(",")[0])
+    The journal refuses DROP table orders inside a scope
     """
 
     def __init__(self, message: str) -> None:

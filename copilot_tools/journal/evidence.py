@@ -131,7 +131,7 @@ class Evidence:
                 ):
                     reason = (
                         f"Another task has written to {show_path(path)}, and that write has not "
-                        f"passed a check. Its scope is {name!r}."
+                        f"passed a check. Let its run finish, or call journal.undo({name!r})."
                     )
                     yield Doubt(path, reason, name)
                     break

@@ -27,12 +27,14 @@ _WRITES = """pg_stat_get_xact_tuples_inserted({0})
 _SCHEMA = [
     f"create schema {JOURNAL}",
     f"create table {JOURNAL}.about (version integer not null, id text not null)",
+    # It has no serial number, because drawing one would change what the tool's `lastval()` gives.
     f"""create table {JOURNAL}.entries (
-  id bigint generated always as identity primary key, scope text collate "C" not null,
+  scope text collate "C" not null,
   token text not null, table_schema text not null, table_name text not null,
   columns text not null, old_row text, new_row text,
   written_at double precision not null, undone_at double precision)""",
     f"create index on {JOURNAL}.entries (scope)",
+    f"alter table {JOURNAL}.entries replica identity full",
     f"""create table {JOURNAL}.attempts (
   name text primary key, scope text collate "C" not null, token text not null unique,
   kind text not null, state text not null, baseline text not null, result text,
@@ -91,7 +93,13 @@ begin
     from pg_locks l left join pg_class c on c.oid = l.relation
       left join pg_namespace n on n.oid = c.relnamespace
     where l.pid = pg_backend_pid() and (l.locktype = 'object' or l.locktype = 'relation' and (
-      l.mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock')
+      l.mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock', 'SIReadLock')
+        and (c.oid is null or exists (select from (
+          select c.xmin union all select xmin from pg_attribute where attrelid = c.oid
+          union all select xmin from pg_trigger where tgrelid = c.oid
+          union all select xmin from pg_policy where polrelid = c.oid
+          union all select xmin from pg_constraint where conrelid = c.oid
+        ) as defined where age(defined.xmin) <= 0))
       or l.mode = 'RowExclusiveLock' and c.relkind in ('r', 'f') and c.relpersistence <> 't'
         and n.nspname <> '{JOURNAL}' and not {_IS_RECORDED}));
   return query select 'object', '', '' from (
@@ -146,6 +154,7 @@ def _family(kind: str) -> str:
 class PostgresStore(Store):
     entries_table, attempts_table = f"{JOURNAL}.entries", f"{JOURNAL}.attempts"
     about_table, now, locking = f"{JOURNAL}.about", _NOW, "for update"
+    entry_order = "written_at"
     row_address, position = "tableoid::text || ' ' || ctid::text", "strpos"
 
     def begin(self, *, write: bool) -> None:

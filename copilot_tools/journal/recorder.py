@@ -20,7 +20,7 @@ class Recorder(ABC):
     def __init__(self, connection: Any, driver: Any) -> None:
         self.connection, self.driver = connection, driver
         self._cursor = connection.cursor()
-        if hasattr(self._cursor, "row_factory"):  # the user's may give anything
+        if getattr(self._cursor, "row_factory", None):  # the user's may give anything
             self._cursor.row_factory = self.plain_rows
         self.scope: Scope | None = None
         """The scope that the database has been told of, for the present transaction."""
@@ -54,6 +54,10 @@ class Recorder(ABC):
     def is_in_use(self) -> bool:
         """Whether statements outside any scope must be looked at too."""
         return bool(self.scope or self.wrote)
+
+    def begin(self, scope: Scope | None) -> None:
+        if scope is not self.scope:
+            self.mark(scope)
 
     def before_statement(self, statement: Statement, scope: Scope | None) -> None:
         if self.was_rolled_back:

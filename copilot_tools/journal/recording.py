@@ -1,7 +1,9 @@
 """The life of one attempt or run in the journal: open, closed, and then kept or undone."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
@@ -25,6 +27,8 @@ from .undo import Conflicted, Undo, overwritten
 T = TypeVar("T")
 WAIT_FOR_OTHER_TASKS = 30.0
 """How many seconds an undo waits for a task in its way, which may be undone itself."""
+_at_work: set[str] = set()
+"""The tokens of this process's attempts that have no thread and have not ended."""
 
 
 def enclosing(database: Database) -> Scope:
@@ -62,31 +66,40 @@ def write_undoing(database: Database, work: Callable[[Store], None]) -> None:
 class JournalRecording(Recording):
     """A row of the table of attempts, as long as it holds `token`."""
 
-    def __init__(self, database: Database, name: str, token: str, call: str = "") -> None:
-        self._database, self._name, self._token, self._call = database, name, token, call
+    def __init__(self, database: Database, name: str, token: str, part: str = "") -> None:
+        self._database, self._name, self._token, self._part = database, name, token, part
         self._parent = enclosing(database)
         self._path: str | None = None
 
-    def begin(self, spec: Spec, goals: Sequence[Any], kind: str) -> None:
-        self._database.write(lambda store: self._begin(store, spec, goals, kind))
-
-    def _begin(self, store: Store, spec: Spec, goals: Sequence[Any], kind: str) -> None:
-        if store.installation() != self._database.installation():
+    def begin(self, spec: Spec, goals: Sequence[Any], work: str, kind: str) -> None:
+        def begin(store: Store) -> None:
             self._database.capture.installation = store.installation()
-        if self._parent.token and not attempts.is_open(store, self._parent.token):
-            raise Refused(GIVEN_UP)
-        old = attempts.find(store, self._name, lock=True)
-        if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
-            return
-        # With no thread there is no resuming, so a task that was finished before is new work.
-        settled = ("undone", "done", "stuck") if kind == "task without a thread" else ("undone",)
-        if old and old.state not in settled:
-            self.earlier, self.result = old.state, old.result
-            state: State = old.state if old.state in ("done", "paused") else "closed"
-            attempts.put(store, old._replace(token=self._token, state=state))
-            if state == "closed":
-                attempts.set_state(store, f"{store.under(old.scope)} and state = 'open'", "closed")
-            return
+            if self._parent.token and not attempts.is_open(store, self._parent.token):
+                raise Refused(GIVEN_UP)
+            old = attempts.find(store, self._name, lock=True)
+            if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
+                return
+            if old and old.state != "undone" and kind == "task without a thread":
+                # Nothing ties the two runs together, so only one that broke off is taken over.
+                has_broken_off = old.state not in ("done", "stuck") and old.token not in _at_work
+                if not has_broken_off or old.baseline["work"] != work:
+                    attempts.set_aside(store, old)
+                    old = None
+            if old is None or old.state == "undone":
+                self._start(store, {"work": work, **_baseline(store, spec, goals)}, kind)
+            elif old.baseline["work"] == work:
+                self._take_over(store, old)
+            else:
+                self.is_taken = True
+
+        if kind == "task without a thread":
+            _at_work.add(self._token)
+        for _ in range(100):
+            with suppress(IntegrityError):  # another run has just begun under the same name
+                return self._database.write(begin)
+        return self._database.write(begin)
+
+    def _start(self, store: Store, baseline: dict[str, Any], kind: str) -> None:
         own = f"/{segment(self._name)}"
         path = f"{self._parent.path}{own[1:]}#{self._token}/"
         # A user may have worked under the task's key with `journal.scope`.
@@ -94,24 +107,30 @@ class JournalRecording(Recording):
         if store.has_entries(f"{store.under(own)} and {by_hand}"):
             attempts.move(store, own, path, by_hand)
             self.earlier = "open"
-        baseline = _baseline(store, spec, goals)
-        state = "closed" if self.earlier else "open"
-        attempts.put(store, Attempt(self._name, path, self._token, kind, state, baseline, None))
+        state: State = "closed" if self.earlier else "open"
+        attempts.add(store, Attempt(self._name, path, self._token, kind, state, baseline, None))
+
+    def _take_over(self, store: Store, old: Attempt) -> None:
+        self.earlier, self.result = old.state, old.result
+        self.is_inherited = old.state == "done" and self._path_here(old) != old.scope
+        state: State = old.state if old.state in ("done", "paused") else "closed"
+        attempts.put(store, old._replace(token=self._token, state=state))
+        if state == "closed":
+            attempts.set_state(store, f"{store.under(old.scope)} and state = 'open'", "closed")
 
     def _row(self, store: Store, *, lock: bool = False) -> Attempt:
-        attempt = attempts.find(store, self._name, lock=lock)
-        if attempt is None:
-            raise SetupError(
-                f"The journal has no scope {self._name!r}. It was pruned, or this is not the "
-                "database that the run began on."
-            )
-        if attempt.token != self._token:
+        if attempt := attempts.find(store, self._token, by="token", lock=lock):
+            self._path = attempt.scope
+            return attempt
+        if attempts.find(store, self._name):
             raise SetupError(
                 f"Another run has taken over the scope {self._name!r}, so this one stops. Run a "
                 "thread in one place at a time, and give each job a thread id of its own."
             )
-        self._path = attempt.scope
-        return attempt
+        raise SetupError(
+            f"The journal has no scope {self._name!r}. It was pruned, or this is not the "
+            "database that the run began on."
+        )
 
     def _change(self, work: Callable[[Store, Attempt], T]) -> T:
         return self._database.write(lambda store: work(store, self._row(store, lock=True)))
@@ -120,7 +139,13 @@ class JournalRecording(Recording):
         return self._database.read(lambda store: work(store, self._row(store)))
 
     def _own(self, store: Store, attempt: Attempt) -> str:
-        return store.under(attempt.scope + self._call)
+        if not self._part.startswith("@node-"):
+            return store.under(attempt.scope + self._part)
+        rest = f"substr(scope, {len(attempt.scope)})"
+        return (
+            f"({store.under(attempt.scope)} and {store.position}({rest}, '/{self._part}') > 0"
+            f" and {store.position}({rest}, '#') = 0)"
+        )
 
     def _adopted(self, store: Store, attempt: Attempt) -> Attempt:
         """A task that an earlier run began becomes a part of the run that goes on with it."""
@@ -149,7 +174,7 @@ class JournalRecording(Recording):
         if attempt.state != "open" or self._path_here(attempt) != attempt.scope:
             attempt = self._change(reopen)
         self._path = attempt.scope
-        scope = Scope(attempt.scope + self._call, self._database.exclude, self._token)
+        scope = Scope(attempt.scope + self._part, self._database.exclude, self._token)
         return {self._database.installation(): scope}
 
     def close(self, *, paused: bool = False) -> None:
@@ -174,7 +199,25 @@ class JournalRecording(Recording):
         return self._look(observe)
 
     def has_writes(self) -> bool:
-        return self._look(lambda store, attempt: store.has_entries(self._own(store, attempt)))
+        def has_writes(store: Store, attempt: Attempt) -> bool:
+            found = store.entries_with_scopes(self._own(store, attempt), strict=False)
+            return bool(net(entry for _, entry in found))
+
+        return self._look(has_writes)
+
+    def nodes_that_wrote(self) -> set[str]:
+        def paths(store: Store, attempt: Attempt) -> list[Any]:
+            rest = f"substr(scope, {len(attempt.scope)})"
+            return store.query(
+                f"select distinct {rest} from {store.entries_table} where undone_at is null"
+                f" and {store.under(attempt.scope)} and {store.position}({rest}, '#') = 0"
+            )
+
+        return {node for (path,) in self._look(paths) for node in re.findall(r"@(node-\w+)", path)}
+
+    def release(self) -> None:
+        if not self._part:
+            _at_work.discard(self._token)
 
     def still_stands(self) -> bool:
         def stands(store: Store, attempt: Attempt) -> bool:
@@ -185,7 +228,7 @@ class JournalRecording(Recording):
     def keep(self, result: str | None = None) -> None:
         def keep(store: Store, attempt: Attempt) -> None:
             if attempt.state != "undone":
-                attempt = self._adopted(store, attempt)
+                attempt = attempt if attempt.state == "done" else self._adopted(store, attempt)
                 attempts.put(store, attempt._replace(state="done", result=result))
                 if attempt.kind != "run":  # tasks that were left open inside it stand with it
                     attempts.set_state(
@@ -195,9 +238,15 @@ class JournalRecording(Recording):
                 raise SetupError(f"The scope {self._name!r} was undone while it was being checked.")
 
         self._change(keep)
+        self.release()
 
     def undo(self) -> str | None:
-        give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._call)
+        conflict = self._undo_when_free()
+        self.release()
+        return conflict
+
+    def _undo_when_free(self) -> str | None:
+        give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._part)
         deadline, pause = time.monotonic() + WAIT_FOR_OTHER_TASKS, 0.01
         along: set[str] = set()
 
@@ -229,19 +278,19 @@ class JournalRecording(Recording):
 
     def _note(self, state: State) -> None:
         def note(store: Store, attempt: Attempt) -> None:
-            if attempt.state not in (state, "undone") and not self._call:
+            if attempt.state not in (state, "undone") and not self._part:
                 attempts.put(store, attempt._replace(state=state))
 
         self._change(note)
 
     def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
         def restart(store: Store, attempt: Attempt) -> None:
-            fresh = attempt._replace(state="closed", baseline=_baseline(store, spec, goals))
-            attempts.put(store, fresh)
+            baseline = attempt.baseline | _baseline(store, spec, goals)
+            attempts.put(store, attempt._replace(state="closed", baseline=baseline))
 
         self._change(restart)
 
-    def for_call(self, name: str) -> Recording:
+    def part(self, name: str) -> Recording:
         return JournalRecording(self._database, self._name, self._token, f"@{segment(name)}")
 
 

@@ -1,7 +1,7 @@
 """Say whose a write is.
 
 Each entry carries a path such as `/run-7/#a1/key/#b2/`. A plain segment is a scope's name. One with
-`#` is a recording of a task or a run, and one with `@` is a tool call or an executor's run of it.
+`#` is a recording of a task or a run, and one with `@` is a node, a tool call or an executor's run.
 """
 
 import os
@@ -11,6 +11,9 @@ from dataclasses import dataclass, field, replace
 from typing import ClassVar
 from urllib.parse import quote
 from uuid import uuid4
+
+from .._compat import running_node
+from ..verify.recording import node_name
 
 
 def segment(name: str) -> str:
@@ -36,8 +39,18 @@ class Scope:
     ended: list[bool] = field(default_factory=list)
     """Not empty once a `with journal.scope(…)` block has been left."""
 
+    nodes: dict[str, "Scope"] = field(default_factory=dict, init=False)
+
     on_arrival: ClassVar[Callable[[], None]]
     """Called in a process that a scope was sent to."""
+
+    def in_running_node(self) -> "Scope":
+        """An attempt's writes are kept apart by node, since a resume runs some nodes again."""
+        if not self.token or not (namespace := running_node()):
+            return self
+        if namespace not in self.nodes:
+            self.nodes[namespace] = replace(self, path=f"{self.path}@{node_name(namespace)}/")
+        return self.nodes[namespace]
 
     def arrive(self) -> "Scope":
         """This scope for one run of a worker on an executor."""

@@ -42,6 +42,18 @@ class SqliteRecorder(Recorder):
     def is_in_use(self) -> bool:
         return self._versions is not None
 
+    def begin(self, scope: Scope | None) -> None:
+        if sqlite_store.commit_mode(self.driver) is not False:
+            super().begin(scope)
+            return
+        # This driver is always in a transaction. So look at the schema now, and then start anew.
+        if self._versions is not None and not self._is_current():
+            self.remove_triggers()
+            self._versions = None
+        super().begin(scope)
+        self.connection.commit()
+        self._are_uncommitted = False
+
     def mark(self, scope: Scope | None) -> None:
         if scope and (not self._versions or scope.exclude != self._exclude):
             self._make_triggers(scope.exclude)

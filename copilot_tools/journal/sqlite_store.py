@@ -39,6 +39,11 @@ def convert_real(value: float | str) -> float | str:
     return float.fromhex(value[1:]) if isinstance(value, str) else f"r{float(value).hex()}"
 
 
+def commit_mode(driver: Any) -> Any:
+    """The `autocommit` of Python 3.12. With `True`, `commit()` and `rollback()` do nothing."""
+    return getattr(getattr(driver, "_conn", driver), "autocommit", None)
+
+
 def text(value: str | None) -> str:
     return "null" if value is None else "'{}'".format(value.replace("'", "''").replace("\0", ""))
 
@@ -84,23 +89,34 @@ def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]
 
 class SqliteStore(Store):
     entries_table, attempts_table, about_table = ENTRIES, ATTEMPTS, JOURNAL
+    entry_order = "id"
     now, locking, row_address, position = NOW, "", "_rowid_", "instr"
 
     def begin(self, *, write: bool) -> None:
         self.connection.begin()
+        if write and self.in_transaction():  # the engine began one, which holds no lock
+            self.execute("rollback")
         if not self.in_transaction():
             self.execute("begin immediate" if write else "begin")
-        elif write and self.is_installed():  # the engine began one, which holds no lock yet
-            self.execute(f"delete from {JOURNAL} where 0")
+
+    @cached_property
+    def _driver(self) -> Any:
+        return self.connection.connection.driver_connection
 
     def in_transaction(self) -> bool:
-        driver: Any = self.connection.connection.driver_connection
-        return bool(driver.in_transaction)
+        return not self.connection.invalidated and bool(self._driver.in_transaction)
+
+    def commit(self) -> None:
+        if commit_mode(self._driver) is True:
+            self.execute("commit")
+        super().commit()
 
     def end(self) -> None:
+        if self.in_transaction() and commit_mode(self._driver) is True:
+            self.execute("rollback")
         super().end()
         # After a failed commit SQLAlchemy takes the transaction for ended, and SQLite does not.
-        if not self.connection.invalidated and self.in_transaction():
+        if self.in_transaction():
             self.connection.connection.rollback()
 
     def is_installed(self) -> bool:

@@ -77,13 +77,19 @@ def _read(sql: str, dialect: str) -> Statement:
         elif optional := _IF_MISSING.match(part):
             creates = _unquoted(optional[1])
         elif (found := _UNRECORDED[dialect].match(part)) and not _TEMPORARY.match(part):
-            unrecorded = unrecorded or " ".join(found[found.lastindex or 0].upper().split())
+            unrecorded = unrecorded or _named(found)
     is_rollback = code.lstrip().startswith("rollback")
     may_write = may_write or bool(unrecorded)
     return Statement(may_write, unrecorded, frozenset(targets), creates, is_rollback)
 
 
 _read_short = lru_cache(maxsize=1024)(_read)
+
+
+def _named(statement: re.Match[str]) -> str:
+    """The statement's first words, with its verb in capitals."""
+    rest = statement.string[statement.end() :].partition("(")[0] if statement[1] else ""
+    return " ".join([*statement[statement.lastindex or 0].upper().split(), *rest.split()[:2]])
 
 
 def _unquoted(name: str) -> str:

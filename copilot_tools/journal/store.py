@@ -2,6 +2,7 @@
 
 import json
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
@@ -14,6 +15,7 @@ from ..verify.worlds.tables import quote
 from .rows import Cell, Entry, ForeignKey, Row, Table, is_excluded
 
 JOURNAL_VERSION = 1
+NOWHERE = "1 = 0"
 _KEYS_IN_A_QUERY = 200
 
 
@@ -30,6 +32,7 @@ class Store(ABC):
     entries_table: ClassVar[str]
     attempts_table: ClassVar[str]
     about_table: ClassVar[str]
+    entry_order: ClassVar[str]
     now: ClassVar[str]
     """SQL for the database's clock, in seconds."""
     locking: ClassVar[str]
@@ -176,7 +179,7 @@ class Store(ABC):
         for scope, schema, name, columns, *images in self.query(
             f"select scope, table_schema, table_name, columns, old_row, new_row"
             f" from {self.entries_table} where {condition}"
-            f" and undone_at is {'not ' * undone}null order by id"
+            f" and undone_at is {'not ' * undone}null order by {self.entry_order}"
         ):
             names = columns_of.get(columns) or columns_of.setdefault(columns, json.loads(columns))
             table = self.catalog.get((schema, name))
@@ -230,14 +233,22 @@ class Store(ABC):
         """A condition for this one row. With no key, any one row with all of its values will do."""
         if table.key:
             return self.equals({column: row[column] for column in table.key})
-        known = {c: cell for c, cell in row.items() if self.is_comparable(table.types[c])}
+        return self.locate_all(table, [row])[0]
+
+    def locate_all(self, table: Table, rows: Sequence[Row]) -> list[str]:
+        """A condition for a different row each, or `NOWHERE`, in a table with no key. One scan."""
+        columns = [column for column in table.types if all(column in row for row in rows)]
+        known = [column for column in columns if self.is_comparable(table.types[column])]
+        tests = {self.equals({column: row[column] for column in known}) for row in rows}
+        condition = " or ".join(tests) if len(tests) <= _KEYS_IN_A_QUERY else "1 = 1"
+        addresses = defaultdict(list)
         for address, image in self.query(
             f"select {self.row_address}, {self.image(table)} from {self.source(table)} as t"
-            f" where {self.equals(known)} {self.locking}"
+            f" where {condition}"
         ):
-            if self._row(table, image).items() >= row.items():
-                return self.at_address(address)
-        return "1 = 0"
+            addresses[tuple(map(self._row(table, image).get, columns))].append(address)
+        found = (addresses[tuple(map(row.get, columns))] for row in rows)
+        return [self.at_address(alike.pop()) if alike else NOWHERE for alike in found]
 
     def at_address(self, address: Any) -> str:
         return f"{self.row_address} = {address}"

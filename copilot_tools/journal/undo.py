@@ -22,7 +22,7 @@ from .net import net
 from .recorder import Recorder
 from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
 from .scopes import Scope
-from .store import Store
+from .store import NOWHERE, Store
 
 _MOST_ROUNDS = 10
 _MOST_NAMED = 10
@@ -57,7 +57,9 @@ def overwritten(store: Store, changes: Sequence[Entry], locking: str = "") -> It
     """The rows and values that are no longer as `changes` left them."""
     for table, own in by_table(changes).items():
         if not table.key:
-            gone = (c.new for c in own if c.new and store.locate(table, c.new) == "1 = 0")
+            rows = [change.new for change in own if change.new]
+            places = store.locate_all(table, rows) if rows else []
+            gone = (row for row, place in zip(rows, places, strict=True) if place == NOWHERE)
             yield from (Conflict(table, row, f"has a row that {_CHANGED}") for row in gone)
             continue
         present = store.rows_with_keys(table, sorted(table.key_of(c.row) for c in own), locking)
@@ -129,11 +131,15 @@ class Undo:
 
     def _revert_all(self, changes: list[Entry], children: dict[int, list[Entry]]) -> list[Entry]:
         """Revert in whatever order the constraints allow, and give what could not be."""
+        places: dict[int, str] = {}
+        for table, own in by_table(c for c in changes if not c.table.key and not c.old).items():
+            found = self._store.locate_all(table, [change.row for change in own])
+            places |= zip(map(id, own), found, strict=True)
         while changes:
             waiting = {id(change) for change in changes}
             for change in changes:
                 is_free = not any(id(child) in waiting for child in children.get(id(change), ()))
-                if is_free and self._revert(change):
+                if is_free and self._revert(change, places.get(id(change))):
                     waiting.remove(id(change))
             if len(waiting) == len(changes):
                 break
@@ -153,9 +159,23 @@ class Undo:
                 self._store.check_constraints()
                 if not (left := self._left()):
                     break
-            if len(self._revert_all(left, {})) == len(left):
+            if len(self._revert_all(left, {})) == len(left) and not self._break_cycles(left):
                 break
         return left
+
+    def _break_cycles(self, stuck: list[Entry]) -> bool:
+        """Rows that refer to each other come and go without those references, for one round."""
+        keys = [key for table in by_table(stuck) for key in self._store.foreign_keys_to(table)]
+        has_moved = False
+        for table, old, new, _ in (change for change in stuck if not (change.old and change.new)):
+            own = [key.columns for key in keys if key.child == table]
+            row = old or new or {}
+            for columns in ([column for each in own for column in each], *own):
+                loose = {**row, **dict.fromkeys(columns)}
+                if loose != row and self._revert(Entry(table, loose, new)):
+                    has_moved = True
+                    break
+        return has_moved
 
     def _left(self) -> list[Entry]:
         undoing = self._store.entries(self._store.under(self._scope.path))
@@ -167,51 +187,77 @@ class Undo:
         )
         return [c for c in change.changed() if c not in change.table.generated and c not in stamps]
 
-    def _revert(self, change: Entry) -> bool:
+    def _revert(self, change: Entry, place: str | None = None) -> bool:
         store, (table, old, new, _) = self._store, change
         if not (columns := self._settable(change)):
             return True
-        values = {quote(column): store.literal(old[column]) for column in columns} if old else {}
+        values = {column: old[column] for column in columns} if old else {}
         if new is None:
-            sql = store.insert(table, ", ".join(values), ", ".join(values.values()))
+            names, literals = map(quote, values), map(store.literal, values.values())
+            sql = store.insert(table, ", ".join(names), ", ".join(literals))
         elif old is None:
-            sql = f"delete from {store.source(table)} where {store.locate(table, new)}"
+            sql = f"delete from {store.source(table)} where {place or store.locate(table, new)}"
         else:
-            pairs = ", ".join(f"{column} = {value}" for column, value in values.items())
-            sql = f"update {store.source(table)} set {pairs} where {store.locate(table, new)}"
+            sql = self._update(table, new, values)
         was = self._present(table, new) if old and new else None
         store.execute("savepoint one")
+        has_run = self._runs(sql, change)
+        if not has_run:
+            store.execute("rollback to one")
+        store.execute("release one")
+        if has_run and was and (now := self._present(table, wanted := {**was, **values})):
+            stamps = self._stamps[_identity(table, now)]
+            for column in now.keys() - stamps - set(table.generated):
+                if now[column] != wanted[column] and self._is_stamp(change, now, column, wanted):
+                    stamps.add(column)
+        return has_run
+
+    def _update(self, table: Table, row: Row, values: Row) -> str:
+        store = self._store
+        pairs = ", ".join(f"{quote(name)} = {store.literal(cell)}" for name, cell in values.items())
+        return f"update {store.source(table)} set {pairs} where {store.locate(table, row)}"
+
+    def _runs(self, sql: str, change: Entry) -> bool:
         try:
-            store.execute(sql)
+            self._store.execute(sql)
         except DBAPIError as error:
             if is_passing(error) or error.connection_invalidated:
                 raise
-            self._errors[_identity(table, change.row)] = str(error.orig).partition("\n")[0]
-            if not store.in_transaction():
-                raise Conflicted(store, [self._refusal(change)]) from None
-            store.execute("rollback to one")
-            store.execute("release one")
+            self._errors[_identity(change.table, change.row)] = str(error.orig).partition("\n")[0]
+            if not self._store.in_transaction():
+                raise Conflicted(self._store, [self._refusal(change)]) from None
             return False
-        store.execute("release one")
-        if old and was:
-            self._note_stamps(table, was, {**was, **{column: old[column] for column in columns}})
         return True
 
     def _present(self, table: Table, row: Row) -> Row | None:
         found = self._store.rows(table, self._store.locate(table, row)) if table.key else []
         return found[0] if found else None
 
-    def _note_stamps(self, table: Table, was: Row, wanted: Row) -> None:
-        """A trigger that stamps a row gives a value of its own. One that forbids keeps the old."""
-        now = self._present(table, wanted) or wanted
-        for column in (column for column in wanted if now[column] != wanted[column]):
-            if now[column] != was[column] or _is_the_time(
-                self._store.values(table, [now])[0][column]
-            ):
-                self._stamps[_identity(table, now)].add(column)
+    def _is_stamp(self, change: Entry, row: Row, column: str, wanted: Row) -> bool:
+        """Whether a trigger sets this column on every update, whatever is written to it.
+
+        One that forbids a value, alters it, or sets it only on some condition, is no stamp.
+        """
+        store, table, seen = self._store, change.table, [row]
+        store.execute("savepoint probe")
+        for is_idle in (False, True):
+            cell = seen[-1][column] if is_idle else wanted[column]
+            if self._runs(self._update(table, row, {column: cell}), change):
+                seen.append(self._present(table, row) or row)
+            else:
+                break
+        store.execute("rollback to probe")
+        store.execute("release probe")
+        if len(seen) < 3 or seen[1][column] == wanted[column]:
+            return False
+        before, after, again = (values[column] for values in store.values(table, seen))
+        counts = type(before) is int and after == before + 1
+        return bool(again != after or counts or _is_the_time(after))
 
     def _refusal(self, change: Entry) -> Conflict:
-        error = self._errors.get(_identity(change.table, change.row), "a trigger keeps it as it is")
+        error = self._errors.get(
+            _identity(change.table, change.row), "a trigger or an ON CONFLICT clause is in the way"
+        )
         return Conflict(change.table, change.row, f"cannot be put back: {error}")
 
 

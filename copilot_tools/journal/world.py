@@ -229,10 +229,10 @@ class Journal(RecordingWorld):
         return SqlWorld(self._database.engine, exclude=self._database.exclude).copy()
 
     def _begin(
-        self, name: str, token: str, spec: Spec, goals: Sequence[Any], kind: str
+        self, name: str, token: str, spec: Spec, goals: Sequence[Any], work: str, kind: str
     ) -> Recording:
         recording = JournalRecording(self._database, name, token)
-        recording.begin(spec, goals, kind)
+        recording.begin(spec, goals, work, kind)
         return recording
 
     def _resume(self, saved: Mapping[str, Any]) -> Recording:

@@ -65,6 +65,7 @@ class TaskRecord(TypedDict):
     unchecked: NotRequired[list[Any]]
     rejected: NotRequired[str]
     resent: NotRequired[bool]
+    inherited: NotRequired[bool]
     subagent: NotRequired[str]
 
 

@@ -8,11 +8,16 @@ from ..verify.redaction import Redactor
 from ..verify.watch import save_recording
 from . import context
 from .checks import TaskChecker
-from .records import TaskRecord
+from .records import TaskRecord, digest
 from .transitions import Ending, Stamp, Verdict, end_attempt
 
 BROKE_OFF = Ending("abandoned", "The run broke off while the task was under way.")
 _UNDONE = "All that this attempt wrote to the database was undone."
+_NOT_RUN_AGAIN = "An earlier run of this thread did this task, so it was not run again."
+_ID_IN_USE = (
+    "It was not run, because an earlier run of this thread used its id for a different task. "
+    "Give it another id, or use a new thread id."
+)
 _DONE_BEFORE = (
     "An earlier run of this thread did this task, but the database no longer shows that. It was "
     "not run again, because that could repeat its work. For new work, use a new thread id."
@@ -27,7 +32,8 @@ def begin_recording(
     has_thread = ensure_config().get("configurable", {}).get("thread_id") is not None
     kind = "task" if has_thread else "task without a thread"
     spec, key = checker.spec_of(task), context.idempotency_key(task)
-    recording = yield call(checker.world._begin, key, token, spec, [spec.changes], kind)
+    work = digest(task["title"], task.get("data"), task.get("changes"))
+    recording = yield call(checker.world._begin, key, token, spec, [spec.changes], work, kind)
     return {**task, "baseline": save_recording(recording, strict=strict)}, recording
 
 
@@ -40,12 +46,15 @@ def recover(
     is_resume: bool,
 ) -> Steps[tuple[Ending, Verdict] | None]:
     """Deal with what an earlier run left: give its outcome, or undo it so that the task can run."""
+    if recording.is_taken:
+        return Ending("stopped", _ID_IN_USE), Verdict()
     if recording.earlier is None:
         return None
     if recording.earlier == "done":  # but the graph's checkpoint does not know that
         verdict, _ = yield call(checker.compare, task, redactor)
         if verdict.passed and (is_resume or (yield call(recording.still_stands))):
-            return Ending("finished", recording.result), verdict
+            results = [recording.result, None if is_resume else _NOT_RUN_AGAIN]
+            return Ending("finished", "\n".join(filter(None, results)) or None), verdict
         return Ending("stopped", _DONE_BEFORE), Verdict()
     # One that paused must go on to what comes after the pause, whatever it has written.
     if recording.earlier != "paused":
@@ -74,10 +83,12 @@ def settle(
     """As `end_attempt`, and keep or undo the writes. If `may_repair`, they stay for now."""
     ending, verdict = outcome
     ended = end_attempt(task, ending, verdict, max_attempts, stamp)
+    if recording.is_taken or recording.earlier == "done":  # the writes are not this attempt's
+        return {**ended, "inherited": True} if recording.is_inherited else ended
     if ended["status"] == "done":
         yield call(recording.keep, ended["result"])
         return ended
-    if recording.earlier == "done" or (may_repair and ended["status"] != "failed"):
+    if may_repair and ended["status"] != "failed":
         return ended
     note = _UNDONE if (yield call(recording.has_writes)) else ""
     if conflict := (yield call(recording.undo)):

@@ -117,7 +117,9 @@ def _after_undo(state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
     queue = queue_in(values)
     done, earlier = queue.having("done"), set(start["finished"])
     new = (
-        done[start["done"] :] if has_lists(values) else [t for t in done if t["id"] not in earlier]
+        done[start["done"] :]
+        if has_lists(values)
+        else [t for t in done if t["id"] not in earlier and "inherited" not in t]
     )
     if not (begun := [*new, *queue.having("current")]):
         return {}

@@ -77,7 +77,11 @@ class RunVerifier:
                 start["input"] = deepcopy(values)
         if isinstance(self.world, RecordingWorld):
             goals, token = _task_changes(queue, finished) if goal is None else [goal], uuid4().hex
-            recording = self.world._begin(f"run-{token[:16]}", token[16:], self.spec, goals, "run")
+            recording = self.world._begin(
+                f"run-{token[:16]}", token[16:], self.spec, goals, "", "run"
+            )
+            if before := self.recording(as_dict(state).get(START_KEY)):
+                start["unverified_scope"] = before.save()["scope"]
             start |= {"watch": save_recording(recording), "done": len(queue.having("done"))}
         return start
 
@@ -114,10 +118,21 @@ class RunVerifier:
             watch = load_watch(world, known["watch"])
         else:  # version 1 stored the bare snapshot
             watch = Watch(world, unpack(known["world"]) if start else {})
-        goals = _task_changes(queue, known["finished"]) if goal is None else [goal]
+        # A journal has undone the tasks that failed. If that is allowed, they ask for nothing.
+        allowed = (
+            queue.having("failed") if self.records and self.spec.ignoring(("failed_tasks",)) else []
+        )
+        left_out = [*known["finished"], *(task["id"] for task in allowed)]
+        goals = _task_changes(queue, left_out) if goal is None else [goal]
         before, after, doubts, unread = watch.observe(self.spec, goals)
         others += [
-            Difference("wrong", ("<journal>", show_path(d.path)), ABSENT, "recorded", "in doubt")
+            Difference(
+                "missing",
+                ("<journal>", show_path(d.path)),
+                ABSENT,
+                "a write by this run",
+                "none that the journal can vouch for",
+            )
             for d in doubts
         ]
         if goal is None:
@@ -136,6 +151,8 @@ class RunVerifier:
             warnings.append("No start was recorded, so the kinds assume an empty one.")
         elif start["after_unverified"]:
             warnings.append("The turn before this one broke off. What it changed is not covered.")
+            if scope := start.get("unverified_scope"):
+                warnings.append(f"The journal has that turn's writes as the scope {scope!r}.")
         if lists_compared and report.passed and (queue.current or queue.having("pending")):
             warnings.append("Tasks are still open, which this expectation allows.")
         if len(queue.records) > len(known["finished"]) and not lists_compared:
@@ -196,9 +213,9 @@ def queue_in(values: Mapping[str, Any]) -> Queue:
     return Queue([])
 
 
-def _task_changes(queue: Queue, finished_before: Sequence[str]) -> list[Any]:
+def _task_changes(queue: Queue, left_out: Sequence[str]) -> list[Any]:
     """The `changes` of this turn's tasks, in the order in which they were made."""
-    earlier = set(finished_before)
+    earlier = {*left_out, *(task["id"] for task in queue.records if "inherited" in task)}
     in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
     return [decode(t["changes"]) for t in in_order if "changes" in t and t["id"] not in earlier]
 

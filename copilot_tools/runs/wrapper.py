@@ -1,6 +1,8 @@
 """Wrap a compiled graph so that it is verified, without changing what it does."""
 
+from asyncio import CancelledError
 from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Annotated, Any, Literal, get_type_hints
 
@@ -19,6 +21,7 @@ from .._state import as_dict
 from .._steps import Steps, StepsNode, call, method
 from ..queue import context
 from ..queue.guard import with_world
+from ..queue.reruns import Reruns
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.recording import writing_as
 from ..verify.spec import Spec
@@ -106,7 +109,9 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             context.run_redactor.set((yield call(verifier.redactor, state)))
         recording = verifier.recording(state.get(START_KEY))
         try:
-            with writing_as((yield call(recording.open)) if recording else {}):
+            scopes = (yield call(recording.open)) if recording else {}
+            reruns = (yield call(Reruns, recording)) if recording else None
+            with writing_as(scopes), reruns.listening() if reruns else nullcontext():
                 # Every key, since a change outside the output schema is still a change.
                 final = yield method(inner, "invoke", given, config, output_keys=list(channels))
         except ParentCommand as handoff:  # meant for the graph around this one
@@ -114,7 +119,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             carried = dict(as_dict(command.update or {}))
             report = (yield call(verify, state | carried))["verification"]
             return replace(command, graph=Command.PARENT, update=carried | {"verification": report})
-        except Exception as error:
+        except (Exception, CancelledError, KeyboardInterrupt) as error:
             # With a checkpointer the run can be resumed, and is verified when it ends.
             can_go_on = isinstance(error, GraphBubbleUp) or _compat.checkpointer_of(config)
             if recording and not can_go_on:

@@ -1,5 +1,6 @@
 """Watch a world that records who wrote what, and can undo it. The journal is one."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -55,6 +56,11 @@ def writing_as(more: Mapping[str, Writer]) -> Iterator[None]:
         writers.reset(token)
 
 
+def node_name(namespace: str) -> str:
+    """A short name for one run of a graph's node, which a resume keeps."""
+    return f"node-{hashlib.blake2b(namespace.encode(), digest_size=8).hexdigest()}"
+
+
 class Recording(ABC):
     """The writes of one attempt at a task, or of one run. It outlives the process."""
 
@@ -62,6 +68,10 @@ class Recording(ABC):
     """The state in which an earlier run left these writes, if this one has taken them over."""
     result: str | None = None
     """What the earlier run gave to `keep`."""
+    is_inherited = False
+    """Whether the earlier run finished them, and they are no part of the run around this code."""
+    is_taken = False
+    """Whether the name belongs to some other work. Nothing was begun, and nothing may be done."""
 
     @abstractmethod
     def save(self) -> dict[str, Any]:
@@ -81,7 +91,7 @@ class Recording(ABC):
 
     @abstractmethod
     def has_writes(self) -> bool:
-        """Whether anything was committed and has not been undone."""
+        """Whether what was committed, and has not been undone, comes to any change."""
 
     @abstractmethod
     def still_stands(self) -> bool:
@@ -100,8 +110,16 @@ class Recording(ABC):
         """Begin anew after `undo`."""
 
     @abstractmethod
-    def for_call(self, name: str) -> "Recording":
-        """The part of these writes that one tool call makes."""
+    def part(self, name: str) -> "Recording":
+        """The writes of one tool call, or those of the node with this `node_name`."""
+
+    @abstractmethod
+    def nodes_that_wrote(self) -> set[str]:
+        """The `node_name` of each node with writes here, apart from those of tasks inside."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Say that this process has stopped working on it, although it is not settled."""
 
 
 class RecordingWorld(World):
@@ -114,11 +132,13 @@ class RecordingWorld(World):
         token: str,
         spec: Spec,
         goals: Sequence[Any],
+        work: str,
         kind: Literal["run", "task", "task without a thread"],
     ) -> Recording:
         """Begin to record, or take over what an earlier run recorded under `name`.
 
         `token` names this attempt. Beginning again with the same token, before any write, is safe.
+        `work` is a digest of what is to be done.
         """
 
     @abstractmethod

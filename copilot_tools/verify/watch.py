@@ -62,11 +62,7 @@ class Watch:
     @classmethod
     def load(cls, world: World, saved: str) -> "Watch":
         """Go on with a watch that `save` stored."""
-        if saved.startswith("{"):
-            raise SetupError(
-                "This work was begun on a journal, and is now being checked against another kind "
-                "of world. Give the same journal to every part of the graph that has a `world`."
-            )
+        refuse_recording(saved)
         partial, start, *has_hidden = unpack(saved)
         return cls(world, start, partial, *has_hidden)
 
@@ -81,6 +77,15 @@ def load_watch(world: World, saved: str) -> Watch | Recording:
     if isinstance(world, RecordingWorld) and saved.startswith("{"):
         return world._resume(json.loads(saved))
     return Watch.load(world, saved)
+
+
+def refuse_recording(saved: str) -> None:
+    """Raise if work that was begun on a journal is about to be ended without it."""
+    if saved.startswith("{"):
+        raise SetupError(
+            "This work was begun on a journal, and is being ended by a part of the graph that has "
+            "another `world`, or none. Give every part that ends tasks the same journal."
+        )
 
 
 def is_strict(saved: str) -> bool:

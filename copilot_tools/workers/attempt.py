@@ -16,6 +16,7 @@ from .._compat import (
     checkpointer_of,
     has_inner_checkpoint,
     is_remote,
+    node_namespace,
     was_interrupted,
 )
 from .._errors import SetupError
@@ -23,6 +24,7 @@ from .._steps import Steps, call
 from ..queue import context
 from ..queue.checks import TaskChecker, check_broke, scrubbed
 from ..queue.records import TaskRecord, digest, revised, without
+from ..queue.reruns import Reruns
 from ..queue.settlement import BROKE_OFF, begin_recording, recover, settle
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
 from ..verify.recording import Recording, Writer, writing_as
@@ -102,7 +104,8 @@ class Worker:
             recording.earlier == "paused"
             or (recording.earlier != "done" and not (yield call(recording.has_writes)))
         )
-        if "unchecked" not in task and not goes_on:
+        is_checked_now = "unchecked" in task and recording.earlier not in (None, "done")
+        if not is_checked_now and not goes_on:
             outcome = yield from recover(
                 checker, handed, recording, redactor, is_resume=job.resumed
             )
@@ -110,12 +113,18 @@ class Worker:
                 # Its checkpoint speaks of writes that are now undone. The next wave starts it anew.
                 return {"tasks": []}
         if outcome is None:
-            if "unchecked" in task:
+            if is_checked_now:
                 ending = Ending(*task["unchecked"])
             else:
+                task, handed = without(task, "unchecked"), without(handed, "unchecked")
                 ending, added = yield from self._recorded(handed, recording, redactor, config)
             verdict, _ = yield from self._verdict(handed, ending, redactor)
-            if verdict is None:
+            # If it wrote nothing, its check may have passed on another task's stray write. That
+            # will have been undone by the next wave.
+            is_unsure = verdict and verdict.proof == "check" and len(job.wave_keys) > 1
+            is_unsure = is_unsure and "changes" not in task and not is_checked_now
+            if verdict is None or (is_unsure and not (yield call(recording.has_writes))):
+                recording.release()
                 return _to_check_later(task, scrubbed(ending, redactor), added)
             outcome = scrubbed(ending, redactor), verdict
         is_blameless = outcome[0].kind == "finished" and outcome[1].other_task in job.wave_keys
@@ -131,12 +140,15 @@ class Worker:
         """Do the work in the task's scope, and then close that, so that nothing late can commit."""
         scopes = yield call(recording.open)
         try:
-            result = yield from self._work(task, redactor, config, scopes)
+            reruns = (yield call(Reruns, recording)) if recording.earlier == "paused" else None
+            with reruns.listening() if reruns else nullcontext():
+                result = yield from self._work(task, redactor, config, scopes, reruns)
         except GeneratorExit:
             raise
         except BaseException as error:
             with suppress(Exception):  # the database may be what is down; a resume closes it too
                 yield call(partial(recording.close, paused=isinstance(error, GraphBubbleUp)))
+            recording.release()
             raise
         yield call(recording.close)
         return result
@@ -151,10 +163,13 @@ class Worker:
         redactor: Redactor,
         config: RunnableConfig,
         scopes: Mapping[str, Writer],
+        reruns: Reruns | None = None,
     ) -> Steps[tuple[Ending, list[TaskRecord]]]:
         """Run the worker, and give how it ended and the tasks that it added."""
         context.announce([task], "started")
         try:
+            if reruns:  # a function around the graph starts again from its top
+                yield call(reruns.before_node, node_namespace(config))
             with writing_as(scopes) if scopes else nullcontext():
                 return read_ending(task, (yield from self.runner.run(task, config)))
         except ParentCommand:

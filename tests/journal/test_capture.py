@@ -177,8 +177,29 @@ def test_psycopg2(shop):
         connection.execute(text("delete from orders where id = 2"))
     assert len(journal.changes("a")) == 2
     journal.undo("a")
+    with journal.scope("b"), pytest.raises(Refused), engine.begin() as connection:
+        connection.execute(text("select * into copied from orders"))
     assert shop.snapshot() == before
     engine.dispose()
+
+
+def test_a_tool_is_given_its_own_last_generated_key(shop):
+    last = "last_insert_rowid()" if shop.is_sqlite else "lastval()"
+    shop.write(*["insert into refunds (order_id) values (1)"] * 5)
+    update = f"update orders set views = {last} where id = 1"
+    shop.write("insert into refunds (order_id) values (1)", update, scope="a")
+    assert shop.read("select views from orders where id = 1") == [(6,)]
+
+
+@on_postgres
+def test_locks_are_not_taken_for_ddl(shop):
+    shop.journal.uninstall()
+    shop.journal.install()  # so that this connection has DDL in its counters
+    shop.write(
+        "set transaction isolation level serializable", "select * from refunds", NOTE(1), scope="a"
+    )
+    shop.write("lock table orders", NOTE(2), scope="a")
+    assert shop.seen("a") == noted(1, 2)
 
 
 def test_the_threads_of_a_tool_node_are_seen(shop):

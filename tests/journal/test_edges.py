@@ -1,6 +1,5 @@
 """What the journal cannot record is refused by name. It never passes unseen."""
 
-import json
 import shutil
 import subprocess
 import time
@@ -80,6 +79,9 @@ def test_the_journals_own_tables_are_out_of_reach(shop):
         (["select run('truncate refunds')"], "TRUNCATE on 'refunds"),
         (["select run('alter table orders add x text')"], "DDL"),
         (["select run('drop table refunds')"], "DDL"),
+        (["savepoint s", "select run('alter table orders drop note')", "release s"], "DDL"),
+        (["savepoint s", "select run('truncate refunds')", "release s"], "TRUNCATE"),
+        (["select run('alter table refunds disable trigger copilot_tools_journal')"], "DDL"),
         (["select run('create type t as enum ()')"], "DDL"),
         (["select * into copied from orders"], "DDL"),
         (["do $$ begin null; end $$"], "DO"),
@@ -260,16 +262,17 @@ def test_a_newer_journal_is_refused(shop):
 
 
 def test_a_version_1_journal_still_opens(url):
-    folder = Path(__file__).parents[1] / "fixtures/version_2"
+    """The fixture has a scope, and a task that broke off after its writes."""
+    folder = Path(__file__).parents[1] / "fixtures/journal_1"
     kind = "sqlite" if "sqlite" in url else "postgres"
-    shop = Shop(url, (folder / f"journal_{kind}.sql").read_text(encoding="utf-8"))
-    known = json.loads((folder / "journal.json").read_text())
+    shop = Shop(url, (folder / f"{kind}.sql").read_text(encoding="utf-8"))
+    config = {"configurable": {"thread_id": "stored"}}
     assert shop.seen("import") == {("insert", "orders", 9), ("update", "orders", 4, "note")}
     shop.journal.undo("import")
     assert shop.read("select id, note from orders where id > 3") == [(4, None)]
     ran = []
     workers = task_workers(ran.append, world=shop.journal)
-    state = workers.invoke({"tasks": [refund_task(1, id="one")]}, known["config"])
+    state = workers.invoke({"tasks": [refund_task(1, id="one")]}, config)
     assert outcomes(state) == [("done", 0)] and not ran and shop.refunds() == [1]
     shop.engine.dispose()
 

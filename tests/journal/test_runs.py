@@ -1,12 +1,21 @@
 """One agent, and whole runs, on a journal."""
 
+import asyncio
+
 import pytest
 from langchain.agents import create_agent
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
-from copilot_tools import Report, TaskListState, run_trials, task_workers, with_verification
+from copilot_tools import (
+    Report,
+    SetupError,
+    TaskListState,
+    run_trials,
+    task_workers,
+    with_verification,
+)
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
 from tests.helpers import DONE, NEXT, answers, by_turn, chain, found
@@ -156,12 +165,7 @@ def test_a_run_whose_change_went_round_the_journal_does_not_pass(shop):
 
 
 def test_tasks_are_no_longer_done_once_their_run_is_undone(shop):
-    def refund(state):
-        order = order_and_attempt(state)[0]
-        return shop.refund(order) if order == 1 else False
-
-    workers = task_workers(refund, world=shop.journal, concurrency=2)
-    state = with_verification(workers, world=shop.journal, on_failure="undo").invoke(job(1, 2))
+    state = refund_all_but(shop, 2).invoke(job(1, 2))
     assert outcomes(state) == [("failed", 0), ("failed", 3)] and shop.refunds() == []
     assert "undone" in state["tasks"][0]["result"]
 
@@ -191,6 +195,77 @@ def test_a_run_that_raises_is_undone_unless_it_can_be_resumed(shop, thread, can_
     with pytest.raises(IndexError):
         graph.invoke({"messages": "Go."}, thread)
     assert shop.read("select sum(refunded) from orders") == [(10 * can_resume,)]
+
+
+def test_a_step_that_a_resume_runs_again_writes_once(shop, thread):
+    crashes = [ConnectionError()]
+
+    def crash():
+        if crashes:
+            raise crashes.pop()
+
+    graph = verified(shop, HALF, "Done.", after_write=crash, checkpointer=InMemorySaver())
+    with pytest.raises(ConnectionError):
+        graph.invoke({"messages": "Go."}, thread)
+    assert graph.invoke(None, thread)["verification"]["passed"]
+
+
+def test_a_turn_that_was_abandoned_is_named_in_the_next_report(shop, thread):
+    graph = verified(shop, STRAY, "Done.", after_write=lambda: 1 / 0, checkpointer=InMemorySaver())
+    with pytest.raises(ZeroDivisionError):
+        graph.invoke({"messages": "Go."}, thread)
+    graph = verified(shop, HALF, "Done.", checkpointer=graph.checkpointer)
+    warning = graph.invoke({"messages": "Again."}, thread)["verification"]["warnings"][-1]
+    assert shop.seen(warning.split("'")[-2]) == {("update", "orders", 2, "note")}
+
+
+def test_a_run_that_is_cancelled_is_undone(shop):
+    async def main():
+        wrote = asyncio.Event()
+
+        async def work(_):
+            shop.refund(2)
+            wrote.set()
+            await asyncio.sleep(60)
+
+        graph = with_verification(chain(TaskListState, work), world=shop.journal, on_failure="undo")
+        running = asyncio.create_task(graph.ainvoke({"messages": []}))
+        await wrote.wait()
+        running.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+
+    asyncio.run(main())
+    assert shop.refunds() == []
+
+
+def refund_all_but(shop, failing, **options):
+    def refund(state):
+        order = order_and_attempt(state)[0]
+        return False if order == failing else shop.refund(order)
+
+    workers = task_workers(refund, world=shop.journal, concurrency=2)
+    return with_verification(workers, world=shop.journal, on_failure="undo", **options)
+
+
+def test_failed_tasks_can_be_allowed(shop):
+    state = refund_all_but(shop, 2, ignore={"failed_tasks": "some will"}).invoke(job(1, 2))
+    assert state["verification"]["passed"] and shop.refunds() == [1]
+
+
+def test_a_run_does_not_undo_what_an_earlier_run_finished(shop, thread):
+    graph = refund_all_but(shop, 2)
+    assert all(graph.invoke(job(1), thread)["verification"]["passed"] for _ in range(2))
+    assert outcomes(graph.invoke(job(1, 2), thread)) == [("done", 0), ("failed", 3)]
+    assert shop.refunds() == [1]
+
+
+@on_sqlite
+def test_an_agent_without_the_journal_cannot_end_its_task(shop):
+    state = desk(shop, NEXT, HALF, "Which card did you pay with?").invoke(job())
+    model = ScriptedModel(script=[task_call("mark_failed"), "Sorry."])
+    with pytest.raises(SetupError, match="same journal"):
+        create_agent(model, middleware=[TaskQueueMiddleware()]).invoke({**state, "messages": "Go."})
 
 
 def test_a_run_can_be_repaired(shop):

@@ -3,7 +3,7 @@
 import pytest
 
 from copilot_tools.journal import UndoConflict
-from tests.journal.shop import SHOP, on_sqlite
+from tests.journal.shop import SHOP, on_postgres, on_sqlite
 
 
 def trigger(name, moment, table, *statements):
@@ -164,6 +164,50 @@ def test_a_trigger_that_forbids_the_undo_is_obeyed(make_shop, in_sqlite, in_post
     with shop.journal.scope("a"):
         shop.refund(1)
     assert_conflict(shop, "cannot be put back", ("orders", 1))
+
+
+@pytest.mark.parametrize("theirs", [False, True])
+def test_a_value_that_a_trigger_sets_only_sometimes_is_a_value_like_any_other(make_shop, theirs):
+    shop = make_shop(
+        SHOP + "update orders set note = 'ours';",
+        sqlite="""create trigger clear after update on orders when new.status <> old.status
+            begin update orders set note = date('now') where id = new.id; end""",
+        postgres=trigger(
+            "clear",
+            "before update",
+            "orders",
+            "if new.status <> old.status then new.note = current_date; end if",
+        )["postgres"],
+    )
+    before = shop.snapshot()
+    shop.write("update orders set status = 'sent' where id = 1", scope="a")
+    if theirs:
+        shop.elsewhere("update orders set note = 'secret' where id = 1")
+        assert_conflict(shop, "changed", ("orders", 1, "note"))
+    else:
+        shop.journal.undo("a")
+        assert shop.snapshot() == before
+
+
+@on_postgres
+def test_a_value_that_a_trigger_alters_on_the_way_in_cannot_be_put_back(make_shop):
+    body = "if new.status <> old.status then new.status = md5(new.status); end if"
+    shop = make_shop(**trigger("hash", "before update", "orders", body))
+    shop.write("update orders set status = 'sent' where id = 1", scope="a")
+    assert_conflict(shop, "cannot be put back", ("orders", 1))
+
+
+@pytest.mark.parametrize(
+    "write", ["delete from people", "insert into people values (3, 4), (4, 3)"]
+)
+def test_rows_that_refer_to_each_other_come_and_go(make_shop, write):
+    shop = make_shop("""
+        create table people (id integer primary key, spouse integer references people);
+        insert into people values (1, 2), (2, 1);""")
+    before = shop.snapshot()
+    shop.write(write, scope="a")
+    shop.journal.undo("a")
+    assert shop.snapshot() == before
 
 
 def test_a_table_with_no_key_loses_only_our_rows(make_shop):

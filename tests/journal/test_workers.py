@@ -1,7 +1,7 @@
 """Workers on a journal: each attempt is judged by its own writes, and undone if it fails."""
 
 import threading
-from concurrent.futures import Executor, Future, ProcessPoolExecutor
+from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
@@ -330,8 +330,11 @@ def test_a_pause_neither_repeats_nor_skips_anything(shop, thread, kind):
 @on_sqlite
 def test_a_task_that_was_done_before_is_neither_repeated_nor_wrongly_believed(shop, thread):
     pay = partial(work, shop, lambda _: shop.refund(1) or "Paid.", config=thread)
-    assert [pay(refund_task(1, id="a"))["tasks"][0]["result"] for _ in range(2)] == ["Paid."] * 2
-    assert outcomes(pay(refund_task(2, id="a"))) == [("failed", 0)] and shop.refunds() == [1]
+    first, second = (pay(refund_task(1, id="a"))["tasks"][0]["result"] for _ in range(2))
+    assert first == "Paid." and second.startswith(first) and "not run again" in second
+    (other,) = pay(Task("Refund 1", id="a", data=2), check=lambda _: True)["tasks"]
+    assert other["status"] == "failed" and "different task" in other["result"]
+    assert shop.refunds() == [1]
     shop.elsewhere("delete from refunds; update orders set status = 'paid', refunded = 0")
     assert "new thread id" in pay(refund_task(1, id="a"))["tasks"][0]["result"]
 
@@ -342,6 +345,71 @@ def test_with_no_thread_the_same_task_again_is_new_work(shop):
     for _ in range(2):
         work(shop, lambda _: shop.write("insert into refunds values (null, 1, 1)"), task)
     assert shop.read("select count(*) from refunds") == [(2,)]
+
+
+def test_with_no_thread_runs_at_the_same_time_keep_apart(shop):
+    task = Task("Pay", changes={"refunds": NewRecords({"order_id": 1, "amount": 1})})
+    together = threading.Barrier(4, timeout=10)
+
+    def pay(_):
+        shop.write("insert into refunds (order_id, amount) values (1, 1)")
+        together.wait()
+
+    with ThreadPoolExecutor(4) as threads:
+        states = list(threads.map(lambda _: work(shop, pay, task), range(4)))
+    assert list(map(outcomes, states)) == [[("done", 0)]] * 4
+    assert shop.read("select count(*) from refunds") == [(4,)]
+
+
+def test_a_check_that_passed_on_another_tasks_stray_write_is_run_again(shop):
+    strayed, checked = threading.Event(), threading.Event()
+
+    def is_paid(order):
+        return bool(shop.read(f"select 1 from refunds where order_id = {order}"))
+
+    def refund(state):
+        order, attempt = order_and_attempt(state)
+        if order == 1 and not attempt:
+            shop.refund(2)
+            strayed.set()
+            return checked.wait(10)
+        strayed.wait(10)
+        return None if is_paid(order) else shop.refund(order)
+
+    def check(task):
+        passed = is_paid(task["data"])
+        checked.set()
+        return passed
+
+    tasks = [Task(f"Refund {n}", data=n) for n in (1, 2)]
+    assert outcomes(work(shop, refund, *tasks, concurrency=2, check=check)) == [("done", 1)] * 2
+    assert shop.refunds() == [1, 2]
+
+
+@pytest.mark.parametrize("kind", ["agent", "function around an agent"])
+def test_a_tool_that_pauses_after_its_write_writes_once(shop, thread, run, kind):
+    @tool
+    def step(n: int):
+        """Do one half of a refund."""
+        shop.write(refund_statements(1)[n])
+        return interrupt("Go on?") if n else None
+
+    script = by_turn(tool_call("step", n=0), tool_call("step", n=1), "Done.")
+    agent = create_agent(ScriptedModel(script=script), [step])
+
+    def around(state):
+        shop.write("update orders set views = views + 1 where id = 1")
+        return agent.invoke(state)
+
+    options = {"world": shop.journal, "ignore": {"**.views": "a counter"}}
+    graph = task_workers(
+        agent if kind == "agent" else around, checkpointer=InMemorySaver(), **options
+    )
+    run(graph, {"tasks": [refund_task(1)]}, thread)
+    assert outcomes(run(graph, Command(resume="yes"), thread)) == [("done", 0)]
+    assert shop.refunds() == [1] and shop.read("select sum(views) from orders") == [
+        (kind != "agent",)
+    ]
 
 
 def test_a_run_that_is_taken_over_stops_and_cannot_write(shop, thread):
