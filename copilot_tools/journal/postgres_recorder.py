@@ -4,9 +4,9 @@ from typing import Any
 
 from ..verify.worlds.tables import JOURNAL
 from . import postgres_store
-from .errors import not_recordable
+from .errors import not_recordable, raise_if_refusal
+from .postgres_schema import SETTING
 from .recorder import Recorder
-from .rows import is_excluded
 from .scopes import Scope
 
 _IN_FAILED_TRANSACTION = "25P02"
@@ -22,6 +22,7 @@ class PostgresRecorder(Recorder):
     def __init__(self, connection: Any, driver: Any, default_schema: str | None) -> None:
         super().__init__(connection, driver)
         self._default_schema = default_schema
+        self._is_psycopg = driver is connection and hasattr(driver, "pgconn")
 
     def installation(self) -> str | None:
         may_read = f"has_table_privilege(to_regclass('{JOURNAL}.about'), 'select')"
@@ -33,7 +34,7 @@ class PostgresRecorder(Recorder):
             raise not_recordable("a connection in AUTOCOMMIT mode", "Use a transaction.")
         # Not `set_config`: after a query it is too late for the tool to choose an isolation level.
         value = f"{scope.token} {scope.path}" if scope else ""
-        statement = f"set local {postgres_store.SETTING} = '{value}'"
+        statement = f"set local {SETTING} = '{value}'"
         if not self._begins_with(statement):
             self._cursor.execute(statement)
         self.scope = scope
@@ -41,7 +42,7 @@ class PostgresRecorder(Recorder):
     def _begins_with(self, statement: str) -> bool:
         """Where psycopg would now send a plain BEGIN, send both in one round trip."""
         driver = self.driver
-        if driver is not self.connection or not hasattr(driver, "pgconn"):
+        if not self._is_psycopg:
             return False
         modes = {driver.isolation_level, driver.read_only, driver.deferrable}
         if modes != {None} or driver.pgconn.transaction_status or driver.pgconn.pipeline_status:
@@ -49,25 +50,19 @@ class PostgresRecorder(Recorder):
         return bool(driver.pgconn.exec_(f"begin; {statement}".encode()).status == _COMMAND_OK)
 
     def _check_commit(self, scope: Scope) -> None:
+        text, is_marked = postgres_store.text, bool(self.scope and self._is_mark_sure)
+        excluded = f"array[{', '.join(map(text, sorted(scope.exclude)))}]::text[]"
+        guard = f"select {JOURNAL}.guard({is_marked}, {text(self._default_schema)}, {excluded})"
         try:
-            found = self.query(f"select * from {JOURNAL}.unrecorded()")
+            if self._is_psycopg:  # one round trip for both; the driver's commit then has no work
+                self._cursor.execute(f"{guard}; commit", prepare=False)
+            else:
+                self._cursor.execute(guard)
         except Exception as error:
+            raise_if_refusal(error)
             code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-            if code == _IN_FAILED_TRANSACTION:  # its commit is a rollback
-                return
-            raise
-        kinds = {kind for kind, _, _ in found}
-        for kind, schema, name in found:
-            label = name if schema == self._default_schema else f"{schema}.{name}"
-            if kind == "unmarked" and self.scope and self._is_mark_sure:
-                raise not_recordable(
-                    "a transaction that the tool restarted, or whose settings it reset"
-                )
-            if kind == "write" and not is_excluded(label, schema, scope.exclude):
-                advice = "Call journal.install() again after you add a table, or exclude it."
-                raise not_recordable(f"a write to {label!r}, which has no trigger,", advice)
-            if kind == "schema" or (kind == "object" and "temporary" not in kinds):
-                raise not_recordable(f"DDL or TRUNCATE{f' on {label!r}' if name else ''}")
+            if code != _IN_FAILED_TRANSACTION:  # whose commit is a rollback
+                raise
 
     def _is_idle_in_transaction(self) -> bool:
         return bool(self.driver.info.transaction_status == _IDLE_IN_TRANSACTION)

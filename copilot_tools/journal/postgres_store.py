@@ -1,4 +1,4 @@
-"""The journal's schema in PostgreSQL. A row's image is its text form, which is exact."""
+"""The journal's own work in PostgreSQL. A row's image is its text form, which is exact."""
 
 import json
 import re
@@ -11,106 +11,13 @@ from uuid import UUID, uuid4
 
 from ..verify.worlds.postgres import as_value, exact_cursor
 from ..verify.worlds.tables import JOURNAL
-from .errors import GIVEN_UP
+from .postgres_schema import IS_RECORDED, NOW, SETTING, STATEMENTS
 from .rows import Cell, ForeignKey, Row, Table, is_excluded
 from .store import JOURNAL_VERSION, Store
 
-SETTING = f"{JOURNAL}.scope"
-"""Holds an attempt's token, a space and a path. It is set for one transaction at a time."""
-_NOW = "extract(epoch from clock_timestamp())"
-_EXACT = """set search_path = pg_catalog, pg_temp set datestyle = 'ISO' set timezone = 'UTC'
-  set intervalstyle = 'postgres' set extra_float_digits = 3 set bytea_output = 'hex'"""
-_IS_RECORDED = f"""exists (select from pg_catalog.pg_trigger
-      where tgrelid = c.oid and tgname = '{JOURNAL}' and tgenabled in ('A', 'O'))"""
-_WRITES = """pg_stat_get_xact_tuples_inserted({0})
-        + pg_stat_get_xact_tuples_updated({0}) + pg_stat_get_xact_tuples_deleted({0})"""
-_SCHEMA = [
-    f"create schema {JOURNAL}",
-    f"create table {JOURNAL}.about (version integer not null, id text not null)",
-    # It has no serial number, because drawing one would change what the tool's `lastval()` gives.
-    f"""create table {JOURNAL}.entries (
-  scope text collate "C" not null,
-  token text not null, table_schema text not null, table_name text not null,
-  columns text not null, old_row text, new_row text,
-  written_at double precision not null, undone_at double precision)""",
-    f"create index on {JOURNAL}.entries (scope)",
-    f"alter table {JOURNAL}.entries replica identity full",
-    f"""create table {JOURNAL}.attempts (
-  name text primary key, scope text collate "C" not null, token text not null unique,
-  kind text not null, state text not null, baseline text not null, result text,
-  changed_at double precision not null)""",
-    f"create index on {JOURNAL}.attempts (scope)",
-    f"create index on {JOURNAL}.attempts (state)",
-    f"""create function {JOURNAL}.image(anyelement) returns text language sql stable
-  {_EXACT}
-  as 'select $1::text'""",
-    f"""create function {JOURNAL}.record() returns trigger language plpgsql security definer
-  {_EXACT} as $$
-declare setting text := current_setting('{SETTING}');
-begin
-  insert into {JOURNAL}.entries
-    (scope, token, table_schema, table_name, columns, old_row, new_row, written_at)
-  select split_part(setting, ' ', 2), split_part(setting, ' ', 1), tg_table_schema, tg_table_name,
-    to_json(array(select attname from pg_attribute
-      where attrelid = tg_relid and attnum > 0 and not attisdropped order by attnum)),
-    old::text, new::text, {_NOW};
-  return null;
-end $$""",
-    # The lock makes whoever closes the attempt wait for a commit that is under way.
-    f"""create function {JOURNAL}.fence() returns trigger language plpgsql security definer
-  set search_path = pg_catalog, pg_temp as $$
-begin
-  perform from {JOURNAL}.attempts where token = new.token and state = 'open' for share;
-  if not found then raise '{GIVEN_UP}'; end if;
-  return null;
-end $$""",
-    f"""create constraint trigger fence after insert on {JOURNAL}.entries initially deferred
-  for each row when (new.token <> '') execute function {JOURNAL}.fence()""",
-    f"alter table {JOURNAL}.entries enable always trigger fence",
-    # PostgreSQL's write counters are cheap but may include earlier transactions. They decide only
-    # whether to read the locks, which are exact but cost every other session something.
-    f"""create function {JOURNAL}.unrecorded(out kind text, out schema_name text, out name text)
-  returns setof record language plpgsql as $$
-declare
-  counted boolean := current_setting('track_counts');
-  catalogs oid[] := '{{pg_class, pg_attribute, pg_depend, pg_proc, pg_trigger, pg_constraint,
-    pg_namespace, pg_enum, pg_largeobject}}'::regclass[];
-begin
-  if pg_current_xact_id_if_assigned() is null then return; end if;
-  if coalesce(current_setting('{SETTING}', true), '') = '' then
-    return query select 'unmarked', '', '';
-  end if;
-  if counted and (select sum({_WRITES.format("c")}) from unnest(catalogs) as c) = 0
-  and not exists (
-    select from pg_class c where c.oid >= 16384 and c.relkind in ('r', 'f')
-      and case when c.relkind = 'f' or {_WRITES.format("c.oid")} > 0
-      then c.relnamespace <> '{JOURNAL}'::regnamespace and not {_IS_RECORDED} end)
-  then return; end if;
-  return query
-    select case when l.mode = 'RowExclusiveLock' then 'write'
-      when c.relpersistence = 't' then 'temporary' when l.locktype = 'object' then 'object'
-      else 'schema' end, n.nspname::text, c.relname::text
-    from pg_locks l left join pg_class c on c.oid = l.relation
-      left join pg_namespace n on n.oid = c.relnamespace
-    where l.pid = pg_backend_pid() and (l.locktype = 'object' or l.locktype = 'relation' and (
-      l.mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock', 'SIReadLock')
-        and (c.oid is null or exists (select from (
-          select c.xmin union all select xmin from pg_attribute where attrelid = c.oid
-          union all select xmin from pg_trigger where tgrelid = c.oid
-          union all select xmin from pg_policy where polrelid = c.oid
-          union all select xmin from pg_constraint where conrelid = c.oid
-        ) as defined where age(defined.xmin) <= 0))
-      or l.mode = 'RowExclusiveLock' and c.relkind in ('r', 'f') and c.relpersistence <> 't'
-        and n.nspname <> '{JOURNAL}' and not {_IS_RECORDED}));
-  return query select 'object', '', '' from (
-      select xmin from pg_class union all select xmin from pg_type
-      union all select xmin from pg_proc union all select xmin from pg_namespace
-    ) as made where made.xmin = pg_current_xact_id()::xid limit 1;
-end $$""",
-]
 _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
-  coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {_IS_RECORDED},
+  coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
   exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and condeferrable),
   (select json_agg(json_build_array(attname, case when typtype = 'd'
       then format_type(typbasetype, typtypmod) else format_type(atttypid, atttypmod) end,
@@ -153,7 +60,7 @@ def _family(kind: str) -> str:
 
 class PostgresStore(Store):
     entries_table, attempts_table = f"{JOURNAL}.entries", f"{JOURNAL}.attempts"
-    about_table, now, locking = f"{JOURNAL}.about", _NOW, "for update"
+    about_table, now, locking = f"{JOURNAL}.about", NOW, "for update"
     entry_order = "written_at"
     row_address, position = "tableoid::text || ' ' || ctid::text", "strpos"
 
@@ -169,7 +76,7 @@ class PostgresStore(Store):
     def install_statements(self) -> list[str]:
         self.query(f"select pg_advisory_xact_lock(hashtext('{JOURNAL}'))::text")
         about = f"insert into {JOURNAL}.about values ({JOURNAL_VERSION}, '{uuid4().hex}')"
-        statements = [] if self.is_installed() else [*_SCHEMA, about]
+        statements = [] if self.is_installed() else [*STATEMENTS, about]
         lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
         for table in (table for oid, table in self._by_oid.items() if oid in lacking):
             if not is_excluded(table.label, table.schema, self.exclude):

@@ -46,7 +46,7 @@ class Recorder(ABC):
 
     @abstractmethod
     def _check_commit(self, scope: Scope) -> None:
-        """Raise if the transaction did something that was not recorded."""
+        """Raise if the transaction did something that was not recorded. It may also commit."""
 
     @abstractmethod
     def _is_idle_in_transaction(self) -> bool: ...
@@ -80,10 +80,9 @@ class Recorder(ABC):
         try:
             if self.was_rolled_back:
                 raise Refused(GIVEN_UP)
-            if scope := self.scope or next(iter(self.wrote), None):
-                self._check_commit(scope)
             for scope in self.wrote:
                 self._refuse_second_run(scope)
+            self._check_commit(self.scope or next(iter(self.wrote)))
         except BaseException:
             # Otherwise the write would stay on the pooled connection, for the next commit to store.
             with suppress(Exception):
