@@ -1,4 +1,4 @@
-"""One attempt: run the worker on a task, wherever it lives, and check what it did."""
+"""One attempt: run the worker on a task, check what it did, and record how it ended."""
 
 import logging
 from collections.abc import Mapping
@@ -45,7 +45,7 @@ class Job(NamedTuple):
     may_have_run: bool
     redactor: Redactor
     wave_keys: set[str]
-    """The idempotency keys of the wave's tasks that have begun on a journal."""
+    """The idempotency keys of the tasks that have begun on a journal beside this one."""
 
 
 @dataclass
@@ -209,10 +209,10 @@ class Worker:
 
 
 def _to_check_later(task: TaskRecord, ending: Ending, added: list[TaskRecord]) -> dict[str, Any]:
-    """The update for an attempt whose check met an error that stops the run.
+    """The update for an attempt whose check must run again in the next wave.
 
-    Raising now would lose the fact that the work was done. So that is stored, and the check runs
-    again in the next wave, where it may stop the run.
+    If the check met an error that stops the run, raising now would lose the fact that the work was
+    done. So that is stored first, and the next wave's check may stop the run.
     """
     return {"tasks": [revised(task, unchecked=list(ending))], "added": added}
 

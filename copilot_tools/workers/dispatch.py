@@ -117,7 +117,8 @@ class _Pool:
                     resumed = "wave" not in job
                     # A graph that is resumed goes on from its own checkpoint.
                     again = job.get("was_begun", False) or (resumed and not self._resumes)
-                    own = Job(job["task"], job["order"], resumed, again, gate.redactor, gate.keys)
+                    beside = gate.keys if self.concurrency > 1 else set()
+                    own = Job(job["task"], job["order"], resumed, again, gate.redactor, beside)
                     return (yield from self.worker.attempt(own, config))
             except GraphBubbleUp:
                 raise
