@@ -39,7 +39,7 @@ class Scope:
     ended: list[bool] = field(default_factory=list)
     """Not empty once a `with journal.scope(…)` block has been left."""
 
-    nodes: dict[str, "Scope"] = field(default_factory=dict, init=False)
+    by_node: dict[str, "Scope"] = field(default_factory=dict, init=False)
 
     on_arrival: ClassVar[Callable[[], None]]
     """Called in a process that a scope was sent to."""
@@ -48,9 +48,9 @@ class Scope:
         """An attempt's writes are kept apart by node, since a resume runs some nodes again."""
         if not self.token or not (namespace := running_node()):
             return self
-        if namespace not in self.nodes:
-            self.nodes[namespace] = replace(self, path=f"{self.path}@{node_name(namespace)}/")
-        return self.nodes[namespace]
+        if namespace not in self.by_node:
+            self.by_node[namespace] = replace(self, path=f"{self.path}@{node_name(namespace)}/")
+        return self.by_node[namespace]
 
     def arrive(self) -> "Scope":
         """This scope for one run of a worker on an executor."""

@@ -104,7 +104,7 @@ class SqliteRecorder(Recorder):
 
     def _make_triggers(self, exclude: frozenset[str]) -> None:
         self.remove_triggers()
-        schemas, self._exclude = sqlite_store.schemas(self.query), exclude
+        schemas, self._exclude = sqlite_store.schema_names(self.query), exclude
         self._pragmas = [f"pragma {quote(name)}.schema_version" for name in ("temp", *schemas)]
         versions = self._read_versions()
         tables, others = sqlite_store.read_catalog(self.query)

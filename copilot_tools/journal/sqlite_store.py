@@ -61,7 +61,7 @@ def image(columns: Collection[str], row: str) -> str:
     return parts[0]
 
 
-def schemas(query: Query) -> list[str]:
+def schema_names(query: Query) -> list[str]:
     """The main database and those attached to it."""
     return [name for _, name, _ in query("pragma database_list") if name != "temp"]
 
@@ -69,7 +69,7 @@ def schemas(query: Query) -> list[str]:
 def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]:
     """The ordinary tables, and the label, name and type of each view and each other table."""
     tables, others = [], []
-    for schema in schemas(query):
+    for schema in schema_names(query):
         master = f"{quote(schema)}.sqlite_master"
         listed = query(f"select name, type, sql from {master} where type in ('table', 'view')")
         special = {shadow for name, _, sql in listed for shadow in shadow_tables(name, sql)}

@@ -65,8 +65,8 @@ class TaskRecord(TypedDict):
     unchecked: NotRequired[list[Any]]
     rejected: NotRequired[str]
     resent: NotRequired[bool]
-    inherited: NotRequired[bool]
     subagent: NotRequired[str]
+    inherited: NotRequired[bool]
 
 
 class Task(dict[str, Any]):
