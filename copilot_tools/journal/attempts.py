@@ -4,7 +4,9 @@ import json
 from typing import Any, NamedTuple
 
 from ..verify.recording import State
+from .errors import GIVEN_UP, Refused
 from .rows import Entry
+from .scopes import segment
 from .store import Store
 
 UNSETTLED = "state in ('open', 'paused', 'closed', 'failing')"
@@ -67,9 +69,17 @@ def set_state(store: Store, condition: str, state: State) -> None:
     )
 
 
-def is_open(store: Store, token: str) -> bool:
+def require_open(store: Store, token: str) -> None:
+    """Refuse to start anything inside an attempt that has ended. No token means no attempt."""
     found = f"select 1 from {store.attempts_table} where token = {store.text(token)}"
-    return bool(store.query(f"{found} and state = 'open'"))
+    if token and not store.query(f"{found} and state = 'open'"):
+        raise Refused(GIVEN_UP)
+
+
+def written_by_hand(store: Store, name: str) -> str:
+    """A condition for what an outermost `journal.scope(name)` wrote, as opposed to an attempt."""
+    path = f"/{segment(name)}"
+    return f"({store.under(path)} and not {store.under(f'{path}#')})"
 
 
 def move(store: Store, old: str, new: str, condition: str = "1 = 1") -> None:

@@ -14,6 +14,7 @@ from sqlalchemy import Engine, Pool, StaticPool
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import greenlet_spawn
 
+from ..verify.worlds.postgres import sqlstate
 from .capture import DIALECTS, Capture
 from .postgres_store import PostgresStore
 from .sqlite_store import SqliteStore
@@ -28,9 +29,8 @@ _PASSING = ("40001", "40P01", "55P03")
 
 def is_passing(error: DBAPIError) -> bool:
     """Whether another transaction was in the way, so that trying again may work."""
-    code = getattr(error.orig, "sqlstate", None) or getattr(error.orig, "pgcode", None)
     name = getattr(error.orig, "sqlite_errorname", "")
-    return code in _PASSING or name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
+    return sqlstate(error.orig) in _PASSING or name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED"))
 
 
 class Database:

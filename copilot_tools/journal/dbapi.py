@@ -1,4 +1,4 @@
-"""A plain DB-API connection whose statements and commits go past the journal."""
+"""A plain DB-API connection whose statements and commits go through the journal."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext

@@ -14,7 +14,7 @@ from ..verify.values import ABSENT, Bag
 from . import attempts
 from .goals import Goals, fingerprint, value_at
 from .net import net
-from .rows import Entry, Row, Table, by_table
+from .rows import Entry, Table, by_table
 from .store import Store
 
 # A transaction that is committed after an attempt began may have written this long before.
@@ -43,8 +43,7 @@ def as_values(store: Store, table: Table, entries: Sequence[Entry]) -> Iterator[
     rows = iter(store.values(table, [row for e in entries for row in (e.old, e.new) if row]))
     for number, entry in enumerate(entries):
         before, after = (next(rows) if row else ABSENT for row in (entry.old, entry.new))
-        key = tuple((after if entry.new else before)[column] for column in table.key)  # type: ignore[index]
-        name = (key if len(key) > 1 else key[0]) if key else number
+        name = table.name_in_snapshot(after if entry.new else before, number)  # type: ignore[arg-type]
         yield Written(name, before, after, entry.changed())
 
 
@@ -89,6 +88,7 @@ class Evidence:
         self._own = {t: list(as_values(store, t, own)) for t, own in self._entries.items()}
         self._named = self._goals.read()
         self._present = {t.label: store.keyed(t, rows) for t, rows in self._named.items()}
+        self._recent_entries: dict[bool, Mapping[Table, list[Entry]]] = {}
 
     def observation(self) -> Observation:
         before, after = self._state("before"), self._state("after")
@@ -144,8 +144,6 @@ class Evidence:
     def _unchecked(self) -> dict[Path, list[tuple[str, Written]]]:
         """What other tasks, which may yet be undone, wrote to the named tables."""
         store, found = self._store, dict[Path, list[tuple[str, Written]]]()
-        if not self._goals.paths:
-            return found
         for other in attempts.other_tasks(store, self._attempt.scope):
             for table, own in by_table(p for e in other.entries for p in e.by_key()).items():
                 for written in as_values(store, table, self._among_named(table, own)):
@@ -165,12 +163,13 @@ class Evidence:
 
     def _recent(self, table: Table, *, undone: bool) -> list[Entry]:
         """Entries of any scope that were committed, or undone, since this attempt began."""
-        store, began = self._store, self._attempt.baseline["began"]
-        since = (
-            f"undone_at >= {began}" if undone else f"written_at >= {began - _LONGEST_TRANSACTION}"
-        )
-        found = store.entries_with_scopes(since, undone=undone, strict=False)
-        return [entry for _, entry in found if entry.table == table]
+        if undone not in self._recent_entries:
+            began = self._attempt.baseline["began"]
+            since = f"written_at >= {began - _LONGEST_TRANSACTION}"
+            condition = f"undone_at >= {began}" if undone else since
+            found = self._store.entries_with_scopes(condition, undone=undone, strict=False)
+            self._recent_entries[undone] = by_table(entry for _, entry in found)
+        return self._recent_entries[undone].get(table, [])
 
     def _is_explained(self, table: Table, path: Path, now: Any) -> bool:
         """Whether another scope's write, or the undoing of one, left this value."""
@@ -224,14 +223,9 @@ class Evidence:
             table, 0 if is_keyed else self._attempt.baseline["marks"][table.label]
         )
         rows = store.rows(table, f"{store.equals(cells)} and {since}")
-
-        def identity(row: Row) -> Any:
-            return table.key_of(row) or tuple(row.values())
-
-        known = (
-            {identity(e.new) for e in self._recent(table, undone=False) if e.new} if rows else ()
-        )
-        return store.keyed(table, [row for row in rows if identity(row) not in known])
+        recent = self._recent(table, undone=False) if rows else ()
+        known = {table.identity(entry.new) for entry in recent if entry.new}
+        return store.keyed(table, [row for row in rows if table.identity(row) not in known])
 
 
 def _part(row: Any, path: Path) -> Any:

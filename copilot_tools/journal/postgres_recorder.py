@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from ..verify.worlds.postgres import sqlstate
 from ..verify.worlds.tables import JOURNAL
 from . import postgres_store
 from .errors import not_recordable, raise_if_refusal
@@ -60,8 +61,7 @@ class PostgresRecorder(Recorder):
                 self._cursor.execute(guard)
         except Exception as error:
             raise_if_refusal(error)
-            code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
-            if code != _IN_FAILED_TRANSACTION:  # whose commit is a rollback
+            if sqlstate(error) != _IN_FAILED_TRANSACTION:  # whose commit is a rollback
                 raise
 
     def _is_idle_in_transaction(self) -> bool:

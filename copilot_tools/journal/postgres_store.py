@@ -10,9 +10,9 @@ from typing import Any
 from uuid import UUID, uuid4
 
 from ..verify.worlds.postgres import as_value, exact_cursor
-from ..verify.worlds.tables import JOURNAL
+from ..verify.worlds.tables import JOURNAL, is_excluded
 from .postgres_schema import IS_RECORDED, NOW, SETTING, STATEMENTS
-from .rows import Cell, ForeignKey, Row, Table, is_excluded
+from .rows import Cell, ForeignKey, Row, Table
 from .store import JOURNAL_VERSION, Store
 
 _TABLES = f"""

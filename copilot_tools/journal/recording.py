@@ -16,7 +16,7 @@ from . import attempts
 from .attempts import UNSETTLED, Attempt
 from .capture import give_up
 from .database import Database
-from .errors import GIVEN_UP, Refused, UndoConflict
+from .errors import UndoConflict
 from .evidence import Evidence
 from .goals import Goals
 from .net import net
@@ -74,8 +74,7 @@ class JournalRecording(Recording):
     def begin(self, spec: Spec, goals: Sequence[Any], work: str, kind: str) -> None:
         def begin(store: Store) -> None:
             self._database.capture.installation = store.installation()
-            if self._parent.token and not attempts.is_open(store, self._parent.token):
-                raise Refused(GIVEN_UP)
+            attempts.require_open(store, self._parent.token)
             old = attempts.find(store, self._name, lock=True)
             if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
                 return
@@ -103,8 +102,7 @@ class JournalRecording(Recording):
         own = f"/{segment(self._name)}"
         path = f"{self._parent.path}{own[1:]}#{self._token}/"
         # A user may have worked under the task's key with `journal.scope`.
-        by_hand = f"not {store.under(f'{own}#')}"
-        if store.has_entries(f"{store.under(own)} and {by_hand}"):
+        if store.has_entries(by_hand := attempts.written_by_hand(store, self._name)):
             attempts.move(store, own, path, by_hand)
             self.earlier = "open"
         state: State = "closed" if self.earlier else "open"
@@ -165,8 +163,7 @@ class JournalRecording(Recording):
         def reopen(store: Store, attempt: Attempt) -> Attempt:
             attempt = self._adopted(store, attempt)
             if attempt.state in ("paused", "closed"):
-                if self._parent.token and not attempts.is_open(store, self._parent.token):
-                    raise Refused(GIVEN_UP)
+                attempts.require_open(store, self._parent.token)
                 attempts.put(store, attempt._replace(state="open"))
             return attempt
 

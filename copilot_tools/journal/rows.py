@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from ..verify.worlds.tables import quote
 
@@ -32,6 +32,15 @@ class Table:
 
     def key_of(self, row: Row) -> tuple[Cell, ...]:
         return tuple(row[column] for column in self.key)
+
+    def identity(self, row: Row) -> tuple["Table", tuple[Cell, ...]]:
+        """What tells a row from all others: its key, or with no key all of its values."""
+        return self, self.key_of(row) or tuple(row.values())
+
+    def name_in_snapshot(self, values: Mapping[str, Any], number: int) -> Any:
+        """A row's key as a snapshot has it. With no primary key, the row goes by `number`."""
+        key = tuple(values[column] for column in self.key)
+        return (key if len(key) > 1 else key[0]) if key else number
 
 
 class ForeignKey(NamedTuple):
@@ -69,11 +78,6 @@ class Entry(NamedTuple):
         if self.old is None or self.new is None:
             return list(self.row)
         return [column for column, cell in self.new.items() if self.old[column] != cell]
-
-
-def is_excluded(label: str, schema: str, exclude: Collection[str]) -> bool:
-    """Whether the user has left this table out, as in `SqlWorld`."""
-    return label in exclude or f"{schema}.*" in exclude
 
 
 def by_table(entries: Iterable[Entry]) -> Mapping[Table, list[Entry]]:

@@ -2,11 +2,10 @@
 
 from typing import Any
 
-from ..verify.worlds.tables import JOURNAL, quote
+from ..verify.worlds.tables import JOURNAL, is_excluded, quote
 from . import sqlite_store, sqlite_triggers
 from .errors import REFUSAL_MARK, Refused, not_recordable
 from .recorder import Recorder
-from .rows import is_excluded
 from .scopes import Scope
 from .statements import Statement
 

@@ -66,6 +66,11 @@ def schema_names(query: Query) -> list[str]:
     return [name for _, name, _ in query("pragma database_list") if name != "temp"]
 
 
+def has_rowid(query: Query, table: Table) -> bool:
+    """A table without rowids is its own index, and so is listed as one."""
+    return not query(f"pragma {quote(table.schema)}.index_xinfo({quote(table.name)})")
+
+
 def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]:
     """The ordinary tables, and the label, name and type of each view and each other table."""
     tables, others = [], []
@@ -209,12 +214,10 @@ class SqliteStore(Store):
         data = bytes.fromhex(cell[1:])
         return data if cell[0] == "b" else data.decode(self._encoding, "surrogateescape")
 
-    def _has_rowid(self, table: Table) -> bool:
-        indexes = self.query(f"pragma {quote(table.schema)}.index_xinfo({quote(table.name)})")
-        return not indexes  # a table without rowids is its own index
-
     def mark(self, table: Table) -> int:
-        last = self._has_rowid(table) and self.query(f"select max(_rowid_) from {table.quoted}")
+        last = has_rowid(self.query, table) and self.query(
+            f"select max(_rowid_) from {table.quoted}"
+        )
         return int(last[0][0] or 0) if last else 0
 
     def written_since(self, table: Table, mark: int) -> str:

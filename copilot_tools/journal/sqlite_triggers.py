@@ -8,7 +8,7 @@ from uuid import uuid4
 from ..verify.worlds.tables import JOURNAL, quote
 from .errors import GIVEN_UP, not_recordable
 from .rows import Table
-from .sqlite_store import ATTEMPTS, ENTRIES, NOW, Query, image, text
+from .sqlite_store import ATTEMPTS, ENTRIES, NOW, Query, has_rowid, image, text
 
 PATH, TOKEN, STATEMENT = f"{JOURNAL}_path", f"{JOURNAL}_token", f"{JOURNAL}_statement"
 """Functions of ours that give the running statement's scope, and its number."""
@@ -108,8 +108,7 @@ def _bodies(query: Query, table: Table, number: int) -> Iterator[tuple[str, str]
 def _collisions(query: Query, table: Table) -> list[str]:
     """For each unique index, a condition for the rows that the new row could collide with."""
     schema = quote(table.schema)
-    has_rowid = not query(f"pragma {schema}.index_xinfo({quote(table.name)})")
-    conditions = ["_rowid_ = new._rowid_"] * has_rowid
+    conditions = ["_rowid_ = new._rowid_"] * has_rowid(query, table)
     for _, name, is_unique, _, is_partial in query(
         f"pragma {schema}.index_list({quote(table.name)})"
     ):

@@ -11,8 +11,8 @@ from sqlalchemy import Connection
 
 from .._errors import SetupError, refuse_newer
 from ..verify.paths import Path
-from ..verify.worlds.tables import quote
-from .rows import Cell, Entry, ForeignKey, Row, Table, is_excluded
+from ..verify.worlds.tables import is_excluded, quote
+from .rows import Cell, Entry, ForeignKey, Row, Table
 
 JOURNAL_VERSION = 1
 NOWHERE = "1 = 0"
@@ -163,13 +163,13 @@ class Store(ABC):
         found = self.catalog.values()
         return {t.label: t for t in found if not is_excluded(t.label, t.schema, self.exclude)}
 
-    def under(self, path: str, column: str = "scope") -> str:
+    def under(self, path: str) -> str:
         """A condition for the paths that start with `path`, in a form that uses the index."""
-        return f"({column} >= {self.text(path)} and {column} < {self.text(path + chr(127))})"
+        return f"(scope >= {self.text(path)} and scope < {self.text(path + chr(127))})"
 
-    def entries(self, condition: str, *, undone: bool = False) -> list[Entry]:
+    def entries(self, condition: str) -> list[Entry]:
         """The entries that meet an SQL condition, oldest first."""
-        return [entry for _, entry in self.entries_with_scopes(condition, undone=undone)]
+        return [entry for _, entry in self.entries_with_scopes(condition)]
 
     def entries_with_scopes(
         self, condition: str, *, undone: bool = False, strict: bool = True
@@ -255,11 +255,8 @@ class Store(ABC):
 
     def keyed(self, table: Table, rows: Sequence[Row]) -> dict[Any, dict[str, Any]]:
         """Rows as a snapshot's table. With no primary key, they are numbered."""
-        found = self.values(table, rows)
-        if not table.key:
-            return dict(enumerate(found))
-        keys = (tuple(row[column] for column in table.key) for row in found)
-        return {k if len(k) > 1 else k[0]: row for k, row in zip(keys, found, strict=True)}
+        found = enumerate(self.values(table, rows))
+        return {table.name_in_snapshot(row, number): row for number, row in found}
 
     def path_of(self, table: Table, row: Row) -> Path:
         """The path of a row, or of its table if that has no key."""

@@ -91,8 +91,8 @@ class Undo:
         store, changes = self._store, self._changes
         conflicts = list(overwritten(store, changes, store.locking))
         # A value that a trigger sets on every write is no conflict. Only trying can show that.
-        updated = {_identity(c.table, c.row) for c in changes if c.old and c.new}
-        doubted = [c for c in conflicts if c.column and _identity(c.table, c.row) in updated]
+        updated = {c.table.identity(c.row) for c in changes if c.old and c.new}
+        doubted = [c for c in conflicts if c.column and c.table.identity(c.row) in updated]
         children, strangers = self._dependants()
         if strangers or len(doubted) < len(conflicts):
             raise Conflicted(store, [*conflicts, *strangers])
@@ -105,7 +105,7 @@ class Undo:
             store.defer_constraints()
             self._retrace()
         left = self._finish()
-        conflicts = [c for c in doubted if c.column not in self._stamps[_identity(c.table, c.row)]]
+        conflicts = [c for c in doubted if c.column not in self._stamps[c.table.identity(c.row)]]
         if conflicts := conflicts or [self._refusal(change) for change in left]:
             raise Conflicted(store, conflicts)
         store.execute(f"delete from {store.entries_table} where {store.under(self._scope.path)}")
@@ -114,14 +114,14 @@ class Undo:
     def _dependants(self) -> tuple[dict[int, list[Entry]], list[Conflict]]:
         """For each change, ours that must be undone before it. Also others' rows that need it."""
         store, tables = self._store, by_table(self._changes)
-        ours = {_identity(c.table, c.new): c for c in self._changes if c.new}
+        ours = {c.table.identity(c.new): c for c in self._changes if c.new}
         children: dict[int, list[Entry]] = defaultdict(list)
         strangers = []
         for table, changes in tables.items():
             for key in store.foreign_keys_to(table):
                 for change, wanted in _losing_their_values(changes, key):
                     for row in store.rows(key.child, store.equals(wanted)):
-                        child = ours.get(_identity(key.child, row))
+                        child = ours.get(key.child.identity(row))
                         if child is None or not set(child.changed()) & set(key.columns):
                             cause = f"refers to {show_path(store.path_of(table, change.row))}"
                             strangers.append(Conflict(key.child, row, cause))
@@ -183,7 +183,7 @@ class Undo:
 
     def _settable(self, change: Entry) -> list[str]:
         stamps = (
-            self._stamps[_identity(change.table, change.row)] if change.old and change.new else ()
+            self._stamps[change.table.identity(change.row)] if change.old and change.new else ()
         )
         return [c for c in change.changed() if c not in change.table.generated and c not in stamps]
 
@@ -206,7 +206,7 @@ class Undo:
             store.execute("rollback to one")
         store.execute("release one")
         if has_run and was and (now := self._present(table, wanted := {**was, **values})):
-            stamps = self._stamps[_identity(table, now)]
+            stamps = self._stamps[table.identity(now)]
             for column in now.keys() - stamps - set(table.generated):
                 if now[column] != wanted[column] and self._is_stamp(change, now, column, wanted):
                     stamps.add(column)
@@ -223,7 +223,7 @@ class Undo:
         except DBAPIError as error:
             if is_passing(error) or error.connection_invalidated:
                 raise
-            self._errors[_identity(change.table, change.row)] = str(error.orig).partition("\n")[0]
+            self._errors[change.table.identity(change.row)] = str(error.orig).partition("\n")[0]
             if not self._store.in_transaction():
                 raise Conflicted(self._store, [self._refusal(change)]) from None
             return False
@@ -256,13 +256,9 @@ class Undo:
 
     def _refusal(self, change: Entry) -> Conflict:
         error = self._errors.get(
-            _identity(change.table, change.row), "a trigger or an ON CONFLICT clause is in the way"
+            change.table.identity(change.row), "a trigger or an ON CONFLICT clause is in the way"
         )
         return Conflict(change.table, change.row, f"cannot be put back: {error}")
-
-
-def _identity(table: Table, row: Row) -> tuple[Table, tuple[Cell, ...]]:
-    return table, table.key_of(row) or tuple(row.values())
 
 
 def _losing_their_values(changes: list[Entry], key: ForeignKey) -> Iterator[tuple[Entry, Row]]:

@@ -257,6 +257,5 @@ def _named(store: Store, name: str) -> str:
     store.installation()
     path = f"/{_segment(name)}"
     if attempt := attempts.find(store, name):  # a task or a run, which the index can find
-        by_hand = f"{store.under(path)} and not {store.under(f'{path}#')}"
-        return f"({store.under(attempt.scope)} or {by_hand})"
+        return f"({store.under(attempt.scope)} or {attempts.written_by_hand(store, name)})"
     return f"{store.position}(scope, {store.text(path)}) > 0"

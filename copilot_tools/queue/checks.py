@@ -19,7 +19,7 @@ from ..verify.redaction import Redactor
 from ..verify.report import Report, redacted
 from ..verify.spec import Spec
 from ..verify.values import opened
-from ..verify.watch import Watch, is_strict, load_watch
+from ..verify.watch import Watch, is_strict, load_recording, load_watch
 from ..verify.worlds import as_world
 from .context import idempotency_key, redactor_for
 from .records import TaskRecord
@@ -47,10 +47,7 @@ class TaskChecker:
 
     def recording(self, task: TaskRecord) -> Recording | None:
         """The task's recording, if it was begun on this checker's journal."""
-        if self.world is None or not self.records or "baseline" not in task:
-            return None
-        watch = load_watch(self.world, task["baseline"])
-        return watch if isinstance(watch, Recording) else None
+        return load_recording(self.world, task.get("baseline", ""))
 
     def watches(self, task: TaskRecord) -> bool:
         """Whether the task is checked against the world."""

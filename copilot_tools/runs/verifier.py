@@ -23,7 +23,7 @@ from ..verify.report import Report
 from ..verify.sequence import combine
 from ..verify.spec import Spec
 from ..verify.values import ABSENT, opened
-from ..verify.watch import Watch, load_watch, save_recording
+from ..verify.watch import Watch, load_recording, load_watch, save_recording
 from ..verify.worlds import as_world
 from ..verify.worlds.objects import ObjectWorld
 
@@ -87,10 +87,7 @@ class RunVerifier:
 
     def recording(self, start: Mapping[str, Any] | None) -> Recording | None:
         """The recording of the turn that began with `start`, if the world is a journal."""
-        if self.world is None or not self.records or "watch" not in (start or {}):
-            return None
-        watch = load_watch(self.world, (start or {})["watch"])
-        return watch if isinstance(watch, Recording) else None
+        return load_recording(self.world, (start or {}).get("watch", ""))
 
     def report(self, state: Any, start: Mapping[str, Any] | None) -> Report:
         """Verify the turn that began with `start` and left `state`."""

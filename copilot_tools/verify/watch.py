@@ -72,16 +72,25 @@ def save_recording(recording: Recording, *, strict: bool = True) -> str:
     return json.dumps({**recording.save(), "strict": strict})
 
 
+def _is_recording(saved: str) -> bool:
+    return saved.startswith("{")
+
+
+def load_recording(world: World | None, saved: str) -> Recording | None:
+    """Go on with a recording, if `saved` is one and `world` is a journal."""
+    if isinstance(world, RecordingWorld) and _is_recording(saved):
+        return world._resume(json.loads(saved))
+    return None
+
+
 def load_watch(world: World, saved: str) -> Watch | Recording:
     """Go on with a watch of either kind."""
-    if isinstance(world, RecordingWorld) and saved.startswith("{"):
-        return world._resume(json.loads(saved))
-    return Watch.load(world, saved)
+    return load_recording(world, saved) or Watch.load(world, saved)
 
 
 def refuse_recording(saved: str) -> None:
     """Raise if work that was begun on a journal is about to be ended without it."""
-    if saved.startswith("{"):
+    if _is_recording(saved):
         raise SetupError(
             "This work was begun on a journal, and is being ended by a part of the graph that has "
             "another `world`, or none. Give every part that ends tasks the same journal."
@@ -90,7 +99,7 @@ def refuse_recording(saved: str) -> None:
 
 def is_strict(saved: str) -> bool:
     """Whether work that names no changes must leave the world as it was."""
-    return not saved.startswith("{") or bool(json.loads(saved)["strict"])
+    return not _is_recording(saved) or bool(json.loads(saved)["strict"])
 
 
 def _read_paths(world: World, specs: Sequence[Spec]) -> list[Any]:

@@ -100,7 +100,7 @@ class PostgresReader(Reader):
         try:
             rows = self._query(query, values) if usable else self._query(f"select * from {source}")
         except Exception as error:
-            code = getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
+            code = sqlstate(error)
             if code == "42501" or type(error).__name__ == "DataError":  # not permitted, or no value
                 raise unreadable(table, error) from None
             raise
@@ -116,6 +116,11 @@ class PostgresReader(Reader):
         for oid, group, name, text in self._query(_DEFINITIONS.format(oids, JOURNAL)):
             (found[labels[oid]][group] if group else found[labels[oid]])[name] = text
         return found
+
+
+def sqlstate(error: BaseException | None) -> str | None:
+    """The server's code for a driver's error. Drivers keep it under different names."""
+    return getattr(error, "sqlstate", None) or getattr(error, "pgcode", None)
 
 
 def exact_cursor(connection: Any) -> Any:

@@ -1,7 +1,7 @@
 """Read a SQL database's tables: all of them, or only the rows that some `changes` name."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from operator import itemgetter
 from typing import Any, NamedTuple
@@ -29,6 +29,11 @@ class Table(NamedTuple):
 def quote(*names: str) -> str:
     """A dotted SQL name in which any text is safe."""
     return ".".join('"{}"'.format(name.replace('"', '""')) for name in names)
+
+
+def is_excluded(label: str, schema: str, exclude: Collection[str]) -> bool:
+    """Whether the user has left this table out, by its label or with all of its schema."""
+    return label in exclude or f"{schema}.*" in exclude
 
 
 def unreadable(table: Table, cause: object) -> SetupError:
@@ -68,7 +73,7 @@ class Reader(ABC):
     def includes(self, table: Table) -> bool:
         """Whether it is the user's own, and the user has not excluded it."""
         is_ours = table.schema == JOURNAL or table.name.startswith(JOURNAL)
-        return not is_ours and not {table.label, f"{table.schema}.*"} & self._exclude
+        return not is_ours and not is_excluded(table.label, table.schema, self._exclude)
 
     @cached_property
     def tables(self) -> dict[str, Table]:
