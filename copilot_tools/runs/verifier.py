@@ -142,7 +142,7 @@ class RunVerifier:
         spec = replace(self.spec, **{"changes" if self.spec.expected is None else "expected": goal})
         paths = [(key,) for key in (*skipped, *(_QUEUE_KEYS if queue.records else ()))]
         said, notes = last_words(values.get("messages")), [doubt.reason for doubt in doubts[:3]]
-        report = build_report(before, after, spec, said, others, [*paths, *unread], notes)
+        report = build_report(before, after, spec, said, others, paths, notes, unread)
         warnings = report.warnings
         if not start:
             warnings.append("No start was recorded, so the kinds assume an empty one.")

@@ -91,11 +91,13 @@ def build_report(
     others: Sequence[Difference] = (),
     other_paths: Sequence[Path] = (),
     notes: Sequence[str] = (),
+    unread: Sequence[Path] = (),
 ) -> Report:
     """Compare `final` with what `spec` expects of `start`. Every verification ends here.
 
     `said` is the agent's last message. `others` are differences that were found outside these
-    states, under one of `other_paths`. `notes` are further warnings.
+    states, under one of `other_paths`. `notes` are further warnings. `unread` are paths that exist
+    in the world, where the states hold only a part of it.
     """
     expected = spec.expected
     if expected is None:
@@ -121,11 +123,11 @@ def build_report(
         paths = differ.hidden[rule]
         hid = {"count": len(paths), "paths": paths[:10]}
         ignored.append({"pattern": rule.text, "reason": reason, **hid})
-        used = paths or any(map(rule.selects, other_paths))
+        used = paths or any(map(rule.selects, [*other_paths, *unread]))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
             warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
     for rule in spec.redacted if differences else ():
-        used = any(map(rule.selects, other_paths))
+        used = any(map(rule.selects, unread))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
             warnings.append(f"The redact rule {rule.text!r} matched nothing.")
     nothing_missed = all(d.kind == "side_effect" for d in differences)

@@ -138,3 +138,9 @@ def test_a_value_is_hidden_as_json_spells_it_too():
     (task,) = task_workers(lambda _: world, world=world, **REDACT).invoke({"tasks": ["a"]})["tasks"]
     report = verify_state(start=world, final={**world, "log": json.dumps(world)}, **REDACT)
     assert "ssword" not in task["result"] + str(report)
+
+
+def test_a_redact_rule_for_what_is_not_compared_is_warned_of():
+    graph = with_verification(agent(["Hello."]), changes={"paid": 1}, redact=["messages"])
+    warnings = graph.invoke({"messages": "Go."})["verification"]["warnings"]
+    assert "The redact rule 'messages' matched nothing." in warnings
