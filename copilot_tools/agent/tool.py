@@ -77,7 +77,8 @@ def make_task_tool(
     """Make a task tool that checks each task before it is marked done.
 
     Args:
-        world: Where `mark_done` looks for a task's `changes`. See `as_world`.
+        world: Where `mark_done` looks for a task's `changes`. See `as_world`. For a `Journal`,
+            use `TaskQueueMiddleware` instead.
         check: A function of the `TaskRecord`, plain or async, run on `mark_done`. It passes with
             `None` or `True`, and fails with `False`, a reason or a failed `Report`. It may be
             run more than once for one call, so it must only read.

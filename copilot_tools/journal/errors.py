@@ -35,9 +35,6 @@ class Refused(ErrorForTheModel, SQLAlchemyError):
     The journal refuses DROP table orders inside a scope
     """
 
-    def __init__(self, message: str) -> None:
-        super().__init__(message)
-
 
 class UndoConflict(Exception):
     """Raised when writes cannot be undone without harm to others. Nothing has been changed.

@@ -164,14 +164,13 @@ class Journal(RecordingWorld):
         except UndoConflict as conflict:
             raise UndoConflict(str(conflict), conflict.paths) from None
 
-    def prune(self, older_than: timedelta, *, unfinished: bool = False) -> int:
+    def prune(self, older_than: timedelta) -> int:
         """Forget old scopes, which then cannot be undone. It returns the count of entries removed.
 
-        An outermost scope goes whole, or not at all.
+        An outermost scope goes whole, or not at all. One with an unfinished task or run stays.
 
         Args:
             older_than: How long ago a scope must have last been used.
-            unfinished: Also forget the tasks and runs that broke off and were never resumed.
 
         >>> from datetime import timedelta
         >>> from sqlalchemy import create_engine
@@ -190,7 +189,7 @@ class Journal(RecordingWorld):
             cutoff = f"{store.now} - {older_than.total_seconds()}"
             in_use = (
                 f"select {root} from {entries} where written_at > {cutoff} union select {root} from"
-                f" {tasks} where changed_at > {cutoff}{'' if unfinished else f' or {UNSETTLED}'}"
+                f" {tasks} where changed_at > {cutoff} or {UNSETTLED}"
             )
             removed = store.execute(f"delete from {entries} where {root} not in ({in_use})")
             store.execute(f"delete from {tasks} where {root} not in ({in_use})")

@@ -152,7 +152,8 @@ def verification_node(
     `VerificationState`.
 
     Args:
-        world, expected, changes, ignore, unordered, redact: As in `with_verification`.
+        world, expected, changes, ignore, unordered, redact: As in `with_verification`, except
+            that the world cannot be a `Journal`.
         on_failure: `record` the report, `raise` it, or `interrupt` for a person.
 
     >>> from langgraph.graph import StateGraph

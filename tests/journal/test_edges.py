@@ -16,6 +16,7 @@ from sqlalchemy.orm import Session
 from copilot_tools import (
     SetupError,
     Task,
+    get_current_task,
     make_task_tool,
     task_workers,
     verification_node,
@@ -62,6 +63,12 @@ def test_harmless_statements_that_look_like_ddl_pass(shop):
         "update orders set note = '; drop table orders; commit' where id = 1",
         scope="a",
     )
+    assert shop.seen("a") == {("update", "orders", 1, "note")}
+
+
+@on_postgres
+def test_a_temporary_table_that_goes_with_the_commit_is_allowed(shop):
+    shop.write("create temp table t on commit drop as select 1", NOTE, scope="a")
     assert shop.seen("a") == {("update", "orders", 1, "note")}
 
 
@@ -278,7 +285,10 @@ def test_a_version_1_journal_still_opens(url):
 
 
 def test_pruning_takes_whole_scopes_and_spares_unfinished_tasks(shop):
-    def crash(_):
+    keys = []
+
+    def crash(state):
+        keys.append(get_current_task(state)["idempotency_key"])
         shop.refund(2)
         raise ConnectionError
 
@@ -294,7 +304,9 @@ def test_pruning_takes_whole_scopes_and_spares_unfinished_tasks(shop):
     assert not shop.seen("old") and len(shop.seen("both")) == 2
     time.sleep(0.01)
     assert shop.journal.prune(timedelta(0)) == 2
-    assert shop.journal.prune(timedelta(0), unfinished=True) == 2
+    shop.journal.undo(keys[0])
+    time.sleep(0.01)
+    assert shop.journal.prune(timedelta(0)) == 2
 
 
 @on_postgres

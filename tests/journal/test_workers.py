@@ -457,7 +457,7 @@ def refund_from_afar(url, state):
 
 @pytest.mark.parametrize("kind", ["dask", "spawn"])
 def test_workers_in_other_processes(shop, kind):
-    options = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": None}
+    options = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(**options) if kind == "dask" else ProcessPoolExecutor(2, get_context(kind)) as far:
         executor = far.get_executor(pure=False) if kind == "dask" else far
         worker, tasks = partial(refund_from_afar, shop.url), map(refund_task, (1, 2, 3))
