@@ -8,6 +8,7 @@ from .queue.records import Task, TaskRecord
 from .queue.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
 from .queue.view import TaskLists
 from .respond.outcome import Outcome
+from .runs.evaluator import verification_evaluator
 from .runs.node import VerificationNode, VerificationState, verification_node
 from .runs.trials import Trials, pass_hat_k, run_trials
 from .runs.wrapper import with_verification
@@ -43,6 +44,7 @@ __all__ = [
     "task_management_tool",
     "task_table",
     "task_workers",
+    "verification_evaluator",
     "verification_node",
     "verify_state",
     "with_verification",

@@ -69,6 +69,31 @@ def running_node() -> str:
     return node_namespace(var_child_runnable_config.get() or {})
 
 
+def running_tool_call() -> str | None:
+    """The id of the tool call that the code which calls this is in."""
+    metadata = (var_child_runnable_config.get() or {}).get("metadata", {})
+    return cast(str | None, metadata.get("lc_tool_call_id"))
+
+
+def _scratchpad() -> Any:
+    return (
+        (var_child_runnable_config.get() or {}).get("configurable", {}).get("__pregel_scratchpad")
+    )
+
+
+def resume_answers() -> list[Any]:
+    """In a node: the answers to its interrupts so far. The next one's position is their number."""
+    return list(_scratchpad().resume)
+
+
+def step_memory() -> dict[str, Any]:
+    """A dict that the threads of the running node share. It is new each time that the node runs."""
+    scratchpad = _scratchpad()
+    # A function that LangGraph makes for each run of a node, and the only part that has a `vars`.
+    memory = vars(scratchpad.get_null_resume).setdefault(__name__, {}) if scratchpad else {}
+    return cast(dict[str, Any], memory)
+
+
 def caller_position(config: RunnableConfig) -> list[Any]:
     """What tells apart the `Send`s to one node, and the calls in one `ToolNode`."""
     return [config["metadata"].get(key) for key in ("langgraph_path", "lc_tool_call_id")]

@@ -25,6 +25,16 @@ def read_text(path: Path, limit: int) -> str:
         raise ValueError(f"byte {error.start} is not UTF-8; save the file as UTF-8") from None
 
 
+def read_document(path: Path, limit: int) -> Any:
+    """Parse a YAML file, or any other as JSON. Numbers keep all their digits."""
+    text = read_text(path, limit)
+    if not text.strip():
+        raise ValueError("the file is empty")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        return read_yaml(text, exact=True)
+    return json.loads(text, object_pairs_hook=unique_keys, parse_float=exact_number)
+
+
 def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     """Parsers keep the last of two equal keys, which would hide the first."""
     found: dict[Any, Any] = {}

@@ -24,6 +24,7 @@ from .queue.checks import Check, TaskChecker
 from .queue.records import digest
 from .queue.state import CurrentTask, TaskQueue, read_queue
 from .verify.paths import Ignore, Redact, Unordered
+from .verify.rule_files import Rules
 from .verify.spec import Spec
 
 require("langchain", "agents")
@@ -98,8 +99,9 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     the user. List it last, so that it sees the prompt after any trimming.
 
     Args:
-        world, check, ignore, unordered, redact, max_attempts, auto_advance: As in `make_task_tool`.
-            Here the world may also be a `Journal`, which undoes the writes of a task that fails.
+        world, check, ignore, unordered, redact, rules, max_attempts, auto_advance: As in
+            `make_task_tool`. Here the world may also be a `Journal`, which undoes the writes of a
+            task that fails.
         max_reminders: How often the agent is sent back without finishing a task in between.
             After that the run ends with a message that lists the open tasks.
         fold_finished: Leave the messages about finished tasks out of the prompt, many at a time.
@@ -128,10 +130,11 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         system_prompt: str = SYSTEM_PROMPT,
         unordered: Unordered | None = None,
         redact: Redact = (),
+        rules: Rules = (),
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
-        spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
+        spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
         self._checker = TaskChecker(world, check, spec, max_attempts)
         self._options = ToolOptions(self._checker, auto_advance)
         self.tools = [build_task_tool(self._options)]

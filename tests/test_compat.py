@@ -119,6 +119,45 @@ def test_node_namespace(thread):
     assert seen[0] == seen[1] and seen[0].count(":") == 2
 
 
+def test_running_tool_call():
+    @tool
+    def who() -> str:
+        """Say which call this is."""
+        return _compat.running_tool_call()
+
+    (answer,) = answers(agent([tool_call("who"), "Done."], [who]).invoke({"messages": "Go."}))
+    assert (answer.text, _compat.running_tool_call()) == (answer.tool_call_id, None)
+
+
+def test_resume_answers(thread):
+    seen = []
+
+    def ask(state):
+        for _ in range(2):
+            interrupt("?")
+            seen.append(_compat.resume_answers())
+
+    graph = chain(Count, ask, checkpointer=InMemorySaver())
+    for given in ({"n": 0}, Command(resume="a"), Command(resume="b")):
+        graph.invoke(given, thread)
+    assert (seen[0], seen[-1]) == (["a"], ["a", "b"])
+
+
+def test_step_memory(thread):
+    seen = []
+
+    def note(state):
+        seen.append(dict(_compat.step_memory()))
+        RunnableLambda(lambda key: _compat.step_memory().update({key: 1})).batch(["a", "b"])
+        seen.append(dict(_compat.step_memory()))
+        interrupt("?")
+
+    graph = chain(Count, note, checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread)
+    graph.invoke(Command(resume="a"), thread)
+    assert seen == [{}, {"a": 1, "b": 1}] * 2
+
+
 def test_caller_position():
     @tool
     def where() -> str:

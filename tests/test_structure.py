@@ -28,7 +28,7 @@ LAYERS = [
     "respond",
     "testing",
 ]
-OPTIONS = {"expected", "changes", "ignore", "unordered", "redact"}
+OPTIONS = {"expected", "changes", "ignore", "unordered", "redact", "rules"}
 FILES = {
     ".".join(file.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): file
     for folder in ("copilot_tools", "graphs")
@@ -147,6 +147,7 @@ def test_every_entry_point_takes_the_same_options():
     assert {name: options for name, options in taken.items() if options} == {
         **dict.fromkeys(for_a_run.split(), OPTIONS),
         **dict.fromkeys(for_tasks.split(), OPTIONS - {"expected", "changes"}),
+        "suggest_rules": {"ignore", "unordered"},
     }
 
 

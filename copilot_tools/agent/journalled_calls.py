@@ -1,5 +1,6 @@
 """With one agent on a journal, run each tool call as a part of the current task."""
 
+from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import ToolCall
@@ -12,8 +13,8 @@ from ..queue.checks import TaskChecker
 from ..queue.context import redactor_for
 from ..queue.records import TaskRecord, digest
 from ..respond.outcome import Outcome
-from ..verify.recording import Recording, writing_as
-from .history import turns_backwards
+from ..verify.recording import Recording, RecordingWorld, writing_as
+from .history import REMINDER_NAME, turns_backwards
 from .replies import ToolOptions
 from .tool import visible_queue
 
@@ -30,14 +31,28 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
         )
         return _reply(Outcome("failed", reason), tool_call)
     if (task := queue.current) is None or (recording := checker.recording(task)) is None:
-        return (yield run)
+        return (yield from _outside_tasks(checker, state, run))
     own = recording.part(digest(node_namespace(config), tool_call["id"]))
-    scopes = yield call(own.open)
+    scopes = yield call(checker.open, task, own)
     # The call has run before if the process died, or it paused. A graph inside it goes on itself.
     repeats = (yield call(own.has_writes)) and not (yield from has_inner_checkpoint(config))
     if repeats and (outcome := (yield from _instead_of_repeating(checker, task, own))):
         return _reply(outcome, tool_call)
     with writing_as(scopes):
+        return (yield run)
+
+
+def _outside_tasks(checker: TaskChecker, state: Any, run: Step) -> Steps[Any]:
+    """The rules hold with no task too, or an agent could get round them by not taking one."""
+    if not checker.spec.rules:
+        return (yield run)
+    assert isinstance(checker.world, RecordingWorld)
+    messages = reversed(as_dict(state).get("messages") or [])
+    request = next((m.id for m in messages if m.type == "human" and m.name != REMINDER_NAME), None)
+    thread = ensure_config().get("configurable", {}).get("thread_id")
+    spec = replace(checker.spec, redacted=redactor_for(checker.spec).patterns)
+    yield call(checker.world._check_rules, spec)
+    with checker.world._scope(f"no-task-{digest(thread, request)}", spec):
         return (yield run)
 
 

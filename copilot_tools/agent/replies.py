@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 from .._steps import Steps
 from .._steps import call as blocking
 from .._text import plural, printable, shorten, some
-from ..queue.checks import TaskChecker, needs_world, scrubbed
+from ..queue.checks import TaskChecker, scrubbed
 from ..queue.records import TaskRecord, create, digest, merge
-from ..queue.settlement import begin_recording, recover, settle
+from ..queue.settlement import after_refusals, begin_recording, recover, settle
 from ..queue.transitions import Ending, Stamp, end_attempt, take
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
@@ -153,15 +153,14 @@ def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:
             failed = titles(queue.having("failed"))
             summary = "The queue is empty." + (f" Failed: {some(failed)}." if failed else "")
         return Reply(Outcome("done", summary))
-    if "changes" in ready[0] and call.tool.checker.world is None:
-        raise needs_world(ready[0])
+    call.tool.checker.require_world(ready[0])
     task = take(ready[0], call.claim)
     if call.tool.checker.records:
         task = yield from _begin_on_journal(task, Stamp(call.claim, queue.next_order), call)
         if task["status"] != "current":
             summary = f"An earlier run had begun {_quote(task)}, and it is now {task['status']}."
             return Reply(Outcome("done", f"{summary} Do not work on it. Call get_next."), [task])
-    elif "changes" in task:
+    elif "changes" in task or call.tool.checker.has_rules(task):
         task = yield from call.tool.checker.begin_alone(task)
     return Reply(Outcome("done", f'Took the next task, still to do: "{task["title"]}".'), [task])
 
@@ -192,8 +191,8 @@ def _mark_failed(
 
 def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallContext) -> Steps[Reply]:
     checker, checked_later = call.tool.checker, task.get("assigned") == "checked_later"
-    if "changes" in task and checker.world is None and not checked_later:
-        raise needs_world(task)
+    if not checked_later:
+        checker.require_world(task)
     if checker.applies_to(task) and call.beside_work:
         return _refuse(
             f"{_quote(task)} cannot be checked while other tools are running. Read their results, "
@@ -236,6 +235,7 @@ def end_in_conversation(
     # A pool of workers keeps or undoes its own tasks' writes.
     if recording := None if "assigned" in task else checker.recording(task):
         yield blocking(recording.close)
+        ending = yield from after_refusals(checker, task, recording, ending)
     verdict, _ = yield from checker.verdict(task, ending, redactor)
     outcome = scrubbed(ending, redactor), verdict._replace(repeatable=verdict.repairable)
     most = checker.max_attempts

@@ -23,6 +23,7 @@ from ..queue.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_rec
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
 from ..verify.paths import Ignore, Redact, Unordered
+from ..verify.rule_files import Rules
 from ..verify.spec import Spec
 from . import history
 from .handoff import HANDOFF_PREFIX, Injected
@@ -73,6 +74,7 @@ def make_task_tool(
     name: str = "task_management_tool",
     unordered: Unordered | None = None,
     redact: Redact = (),
+    rules: Rules = (),
 ) -> StructuredTool:
     """Make a task tool that checks each task before it is marked done.
 
@@ -83,6 +85,7 @@ def make_task_tool(
             `None` or `True`, and fails with `False`, a reason or a failed `Report`. It may be
             run more than once for one call, so it must only read.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
+        rules: Limits on what each task may change, as in `verify_state`.
         max_attempts: A task fails when its check has failed this many times.
         auto_advance: Finishing a task also takes the next one, which saves a model call.
         name: The name that the model sees.
@@ -96,7 +99,7 @@ def make_task_tool(
     >>> create_agent(idle, [tool], state_schema=TaskState).invoke(job)["tasks"][0]["status"]
     'failed'
     """
-    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
     checker = TaskChecker(world, check, spec, max_attempts)
     if checker.records:
         raise SetupError(

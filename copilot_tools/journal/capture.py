@@ -3,7 +3,7 @@
 import os
 import threading
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
@@ -11,6 +11,7 @@ from weakref import WeakSet
 from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection, StaticPool, event
 
 from ..verify.recording import writers
+from .commits import GuardedCommit
 from .errors import not_recordable, raise_if_refusal
 from .postgres_recorder import PostgresRecorder
 from .recorder import Recorder
@@ -122,16 +123,18 @@ class Capture:
     def _commit(self, commit: Callable[..., None], pooled: PoolProxiedConnection) -> None:
         recorder = _info(pooled).get(_RECORDER)
         has_written = recorder and recorder.wrote
-        if recorder:
-            recorder.before_commit()
-        try:
-            commit(pooled)
-        except Exception as error:
-            if has_written:  # SQLite keeps the transaction, for the pool's next user to commit
-                with suppress(Exception):
-                    pooled.rollback()
-            raise_if_refusal(error)
-            raise
+        guarded = GuardedCommit(recorder, self._dialect) if recorder and recorder.guarded else None
+        with guarded or nullcontext():
+            if recorder:
+                recorder.before_commit(guarded and guarded.check)
+            try:
+                commit(pooled)
+            except Exception as error:
+                if has_written:  # SQLite keeps the transaction, for the pool's next user to commit
+                    with suppress(Exception):
+                        pooled.rollback()
+                raise_if_refusal(error)
+                raise
 
     def _rollback(self, rollback: Callable[..., None], pooled: PoolProxiedConnection) -> None:
         if recorder := _info(pooled).get(_RECORDER):

@@ -14,7 +14,7 @@ GIVEN_UP = f"{REFUSAL_MARK}this write, because the attempt that it belongs to ha
 
 
 class Refused(ErrorForTheModel, SQLAlchemyError):
-    """Raised in a tool for a statement or a commit that the journal does not allow.
+    """Raised in a tool for a statement or a commit that the journal, or a rule, does not allow.
 
     What was refused has not been stored. `ToolNode`, `create_agent` and LangChain's SQL toolkit
     all give the message to the model as the tool's error.
@@ -56,6 +56,14 @@ def not_recordable(what: str, advice: str = "") -> Refused:
     """The refusal of something that the journal could not follow."""
     reason = f"{REFUSAL_MARK}{what} inside a scope, because it could not record or undo it."
     return Refused(f"{reason} {advice}".strip())
+
+
+def unjudged(what: str) -> Refused:
+    """The refusal of something that would store a write before the rules had seen it."""
+    return Refused(
+        f"{REFUSAL_MARK}{what} inside a scope with rules, because it could not judge the writes "
+        "first. Use a transaction, and commit the connection."
+    )
 
 
 def raise_if_refusal(error: BaseException) -> None:

@@ -15,6 +15,7 @@ from . import attempts
 from .goals import Goals, fingerprint, value_at
 from .net import net
 from .rows import Entry, Table, by_table
+from .scopes import APPROVED
 from .store import Store
 
 # A transaction that is committed after an attempt began may have written this long before.
@@ -84,19 +85,25 @@ class Evidence:
     ) -> None:
         self._store, self._attempt, self._spec = store, attempt, spec
         self._goals = Goals(store, spec, goals)
-        self._entries = by_table(net(store.entries(store.under(attempt.scope))))
+        written = list(store.entries_with_scopes(store.under(attempt.scope)))
+        self._entries = by_table(net(entry for _, entry in written))
+        self._approved = by_table(e for path, w in written if APPROVED in path for e in w.by_key())
         self._own = {t: list(as_values(store, t, own)) for t, own in self._entries.items()}
         self._named = self._goals.read()
         self._present = {t.label: store.keyed(t, rows) for t, rows in self._named.items()}
         self._recent_entries: dict[bool, Mapping[Table, list[Entry]]] = {}
 
     def observation(self) -> Observation:
-        before, after = self._state("before"), self._state("after")
         doubts = [*self._doubts_about_values(), *self._doubts_about_new_records()]
         tables = self._store.tables.values()
         unread: list[Path] = [(t.label, *rest) for t in tables for rest in [(), ("*",)]]
         unread += [(t.label, "*", column) for t in tables for column in t.types]
-        return Observation(before, after, doubts, unread)
+        approved = {
+            (table.label, row.key) if table.key else (table.label,)
+            for table, entries in self._approved.items()
+            for row in as_values(self._store, table, entries)
+        }
+        return Observation(self._state("before"), self._state("after"), doubts, unread, approved)
 
     def _state(self, side: str) -> dict[str, Any]:
         """The named and the written rows. Both sides hold the same in all that we did not write."""

@@ -30,7 +30,7 @@ class Goals:
             for label, changes in (dict.fromkeys(store.tables) if is_whole else goal).items():
                 if table := self._table(label):
                     for path, goes in self._read(table, changes):
-                        if not _is_ignored(path, spec):
+                        if not spec.hides(path):
                             # For a row that must go, all that counts is whether its key is there.
                             self.paths[(*path, table.key[0]) if goes else path] = None
         self.with_paths = {path[0] for path in self.paths}
@@ -88,10 +88,6 @@ class Goals:
             },
             "marks": {table.label: store.mark(table) for table, new in self.records.items() if new},
         }
-
-
-def _is_ignored(path: Path, spec: Spec) -> bool:
-    return bool(spec.ignored) and any(spec.ignoring(path[: n + 1]) for n in range(len(path)))
 
 
 def value_at(state: Mapping[str, Any], path: Path) -> Any:

@@ -1,5 +1,7 @@
 """Mark a PostgreSQL transaction with its scope, and refuse what the triggers did not see."""
 
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 from ..verify.worlds.postgres import sqlstate
@@ -9,9 +11,12 @@ from .errors import not_recordable, raise_if_refusal
 from .postgres_schema import SETTING
 from .recorder import Recorder
 from .scopes import Scope
+from .store import ENTRY_COLUMNS
 
 _IN_FAILED_TRANSACTION = "25P02"
 _COMMAND_OK, _IDLE_IN_TRANSACTION = 1, 2
+_LOCKS = zlib.crc32(JOURNAL.encode()) >> 1
+"""The first key of our advisory locks."""
 
 
 class PostgresRecorder(Recorder):
@@ -34,7 +39,7 @@ class PostgresRecorder(Recorder):
         if scope and getattr(self.connection, "autocommit", False):
             raise not_recordable("a connection in AUTOCOMMIT mode", "Use a transaction.")
         # Not `set_config`: after a query it is too late for the tool to choose an isolation level.
-        value = f"{scope.token} {scope.path}" if scope else ""
+        value = f"{scope.token} {self._path_for(scope)}" if scope else ""
         statement = f"set local {SETTING} = '{value}'"
         if not self._begins_with(statement):
             self._cursor.execute(statement)
@@ -49,6 +54,26 @@ class PostgresRecorder(Recorder):
         if modes != {None} or driver.pgconn.transaction_status or driver.pgconn.pipeline_status:
             return False
         return bool(driver.pgconn.exec_(f"begin; {statement}".encode()).status == _COMMAND_OK)
+
+    def read_before_commit(self, paths: Sequence[str], lock: str) -> list[Any]:
+        statements = [
+            "set constraints all immediate",  # a deferred trigger may write
+            f"select pg_advisory_xact_lock({_LOCKS}, {zlib.crc32(lock.encode()) >> 1})::text",
+            f"select {ENTRY_COLUMNS} from {self.entries_table}"
+            f" where scope in ({', '.join(map(postgres_store.text, paths))}) order by written_at",
+        ]
+        try:
+            if not self._is_psycopg:
+                return [self.query(statement) for statement in statements][-1]
+            self._cursor.execute(";".join(statements), prepare=False)
+            while self._cursor.nextset():
+                pass
+            return list(self._cursor.fetchall())
+        except Exception as error:
+            raise_if_refusal(error)
+            if sqlstate(error) != _IN_FAILED_TRANSACTION:
+                raise
+            return []
 
     def _check_commit(self, scope: Scope) -> None:
         text, is_marked = postgres_store.text, bool(self.scope and self._is_mark_sure)

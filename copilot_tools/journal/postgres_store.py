@@ -2,10 +2,11 @@
 
 import json
 import re
-from collections.abc import Collection, Sequence
-from datetime import date, time
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time
 from decimal import Decimal
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 from uuid import UUID, uuid4
 
@@ -46,6 +47,16 @@ _SEARCHED_BY: dict[str, tuple[type, ...]] = {
     "boolean": (bool,),
     "bytea": (bytes,),
 }
+_READERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(["smallint", "integer", "bigint"], int),
+    **dict.fromkeys(["text", "character"], str),
+    "numeric": Decimal,
+    "double": float,
+    "boolean": "t".__eq__,
+    "uuid": UUID,
+    "date": date.fromisoformat,
+    "timestamp": datetime.fromisoformat,
+}
 
 
 def text(value: str | None) -> str:
@@ -58,10 +69,16 @@ def _family(kind: str) -> str:
     return "" if kind.endswith("]") else re.split(r"[ (]", kind)[0]
 
 
+@cache
+def _reader(kind: str) -> Callable[[str], Any]:
+    """Only the driver knows which time zone to give a time in."""
+    return _READERS["" if "with time zone" in kind else _family(kind)]
+
+
 class PostgresStore(Store):
     entries_table, attempts_table = f"{JOURNAL}.entries", f"{JOURNAL}.attempts"
     about_table, now, locking = f"{JOURNAL}.about", NOW, "for update"
-    entry_order = "written_at"
+    entry_order, last_entry = "written_at", NOW
     row_address, position = "tableoid::text || ' ' || ctid::text", "strpos"
 
     def begin(self, *, write: bool) -> None:
@@ -134,6 +151,19 @@ class PostgresStore(Store):
     def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
         return [key for parent, key in self._foreign_keys if parent == table]
 
+    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
+        # A transaction keeps a lock on each sequence that it has drawn from.
+        has_drawn = """exists (select from pg_locks join pg_class c on c.oid = relation
+          where pid = pg_backend_pid() and relkind = 'S')"""
+        is_possible = has_drawn if any(type(key) is int for key in keys) else "true"
+        return bool(
+            self.query(
+                f"select 1 from pg_attribute where attrelid = {text(table.quoted)}::regclass and"
+                f" attname = {text(table.key[0])} and (atthasdef or attidentity <> '')"
+                f" and {is_possible}"
+            )
+        )
+
     def text(self, value: str | None) -> str:
         return text(value)
 
@@ -178,12 +208,21 @@ class PostgresStore(Store):
 
     @cached_property
     def _cursor(self) -> Any:
-        return exact_cursor(self.connection)
+        cursor = exact_cursor(self.connection)
+        if getattr(cursor, "row_factory", None):  # the user's may give anything
+            cursor.row_factory = lambda _: tuple
+        return cursor
 
     def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
         """The server turns the text back into values, so they are what the driver usually gives."""
-        if not rows:
-            return []
+        with suppress(KeyError, ValueError):  # a round trip is saved if all of the types are plain
+            return [
+                {
+                    column: None if cell is None else _reader(table.types[column])(cell)
+                    for column, cell in row.items()
+                }
+                for row in rows
+            ]
         columns = list({column: None for row in rows for column in row})
         casts = ", ".join(f"(r ->> {n})::{table.types[c]}" for n, c in enumerate(columns))
         cells = json.dumps([[row.get(c) for c in columns] for row in rows], ensure_ascii=False)

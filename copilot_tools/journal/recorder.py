@@ -1,7 +1,9 @@
 """Tell the database which scope a connection's statements belong to, and guard its commits."""
 
+import os
 import threading
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -25,6 +27,13 @@ class Recorder(ABC):
         self.scope: Scope | None = None
         """The scope that the database has been told of, for the present transaction."""
         self.wrote: set[Scope] = set()
+        self.guarded: dict[Scope, None] = {}
+        """The scopes with rules that the present transaction has been in."""
+        self.mark_of_transaction = ""
+        """Ends the path of each entry under rules, so that the index finds this transaction's."""
+        self.store: Any = None
+        """A `Store` on this connection, which is kept for what it has read of the tables."""
+        self.store_made = 0.0
         self.was_rolled_back = self.has_looked = False
         self.is_journals_own = False
         """Whether the journal itself is using the connection."""
@@ -45,6 +54,18 @@ class Recorder(ABC):
         """Attribute what follows in this transaction to `scope`."""
 
     @abstractmethod
+    def read_before_commit(self, paths: Sequence[str], lock: str) -> list[Any]:
+        """The entries at these paths. No other reader of that `lock` can commit until this does."""
+
+    def _path_for(self, scope: Scope) -> str:
+        """The path to record under. It notes that the commit must be judged, if there are rules."""
+        if not scope.guards:
+            return scope.path
+        self.guarded[scope] = None
+        self.mark_of_transaction = self.mark_of_transaction or f"@{os.urandom(8).hex()}/"
+        return scope.path + self.mark_of_transaction
+
+    @abstractmethod
     def _check_commit(self, scope: Scope) -> None:
         """Raise if the transaction did something that was not recorded. It may also commit."""
 
@@ -53,7 +74,7 @@ class Recorder(ABC):
 
     def is_in_use(self) -> bool:
         """Whether statements outside any scope must be looked at too."""
-        return bool(self.scope or self.wrote)
+        return bool(self.scope or self.wrote or self.guarded)
 
     def begin(self, scope: Scope | None) -> None:
         if scope is not self.scope:
@@ -74,15 +95,17 @@ class Recorder(ABC):
         if scope and statement.may_write:
             self.wrote.add(scope)
 
-    def before_commit(self) -> None:
-        if not (self.scope or self.wrote):
+    def before_commit(self, check_rules: Callable[[], None] | None) -> None:
+        if not (self.scope or self.wrote or self.guarded):
             return self.end_transaction()
         try:
             if self.was_rolled_back:
                 raise Refused(GIVEN_UP)
             for scope in self.wrote:
                 self._refuse_second_run(scope)
-            self._check_commit(self.scope or next(iter(self.wrote)))
+            if check_rules:
+                check_rules()
+            self._check_commit(self.scope or next(iter(self.wrote or self.guarded)))
         except BaseException:
             # Otherwise the write would stay on the pooled connection, for the next commit to store.
             with suppress(Exception):
@@ -106,6 +129,7 @@ class Recorder(ABC):
         with self._lock:
             self.scope, self.was_rolled_back, self.has_looked = None, False, False
             self.wrote, self._is_mark_sure = set(), True
+            self.guarded, self.mark_of_transaction = {}, ""
 
     def give_up(self, path: str) -> None:
         """From any thread: free the locks of a transaction that was left open under `path`."""

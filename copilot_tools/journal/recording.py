@@ -10,15 +10,16 @@ from typing import Any, TypeVar, cast
 from sqlalchemy.exc import IntegrityError
 
 from .._errors import SetupError
-from ..verify.recording import Doubt, Observation, Recording, State, Writer, writers
+from ..verify.recording import Doubt, Observation, Recording, Refusal, State, Writer, writers
 from ..verify.spec import Spec
-from . import attempts
+from . import attempts, notes
 from .attempts import UNSETTLED, Attempt
 from .capture import give_up
 from .database import Database
 from .errors import UndoConflict
 from .evidence import Evidence
 from .goals import Goals
+from .guard import Guard, forget_all
 from .net import net
 from .scopes import Scope, segment
 from .store import Store, TableChanged
@@ -61,6 +62,18 @@ def write_undoing(database: Database, work: Callable[[Store], None]) -> None:
         raise UndoConflict(
             f"Nothing was undone, because the database refused it: {cause}"
         ) from None
+    forget_all()
+
+
+def guarded(database: Database, around: Scope, path: str, spec: Spec) -> tuple[Guard, ...]:
+    """The guards of a scope at `path`, which has the spec's rules and is inside `around`."""
+
+    def undo(condition: str) -> None:
+        write_undoing(database, lambda store: undo_entries(database, store, condition))
+
+    if not spec.rules.before_commit():
+        return around.guards
+    return (*around.guards, Guard(path, spec, undo))
 
 
 class JournalRecording(Recording):
@@ -74,6 +87,7 @@ class JournalRecording(Recording):
     def begin(self, spec: Spec, goals: Sequence[Any], work: str, kind: str) -> None:
         def begin(store: Store) -> None:
             self._database.capture.installation = store.installation()
+            store.check_rules(spec.rules)
             attempts.require_open(store, self._parent.token)
             old = attempts.find(store, self._name, lock=True)
             if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
@@ -159,7 +173,7 @@ class JournalRecording(Recording):
     def save(self) -> dict[str, Any]:
         return {"scope": self._name, "token": self._token}
 
-    def open(self) -> Mapping[str, Writer]:
+    def open(self, spec: Spec) -> Mapping[str, Writer]:
         def reopen(store: Store, attempt: Attempt) -> Attempt:
             attempt = self._adopted(store, attempt)
             if attempt.state in ("paused", "closed"):
@@ -171,8 +185,20 @@ class JournalRecording(Recording):
         if attempt.state != "open" or self._path_here(attempt) != attempt.scope:
             attempt = self._change(reopen)
         self._path = attempt.scope
-        scope = Scope(attempt.scope + self._part, self._database.exclude, self._token)
+        guards = guarded(self._database, self._parent, attempt.scope, spec)
+        scope = Scope(
+            attempt.scope + self._part,
+            self._database.exclude,
+            self._token,
+            guards=guards,
+            task_changes=spec.changes if guards and attempt.kind != "run" else None,
+        )
         return {self._database.installation(): scope}
+
+    def refusals(self, spec: Spec) -> list[Refusal]:
+        if not spec.rules and not self._parent.guards:
+            return []
+        return self._look(lambda store, attempt: notes.refusals(store, attempt.scope))
 
     def close(self, *, paused: bool = False) -> None:
         def close(store: Store, attempt: Attempt) -> None:

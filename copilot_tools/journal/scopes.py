@@ -2,18 +2,21 @@
 
 Each entry carries a path such as `/run-7/#a1/key/#b2/`. A plain segment is a scope's name. One with
 `#` is a recording of a task or a run, and one with `@` is a node, a tool call or an executor's run.
+Under rules the last ones name the transaction, and its approval.
 """
 
 import os
 import socket
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 from urllib.parse import quote
 from uuid import uuid4
 
 from .._compat import running_node
 from ..verify.recording import node_name
+
+APPROVED = "@approved-"
 
 
 def segment(name: str) -> str:
@@ -38,6 +41,10 @@ class Scope:
     origin: tuple[str, int] = field(default_factory=_this_process)
     ended: list[bool] = field(default_factory=list)
     """Not empty once a `with journal.scope(…)` block has been left."""
+    guards: tuple[Any, ...] = ()
+    """A `Guard` for each scope with rules that this one is in, from the outermost."""
+    task_changes: Any = None
+    """The `changes` of the task that this is in, which a run around it expects too."""
 
     by_node: dict[str, "Scope"] = field(default_factory=dict, init=False)
 
@@ -46,7 +53,7 @@ class Scope:
 
     def in_running_node(self) -> "Scope":
         """An attempt's writes are kept apart by node, since a resume runs some nodes again."""
-        if not self.token or not (namespace := running_node()):
+        if not (self.token or self.guards) or not (namespace := running_node()):
             return self
         if namespace not in self.by_node:
             self.by_node[namespace] = replace(self, path=f"{self.path}@{node_name(namespace)}/")

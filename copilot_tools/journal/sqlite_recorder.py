@@ -1,13 +1,15 @@
 """Give a SQLite connection its triggers and its scope, and refuse what they cannot see."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from ..verify.worlds.tables import JOURNAL, is_excluded, quote
 from . import sqlite_store, sqlite_triggers
-from .errors import REFUSAL_MARK, Refused, not_recordable
+from .errors import REFUSAL_MARK, Refused, not_recordable, unjudged
 from .recorder import Recorder
 from .scopes import Scope
 from .statements import Statement
+from .store import ENTRY_COLUMNS
 
 # Making a trigger takes about as long as it delays this many statements.
 _STATEMENTS_FOR_A_TRIGGER = 10
@@ -27,9 +29,11 @@ class SqliteRecorder(Recorder):
         self._exclude = frozenset[str]()
         self._triggers, self._names, self._unrecorded = list[str](), set[str](), set[str]()
         self._statements = self._unscoped = 0
+        self._path = ""
         connection.create_function(sqlite_triggers.STATEMENT, 0, lambda: self._statements)
         connection.create_function(sqlite_store.REAL, 1, sqlite_store.convert_real)
-        connection.create_function(sqlite_triggers.PATH, 0, lambda: self.scope and self.scope.path)
+        connection.create_function(sqlite_triggers.PATH, 0, lambda: self.scope and self._path)
+        connection.create_function(sqlite_triggers.UNJUDGED, 0, self._would_commit_unjudged)
         connection.create_function(
             sqlite_triggers.TOKEN, 0, lambda: self.scope and self.scope.token
         )
@@ -56,7 +60,32 @@ class SqliteRecorder(Recorder):
     def mark(self, scope: Scope | None) -> None:
         if scope and (not self._versions or scope.exclude != self._exclude):
             self._make_triggers(scope.exclude)
-        self.scope = scope
+        self.scope, self._path = scope, self._path_for(scope) if scope else ""
+
+    def _would_commit_unjudged(self) -> bool:
+        """In a trigger: whether rules apply, and the write would be stored without a `commit()`."""
+        if not self.guarded:
+            return False
+        return not self.driver.in_transaction or sqlite_store.commit_mode(self.driver) is True
+
+    def _keep_transaction_open(self, statement: Statement) -> None:
+        if statement.verbs & {"commit", "end"}:
+            raise unjudged("COMMIT as a statement")
+        # Python's driver begins no transaction for these, and a last RELEASE would commit.
+        if statement.verbs & {"with", "savepoint"} and not self.driver.in_transaction:
+            if self.connection.isolation_level is not None:
+                self._cursor.execute(f"begin {self.connection.isolation_level}")
+            elif "savepoint" in statement.verbs:
+                raise unjudged("SAVEPOINT outside a transaction")
+
+    def read_before_commit(self, paths: Sequence[str], lock: str) -> list[Any]:
+        """A transaction that has written holds SQLite's one lock already."""
+        self._cursor.execute(
+            f"select {ENTRY_COLUMNS} from {self.entries_table}"
+            f" where scope in ({','.join('?' * len(paths))}) order by id",
+            paths,
+        )
+        return list(self._cursor.fetchall())
 
     def before_statement(self, statement: Statement, scope: Scope | None) -> None:
         self._statements += 1
@@ -78,6 +107,8 @@ class SqliteRecorder(Recorder):
         if scope and statement.creates_if_missing not in (None, *self._names):
             raise not_recordable("CREATE")
         super().before_statement(statement, scope)
+        if self.guarded and statement.may_write:
+            self._keep_transaction_open(statement)
 
     def _read_versions(self) -> list[int]:
         versions = []

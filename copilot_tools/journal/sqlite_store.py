@@ -5,7 +5,7 @@ and the value: `i` an integer, `r` a real in hexadecimal, `t` text and `b` a blo
 """
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -13,9 +13,8 @@ from uuid import uuid4
 from ..verify.worlds.sqlite import shadow_tables
 from ..verify.worlds.tables import JOURNAL, quote
 from .rows import Cell, ForeignKey, Row, Table
-from .store import JOURNAL_VERSION, Store
+from .store import JOURNAL_VERSION, Query, Store
 
-Query = Callable[[str], list[Any]]
 ENTRIES, ATTEMPTS = f"{JOURNAL}_entries", f"{JOURNAL}_attempts"
 NOW = "((julianday('now') - 2440587.5) * 86400)"
 REAL = f"{JOURNAL}_real"
@@ -94,7 +93,7 @@ def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]
 
 class SqliteStore(Store):
     entries_table, attempts_table, about_table = ENTRIES, ATTEMPTS, JOURNAL
-    entry_order = "id"
+    entry_order, last_entry = "id", f"coalesce(max(id), 0) from {ENTRIES}"
     now, locking, row_address, position = NOW, "", "_rowid_", "instr"
 
     def begin(self, *, write: bool) -> None:
@@ -169,6 +168,21 @@ class SqliteStore(Store):
                 if len(columns or table.key) == len(key.columns):
                     found.append(key._replace(parent_columns=columns or table.key))
         return found
+
+    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
+        listed = self.query(f"pragma {quote(table.schema)}.table_info({quote(table.name)})")
+        if any(is_key and default is not None for *_, default, is_key in listed):
+            return True
+        if table.types[table.key[0]].lower() != "integer" or not has_rowid(self.query, table):
+            return False
+        if not keys:
+            return True
+        # SQLite counts on from the highest key. Any other key was chosen.
+        below, above = (
+            self.query(f"select max(_rowid_) from {table.quoted} where {condition}")[0][0] or 0
+            for condition in (f"_rowid_ < {min(keys)}", "1")
+        )
+        return sorted(keys) == list(range(below + 1, below + 1 + len(keys))) and above == max(keys)
 
     def text(self, value: str | None) -> str:
         return text(value)

@@ -6,18 +6,21 @@ from collections.abc import Iterator, Sequence
 from uuid import uuid4
 
 from ..verify.worlds.tables import JOURNAL, quote
-from .errors import GIVEN_UP, not_recordable
+from .errors import GIVEN_UP, not_recordable, unjudged
 from .rows import Table
-from .sqlite_store import ATTEMPTS, ENTRIES, NOW, Query, has_rowid, image, text
+from .sqlite_store import ATTEMPTS, ENTRIES, NOW, has_rowid, image, text
+from .store import Query
 
 PATH, TOKEN, STATEMENT = f"{JOURNAL}_path", f"{JOURNAL}_token", f"{JOURNAL}_statement"
 """Functions of ours that give the running statement's scope, and its number."""
+UNJUDGED = f"{JOURNAL}_unjudged"
 # REPLACE deletes rows without firing a trigger. So before each write the rows that it collides
 # with are noted here, and those that are gone afterwards are recorded as deleted.
 _IN_THE_WAY = f"{JOURNAL}_in_the_way"
 _FENCE = (
     f"select raise(abort, {text(GIVEN_UP)}) where {TOKEN}() <> '' and not exists"
     f" (select 1 from {ATTEMPTS} where token = {TOKEN}() and state = 'open');"
+    f" select raise(abort, {text(str(unjudged('autocommit')))}) where {UNJUDGED}();"
 )
 _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|[(),]""", re.S)
 

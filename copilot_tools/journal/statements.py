@@ -51,6 +51,8 @@ class Statement(NamedTuple):
     targets: frozenset[str]
     creates_if_missing: str | None
     is_rollback: bool
+    verbs: frozenset[str]
+    """The first word of each statement."""
 
 
 def read_statement(sql: str, dialect: str) -> Statement:
@@ -66,7 +68,8 @@ def _read(sql: str, dialect: str) -> Statement:
 
     code = _NOISE[dialect].sub(without_noise, sql.lower())
     may_write, unrecorded, targets, creates = False, None, set[str](), None
-    for part in (found.strip() for found in _PART.findall(code)):
+    parts = [found.strip() for found in _PART.findall(code)]
+    for part in parts:
         written = {_unquoted(name) for name in _TARGET.findall(part)}
         writes = bool(written) or not _READS.match(part)
         may_write, targets = may_write or writes, targets | written
@@ -80,7 +83,8 @@ def _read(sql: str, dialect: str) -> Statement:
             unrecorded = unrecorded or _named(found)
     is_rollback = code.lstrip().startswith("rollback")
     may_write = may_write or bool(unrecorded)
-    return Statement(may_write, unrecorded, frozenset(targets), creates, is_rollback)
+    verbs = frozenset(verb for part in parts for verb in re.findall(r"^\w+", part))
+    return Statement(may_write, unrecorded, frozenset(targets), creates, is_rollback, verbs)
 
 
 _read_short = lru_cache(maxsize=1024)(_read)

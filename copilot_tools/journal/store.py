@@ -1,9 +1,10 @@
 """One transaction of the journal's own: read and write its tables, and the user's rows."""
 
 import json
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 
@@ -11,12 +12,17 @@ from sqlalchemy import Connection
 
 from .._errors import SetupError, refuse_newer
 from ..verify.paths import Path
+from ..verify.rule_names import Columns, check_against_schema
+from ..verify.rules import RuleSet
 from ..verify.worlds.tables import is_excluded, quote
 from .rows import Cell, Entry, ForeignKey, Row, Table
 
 JOURNAL_VERSION = 1
+Query = Callable[[str], list[Any]]
+ENTRY_COLUMNS = "scope, table_schema, table_name, columns, old_row, new_row"
 NOWHERE = "1 = 0"
 _KEYS_IN_A_QUERY = 200
+_INTEGER = re.compile("(small|big)?int(eger)?", re.I)
 
 
 class TableChanged(SetupError):
@@ -33,6 +39,8 @@ class Store(ABC):
     attempts_table: ClassVar[str]
     about_table: ClassVar[str]
     entry_order: ClassVar[str]
+    last_entry: ClassVar[str]
+    """SQL for a value of `entry_order` that only later entries exceed."""
     now: ClassVar[str]
     """SQL for the database's clock, in seconds."""
     locking: ClassVar[str]
@@ -41,10 +49,15 @@ class Store(ABC):
     position: ClassVar[str]
     """The function that finds one text in another."""
 
-    def __init__(self, connection: Connection, exclude: Collection[str]) -> None:
+    def __init__(
+        self, connection: Connection, exclude: Collection[str], query: Query | None = None
+    ) -> None:
+        """With the driver's own `query`, it works inside a transaction of the user's."""
         self.connection, self.exclude = connection, exclude
+        self.query = query or self._query
+        self._column_lists: dict[str, list[str]] = {}
 
-    def query(self, sql: str) -> list[Any]:
+    def _query(self, sql: str) -> list[Any]:
         result = self.connection.exec_driver_sql(sql)
         return list(result) if result.returns_rows else []
 
@@ -90,6 +103,13 @@ class Store(ABC):
     @abstractmethod
     def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
         """The foreign keys that refer to the table, from excluded tables too."""
+
+    @abstractmethod
+    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
+        """Whether the database makes up the table's one-column key, and made up these.
+
+        `keys` are those of all the rows that the present transaction inserted.
+        """
 
     @abstractmethod
     def text(self, value: str | None) -> str:
@@ -163,6 +183,20 @@ class Store(ABC):
         found = self.catalog.values()
         return {t.label: t for t in found if not is_excluded(t.label, t.schema, self.exclude)}
 
+    @cached_property
+    def columns(self) -> dict[str, Columns]:
+        is_sqlite = self.connection.dialect.name == "sqlite"
+        return {
+            label: Columns.of(t.types, is_numbered, is_sqlite=is_sqlite)
+            for label, t in self.tables.items()
+            for is_numbered in [len(t.key) == 1 and bool(_INTEGER.fullmatch(t.types[t.key[0]]))]
+        }
+
+    def check_rules(self, rules: RuleSet) -> None:
+        """Raise for a rule that names a table or a column which is not recorded."""
+        if rules:
+            check_against_schema(rules, self.columns)
+
     def under(self, path: str) -> str:
         """A condition for the paths that start with `path`, in a form that uses the index."""
         return f"(scope >= {self.text(path)} and scope < {self.text(path + chr(127))})"
@@ -175,12 +209,16 @@ class Store(ABC):
         self, condition: str, *, undone: bool = False, strict: bool = True
     ) -> Iterator[tuple[str, Entry]]:
         """Each entry with its path. Unless `strict`, those that cannot be read are left out."""
-        columns_of: dict[str, list[str]] = {}
-        for scope, schema, name, columns, *images in self.query(
-            f"select scope, table_schema, table_name, columns, old_row, new_row"
-            f" from {self.entries_table} where {condition}"
+        rows = self.query(
+            f"select {ENTRY_COLUMNS} from {self.entries_table} where {condition}"
             f" and undone_at is {'not ' * undone}null order by {self.entry_order}"
-        ):
+        )
+        return self.read_entries(rows, strict=strict)
+
+    def read_entries(self, rows: list[Any], *, strict: bool = True) -> Iterator[tuple[str, Entry]]:
+        """Rows of `ENTRY_COLUMNS` as entries, each with its path."""
+        columns_of = self._column_lists
+        for scope, schema, name, columns, *images in rows:
             names = columns_of.get(columns) or columns_of.setdefault(columns, json.loads(columns))
             table = self.catalog.get((schema, name))
             if table is None or not table.types.keys() >= set(names) >= set(table.key):

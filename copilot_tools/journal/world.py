@@ -8,7 +8,13 @@ from typing import Any
 
 from .._errors import SetupError
 from ..verify.changes import Change
+from ..verify.compare import build_report
+from ..verify.paths import Ignore
 from ..verify.recording import Recording, RecordingWorld, writing_as
+from ..verify.report import VerificationError
+from ..verify.rule_files import Rules
+from ..verify.rule_names import Columns, check_against_schema
+from ..verify.rules import AtLeast, Require
 from ..verify.spec import Spec
 from ..verify.worlds.base import World
 from ..verify.worlds.sql import SqlWorld
@@ -17,8 +23,8 @@ from .attempts import UNSETTLED
 from .database import Database
 from .dbapi import JournalConnection
 from .errors import UndoConflict
-from .evidence import changes_of
-from .recording import JournalRecording, enclosing, undo_entries, write_undoing
+from .evidence import Evidence, changes_of
+from .recording import JournalRecording, enclosing, guarded, undo_entries, write_undoing
 from .scopes import segment
 from .sqlite_recorder import SqliteRecorder
 from .store import Store
@@ -55,6 +61,7 @@ class Journal(RecordingWorld):
     def __init__(self, engine: Any, *, exclude: Iterable[str] = ()) -> None:
         super().__init__(engine)
         self._database = Database(engine, exclude)
+        self._tables: Mapping[str, Columns] = {}
 
     def install(self) -> None:
         """Add the journal's tables and triggers. Repeat it after adding a table to PostgreSQL.
@@ -105,11 +112,19 @@ class Journal(RecordingWorld):
         database.capture.installation = None
 
     @contextmanager
-    def scope(self, name: str) -> Iterator[None]:
+    def scope(
+        self, name: str, *, rules: Rules = (), ignore: Ignore | None = None
+    ) -> Iterator[None]:
         """Record under `name` what this block writes through the engine.
 
         A scope includes the scopes and tasks inside it. Using a name again adds to its writes.
         Leaving the block undoes nothing, even on an exception.
+
+        Args:
+            name: The name for `changes` and `undo`.
+            rules: A commit that breaks one raises `Refused`. `AtLeast` and `Require` are judged
+                when the block ends, and raise `VerificationError`.
+            ignore: Paths that the rules do not see, as in `verify_state`.
 
         >>> from sqlalchemy import create_engine
         >>> journal = Journal(create_engine("sqlite://"))
@@ -119,14 +134,42 @@ class Journal(RecordingWorld):
         >>> journal.changes("idle")
         []
         """
-        around = enclosing(self._database)
-        path, exclude = around.path + _segment(name), self._database.exclude
-        scope = replace(around, path=path, exclude=exclude, ended=[])
+        spec, path = Spec.of(ignore=ignore, rules=rules), enclosing(self._database).path
+        with self._scope(name, spec):
+            yield
+        if any(isinstance(rule, AtLeast | Require) for rule in spec.rules):
+            own = attempts.Attempt(
+                name, path + _segment(name), "", "", "open", {"values": {}}, None
+            )
+            seen = self._database.read(lambda store: Evidence(store, own, spec, []).observation())
+            report = build_report(seen.before, seen.after, spec, approved=seen.approved)
+            if not report.passed:
+                raise VerificationError(report)
+
+    @contextmanager
+    def _scope(self, name: str, spec: Spec) -> Iterator[None]:
+        self._check_rules(spec)
+        database, around = self._database, enclosing(self._database)
+        path = around.path + _segment(name)
+        guards = guarded(database, around, path, spec)
+        scope = replace(around, path=path, exclude=database.exclude, ended=[], guards=guards)
         try:
-            with writing_as({self._database.installation(): scope}):
+            with writing_as({database.installation(): scope}):
                 yield
         finally:
             scope.ended.append(True)
+
+    def _check_rules(self, spec: Spec) -> None:
+        """The tables are read again only if a rule does not fit them as they were."""
+
+        def check(store: Store) -> None:
+            store.check_rules(spec.rules)
+            self._tables = store.columns
+
+        try:
+            check_against_schema(spec.rules, self._tables)
+        except SetupError:
+            self._database.read(check)
 
     def changes(self, name: str) -> list[Change]:
         """What the scope `name` has committed and not undone, net of its own later writes.

@@ -1,7 +1,8 @@
 """Check a task: compare the world with its `changes`, and call the user's own check."""
 
 import time
-from collections.abc import Callable, Sequence
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
@@ -10,13 +11,16 @@ from langgraph.errors import GraphBubbleUp
 from .._errors import SetupError
 from .._steps import Steps, call
 from .._text import printable
+from ..verify.changes import overlay
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff import Differ
 from ..verify.encoding import decode
 from ..verify.footprint import Claims
-from ..verify.recording import Doubt, Recording, RecordingWorld
+from ..verify.recording import Doubt, Recording, RecordingWorld, Writer
 from ..verify.redaction import Redactor
 from ..verify.report import Report, redacted
+from ..verify.rule_files import from_data
+from ..verify.rule_names import MATCHED_NOTHING, check_against_snapshot
 from ..verify.spec import Spec
 from ..verify.values import opened
 from ..verify.watch import Watch, is_strict, load_recording, load_watch
@@ -44,6 +48,24 @@ class TaskChecker:
         self.check, self.spec, self.max_attempts = check, spec, max_attempts
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
+        if spec.rules and self.world is None:
+            raise SetupError("`rules` need a `world`, in which to see what a task changed.")
+        if not self.records:
+            spec.rules.refuse_ask()
+
+    def has_rules(self, task: TaskRecord) -> bool:
+        return bool(self.spec.rules or task.get("rules"))
+
+    def require_world(self, task: TaskRecord) -> None:
+        """Raise if the task has `changes` or rules that this checker cannot judge."""
+        if self.world is None and ("changes" in task or task.get("rules")):
+            raise SetupError(
+                f"Task {task['title']!r} has `{'changes' if 'changes' in task else 'rules'}`, but "
+                "nothing can check them. Pass `world=` to make_task_tool, TaskQueueMiddleware or "
+                "task_workers."
+            )
+        if task.get("rules") and not self.records:
+            self.spec_of(task).rules.refuse_ask()
 
     def recording(self, task: TaskRecord) -> Recording | None:
         """The task's recording, if it was begun on this checker's journal."""
@@ -51,7 +73,8 @@ class TaskChecker:
 
     def watches(self, task: TaskRecord) -> bool:
         """Whether the task is checked against the world."""
-        return self.world is not None and ("changes" in task or "baseline" in task)
+        is_named = "changes" in task or "baseline" in task
+        return self.world is not None and (is_named or self.has_rules(task))
 
     def applies_to(self, task: TaskRecord) -> bool:
         """Whether the task is checked at all."""
@@ -68,7 +91,10 @@ class TaskChecker:
         """The task with a watch on the whole world as its `baseline`. A retry keeps its own."""
         if self.world is None or "baseline" in task:
             return task
-        return self._with_baseline(task, (yield call(Watch.begin, self.world)))
+        watch = yield call(Watch.begin, self.world)
+        if self.has_rules(task):
+            check_against_snapshot(self.spec_of(task).rules, watch.start)
+        return self._with_baseline(task, watch)
 
     def begin_together(self, wave: list[TaskRecord]) -> Steps[list[TaskRecord]]:
         """Those tasks that can work side by side, each watching only the paths that it names.
@@ -100,8 +126,14 @@ class TaskChecker:
         return {**task, "baseline": watch.save(redactor_for(self.spec))}
 
     def spec_of(self, task: TaskRecord) -> Spec:
-        """This checker's spec, with the task's own `changes`."""
-        return replace(self.spec, changes=decode(task.get("changes", {})))
+        """This checker's spec, with the task's own `changes` and rules."""
+        spec = self.spec.with_rules(from_data(task["rules"])) if "rules" in task else self.spec
+        return replace(spec, changes=decode(task.get("changes", None if spec.rules else {})))
+
+    def open(self, task: TaskRecord, recording: Recording) -> Mapping[str, Writer]:
+        """Let the task commit what keeps to its rules."""
+        spec = self.spec_of(task)
+        return recording.open(replace(spec, redacted=redactor_for(spec).patterns))
 
     def verdict(
         self,
@@ -151,23 +183,34 @@ class TaskChecker:
             )
         spec = replace(self.spec_of(task), redacted=redactor.patterns)
         watch = load_watch(self.world, task["baseline"])
-        before, after, doubts, _ = watch.observe(spec, [spec.changes])
+        before, after, doubts, _, approved = watch.observe(spec, spec.goals)
         redactor.learn(before)
         redactor.learn(after)
-        if "changes" not in task and not is_strict(task["baseline"]):
+        must_be_idle = "changes" not in task and not spec.rules
+        if must_be_idle and not is_strict(task["baseline"]):
             return Verdict(), False
-        report = build_report(before, after, spec)
+        report = build_report(before, after, spec, approved=approved)
         can_undo, untouched = isinstance(watch, Recording), NOTHING_NEEDED in report.warnings
+        is_shown, differ = not untouched, Differ(spec)
+        if spec.rules:  # they are limits, and do not show that the work is complete
+            for typo in (w for w in report.warnings if w.endswith(MATCHED_NOTHING)):
+                warnings.warn(typo, stacklevel=1)
+            untouched = differ.matches(before, after, start=before)
+            is_shown = not differ.matches(
+                overlay(before, spec.changes or {}, spec), before, (), before
+            )
         if report.passed and not doubts:
-            proof: Proof = None if untouched else "changes"
+            proof: Proof = "changes" if is_shown else None
             return Verdict(proof=proof, repeatable=untouched or can_undo), untouched
         verdict = _read_answer(report, redactor)
-        if "changes" not in task:
+        if spec.rules and not untouched:  # nothing would notice if an allowed change were repeated
+            verdict = verdict._replace(repeatable=False)
+        if must_be_idle:
             hint = "The task names no `changes`, so it must leave the world as it was."
             verdict = verdict._replace(reason=f"{hint}\n{verdict.reason}")
         if can_undo:
             return _with_doubts(verdict._replace(repeatable=True), report, doubts, redactor), False
-        return verdict, Differ(spec).matches(before, after, start=before)
+        return verdict, differ.matches(before, after, start=before)
 
 
 def _with_doubts(
@@ -208,11 +251,3 @@ def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
 def check_broke(error: BaseException) -> str:
     """The reason that a task fails with when its check keeps raising."""
     return f"The work may have been done, but its check raised {type(error).__name__}: {error}"
-
-
-def needs_world(task: TaskRecord) -> SetupError:
-    """The error for a task whose `changes` nobody can look at."""
-    return SetupError(
-        f"Task {task['title']!r} has `changes`, but nothing can check them. "
-        "Pass `world=` to make_task_tool, TaskQueueMiddleware or task_workers."
-    )

@@ -13,6 +13,7 @@ from typing_extensions import TypedDict
 
 from .._errors import refuse_newer
 from ..verify.encoding import NotStorable, encode
+from ..verify.rule_files import Rules, from_data, rule_set, to_data
 
 RECORD_VERSION = 2
 MAX_DATA_DEPTH = 200
@@ -23,6 +24,7 @@ TASK_FIELDS: dict[str, type] = {
     "depends_on": list,
     "data": object,
     "changes": dict,
+    "rules": list,
 }
 _sort_key = itemgetter("position", "id")
 
@@ -67,6 +69,7 @@ class TaskRecord(TypedDict):
     resent: NotRequired[bool]
     subagent: NotRequired[str]
     inherited: NotRequired[bool]
+    rules: NotRequired[list[dict[str, Any]]]
 
 
 class Task(dict[str, Any]):
@@ -79,6 +82,7 @@ class Task(dict[str, Any]):
         depends_on: Ids or titles of the tasks that must be done before this one.
         data: JSON data for your own code. The model does not see it.
         changes: What the task should change in the world. It is not done until that is so.
+        rules: Limits on what it may change. They are added to those of the tool or the workers.
 
     >>> Task("Email the customer", depends_on=["Refund A17"], data={"order": "A17"})["title"]
     'Email the customer'
@@ -93,14 +97,24 @@ class Task(dict[str, Any]):
         depends_on: Sequence[str] = (),
         data: Any = None,
         changes: Mapping[Any, Any] | None = None,
+        rules: Rules = (),
     ) -> None:
         try:
             stored = None if changes is None else encode(changes, goal=True)
         except NotStorable as error:
             raise TypeError(f"Task {title!r}: {error} Use `check=` instead.") from None
+        try:
+            own_rules = to_data(rule_set(rules))
+        except NotStorable as error:
+            advice = "Give such a rule to task_workers, the middleware or make_task_tool."
+            raise TypeError(f"Task {title!r}: {error} {advice}") from None
         needs = [depends_on] if isinstance(depends_on, str) else list(depends_on)
-        optional = {"id": id, "priority": priority or None, "depends_on": needs or None}
-        optional |= {"data": data, "changes": stored}
+        optional: dict[str, Any] = {
+            "id": id,
+            "priority": priority or None,
+            "depends_on": needs or None,
+        }
+        optional |= {"data": data, "changes": stored, "rules": own_rules or None}
         super().__init__(title=title, **{k: v for k, v in optional.items() if v is not None})
         _fields(self)
 
@@ -150,6 +164,10 @@ def _fields(task: Any) -> dict[str, Any]:
         raise ValueError(f"Task {title!r}: data is over {MAX_DATA_DEPTH} levels deep.") from None
     except (TypeError, ValueError) as error:
         raise TypeError(f"Task {title!r}: data must be plain JSON. {error}") from None
+    try:
+        from_data(copied.get("rules", ()))
+    except ValueError as error:
+        raise ValueError(f"Task {title!r}, {error}.") from None
     return copied
 
 
@@ -236,7 +254,7 @@ def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRe
 
 
 def _is_unmet(request: TaskRecord, old: TaskRecord) -> bool:
-    differs = any(request.get(field) != old.get(field) for field in ("data", "changes"))
+    differs = any(request.get(field) != old.get(field) for field in ("data", "changes", "rules"))
     return old["status"] == "failed" or (old["status"] == "done" and differs)
 
 

@@ -32,8 +32,8 @@ def begin_recording(
     has_thread = ensure_config().get("configurable", {}).get("thread_id") is not None
     kind = "task" if has_thread else "task without a thread"
     spec, key = checker.spec_of(task), context.idempotency_key(task)
-    work = digest(task["title"], task.get("data"), task.get("changes"))
-    recording = yield call(checker.world._begin, key, token, spec, [spec.changes], work, kind)
+    work = digest(task["title"], task.get("data"), task.get("changes"), *task.get("rules", ()))
+    recording = yield call(checker.world._begin, key, token, spec, spec.goals, work, kind)
     return {**task, "baseline": save_recording(recording, strict=strict)}, recording
 
 
@@ -66,8 +66,35 @@ def recover(
     if conflict := (yield call(recording.undo)):
         return BROKE_OFF, Verdict(False, redactor.scrub(conflict), repeatable=False)
     spec = checker.spec_of(task)
-    yield call(recording.restart, spec, [spec.changes])
+    yield call(recording.restart, spec, spec.goals)
     return None
+
+
+def after_refusals(
+    checker: TaskChecker, task: TaskRecord, recording: Recording, ending: Ending
+) -> Steps[Ending]:
+    """How an attempt ended, given what the rules and a person held back.
+
+    An agent that is told no often ends politely, and a tool may even swallow the error.
+    """
+    if ending.kind == "stopped":
+        return ending
+    if not (refusals := (yield call(recording.refusals, checker.spec_of(task)))):
+        return ending
+    if rejections := [refusal for refusal in refusals if refusal.kind == "rejection"]:
+        if rejections[-1].is_last or ending.kind != "finished":
+            return Ending("stopped", rejections[-1].text)
+        return Ending("unknown", f"{rejections[-1].text}\nA later, different change was stored.")
+    last = refusals[-1]
+    if ending.raised and last.text in (ending.text or ""):
+        return ending._replace(raised=False)  # so that the next attempt is told of the rule
+    if ending.kind != "finished" or not last.is_last:
+        return ending
+    if last.kind == "question":
+        return Ending("unknown", last.text)
+    if not (yield call(recording.has_writes)):
+        return Ending("cut_short", last.text)
+    return ending._replace(text=f"{ending.text or ''}\nIts last write failed: {last.text}".lstrip())
 
 
 def settle(

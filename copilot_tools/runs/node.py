@@ -19,6 +19,7 @@ from ..queue.transitions import revoke
 from ..queue.view import titles
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.report import VerificationError
+from ..verify.rule_files import Rules
 from ..verify.spec import Spec
 from .verifier import START_KEY, RunVerifier, queue_in
 
@@ -79,6 +80,8 @@ class VerificationNode:
         report = self._verifier.report(state, start)
         earlier = values.get("verification") if self._max_repairs else None
         facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
+        if self._verifier.spec.rules and self._verifier.spec.goal is None:
+            facts["rules_only"] = True  # so a pass does not show that the work is complete
         repairs = not report.passed and facts["repairs"] < self._max_repairs
         if recording:
             facts |= {"scope": recording.save()["scope"], "undone": False}
@@ -145,6 +148,7 @@ def verification_node(
     unordered: Unordered | None = None,
     redact: Redact = (),
     on_failure: OnFailure = "record",
+    rules: Rules = (),
 ) -> VerificationNode:
     """Make a node that verifies a graph which you build yourself.
 
@@ -152,8 +156,8 @@ def verification_node(
     `VerificationState`.
 
     Args:
-        world, expected, changes, ignore, unordered, redact: As in `with_verification`, except
-            that the world cannot be a `Journal`.
+        world, expected, changes, ignore, unordered, redact, rules: As in `with_verification`,
+            except that the world cannot be a `Journal`.
         on_failure: `record` the report, `raise` it, or `interrupt` for a person.
 
     >>> from langgraph.graph import StateGraph
@@ -167,7 +171,7 @@ def verification_node(
     True
     """
     check_choice(on_failure, ["record", "raise", "interrupt"])
-    spec = Spec.of(expected, changes, ignore, unordered, redact)
+    spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
     verifier = RunVerifier(world, spec)
     if verifier.records:
         raise SetupError(

@@ -17,6 +17,7 @@ from ..verify.paths import Ignore, Path, Redact, Unordered, show_path
 from ..verify.redaction import Redactor
 from ..verify.replays import MakeTools, with_reference
 from ..verify.report import Report, VerificationError, redacted
+from ..verify.rule_files import Rules
 from ..verify.spec import Spec
 from ..verify.values import ABSENT
 from ..verify.worlds import as_world
@@ -99,6 +100,7 @@ def run_trials(
     redact: Redact = (),
     reference: Iterable[Any] | None = None,
     make_tools: MakeTools | None = None,
+    rules: Rules = (),
 ) -> Trials:
     """Verify `k` runs on one input, each on a fresh copy of the world.
 
@@ -109,7 +111,7 @@ def run_trials(
             given `None`, and the graph's state is compared.
         input: The graph's input.
         k: How many runs to make.
-        world, expected, changes, ignore, unordered, redact: As in `with_verification`.
+        world, expected, changes, ignore, unordered, redact, rules: As in `with_verification`.
         reference: The calls of a correct run, as in `replay`. What they leave is expected.
         make_tools: The tools for those calls, as in `replay`. By default they are taken from one
             more graph that `make_graph` builds.
@@ -123,7 +125,7 @@ def run_trials(
     """
     if k < 1:
         raise ValueError(f"k must be at least 1, not {k}.")
-    spec = Spec.of(expected, changes, ignore, unordered, redact)
+    spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
     source = None if world is None else as_world(world)
     if reference is not None and source is None:
         raise ValueError("A `reference` needs a `world` for its calls to act on.")

@@ -8,18 +8,22 @@ from uuid import uuid4
 
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
-from .._text import plural
+from .._text import plural, shorten
 from ..agent.history import open_tasks_reported
 from ..queue.context import redactor_for
+from ..queue.records import TaskRecord, digest
 from ..queue.state import LIST_KEYS, has_lists, holds_records, read_queue
 from ..queue.view import Queue
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff import Differ, Difference
 from ..verify.encoding import NotStorable, decode, pack, unpack
 from ..verify.paths import show_path
-from ..verify.recording import Recording, RecordingWorld
+from ..verify.recording import Recording, RecordingWorld, Refusal
 from ..verify.redaction import Redactor, reveal
 from ..verify.report import Report
+from ..verify.rule_files import from_data
+from ..verify.rule_names import check_against_snapshot
+from ..verify.rules import Allow, Ask
 from ..verify.sequence import combine
 from ..verify.spec import Spec
 from ..verify.values import ABSENT, opened
@@ -46,6 +50,8 @@ class RunVerifier:
         self.world, self.spec = None if world is None else as_world(world), spec
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
+        if not self.records:
+            spec.rules.refuse_ask()
         self.defaults: Mapping[str, Any] = {}
         """What a dataclass or pydantic state holds under keys that nothing has written."""
         self.bookkeeping = dict(_BOOKKEEPING)
@@ -65,6 +71,8 @@ class RunVerifier:
         if not self.records:
             watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
             start["watch"] = watch.save(redactor)
+            if self.spec.rules:
+                check_against_snapshot(self.spec.rules, watch.start)
         if callable(goal := self.spec.goal):
             # Now, not at the end: the function may read the world, which is about to change.
             if (goal := goal(values)) is None:
@@ -89,6 +97,11 @@ class RunVerifier:
         """The recording of the turn that began with `start`, if the world is a journal."""
         return load_recording(self.world, (start or {}).get("watch", ""))
 
+    def spec_for(self, start: Mapping[str, Any]) -> Spec:
+        """The spec with the goal of the turn that began with `start`, where that is a function."""
+        goal = unpack(start["goal"]) if "goal" in start else self.spec.goal
+        return _with_goal(self.spec, goal(start["input"]) if callable(goal) else goal)
+
     def report(self, state: Any, start: Mapping[str, Any] | None) -> Report:
         """Verify the turn that began with `start` and left `state`."""
         refuse_newer("This run's start", start["version"] if start else 0, START_VERSION)
@@ -100,8 +113,8 @@ class RunVerifier:
         values = self._values(state)
         queue = queue_in(values)
         known = start or {"finished": [], "failures": 0, "input": values}
-        goal = unpack(known["goal"]) if "goal" in known else self.spec.goal
-        goal = goal(known["input"]) if callable(goal) else goal
+        spec = self.spec_for(known)
+        goal = spec.goal
         # On graph state the goal speaks for the queue too. Otherwise it must simply be finished.
         lists_compared = self.world is None and goal is not None
         others = _double_claims(queue, known) + _resent(queue)
@@ -121,7 +134,7 @@ class RunVerifier:
         )
         left_out = [*known["finished"], *(task["id"] for task in allowed)]
         goals = _task_changes(queue, left_out) if goal is None else [goal]
-        before, after, doubts, unread = watch.observe(self.spec, goals)
+        before, after, doubts, unread, approved = watch.observe(self.spec, goals)
         others += [
             Difference(
                 "missing",
@@ -132,17 +145,22 @@ class RunVerifier:
             )
             for d in doubts
         ]
+        has_only_rules = bool(spec.rules) and not goals
         if goal is None:
             goal = combine(goals, before, after, Differ(self.spec))
+            if not has_only_rules and not spec.rules.allow:
+                spec = spec.with_rules(_task_allowances(queue, left_out))
         elif "goal" in known and (isinstance(watch, Recording) or watch.has_hidden):
             goal = reveal(goal, after)
         skipped = [] if self.world else [key for key in values if self._reason_to_skip(key)]
         if self.world is None:
             before, after, goal = self._aligned(before, after, goal, lists_compared)
-        spec = replace(self.spec, **{"changes" if self.spec.expected is None else "expected": goal})
+        spec = _with_goal(spec, None if has_only_rules else goal)
         paths = [(key,) for key in (*skipped, *(_QUEUE_KEYS if queue.records else ()))]
         said, notes = last_words(values.get("messages")), [doubt.reason for doubt in doubts[:3]]
-        report = build_report(before, after, spec, said, others, paths, notes, unread)
+        if isinstance(watch, Recording):
+            notes += _refusal_notes(watch.refusals(spec))
+        report = build_report(before, after, spec, said, others, paths, notes, unread, approved)
         warnings = report.warnings
         if not start:
             warnings.append("No start was recorded, so the kinds assume an empty one.")
@@ -210,11 +228,32 @@ def queue_in(values: Mapping[str, Any]) -> Queue:
     return Queue([])
 
 
-def _task_changes(queue: Queue, left_out: Sequence[str]) -> list[Any]:
-    """The `changes` of this turn's tasks, in the order in which they were made."""
+def _with_goal(spec: Spec, goal: Any) -> Spec:
+    return replace(spec, **{"changes" if spec.expected is None else "expected": goal})
+
+
+def _this_turn(queue: Queue, left_out: Sequence[str]) -> list[TaskRecord]:
+    """This turn's tasks, in the order in which their changes were made."""
     earlier = {*left_out, *(task["id"] for task in queue.records if "inherited" in task)}
     in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
-    return [decode(t["changes"]) for t in in_order if "changes" in t and t["id"] not in earlier]
+    return [task for task in in_order if task["id"] not in earlier]
+
+
+def _task_changes(queue: Queue, left_out: Sequence[str]) -> list[Any]:
+    return [decode(task["changes"]) for task in _this_turn(queue, left_out) if "changes" in task]
+
+
+def _task_allowances(queue: Queue, left_out: Sequence[str]) -> list[Allow]:
+    """What the tasks' own rules allow. Their checks have seen to the approvals."""
+    stored = {digest(r): r for task in _this_turn(queue, left_out) for r in task.get("rules", ())}
+    rules = (rule for rule in from_data(stored.values()) if isinstance(rule, Allow | Ask))
+    return [Allow(rule.pattern, ops=rule.ops, to=rule.to) for rule in rules]
+
+
+def _refusal_notes(refusals: Sequence[Refusal]) -> list[str]:
+    """A run that kept to its rules only because it was stopped must not look like a clean one."""
+    texts = (r.text for r in refusals if r.kind != "question" or r.is_last)
+    return [shorten(" ".join(text.split()), 500) for text in dict.fromkeys(texts)][:3]
 
 
 def _unfinished(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:

@@ -23,7 +23,8 @@ from ..queue import context
 from ..queue.guard import with_world
 from ..queue.reruns import Reruns
 from ..verify.paths import Ignore, Redact, Unordered
-from ..verify.recording import writing_as
+from ..verify.recording import Recording, writing_as
+from ..verify.rule_files import Rules
 from ..verify.spec import Spec
 from .guard import VerifiedGraph
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
@@ -43,6 +44,7 @@ def with_verification(
     redact: Redact = (),
     on_failure: OnFailure | Literal["repair", "undo"] = "record",
     max_repairs: int = 2,
+    rules: Rules = (),
 ) -> Graph:
     """Wrap a graph so that each turn is verified, with the report in `state["verification"]`.
 
@@ -56,6 +58,8 @@ def with_verification(
         ignore: Path patterns that are not compared, each with its reason.
         unordered: Lists whose order does not count, as in `verify_state`.
         redact: Path patterns whose values are kept out of the report.
+        rules: Limits on what the turn may change, as in `verify_state`. With a `Journal`, a
+            transaction that breaks one is not committed.
         on_failure: `record` the report, `raise` it, `interrupt` for a person, or send the
             differences back to the agent to `repair`. With a `Journal` as the world, `undo` records
             the report and undoes all of the run's writes.
@@ -69,7 +73,7 @@ def with_verification(
     False
     """
     check_choice(on_failure, ["record", "raise", "interrupt", "repair", "undo"])
-    verifier = RunVerifier(world, Spec.of(expected, changes, ignore, unordered, redact))
+    verifier = RunVerifier(world, Spec.of(expected, changes, ignore, unordered, redact, rules))
     if on_failure == "undo" and not verifier.records:
         raise SetupError("on_failure='undo' needs world=Journal(engine). No other world can undo.")
     return wrap(graph, verifier, on_failure, max_repairs * (on_failure == "repair"))
@@ -103,13 +107,17 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     verify = VerificationNode(verifier, on_failure, max_repairs)
     inner = _compat.as_open_subgraph(graph)
 
+    def open_scope(recording: Recording, state: dict[str, Any]) -> Any:
+        spec = verifier.spec_for(state[START_KEY]) if verifier.spec.rules else verifier.spec
+        return recording.open(spec)
+
     def run(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:
         given = {k: overwrite(channels[k], v, {}, k) for k, v in state.items() if k in channels}
         if verifier.spec.redacted:
             context.run_redactor.set((yield call(verifier.redactor, state)))
         recording = verifier.recording(state.get(START_KEY))
         try:
-            scopes = (yield call(recording.open)) if recording else {}
+            scopes = (yield call(open_scope, recording, state)) if recording else {}
             reruns = (yield call(Reruns, recording)) if recording else None
             with writing_as(scopes), reruns.listening() if reruns else nullcontext():
                 # Every key, since a change outside the output schema is still a change.

@@ -1,8 +1,10 @@
-"""Matchers, worlds and replay: the parts of verification that go beyond `verify_state`."""
+"""Matchers, rules, worlds and replay: the parts of verification that go beyond `verify_state`."""
 
 from .changes import Change
-from .matchers import Anything, Approx, Matcher, NewRecords, OneOf, Regex, Where
+from .matchers import Anything, Approx, Matcher, NewRecords, Number, OneOf, Regex, Where
 from .replays import replay
+from .rules import Allow, Ask, AtLeast, AtMost, Forbid, Require
+from .suggestions import SuggestedRules, suggest_rules
 from .values import ABSENT
 from .worlds import as_world
 from .worlds.base import World
@@ -10,16 +12,25 @@ from .worlds.sql import SqlWorld
 
 __all__ = [
     "ABSENT",
+    "Allow",
     "Anything",
     "Approx",
+    "Ask",
+    "AtLeast",
+    "AtMost",
     "Change",
+    "Forbid",
     "Matcher",
     "NewRecords",
+    "Number",
     "OneOf",
     "Regex",
+    "Require",
     "SqlWorld",
+    "SuggestedRules",
     "Where",
     "World",
     "as_world",
     "replay",
+    "suggest_rules",
 ]

@@ -18,16 +18,17 @@ from .spec import Spec
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="verify-state",
-        description="Compare a final state with the expected one. "
+        description="Compare a final state with the expected one, or judge it by rules. "
         "Each state is a JSON or YAML file, a SQLite file or a folder.",
         epilog="Exit status: 0 passed, 1 differences, 2 bad input.",
     )
     add = parser.add_argument
     add("--start", type=Path, required=True, metavar="F", help="the state before the run")
     add("--final", type=Path, required=True, metavar="F", help="the state after the run")
-    goal = parser.add_mutually_exclusive_group(required=True).add_argument
+    goal = parser.add_mutually_exclusive_group().add_argument
     goal("--expected", type=Path, metavar="F", help="the whole state that the run should leave")
     goal("--changes", type=Path, metavar="F", help="only what should change")
+    add("--rules", type=Path, metavar="F", help="a YAML or JSON file of limits on what may change")
     many: dict[str, Any] = {"action": "append", "default": []}
     add("--ignore", metavar="PATH=REASON", help="a path that is not compared, and why", **many)
     add("--unordered", metavar="PATH[=FIELD]", help="a list whose order does not count", **many)
@@ -52,12 +53,16 @@ def _read(path: Path | None) -> Any:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    parser = _parser()
+    args = parser.parse_args(argv)
+    if not (args.expected or args.changes or args.rules):
+        parser.error("one of the arguments --expected --changes --rules is required")
     try:
         start, final = _read(args.start), _read(args.final)
         ignore = dict(rule.partition("=")[::2] for rule in args.ignore)
         unordered = dict(rule.partition("=")[::2] for rule in args.unordered)
-        spec = Spec.of(_read(args.expected), _read(args.changes), ignore, unordered, args.redact)
+        goals = _read(args.expected), _read(args.changes)
+        spec = Spec.of(*goals, ignore, unordered, args.redact, args.rules or ())
         report = build_report(start, final, replace(spec, text_keys=True))
         if args.report:
             args.report.write_text(report.to_html(), encoding="utf-8")

@@ -1,13 +1,17 @@
 """Verify three states, and report."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
+from .broken_rules import judge_run
 from .changes import overlay
 from .diff import Differ, Difference, Kind
 from .paths import Ignore, Path, Redact, Selector, Unordered, show_path
 from .redaction import Redactor
 from .report import Report, VerificationError, redacted
+from .rule_files import Rules
+from .rule_names import warnings_of_typos
+from .rules import AtLeast
 from .spec import Spec
 from .values import (
     ABSENT,
@@ -32,6 +36,7 @@ def verify_state(
     ignore: Ignore | None = None,
     unordered: Unordered | None = None,
     redact: Redact = (),
+    rules: Rules = (),
 ) -> Report:
     """Compare all of `final` with what was expected, and name each difference.
 
@@ -39,11 +44,14 @@ def verify_state(
         start: The state before the run. Take a copy: the run must not have changed this one.
         final: The state after the run.
         expected: The whole state that the run should leave.
-        changes: Instead of `expected`, only what should change. With neither, nothing should.
+        changes: Instead of `expected`, only what should change. With neither, and no `rules`,
+            nothing should.
         ignore: Path patterns that are not compared, each with its reason.
         unordered: Path patterns of lists whose order does not count. As a mapping, it gives
             for each the field that identifies an item, or `None`.
         redact: Path patterns whose values are kept out of the report.
+        rules: Limits on what may change, such as `Allow` and `Forbid`, or the path of a file of
+            them. With rules alone, only broken rules are differences.
 
     >>> start = {"A17": {"status": "paid"}, "B02": {"status": "shipped"}}
     >>> final = {"A17": {"status": "refunded"}, "B02": {"status": "refunded"}}
@@ -52,7 +60,7 @@ def verify_state(
     Side effects (changed, and should not have):
       B02.status: was 'shipped', now 'refunded'
     """
-    return build_report(start, final, Spec.of(expected, changes, ignore, unordered, redact))
+    return build_report(start, final, Spec.of(expected, changes, ignore, unordered, redact, rules))
 
 
 def assert_state(
@@ -64,11 +72,12 @@ def assert_state(
     ignore: Ignore | None = None,
     unordered: Unordered | None = None,
     redact: Redact = (),
+    rules: Rules = (),
 ) -> None:
     """Verify a state in a test, and raise `VerificationError` if there is a difference.
 
     Args:
-        start, final, expected, changes, ignore, unordered, redact: As in `verify_state`.
+        start, final, expected, changes, ignore, unordered, redact, rules: As in `verify_state`.
 
     >>> assert_state(start={"n": 1}, final={"n": 2}, changes={"n": 2})
     >>> try:
@@ -78,7 +87,9 @@ def assert_state(
     n: expected 2, still 1
     """
     __tracebackhide__ = True
-    report = build_report(start, final, Spec.of(expected, changes, ignore, unordered, redact))
+    report = build_report(
+        start, final, Spec.of(expected, changes, ignore, unordered, redact, rules)
+    )
     if not report.passed:
         raise VerificationError(report)
 
@@ -92,21 +103,32 @@ def build_report(
     other_paths: Sequence[Path] = (),
     notes: Sequence[str] = (),
     unread: Sequence[Path] = (),
+    approved: Collection[Path] | None = None,
 ) -> Report:
     """Compare `final` with what `spec` expects of `start`. Every verification ends here.
 
     `said` is the agent's last message. `others` are differences that were found outside these
     states, under one of `other_paths`. `notes` are further warnings. `unread` are paths that exist
-    in the world, where the states hold only a part of it.
+    in the world, where the states hold only a part of it. `approved` is given by a journal, and
+    holds the rows whose change a person has approved.
     """
     expected = spec.expected
     if expected is None:
         expected = start if spec.changes is None else overlay(start, spec.changes, spec)
     differ = Differ(spec)
-    differences = differ.differences(start, expected, final)
+    warnings, totals = list[str](), list[Difference]()
+    if spec.rules:
+        if approved is None:  # a journal checks its rules before the work
+            spec.rules.refuse_ask()
+            warnings += warnings_of_typos(spec, start, final)
+        differences, totals, broken = judge_run(differ, start, expected, final, approved or ())
+        warnings += broken if differences else []
+    else:
+        differences = differ.differences(start, expected, final)
     records = _record_kinds(differ, differences, start, expected, final)
+    differences += totals
     # Only what broke on the final state is worth a warning; the start is expected not to match.
-    warnings = list(differ.broken) if differences else []
+    warnings += differ.broken if differences else []
     warnings += _mistyped_keys(differences, start)
     for path, kind in list(differ.unread.items())[:10]:
         if not spec.ignoring(path):
@@ -131,7 +153,9 @@ def build_report(
         if not used and not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
             warnings.append(f"The redact rule {rule.text!r} matched nothing.")
     nothing_missed = all(d.kind == "side_effect" for d in differences)
-    if nothing_missed and differ.matches(expected, start, start=start):
+    # Rules are limits, so it is no surprise that an idle run would keep to them.
+    has_only_rules = spec.rules and (spec.goal is None or spec.rules.of_kind(AtLeast))
+    if nothing_missed and not has_only_rules and differ.matches(expected, start, start=start):
         warnings.append(NOTHING_NEEDED)
     redactor = Redactor(spec.redacted)
     for state in (start, spec.goal, final):

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any, Literal, TypeAlias
 
@@ -50,6 +50,8 @@ class Difference:
         start: The value before the run. A value that is not there is `ABSENT`.
         expected: The value that the run should have left.
         actual: The value that it left.
+        rule: The rule that was broken, in words, if one was. A count or a `Require` is about many
+            changes, so its difference has the path `("<rules>",)` and no values.
 
     >>> Difference("missing", ("A17",), start="paid", expected="refunded", actual="paid").path
     ('A17',)
@@ -60,6 +62,7 @@ class Difference:
     start: Any
     expected: Any
     actual: Any
+    rule: str | None = field(default=None, kw_only=True)
 
 
 def _as_json(value: Any) -> Any:
@@ -93,7 +96,7 @@ class Differ:
     def differences(self, start: Any, expected: Any, final: Any) -> list[Difference]:
         return [
             Difference(self.kind(path, *values), path, *(plain(value, path) for value in values))
-            for path, *values in self._walk((), start, expected, final, note_hidden=True)
+            for path, *values in self.walk((), start, expected, final, note_hidden=True)
         ]
 
     def kind(self, path: Path, start: Any, expected: Any, final: Any) -> Kind:
@@ -102,9 +105,9 @@ class Differ:
         return "side_effect" if self.matches(expected, start, path, start) else "wrong"
 
     def matches(self, expected: Any, final: Any, path: Path = (), start: Any = ABSENT) -> bool:
-        return next(self._walk(path, start, expected, final, note_hidden=False), None) is None
+        return next(self.walk(path, start, expected, final, note_hidden=False), None) is None
 
-    def _walk(
+    def walk(
         self, path: Path, start: Any, expected: Any, final: Any, *, note_hidden: bool
     ) -> Iterator[_Comparison]:
         check_depth(path)
@@ -120,9 +123,9 @@ class Differ:
         start, expected, final = opened(start, path), opened(expected, path), opened(final, path)
         if isinstance(expected, NewRecords):
             expected = self.with_new_records(path, start, expected, final)
-        if field := self.spec.key_field(path):
+        if by := self.spec.key_field(path):
             start, expected, final = (
-                by_key(value, field, path, self.spec) if isinstance(value, list) else value
+                by_key(value, by, path, self.spec) if isinstance(value, list) else value
                 for value in (start, expected, final)
             )
         if isinstance(expected, dict) and isinstance(final, dict):
@@ -139,7 +142,7 @@ class Differ:
             parts = chain(parts, detail_comparisons(path, start, expected, final, self.spec))
             self.unread |= {(*path, name): kind for name, kind in details.get(UNREAD, {}).items()}
         for part in parts:
-            yield from self._walk(*part, note_hidden=note_hidden)
+            yield from self.walk(*part, note_hidden=note_hidden)
 
     def _leaf_matches(self, path: Path, start: Any, expected: Any, final: Any) -> bool:
         if isinstance(expected, OneOf):
@@ -215,9 +218,9 @@ class Differ:
         """The table that `new` stands for, with the keys that the run really generated."""
         if not isinstance(start, dict | list):
             start = [] if isinstance(final, list) else {}
-        field = self.spec.key_field(path)
-        if field and isinstance(start, list) and isinstance(final, list):
-            start, final = (by_key(items, field, path, self.spec) for items in (start, final))
+        by = self.spec.key_field(path)
+        if by and isinstance(start, list) and isinstance(final, list):
+            start, final = (by_key(items, by, path, self.spec) for items in (start, final))
         kept = overlay(start, new.changes, self.spec, path)
         if isinstance(kept, list):
             tail = final[len(kept) :] if isinstance(final, list) else []

@@ -14,7 +14,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from .foreign import Equals, as_matcher, storable
-from .matchers import Anything, Approx, NewRecords, OneOf, Regex
+from .matchers import Anything, Approx, NewRecords, Number, OneOf, Regex
 from .paths import Path
 from .values import (
     ABSENT,
@@ -28,7 +28,7 @@ from .values import (
     with_plain_keys,
 )
 
-_TAG = "$type"
+TAG = "$type"
 
 
 class NotStorable(TypeError):
@@ -68,6 +68,7 @@ _CODECS: dict[str, tuple[type, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "bag": (Bag, list, Bag),
     "anything": (Anything, lambda _: None, lambda _: Anything()),
     "approx": (Approx, lambda m: [m.value, m.tolerance], lambda parts: Approx(*parts)),
+    "number": (Number, vars, lambda bounds: Number(**bounds)),
     "regex": (Regex, lambda m: m.pattern, Regex),
     "one_of": (OneOf, lambda m: m.options, lambda options: OneOf(*options)),
     "new": (
@@ -91,7 +92,7 @@ def encode(value: Any, path: Path = (), *, goal: bool = False) -> Any:
         return value
     if details := details_of(value):
         bare = dict(value) if isinstance(value, dict) else kind(value)
-        return {_TAG: "detailed", "value": [encode(bare, path, goal=goal), encode(details, path)]}
+        return {TAG: "detailed", "value": [encode(bare, path, goal=goal), encode(details, path)]}
     if isinstance(value, list) and kind is not Bag:
         return [encode(item, (*path, index), goal=goal) for index, item in enumerate(value)]
     if isinstance(value, dict):
@@ -99,12 +100,12 @@ def encode(value: Any, path: Path = (), *, goal: bool = False) -> Any:
             key: item if type(item) is str else encode(item, (*path, key), goal=goal)
             for key, item in value.items()
         }
-        if all(type(key) is str and key != _TAG for key in value):
+        if all(type(key) is str and key != TAG for key in value):
             return items
-        return {_TAG: "pairs", "value": [[encode(key, path), v] for key, v in items.items()]}
+        return {TAG: "pairs", "value": [[encode(key, path), v] for key, v in items.items()]}
     for tag, (wanted, take_apart, _) in _CODECS.items():
         if isinstance(value, wanted) and (kind is wanted or wanted in LEAVES or wanted is datetime):
-            return {_TAG: tag, "value": encode(take_apart(value), path, goal=goal)}
+            return {TAG: tag, "value": encode(take_apart(value), path, goal=goal)}
     raise NotStorable(f"{value!r} holds code, so it cannot be stored in a checkpoint.")
 
 
@@ -114,14 +115,14 @@ def decode(data: Any) -> Any:
         return [decode(item) for item in data]
     if not isinstance(data, dict):
         return data
-    if _TAG not in data:
+    if TAG not in data:
         return {key: decode(item) for key, item in data.items()}
     value = decode(data["value"])
-    if data[_TAG] == "pairs":
+    if data[TAG] == "pairs":
         return {_hashable(key): item for key, item in value}
-    if data[_TAG] == "detailed":
+    if data[TAG] == "detailed":
         return with_details(*value)
-    return _CODECS[data[_TAG]][2](value)
+    return _CODECS[data[TAG]][2](value)
 
 
 def _hashable(key: Any) -> Any:

@@ -1,10 +1,9 @@
 """Read a state from a JSON or YAML file, a SQLite file or a folder."""
 
-import json
 from pathlib import Path
 from typing import Any
 
-from .._documents import MAX_BYTES, exact_number, read_text, read_yaml, unique_keys
+from .._documents import MAX_BYTES, read_document, unique_keys
 from .values import Bag, details_of, plain, with_details
 from .worlds import as_world
 
@@ -17,12 +16,7 @@ def read_state(path: Path) -> Any:
 def _read(path: Path) -> Any:
     if path.is_dir() or _is_sqlite(path):
         return as_world(path).snapshot()
-    text = read_text(path, MAX_BYTES)
-    if not text.strip():
-        raise ValueError("the file is empty")
-    if path.suffix.lower() in (".yaml", ".yml"):
-        return read_yaml(text, exact=True)
-    return json.loads(text, object_pairs_hook=unique_keys, parse_float=exact_number)
+    return read_document(path, MAX_BYTES)
 
 
 def _is_sqlite(path: Path) -> bool:

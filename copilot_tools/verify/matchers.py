@@ -61,6 +61,47 @@ class Approx(Matcher):
         return gap.is_finite() and gap <= Decimal(str(self.tolerance))
 
 
+@dataclass(frozen=True, kw_only=True)
+class Number(Matcher):
+    """Matches a number within bounds. Anything but a number raises, so an `Ask` asks about it.
+
+    Args:
+        above, at_least, below, at_most: The bounds. Give one or more.
+
+    >>> Number(above=0, at_most=500).matches(500)
+    True
+    """
+
+    above: float | Decimal | None = None
+    at_least: float | Decimal | None = None
+    below: float | Decimal | None = None
+    at_most: float | Decimal | None = None
+
+    def __post_init__(self) -> None:
+        bounds = [_as_decimal(bound) for bound in vars(self).values() if bound is not None]
+        if not bounds or any(bound.is_nan() for bound in bounds):
+            raise ValueError("Number needs a number as `above`, `at_least`, `below` or `at_most`.")
+
+    def matches(self, value: Any) -> bool:
+        number = _as_decimal(value)
+        return (
+            (self.above is None or number > _as_decimal(self.above))
+            and (self.at_least is None or number >= _as_decimal(self.at_least))
+            and (self.below is None or number < _as_decimal(self.below))
+            and (self.at_most is None or number <= _as_decimal(self.at_most))
+        )
+
+    def __repr__(self) -> str:
+        bounds = (f"{name}={bound!r}" for name, bound in vars(self).items() if bound is not None)
+        return f"Number({', '.join(bounds)})"
+
+
+def _as_decimal(value: Any) -> Decimal:
+    if isinstance(value, bool) or not isinstance(value, int | float | Decimal):
+        raise TypeError(f"{value!r} is not a number.")
+    return Decimal(repr(value) if isinstance(value, float) else value)
+
+
 @dataclass(frozen=True)
 class Regex(Matcher):
     """Matches text that fits `pattern` from its first character to its last.

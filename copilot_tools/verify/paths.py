@@ -1,7 +1,8 @@
 """Paths into a state, and the wildcard patterns that select them."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
 from typing import Any, TypeAlias
 
 Path: TypeAlias = tuple[Any, ...]
@@ -24,6 +25,11 @@ def show_path(path: Path) -> str:
     return text or "the top level"
 
 
+def path_text(path: Path) -> str:
+    """A path in the form that a `Selector` matches."""
+    return "\0%s" * len(path) % path
+
+
 class Selector:
     """`*` stands for any part of one key, and `**` for any number of keys.
 
@@ -37,18 +43,36 @@ class Selector:
         keys = pattern.split(".") if isinstance(pattern, str) else [str(key) for key in pattern]
         self.pattern = pattern
         self.text = pattern if isinstance(pattern, str) else show_path(pattern)
+        self.keys = keys
         self.depth = None if "**" in keys else len(keys)
-        parts = [
+        self.least_depth = keys.index("**") if "**" in keys else len(keys)
+        self._parts = [
             "(?:\0[^\0]*)*"
             if key == "**"
             else ("[\0.]" if dotted and index and keys[index - 1] != "**" else "\0")
             + "[^\0]*".join(map(re.escape, key.split("*")))
             for index, key in enumerate(keys)
         ]
-        self._regex = re.compile("".join(parts))
+        self._regex = re.compile("".join(self._parts))
 
     def selects(self, path: Path) -> bool:
-        return self._regex.fullmatch("".join(f"\0{key}" for key in path)) is not None
+        return self._regex.fullmatch(path_text(path)) is not None
+
+    @cached_property
+    def covers(self) -> Callable[[str], re.Match[str] | None]:
+        """Given a `path_text`: whether that path is selected, or is below one that is."""
+        return re.compile(f"{self._regex.pattern}(?![^\0])").match
+
+    @cached_property
+    def leads_on(self) -> Callable[[str], re.Match[str] | None]:
+        """Given a `path_text`: whether that path is selected, or one below it could be."""
+        starts = ("".join(self._parts[:length]) for length in range(len(self._parts) + 1))
+        return re.compile("|".join(starts)).fullmatch
+
+    def selected_part(self, path: Path) -> Path:
+        """The longest start of a covered path that is selected."""
+        found = self.covers(path_text(path))
+        return path[: found[0].count("\0")] if found else path
 
 
 def selectors(patterns: Iterable[PathPattern | Selector]) -> list[Selector]:

@@ -2,8 +2,8 @@
 
 import hashlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
@@ -33,6 +33,17 @@ class Observation(NamedTuple):
     doubts: Sequence[Doubt] = ()
     unread: Sequence[Path] = ()
     """Examples of the paths that exist, where the two states hold only a part of the world."""
+    approved: Collection[Path] | None = None
+    """From a journal: the rows, and the tables with no key, whose change a person approved."""
+
+
+class Refusal(NamedTuple):
+    """A transaction that a rule refused, that a person rejected, or that led to a question."""
+
+    kind: Literal["refusal", "rejection", "question"]
+    text: str
+    is_last: bool
+    """Whether nothing was committed after it."""
 
 
 class Writer(Protocol):
@@ -78,8 +89,15 @@ class Recording(ABC):
         """What `RecordingWorld._resume` needs, as JSON data with no value of the world in it."""
 
     @abstractmethod
-    def open(self) -> Mapping[str, Writer]:
-        """Allow commits, as part of the run around this code. Give the result to `writing_as`."""
+    def open(self, spec: Spec) -> Mapping[str, Writer]:
+        """Allow the commits that keep to the spec's rules, as part of the run around this code.
+
+        Give the result to `writing_as`.
+        """
+
+    @abstractmethod
+    def refusals(self, spec: Spec) -> list[Refusal]:
+        """What the spec's rules, or those around this code, have held back. Oldest first."""
 
     @abstractmethod
     def close(self, *, paused: bool = False) -> None:
@@ -144,6 +162,14 @@ class RecordingWorld(World):
     @abstractmethod
     def _resume(self, saved: Mapping[str, Any]) -> Recording:
         """Go on with a recording from its `save`."""
+
+    @abstractmethod
+    def _scope(self, name: str, spec: Spec) -> AbstractContextManager[None]:
+        """Record a block's writes under `name`, and refuse those that break the spec's rules."""
+
+    @abstractmethod
+    def _check_rules(self, spec: Spec) -> None:
+        """Raise for a rule that names a table or a column which is not recorded."""
 
     def _check_concurrency(self, concurrency: int) -> None:
         """Raise if that many tasks cannot write at once."""

@@ -2,6 +2,7 @@
 
 import reprlib
 from collections import Counter
+from collections.abc import Iterator
 from html import escape
 from typing import Any, NamedTuple
 from unicodedata import normalize
@@ -32,7 +33,7 @@ class Outline(NamedTuple):
     notes: list[str]
 
 
-def _show(value: Any) -> str:
+def show_value(value: Any) -> str:
     return "(absent)" if value is ABSENT else printable(shorten(_short.repr(value), _WIDTH))
 
 
@@ -45,7 +46,7 @@ def _values(d: Difference) -> list[str]:
         skip = max(0, parting - 20)
         lead = "…" if skip else ""
         values = [lead + shorten(v[skip:], 80) if isinstance(v, str) else v for v in values]
-    shown = [_show(value) for value in values]
+    shown = [show_value(value) for value in values]
     if shown[1] != shown[2] and len({normalize("NFKC", text) for text in shown[1:]}) == 1:
         return [text.encode("ascii", "backslashreplace").decode() for text in shown]  # look alike
     return shown
@@ -78,32 +79,63 @@ def _line(d: Difference) -> str:
     return f"was {start}, now {actual}"
 
 
+def _has_values(d: Difference) -> bool:
+    """A count or a `Require` has only its rule to show."""
+    return not d.rule or d.start is not ABSENT or d.actual is not ABSENT
+
+
+def _by_rule(
+    records: dict[Path, list[Difference]],
+) -> dict[str | None, dict[Path, list[Difference]]]:
+    """The differences that break no rule, and then those under each rule."""
+    groups: dict[str | None, dict[Path, list[Difference]]] = {None: {}}
+    for record, found in records.items():
+        for d in found:
+            group = groups.setdefault(d.rule, {})
+            if _has_values(d):
+                group.setdefault(record, []).append(d)
+    return groups
+
+
+def _lines(records: dict[Path, list[Difference]]) -> Iterator[str]:
+    """The differences of one kind as indented lines."""
+    for rule, group in _by_rule(records).items():
+        indent = "    " if rule else "  "
+        if rule:
+            yield f"  Broken rule: {rule}"
+        for record, found in group.items():
+            if len(found) == 1:
+                yield f"{indent}{shorten(show_path(found[0].path), _WIDTH)}: {_line(found[0])}"
+                continue
+            yield f"{indent}{shorten(show_path(record), _WIDTH)}"
+            for d in found:
+                yield f"{indent}  {shorten(show_path(d.path[len(record) :]), _WIDTH)}: {_line(d)}"
+
+
 def text(report: Outline) -> str:
     lines = [report.headline]
     if report.said:
         lines.append(f'The agent said: "{shorten(report.said, 300)}"')
     for kind, records in report.groups.items():
         lines.append("{} ({}):".format(*_KINDS[kind]))
-        for record, found in records.items():
-            if len(found) == 1:
-                lines.append(f"  {shorten(show_path(found[0].path), _WIDTH)}: {_line(found[0])}")
-                continue
-            lines.append(f"  {shorten(show_path(record), _WIDTH)}")
-            for d in found:
-                lines.append(f"    {shorten(show_path(d.path[len(record) :]), _WIDTH)}: {_line(d)}")
+        lines += _lines(records)
     return "\n".join(map(printable, [*lines, *report.notes]))
 
 
 def fragment(report: Outline) -> str:
     changed = ""
     for kind, records in report.groups.items():
-        rows = [
-            [show_path(record), show_path(d.path[len(record) :]) * (d.path != record), *_values(d)]
-            for record, found in records.items()
-            for d in found
-        ]
         changed += '<p style="margin:10px 0 2px"><b>{}</b>: {}</p>'.format(*_KINDS[kind])
-        changed += html_table(["Record", "Field", "Start", "Expected", "Actual"], rows)
+        for rule, group in _by_rule(records).items():
+            if rule:
+                changed += f'<p style="margin:6px 0 2px">Broken rule: {escape(printable(rule))}</p>'
+            rows = [
+                [show_path(row), show_path(d.path[len(row) :]) * (d.path != row), *_values(d)]
+                for row, found in group.items()
+                for d in found
+            ]
+            if rows:
+                changed += html_table(["Record", "Field", "Start", "Expected", "Actual"], rows)
     said = ""
     if report.said:
         words = escape(printable(shorten(report.said, 1000)))

@@ -15,6 +15,7 @@ from .compare import build_report
 from .diff import Differ
 from .paths import Ignore, Redact, Unordered
 from .report import Report
+from .rule_files import Rules
 from .spec import Spec
 from .watch import Watch
 from .worlds import as_world
@@ -36,6 +37,7 @@ def replay(
     unordered: Unordered | None = None,
     skip: Iterable[str] = ("task_management_tool",),
     redact: Redact = (),
+    rules: Rules = (),
 ) -> Report:
     """Run recorded calls in order on a copy of `world`. The original is not touched.
 
@@ -47,7 +49,7 @@ def replay(
         world: What the calls act on. See `as_world`.
         make_tools: Given the copy, returns the tools or functions that act on it.
         reference: The calls of a correct run. What they leave is the expected state.
-        expected, changes, ignore, unordered, redact: As in `verify_state`.
+        expected, changes, ignore, unordered, redact, rules: As in `verify_state`.
         skip: Tools that leave the world alone and need not be supplied.
 
     >>> def make_tools(orders):
@@ -57,7 +59,7 @@ def replay(
     >>> replay(calls, world={"A17": "paid"}, make_tools=make_tools, changes={"A17": "refunded"})
     PASSED: the final state is as expected
     """
-    spec = Spec.of(expected, changes, ignore, unordered, redact)
+    spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
     source, log = as_world(world), list(calls)
     spec, notes = with_reference(spec, reference, source, make_tools, set(skip))
     start, final, errors = _run(log, source, make_tools, set(skip), spec)

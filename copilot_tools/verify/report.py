@@ -116,15 +116,16 @@ class Report:
             "differences": [
                 {
                     "kind": d.kind,
-                    "path": _json(d.path),
+                    "path": as_json(d.path),
                     **_json_values(d),
                     "absent": [name for name in _VALUES if getattr(d, name) is ABSENT],
+                    **({"rule": as_json(d.rule)} if d.rule else {}),
                 }
                 for d in kept
             ],
             "omitted": self.omitted + len(self.differences) - len(kept),
-            "records": [{"path": _json(path), "kind": kind} for path, kind in records],
-            "ignored": _json(self.ignored),
+            "records": [{"path": as_json(path), "kind": kind} for path, kind in records],
+            "ignored": as_json(self.ignored),
             "warnings": list(self.warnings),
             "said": self.said,
         }
@@ -139,8 +140,9 @@ class Report:
         refuse_newer("This report", data["version"], REPORT_VERSION)
         differences = []
         for stored in data["differences"]:
-            values = (ABSENT if name in stored["absent"] else stored[name] for name in _VALUES)
-            differences.append(Difference(stored["kind"], _tuple(stored["path"]), *values))
+            values = {n: ABSENT if n in stored["absent"] else stored[n] for n in _VALUES}
+            path, rule = _tuple(stored["path"]), stored.get("rule")
+            differences.append(Difference(stored["kind"], path, **values, rule=rule))
         records = {_tuple(record["path"]): record["kind"] for record in data["records"]}
         rest = {name: data[name] for name in ("ignored", "warnings", "said", "omitted")}
         return cls(differences, records, **rest)
@@ -173,11 +175,12 @@ def redacted(report: Report, redactor: Redactor) -> Report:
     def keys(path: Path) -> Path:
         return tuple(map(redactor.shown_key, path))
 
+    def shown(d: Difference) -> Difference:
+        values = {name: redactor.shown(getattr(d, name), d.path) for name in _VALUES}
+        return Difference(d.kind, keys(d.path), **values, rule=d.rule and redactor.scrub(d.rule))
+
     return Report(
-        [
-            Difference(d.kind, keys(d.path), *(redactor.shown(vars(d)[n], d.path) for n in _VALUES))
-            for d in report.differences
-        ],
+        list(map(shown, report.differences)),
         {keys(path): kind for path, kind in report.records.items()},
         [rule | {"paths": list(map(keys, rule["paths"]))} for rule in report.ignored],
         list(map(redactor.scrub, report.warnings)),
@@ -189,9 +192,9 @@ def redacted(report: Report, redactor: Redactor) -> Report:
 def _json_values(difference: Difference) -> dict[str, Any]:
     """If JSON would make unlike values look alike, as `Decimal("1")` and "1", show their types."""
     values = [getattr(difference, name) for name in _VALUES]
-    stored = list(map(_json, values))
+    stored = list(map(as_json, values))
     if any(stored[n] == stored[2] and repr(values[n]) != repr(values[2]) for n in (0, 1)):
-        stored = [_json(value, exact=True) for value in values]
+        stored = [as_json(value, exact=True) for value in values]
     return dict(zip(_VALUES, stored, strict=True))
 
 
@@ -199,12 +202,12 @@ def _tuple(path: Any) -> Any:
     return tuple(map(_tuple, path)) if isinstance(path, list) else path
 
 
-def _json(value: Any, *, exact: bool = False) -> Any:
+def as_json(value: Any, *, exact: bool = False) -> Any:
     if isinstance(value, dict):
         name = repr if exact and not all(isinstance(key, str) for key in value) else str
-        return {_json(name(key)): _json(item, exact=exact) for key, item in value.items()}
+        return {as_json(name(key)): as_json(item, exact=exact) for key, item in value.items()}
     if isinstance(value, list | tuple):
-        return [_json(item, exact=exact) for item in value]
+        return [as_json(item, exact=exact) for item in value]
     if value is ABSENT or value is None:
         return None
     if isinstance(value, str):
@@ -212,5 +215,5 @@ def _json(value: Any, *, exact: bool = False) -> Any:
     if isinstance(value, int | float) and abs(value) < 2**63 and math.isfinite(value):
         return value
     if exact:
-        return f"{type(value).__name__}({_json(value)!r})"
+        return f"{type(value).__name__}({as_json(value)!r})"
     return value.isoformat() if hasattr(value, "isoformat") else str(value)

@@ -1,10 +1,13 @@
 """The options of a verification, as one value."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
-from .paths import Ignore, Path, Redact, Selector, Unordered, selectors
+from .._errors import SetupError
+from .paths import Ignore, Path, Redact, Selector, Unordered, path_text, selectors
+from .rule_files import Rules, rule_set
+from .rules import Allow, PathRule, Rule, RuleSet
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,7 @@ class Spec:
     unordered_lists: Mapping[Selector, str | None] = field(default_factory=dict)
     """The lists that have no order, each with the field that identifies an item, if any."""
     redacted: Sequence[Selector] = ()
+    rules: RuleSet = field(default_factory=RuleSet)
     text_keys: bool = False
     """Whether ids and list positions are named as text, as they must be in a JSON file."""
 
@@ -32,6 +36,7 @@ class Spec:
         ignore: Ignore | None = None,
         unordered: Unordered | None = None,
         redact: Redact = (),
+        rules: Rules = (),
     ) -> "Spec":
         """Check the user's options, and compile their patterns."""
         if expected is not None and changes is not None:
@@ -44,16 +49,41 @@ class Spec:
         reasons = {Selector(pattern): reason for pattern, reason in (ignore or {}).items()}
         fields = unordered if isinstance(unordered, Mapping) else {}
         keys = {rule: fields.get(rule.pattern) for rule in selectors(unordered or ())}
-        return cls(expected, changes, reasons, keys, selectors(redact or ()))
+        return cls(expected, changes, reasons, keys, selectors(redact or ())).with_rules(
+            rule_set(rules)
+        )
+
+    def with_rules(self, more: Iterable[Rule]) -> "Spec":
+        """This spec with more rules."""
+        rules = RuleSet((*self.rules, *more))
+        for rule in rules.of_kind(PathRule):
+            keys = tuple(rule.selector.keys)
+            hiding = self.hides(keys[: rule.selector.least_depth])
+            if hiding and not isinstance(rule, Allow):
+                raise SetupError(
+                    f"The rule {rule!r} can never apply, because {hiding.text!r} is ignored. Use "
+                    "an Allow in place of that `ignore`."
+                )
+        return replace(self, rules=rules)
 
     @property
     def goal(self) -> Any:
         """Whichever of `expected` and `changes` was given, or `None`."""
         return self.changes if self.expected is None else self.expected
 
+    @property
+    def goals(self) -> list[Any]:
+        """The goal in a list, which is empty if there is none."""
+        return [] if self.goal is None else [self.goal]
+
     def ignoring(self, path: Path) -> Selector | None:
         """The first ignore pattern that selects `path`."""
         return next((rule for rule in self.ignored if rule.selects(path)), None)
+
+    def hides(self, path: Path) -> Selector | None:
+        """The first ignore pattern that selects `path`, or a path above it."""
+        text = path_text(path)
+        return next((rule for rule in self.ignored if rule.covers(text)), None)
 
     def is_unordered(self, path: Path) -> bool:
         """Whether the list at `path` is compared without its order."""

@@ -25,10 +25,11 @@ from ..queue import context
 from ..queue.checks import TaskChecker, check_broke, scrubbed
 from ..queue.records import TaskRecord, digest, revised, without
 from ..queue.reruns import Reruns
-from ..queue.settlement import BROKE_OFF, begin_recording, recover, settle
+from ..queue.settlement import BROKE_OFF, after_refusals, begin_recording, recover, settle
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
 from ..verify.recording import Recording, Writer, writing_as
 from ..verify.redaction import Redactor
+from ..verify.spec import Spec
 from .endings import of_value, read_ending
 from .runner import Runner
 
@@ -61,6 +62,17 @@ class Worker:
                 "A journal cannot follow a RemoteGraph's writes. Run the worker here or on an "
                 "executor, or give the engine itself as the world."
             )
+        self._refuse_ask_on_executor(self.checker.spec)
+
+    def require_support(self, task: TaskRecord) -> None:
+        """Raise if the task's `changes` or rules cannot be judged here."""
+        self.checker.require_world(task)
+        if "rules" in task:
+            self._refuse_ask_on_executor(self.checker.spec_of(task))
+
+    def _refuse_ask_on_executor(self, spec: Spec) -> None:
+        if spec.rules.ask and self.runner.executor:
+            raise SetupError(f"{spec.rules.ask[0]!r} cannot pause a worker on an executor.")
 
     def attempt(self, job: Job, config: RunnableConfig) -> Steps[Any]:
         """Make one attempt at the job's task, and give the state update that records it."""
@@ -138,11 +150,11 @@ class Worker:
         self, task: TaskRecord, recording: Recording, redactor: Redactor, config: RunnableConfig
     ) -> Steps[tuple[Ending, list[TaskRecord]]]:
         """Do the work in the task's scope, and then close that, so that nothing late can commit."""
-        scopes = yield call(recording.open)
+        scopes = yield call(self.checker.open, task, recording)
         try:
             reruns = (yield call(Reruns, recording)) if recording.earlier == "paused" else None
             with reruns.listening() if reruns else nullcontext():
-                result = yield from self._work(task, redactor, config, scopes, reruns)
+                ending, added = yield from self._work(task, redactor, config, scopes, reruns)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -151,7 +163,7 @@ class Worker:
             recording.release()
             raise
         yield call(recording.close)
-        return result
+        return (yield from after_refusals(self.checker, task, recording, ending)), added
 
     @property
     def _stops_the_run(self) -> tuple[type[BaseException], ...]:
@@ -198,7 +210,8 @@ class Worker:
         self, task: TaskRecord, redactor: Redactor, config: RunnableConfig
     ) -> Steps[bool]:
         """Whether a run that broke off had made the task's changes. One that paused must go on."""
-        if not task.get("changes") or not self.checker.watches(task):
+        is_judged = task.get("changes") or self.checker.has_rules(task)
+        if not is_judged or not self.checker.watches(task):
             return False
         verdict, _ = yield from self.checker.verdict(
             task, BROKE_OFF._replace(kind="failed"), redactor

@@ -17,13 +17,14 @@ from .._errors import SetupError
 from .._steps import Steps, StepsNode, wait
 from .._text import plural
 from ..queue import context
-from ..queue.checks import Check, TaskChecker, needs_world
+from ..queue.checks import Check, TaskChecker
 from ..queue.guard import with_world
 from ..queue.records import TaskRecord, merge
 from ..queue.state import TaskState, read_queue
 from ..queue.view import Queue
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.recording import RecordingWorld
+from ..verify.rule_files import Rules
 from ..verify.spec import Spec
 from .additions import admit_additions
 from .attempt import Job, Worker
@@ -75,14 +76,15 @@ class _Pool:
             update |= {"messages": [AIMessage(summary)], "current_task": None}
             return Command(update=update, goto=END)
         checker, begun = self.worker.checker, {task["id"] for task in wave if "baseline" in task}
-        if checker.world is None:
-            if unverifiable := [task for task in wave if "changes" in task]:
-                raise needs_world(unverifiable[0])
-        elif self.concurrency == 1 and not checker.records:
-            # With nobody else at work, it answers for the whole world.
+        for task in wave:
+            self.worker.require_support(task)
+        if checker.records or checker.world is None:
+            wave = yield from checker.begin_together(wave)
+        elif self.concurrency == 1 or checker.has_rules(wave[0]):
+            # With nobody else at work, it answers for the whole world, as rules need it to.
             wave = [(yield from checker.begin_alone(wave[0]))]
         else:
-            wave = yield from checker.begin_together(wave)
+            wave = yield from checker.begin_together([t for t in wave if not checker.has_rules(t)])
         wave_id, first = self._gates.open(), queue.next_order
         sends = [
             Send(
@@ -155,6 +157,7 @@ def task_workers(
     name: str = "task_workers",
     unordered: Unordered | None = None,
     redact: Redact = (),
+    rules: Rules = (),
 ) -> Graph:
     """Make a graph over `TaskState` that runs `worker` once for each task.
 
@@ -168,6 +171,7 @@ def task_workers(
             each task answers for all of its own writes, and an attempt that fails is undone.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
+        rules: Limits on what each task may change, as in `verify_state`.
         max_attempts: A task fails after this many exceptions or failed checks.
         stop_on: Exceptions that are no fault of one task, such as a database that is down. They
             end the run and leave the task open, so that it can be resumed.
@@ -180,7 +184,7 @@ def task_workers(
     """
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.")
-    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact)
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
     checker = TaskChecker(world, check, spec, max_attempts)
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)

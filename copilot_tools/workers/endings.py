@@ -169,9 +169,8 @@ def _of_state(
         return stops.call_limit_ending(turns) or Ending("finished", latest["result"])
     if INTERRUPT_KEY in state:
         return Ending("stopped", "The worker paused where it cannot be resumed.")
-    is_proven = verification.get("passed") and NOTHING_NEEDED not in verification.get(
-        "warnings", ()
-    )
+    is_weak = verification.get("rules_only") or NOTHING_NEEDED in verification.get("warnings", ())
+    is_proven = verification.get("passed") and not is_weak
     if stop and not is_proven:
         return stop
     # A function may have run an agent, which shows that it has the tool only by these signs.

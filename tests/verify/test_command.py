@@ -104,3 +104,87 @@ def test_text_keys_name_numeric_ids_and_positions(verify):
     assert verify("--unordered=l=id", **files, changes=("c.json", '{"l": {"7": {"n": 2}}}')) == 0
     assert verify("--unordered=l=id", **files, changes=("c.json", '{"l": {"7": {"n": 3}}}')) == 1
     assert verify(**files, changes=("c.json", '{"l": {"0": {"n": 2}}}')) == 0
+
+
+RULES = """\
+# What the refund desk may do
+- allow: orders.*.status
+  ops: update
+  to: {$one_of: [refunded, {$regex: "void.*"}]}
+- allow: [refunds, "*"]
+  to: {amount: {$above: 0, $at_most: 500}}
+- forbid: "**"
+  ops: [delete]
+- at_most: 1
+  pattern: orders.*
+- at_least: 1
+  pattern: refunds.*
+- require: checks.py:is_short
+  reason: At most two changes.
+"""
+SHOP = {"orders": {1: {"status": "paid"}, 2: {"status": "paid"}}, "refunds": {}}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_rules_from_a_file(verify, capsys, tmp_path, encoding):
+    (tmp_path / "checks.py").write_text("def is_short(changes): return len(changes) < 3")
+    files = {
+        "start": ("s.json", json.dumps(SHOP)),
+        "rules": ("r.YML", RULES.replace("\n", "\r\n").encode(encoding)),
+    }
+    good = {"orders": {**SHOP["orders"], 1: {"status": "voided"}}, "refunds": {1: {"amount": 500}}}
+    assert verify(**files, final=("f.json", json.dumps(good))) == 0
+    bad = {"orders": {1: {"status": "lost"}, 3: {}}, "refunds": {}}
+    capsys.readouterr()
+    assert verify("--json", **files, final=("f.json", json.dumps(bad))) == 1
+    broken = {d["rule"][:15] for d in json.loads(capsys.readouterr().out)["differences"]}
+    starts = [
+        "It is allowed o",
+        "It is forbidden",
+        "The limit is to",
+        "It is required ",
+        "At most two cha",
+    ]
+    assert broken == set(starts)
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", "empty"),
+        ("[]", "one or more rules"),
+        ("- forbids: orders", "rule 1: a rule is a mapping with exactly one of"),
+        ("- {allow: orders, forbid: refunds}", "exactly one of"),
+        (
+            "- forbid: a\n- {allow: orders, op: insert}",
+            "rule 2: `allow` takes ['ops', 'to'], not 'op'",
+        ),
+        ("- {allow: orders, ops: }", "`ops` holds"),
+        ("- forbid:", "path pattern"),
+        ("- at_most: 1", "also needs `pattern`"),
+        ("- {allow: orders, to: {$over: 5}}", "not a matcher"),
+        ("- {allow: orders, to: {$above: five}}", "not a number"),
+        ("- {allow: orders, to: {$regex: '('}}", "not a regular expression"),
+        ("- {require: gone.py:f, reason: x}", "gone.py raised FileNotFoundError"),
+        ("- ask: orders", "needs world=Journal"),
+        ("- forbid: **", "not valid YAML"),
+    ],
+)
+def test_a_bad_rules_file_is_named_with_its_cause(verify, capsys, content, cause):
+    state = ("s.json", json.dumps(SHOP))
+    assert verify(start=state, final=state, rules=("r.yaml", content)) == 2
+    assert cause in capsys.readouterr().err
+
+
+def test_rules_are_checked_against_a_sqlite_files_schema(verify, capsys, tmp_path):
+    with closing(sqlite3.connect(tmp_path / "a.db")) as database:
+        database.executescript(
+            "create table t (id integer primary key, n); insert into t values (1, 1)"
+        )
+    files = {"start": ("a.db", None), "final": ("a.db", None)}
+    assert verify(**files, rules=("r.json", '{"rules": [{"forbid": "t.*.n"}]}')) == 0
+    for typo in ("t.*.m", "t.m"):
+        assert verify(**files, rules=("r.json", json.dumps([{"forbid": typo}]))) == 2
+        assert "can never apply" in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        verify(**files)
