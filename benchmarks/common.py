@@ -1,3 +1,6 @@
+import gzip
+import json
+import os
 import sqlite3
 import time
 from contextlib import closing, contextmanager
@@ -7,6 +10,15 @@ from tempfile import TemporaryDirectory
 from langgraph.checkpoint.sqlite import SqliteSaver
 
 THREAD = {"configurable": {"thread_id": "benchmark"}}
+DATA = Path(os.environ.get("COPILOT_TOOLS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+
+
+def read_data(folder):
+    """The starting state and the runs of one set of the public data."""
+    start, runs = (
+        gzip.decompress((folder / name).read_bytes()) for name in ("start.json.gz", "runs.jsonl.gz")
+    )
+    return json.loads(start), [json.loads(line) for line in runs.splitlines()]
 
 
 def seconds(function, repeats=1):

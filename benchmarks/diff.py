@@ -1,14 +1,11 @@
 """`verify_state` on three states, beside general differs on two."""
 
-import gzip
 import json
-import os
 import random
 import sqlite3
 import sys
 import tracemalloc
 from contextlib import closing
-from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import dictdiffer
@@ -18,17 +15,12 @@ from deepdiff import DeepDiff
 from copilot_tools import verify_state
 from copilot_tools.verify import as_world
 
-from .common import header, row, seconds
-
-DATA = Path(os.environ.get("COPILOT_TOOLS_TEST_DATA", Path(__file__).parents[2] / "shared/data"))
+from .common import DATA, header, read_data, row, seconds
 
 
 def airline(times):
     """The start, expected and final states of a failed τ-bench run, each parsed on its own."""
-    start = json.loads(gzip.decompress((DATA / "tau_airline/start.json.gz").read_bytes()))
-    run = json.loads(
-        gzip.decompress((DATA / "tau_airline/runs.jsonl.gz").read_bytes()).split(b"\n")[0]
-    )
+    start, (run, *_) = read_data(DATA / "tau_airline")
 
     def state(records):
         tables = {

@@ -1,7 +1,6 @@
 """What the journal costs: a transaction, other writers, and a checked task as the table grows."""
 
 import sqlite3
-import time
 import tracemalloc
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, nullcontext
@@ -93,24 +92,27 @@ def transactions(name, server, durable):
         row(name, "yes" if durable else "no", *cells)
 
 
+def refund_task(order):
+    changes = {
+        "orders": {order: {"status": "refunded", "views": 1}},
+        "refunds": NewRecords({"order_id": order, "amount": 10}),
+    }
+    return Task(f"Refund {order}", data=order, changes=changes)
+
+
+def refund_current(engine, state):
+    refund(engine, get_current_task(state)["data"])
+
+
+def assert_all_done(state):
+    assert {task["status"] for task in state["tasks"]} == {"done"}
+
+
 def work(engine, world, tasks):
     """Seconds for each of `tasks` refunds, one at a time."""
-    job = [
-        Task(
-            f"Refund {order}",
-            data=order,
-            changes={
-                "orders": {order: {"status": "refunded", "views": 1}},
-                "refunds": NewRecords({"order_id": order, "amount": 10}),
-            },
-        )
-        for order in (next(orders) for _ in range(tasks))
-    ]
-    graph = task_workers(lambda state: refund(engine, get_current_task(state)["data"]), world=world)
-    began = time.perf_counter()
-    state = graph.invoke({"tasks": job})
-    assert [task["status"] for task in state["tasks"]] == ["done"] * tasks
-    return (time.perf_counter() - began) / tasks
+    job = [refund_task(next(orders)) for _ in range(tasks)]
+    graph = task_workers(partial(refund_current, engine), world=world)
+    return seconds(lambda: assert_all_done(graph.invoke({"tasks": job}))) / tasks
 
 
 def peak_bytes(function):

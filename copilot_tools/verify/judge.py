@@ -90,6 +90,8 @@ class Judge:
         return False
 
     def _matches(self, to: Any, value: Any, path: Path, in_doubt: bool) -> bool:
+        if type(to) is str and type(value) is str:
+            return to == value
         if isinstance(to, OneOf):
             return any(self._matches(option, value, path, in_doubt) for option in to.options)
         if isinstance(to, Mapping) and to:

@@ -133,6 +133,9 @@ def _could_apply(selector: Selector, spec: Spec, value: Any, path: Path) -> bool
         return False
     if not value and selector.keys[len(path) : len(path) + 1] in (["*"], ["**"]):
         return True
+    is_table = type(value) is dict and set(map(type, value.values())) == {dict}
+    if is_table and selector.keys[len(path) : -1] == ["*"] and selector.depth:
+        value = {"*": dict.fromkeys(set().union(*value.values()))}  # one row with every field
     details = details_of(value)
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return any(

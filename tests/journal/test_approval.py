@@ -226,10 +226,8 @@ def test_what_is_forbidden_is_not_asked_about(shop, thread):
 
 @pytest.mark.parametrize("together", [True, False])
 def test_generated_keys_and_clocks_may_differ(make_shop, thread, monkeypatch, together):
-    shop = make_shop(
-        SHOP
-        + "create table slips (id text primary key, at timestamp, refund integer references refunds);"
-    )
+    slips = "slips (id text primary key, at timestamp, refund integer references refunds)"
+    shop = make_shop(f"{SHOP}create table {slips};")
     monkeypatch.setattr(fingerprints, "CLOCK_TOLERANCE", 5)
 
     def work(state):

@@ -186,9 +186,9 @@ def test_racing_transactions_cannot_both_take_the_last_of_a_limit(shop, one_bloc
 
 
 def test_a_scope_cannot_loosen_the_one_around_it(shop):
-    with shop.journal.scope("a", rules=NO_DELETE), shop.journal.scope("b", rules=[Allow("**")]):
-        with pytest.raises(Refused):
-            shop.write(DELETE, scope="c")
+    inner = shop.journal.scope("b", rules=[Allow("**")])
+    with shop.journal.scope("a", rules=NO_DELETE), inner, pytest.raises(Refused):
+        shop.write(DELETE, scope="c")
     shop.write(DELETE, scope="a")
 
 
@@ -212,7 +212,8 @@ def test_a_deferred_triggers_write_a_functions_and_a_part_of_json_are_judged(mak
         postgres="""
         create table docs (id int primary key, body jsonb); insert into docs values (1, '{"a": 1}');
         create function wipe() returns void language sql as 'delete from orders where id = 4';
-        create function late() returns trigger language plpgsql as 'begin perform wipe(); return null; end';
+        create function late() returns trigger language plpgsql
+          as 'begin perform wipe(); return null; end';
         create constraint trigger late after insert on refunds initially deferred
           for each row execute function late()"""
     )
@@ -348,7 +349,9 @@ def write_elsewhere(url, state):
 
 @pytest.mark.parametrize("in_processes", [False, True])
 def test_a_runs_limit_holds_across_parallel_tasks(shop, in_processes):
-    with ProcessPoolExecutor(2, get_context("spawn")) if in_processes else nullcontext() as executor:
+    with (
+        ProcessPoolExecutor(2, get_context("spawn")) if in_processes else nullcontext() as executor
+    ):
         work = partial(write_elsewhere, shop.url) if executor else lambda _: shop.write(refund(1))
         workers = task_workers(
             work, world=shop.journal, rules=DESK, concurrency=4, executor=executor, max_attempts=1
