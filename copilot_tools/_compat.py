@@ -86,6 +86,12 @@ def resume_answers() -> list[Any]:
     return list(_scratchpad().resume)
 
 
+def is_answered() -> bool:
+    """In a node: whether it has been given an answer to an interrupt, read yet or not."""
+    scratchpad = _scratchpad()
+    return bool(scratchpad and (scratchpad.resume or scratchpad.get_null_resume(False) is not None))
+
+
 def step_memory() -> dict[str, Any]:
     """A dict that the threads of the running node share. It is new each time that the node runs."""
     scratchpad = _scratchpad()

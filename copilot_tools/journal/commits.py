@@ -2,7 +2,9 @@
 
 import asyncio
 import time
+from collections import defaultdict
 from collections.abc import Sequence
+from itertools import count
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -11,10 +13,11 @@ from langgraph.types import interrupt
 from sqlalchemy import Dialect
 from sqlalchemy.util import await_only
 
-from .._compat import resume_answers, running_node, running_tool_call, step_memory
+from .._compat import is_answered, resume_answers, running_node, running_tool_call, step_memory
 from ..verify.recording import node_name
 from . import notes
 from .errors import REFUSAL_MARK, Refused, UndoConflict
+from .evidence import changes_of
 from .guard import Finding, Guard, forget_all
 from .net import net
 from .notes import Note
@@ -28,6 +31,7 @@ from .store import Store, TableChanged
 
 _CATALOG_LIFE = 60.0
 """For how many seconds a connection trusts what it has read of the tables."""
+_ASKED_BEFORE = "This takes the place of a change that needed approval."
 _NOBODY_TO_ASK = (
     f"{REFUSAL_MARK}this transaction, because it needs approval and there is no graph to pause. "
     "Nothing of it was stored."
@@ -42,6 +46,8 @@ class GuardedCommit:
         self._scopes = list(recorder.guarded)
         self._guards = list({guard: None for scope in self._scopes for guard in scope.guards})
         self._scope, self._has_passed = self._scopes[-1], False
+        self._place: list[Any] = []
+        """The tool call that makes this commit, and how many it has tried before in this step."""
 
     def __enter__(self) -> None:
         """The block holds the check and the commit."""
@@ -74,8 +80,11 @@ class GuardedCommit:
             # The step will run again, and so would this write.
             if pause := step_memory().get("pause"):
                 raise pause
-            if asking := [finding for finding in findings if finding.asked]:
-                mark = self._get_approval(asking, [entry for _, entry in written])
+            entries = [entry for _, entry in written]
+            commits = step_memory().setdefault("commits", defaultdict(count))
+            self._place = [running_tool_call(), next(commits[running_tool_call()])]
+            if asking := [f for f in findings if f.asked] or self._as_asked_before(entries):
+                mark = self._get_approval(asking, entries)
                 store.query(
                     f"update {store.entries_table} set scope = scope || '{mark}'"
                     f" where scope in ({', '.join(map(store.text, paths))})"
@@ -98,6 +107,18 @@ class GuardedCommit:
         own = net(entry for path, entry in written if path.startswith(guard.path))
         goals = [s.task_changes for s in self._scopes if s.task_changes is not None]
         return guard.judge(self._store, own, goals)
+
+    def _as_asked_before(self, entries: Sequence[Entry]) -> list[Finding]:
+        """A transaction that a person was asked about still needs them if it has become smaller."""
+        if not is_answered():
+            return []
+        names = (_question_name(running_node(), n) for n in range(len(resume_answers()) + 1))
+        questions = filter(None, (notes.named(self._store, name) for name in names))
+        if not any(question.facts.get("place") == self._place for question in questions):
+            return []
+        guard = next(guard for guard in self._guards if guard.spec.rules.ask)
+        paths = (change.path for change in changes_of(self._store, entries))
+        return [Finding(guard, asked=dict.fromkeys(paths, _ASKED_BEFORE))]
 
     def _roll_back_and_note(self, note: Note, name: str | None = None) -> None:
         self._recorder.connection.rollback()
@@ -131,7 +152,7 @@ class GuardedCommit:
                         return mark
                 elif decision == "reject":
                     # It also holds if the change has moved, or a person could never say no to it.
-                    is_ours = name == heard[-1][0] and question.facts["call"] == running_tool_call()
+                    is_ours = name == heard[-1][0] and question.facts["place"][0] == self._place[0]
                     if proposal.repeats(question) or (is_news and is_ours):
                         self._refuse(proposal.rejection(question, reason))
             try:
@@ -139,7 +160,7 @@ class GuardedCommit:
             except GraphInterrupt as pause:
                 memory["pause"] = pause
                 name = _question_name(node, len(resume_answers()))
-                self._roll_back_and_note(proposal.question(running_tool_call()), name)
+                self._roll_back_and_note(proposal.question(self._place), name)
                 self._undo_step(node)
                 raise
             memory["heard"], is_news = memory.get("heard", 0) + 1, True

@@ -11,6 +11,7 @@ from uuid import UUID
 
 from ..verify.paths import Path
 from ..verify.values import ABSENT
+from ..verify.worlds.tables import quote
 from .evidence import Written
 from .goals import fingerprint
 from .rows import Table
@@ -29,7 +30,8 @@ class Normaliser:
         self, store: Store, rows: Rows, earlier: Rows, is_ignored: Callable[[Path], bool]
     ) -> None:
         """`earlier` are the rows that the same step has committed, and so will make again."""
-        self._is_ignored = is_ignored
+        self._store, self._is_ignored = store, is_ignored
+        self._inserted = {(t, str(r.key)) for t, r in (*earlier, *rows) if r.before is ABSENT}
         self._parents = {
             (key.child, key.columns[0]): parent
             for parent in store.catalog.values()
@@ -51,9 +53,19 @@ class Normaliser:
     def _note_generated(self, table: Table, new: Sequence[Written], by_database: bool) -> None:
         for row in new:
             if isinstance(row.key, UUID) or (type(row.key) is str and _UUID.fullmatch(row.key)):
-                self._new[None, str(row.key)] = table, row
+                if not self._is_key_of_older_row(str(row.key)):
+                    self._new[None, str(row.key)] = table, row
             elif by_database:
                 self._new[table, row.key] = table, row
+
+    def _is_key_of_older_row(self, uuid: str) -> bool:
+        """Then it was looked up and not generated, whether or not a foreign key says so."""
+        return any(
+            self._store.query(f"select 1 from {table.quoted} where {quote(*table.key)} = '{uuid}'")
+            for table in self._store.tables.values()
+            if len(table.key) == 1 and (table, uuid) not in self._inserted
+            if re.match(r"uuid|text|(var)?char|$", table.types[table.key[0]], re.I)
+        )
 
     def _new_row(self, table: Table, column: str, value: Any) -> tuple[Table, Written] | None:
         """The new row whose generated key this value is."""

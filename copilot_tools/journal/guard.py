@@ -13,7 +13,6 @@ from ..verify.diff import Differ
 from ..verify.judge import Judge, change_at, makes
 from ..verify.paths import Path
 from ..verify.redaction import reveal
-from ..verify.rules import Ask
 from ..verify.spec import Spec
 from ..verify.values import ABSENT, SCALARS, leaf_identity
 from .evidence import Written, as_values
@@ -46,7 +45,8 @@ class Finding:
     guard: "Guard"
     broken: dict[str, list[Change]] = field(default_factory=dict)
     """Each broken rule in words, with the changes that break it."""
-    asked: dict[Path, Ask] = field(default_factory=dict)
+    asked: dict[Path, str] = field(default_factory=dict)
+    """Each change that needs approval, with the rule in words."""
     rows: dict[RowId, _Row] = field(default_factory=dict)
 
 
@@ -135,7 +135,7 @@ class Guard:
             changes = finding.broken.setdefault(str(forbid), [])
             changes += [change] * (change not in changes[:10])
         elif ask := judge.asking(change):
-            finding.asked[change.path] = ask
+            finding.asked[change.path] = str(ask)
         else:
             return False
         return True

@@ -94,7 +94,7 @@ class Proposal:
 
         asked = {path: rule for finding in asking for path, rule in finding.asked.items()}
         self._rules, self._redactor = (
-            list(dict.fromkeys(map(str, asked.values()))),
+            list(dict.fromkeys(asked.values())),
             _redactor(asking),
         )
         asked_rows, asked_tables = {path[:2] for path in asked}, {path[0] for path in asked}
@@ -131,8 +131,8 @@ class Proposal:
         """Whether it makes any change that the question, or the rejection, was about."""
         return not set(self._parts).isdisjoint(note.facts["parts"])
 
-    def question(self, tool_call: str | None) -> Note:
-        facts = {"parts": self._parts, "columns": self._columns, "call": tool_call}
+    def question(self, place: list[Any]) -> Note:
+        facts = {"parts": self._parts, "columns": self._columns, "place": place}
         return Note("question", {"text": _NEVER_MADE, **facts}, self.fingerprint)
 
     def rejection(self, question: Note, reason: str) -> Note:

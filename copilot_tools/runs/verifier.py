@@ -252,7 +252,7 @@ def _task_allowances(queue: Queue, left_out: Sequence[str]) -> list[Allow]:
 
 def _refusal_notes(refusals: Sequence[Refusal]) -> list[str]:
     """A run that kept to its rules only because it was stopped must not look like a clean one."""
-    texts = (r.text for r in refusals if r.kind != "question" or r.is_last)
+    texts = (r.text for r in refusals if r.kind != "question" or (r.is_last and r is refusals[-1]))
     return [shorten(" ".join(text.split()), 500) for text in dict.fromkeys(texts)][:3]
 
 

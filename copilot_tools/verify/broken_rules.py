@@ -141,6 +141,8 @@ def _unmet(rule: Require, changes: Sequence[Change]) -> str | None:
         result = rule.function(list(changes))
         if inspect.isawaitable(result) or isinstance(result, Iterator):  # these are always true
             raise TypeError(f"it returned a {type(result).__name__}, not true or false")
+        if isinstance(result, str):  # a reason, as a task's check gives one
+            return f"{rule.reason} ({result})"
         return None if result else rule.reason
     except Exception as error:
         return f"{rule.reason} (Its function raised {type(error).__name__}: {error})"

@@ -12,6 +12,7 @@ from typing import Any
 from .._text import printable
 from .compare import build_report
 from .files import read_state
+from .rule_files import rule_set
 from .spec import Spec
 
 
@@ -28,8 +29,8 @@ def _parser() -> argparse.ArgumentParser:
     goal = parser.add_mutually_exclusive_group().add_argument
     goal("--expected", type=Path, metavar="F", help="the whole state that the run should leave")
     goal("--changes", type=Path, metavar="F", help="only what should change")
-    add("--rules", type=Path, metavar="F", help="a YAML or JSON file of limits on what may change")
     many: dict[str, Any] = {"action": "append", "default": []}
+    add("--rules", metavar="F", help="a YAML or JSON file of limits on what may change", **many)
     add("--ignore", metavar="PATH=REASON", help="a path that is not compared, and why", **many)
     add("--unordered", metavar="PATH[=FIELD]", help="a list whose order does not count", **many)
     add("--redact", metavar="PATH", help="a path whose values are kept out of the report", **many)
@@ -62,7 +63,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         ignore = dict(rule.partition("=")[::2] for rule in args.ignore)
         unordered = dict(rule.partition("=")[::2] for rule in args.unordered)
         goals = _read(args.expected), _read(args.changes)
-        spec = Spec.of(*goals, ignore, unordered, args.redact, args.rules or ())
+        rules = [rule for file in args.rules for rule in rule_set(file)]
+        spec = Spec.of(*goals, ignore, unordered, args.redact, rules)
         report = build_report(start, final, replace(spec, text_keys=True))
         if args.report:
             args.report.write_text(report.to_html(), encoding="utf-8")

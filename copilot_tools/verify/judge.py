@@ -1,9 +1,11 @@
 """Which rules cover a change. A report and a journal's check before a commit share this."""
 
 from collections.abc import Iterator, Mapping
+from decimal import Decimal
 from typing import Any
 
 from .changes import Change, as_table, overlay, parts_of, with_key
+from .details import MODES
 from .diff import Differ
 from .matchers import NewRecords, OneOf
 from .paths import Path, path_text
@@ -30,6 +32,9 @@ class Judge:
         """For each matcher that raised."""
 
     def forbidding(self, change: Change) -> Forbid | None:
+        if change.path[:1] == (MODES,) and change.path[1:]:  # a file's mode belongs to the file
+            if rule := self.forbidding(change_at(change.path[1:], change.before, change.after)):
+                return rule
         for rule in self._rules.forbid:
             if self._parts(rule, change):
                 return rule
@@ -97,6 +102,7 @@ class Judge:
         if isinstance(to, Mapping) and to:
             return isinstance(value, dict) and all(
                 self._matches(wanted, value.get(key, ABSENT), path, in_doubt)
+                or (in_doubt and _differ_in_kind(wanted, value.get(key)))
                 for key, wanted in to.items()
             )
         if self._differ.matches(to, value, path):
@@ -104,7 +110,8 @@ class Judge:
         broken, self._differ.broken = self._differ.broken, {}
         self.warnings |= broken
         # SQLite stores True as 1, and a number or a date may be stored as text.
-        return in_doubt and (bool(broken) or to == value or str(to) == str(value))
+        is_unclear = broken or to == value or str(to) == str(value) or _differ_in_kind(to, value)
+        return in_doubt and bool(is_unclear)
 
     def _record(self, rule: PathRule, change: Change, fields: Mapping[Any, Any]) -> Any:
         """The first thing from the rule's pattern down to the change that has any of `fields`."""
@@ -119,6 +126,13 @@ class Judge:
             value = child(self._now(path[:-1]), path[-1]) if path else self._final
             self._opened[path] = as_table(value, self._spec, path)
         return self._opened[path]
+
+
+def _differ_in_kind(to: Any, value: Any) -> bool:
+    """Whether the two could never be equal, as "> 500" and a number. That suggests a typo."""
+    kinds = (str, int | float | Decimal, list | tuple, Mapping)
+    wanted, found = ([isinstance(item, kind) for kind in kinds] for item in (to, value))
+    return any(wanted) and any(found) and wanted != found
 
 
 def _items(value: Any) -> Any:

@@ -30,13 +30,18 @@ def path_text(path: Path) -> str:
     return "\0%s" * len(path) % path
 
 
+def _wildcards(text: str) -> str:
+    return "[^\0]*".join(map(re.escape, text.split("*")))
+
+
 class Selector:
     """`*` stands for any part of one key, and `**` for any number of keys.
 
-    In a string, a dot separates keys or is part of one. A tuple gives the keys exactly.
+    In a string, a dot separates keys or is part of one. A tuple gives the keys exactly. With
+    `has_globs`, `**/` in a file's path also stands for no folder at all, as in a shell.
     """
 
-    def __init__(self, pattern: PathPattern) -> None:
+    def __init__(self, pattern: PathPattern, *, has_globs: bool = False) -> None:
         if not pattern or not isinstance(pattern, str | tuple):
             raise ValueError(f"A path pattern is a string or a tuple of keys, not {pattern!r}.")
         dotted = isinstance(pattern, str)
@@ -50,7 +55,7 @@ class Selector:
             "(?:\0[^\0]*)*"
             if key == "**"
             else ("[\0.]" if dotted and index and keys[index - 1] != "**" else "\0")
-            + "[^\0]*".join(map(re.escape, key.split("*")))
+            + "(?:[^\0]*/)?".join(map(_wildcards, key.split("**/") if has_globs else [key]))
             for index, key in enumerate(keys)
         ]
         self._regex = re.compile("".join(self._parts))

@@ -11,6 +11,8 @@ from .._documents import read_document
 from .encoding import TAG, NotStorable, decode, encode
 from .matchers import Anything, Approx, Number, OneOf, Regex
 from .rules import (
+    BOUNDS,
+    FILE_MATCHERS,
     OPS,
     Allow,
     Ask,
@@ -35,8 +37,6 @@ _KINDS: dict[str, tuple[Any, set[str]]] = {
     "require": (Require, {"reason"}),
     "ask": (Ask, {"ops", "to"}),
 }
-_BOUNDS = {"$above", "$at_least", "$below", "$at_most"}
-_MATCHERS = ["$one_of", "$regex", "$approx", "$anything", *sorted(_BOUNDS)]
 
 
 def rule_set(rules: Rules | None) -> RuleSet:
@@ -84,6 +84,8 @@ def _rule(item: Any, folder: Path | None) -> Rule:
     if kind is Require:
         return Require(_function(first, folder), options["reason"])
     if "to" in options:
+        if folder and options["to"] is None:
+            raise ValueError("`to` is empty. To ask for null, write {$one_of: [null]}")
         options["to"] = _value(options["to"])
     arguments = [first, options.pop("pattern")] if "pattern" in options else [first]
     rule: Rule = kind(*arguments[:-1], _tuples(arguments[-1]), **options)
@@ -117,7 +119,7 @@ def _value(data: Any) -> Any:
         return decode(data)
     if not any(str(key).startswith("$") for key in data):
         return {key: _value(item) for key, item in data.items()}
-    if data.keys() <= _BOUNDS:
+    if data.keys() <= set(BOUNDS):
         return Number(**{key[1:]: bound for key, bound in data.items()})
     match list(data.items()):
         case [("$one_of", list(options))]:
@@ -128,7 +130,7 @@ def _value(data: Any) -> Any:
             return Approx(value, tolerance)
         case [("$anything", True)]:
             return Anything()
-    raise ValueError(f"{data!r} is not a matcher. They are {_MATCHERS}")
+    raise ValueError(f"{data!r} is not a matcher. They are {list(FILE_MATCHERS)}")
 
 
 def _regex(pattern: str) -> Regex:
@@ -152,7 +154,8 @@ def to_data(rules: Iterable[Rule], *, for_people: bool = False) -> list[dict[str
         if (ops := list(rule.ops)) != list(OPS):
             item["ops"] = ops if len(ops) > 1 else ops[0]
         if isinstance(rule, ValueRule) and rule.has_condition:
-            item["to"] = _readable(rule.to) if for_people else encode(rule.to, goal=True)
+            to = OneOf(None) if rule.to is None else rule.to
+            item["to"] = _readable(to) if for_people else encode(to, goal=True)
         items.append(item)
     return items
 

@@ -23,6 +23,7 @@ class Columns(NamedTuple):
     nested: Sequence[str]
     """The columns whose values can have parts, such as JSON in PostgreSQL."""
     has_number_keys: bool
+    has_key: bool = True
 
     @classmethod
     def of(cls, types: Mapping[str, str], has_number_keys: bool, *, is_sqlite: bool) -> "Columns":
@@ -65,6 +66,8 @@ def _after(name: str, keys: Sequence[str], selector: Selector) -> Iterator[Seque
 def _problem_in_table(
     rule: PathRule, label: str, columns: Columns, keys: Sequence[str]
 ) -> str | None:
+    if not columns.has_key and rule.ops == ("update",):
+        return f"{label!r} has no primary key, so an update there is a delete and an insert."
     listed = f"The columns of {label!r} are {some(columns.names, 50)}."
     if keys and "*" not in (row := keys[0]):
         if row in columns.names or (columns.has_number_keys and not re.fullmatch(r"-?\d+", row)):
@@ -103,7 +106,8 @@ def check_against_snapshot(rules: RuleSet, state: Any) -> bool:
         # By the row, since the keys of a file's state are text.
         has_number_keys = any(type(cell) is int and str(cell) == str(key) for cell in row.values())
         types, is_sqlite = schema.get(label, {}).get("columns", {}), "<user_version>" in schema
-        tables[label] = Columns.of(types, has_number_keys, is_sqlite=is_sqlite)
+        columns = Columns.of(types, has_number_keys, is_sqlite=is_sqlite)
+        tables[label] = columns._replace(has_key=isinstance(rows, dict))
     check_against_schema(rules, tables)
     return True
 

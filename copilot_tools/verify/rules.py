@@ -1,7 +1,7 @@
 """Rules: limits on what may change, for when the exact change is not known."""
 
 import inspect
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, TypeVar
 
@@ -12,6 +12,8 @@ from .paths import PathPattern, Selector
 
 OPS = ("insert", "update", "delete")
 ANY_VALUE = Anything()
+BOUNDS = ("$above", "$at_least", "$below", "$at_most")
+FILE_MATCHERS = ("$one_of", "$regex", "$approx", "$anything", *BOUNDS)
 
 
 class Rule:
@@ -30,7 +32,7 @@ class PathRule(Rule):
         if not given or not all(op in OPS for op in given):
             raise ValueError(f"`ops` holds one or more of {list(OPS)}, not {self.ops!r}.")
         object.__setattr__(self, "ops", tuple(op for op in OPS if op in given))
-        object.__setattr__(self, "selector", Selector(self.pattern))
+        object.__setattr__(self, "selector", Selector(self.pattern, has_globs=True))
 
     def action(self) -> str:
         """Such as "insert or update refunds.*"."""
@@ -57,6 +59,8 @@ class ValueRule(PathRule):
             raise TypeError(
                 "`to` is a value, a mapping of fields or a matcher. Wrap a function in `Where`."
             )
+        if key := next(_file_matchers(self.to), None):
+            raise ValueError(f"{key!r} is for rules in a file. Here, use a matcher such as Number.")
 
     @property
     def has_condition(self) -> bool:
@@ -64,6 +68,11 @@ class ValueRule(PathRule):
 
     def action(self) -> str:
         return super().action() + (f" to {shorten(repr(self.to), 200)}" * self.has_condition)
+
+
+def _file_matchers(to: Any) -> Iterator[str]:
+    for key, value in to.items() if isinstance(to, Mapping) else ():
+        yield from [key] if key in FILE_MATCHERS else _file_matchers(value)
 
 
 class CountRule(PathRule):
@@ -183,7 +192,7 @@ class Require(Rule):
 
     Args:
         function: Gets the list of `Change`s, and returns true if they are acceptable. If it
-            raises, the rule is broken.
+            raises, or returns text, the rule is broken.
         reason: The rule in words, for the report.
 
     >>> from copilot_tools import verify_state

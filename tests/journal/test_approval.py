@@ -15,7 +15,7 @@ from langgraph.types import Command, interrupt
 from sqlalchemy import text
 from sqlalchemy.ext.asyncio import create_async_engine
 
-from copilot_tools import TaskState, task_workers, with_verification
+from copilot_tools import SetupError, TaskState, task_workers, verify_state, with_verification
 from copilot_tools.journal import Journal, fingerprints
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.verify import Allow, Ask, Forbid, Number
@@ -210,6 +210,9 @@ def test_a_small_insert_cannot_grow_past_the_limit_unasked(shop, thread):
     [
         (LARGE[0], refund("null")),
         (Ask("refunds.*.amount", to=Number(above=500)), refund(900)),
+        (Ask("refunds.*", to={"amount": {"above": 500}}), refund(900)),
+        (Ask("refunds.*", to={"amount": "> 500"}), refund(900)),
+        (Ask("orders.*.status", to=["void", "cancelled"]), VOID),
         (Ask("orders.*.views", to=True), "update orders set views = 1"),
     ],
 )
@@ -322,3 +325,41 @@ def test_a_request_shows_no_redacted_value(shop, thread):
     graph = verified(shop, sql(VOID), rules=[Ask("orders")], redact=["**.note"])
     shown = str(request(graph.invoke({"messages": "Go."}, thread)))
     assert ("secret" in shown, "[redacted]" in shown) == (False, True)
+
+
+@pytest.mark.parametrize("answer", [APPROVE, REJECT])
+def test_an_answer_holds_when_the_change_has_shrunk_below_the_limit(shop, thread, answer):
+    graph = workers(shop, lambda _: [shop.write(q) for q in (refund(5), BY_VIEWS)] and None)
+    graph.invoke(JOB, thread)
+    shop.elsewhere("update orders set views = -500")
+    state = graph.invoke(answer, thread)
+    if answer is REJECT:
+        assert (outcomes(state)[0][0], amounts(shop)) == ("failed", [])
+    else:
+        assert "400" in request(state)["description"] and amounts(shop) == [5]
+        assert (outcomes(graph.invoke(APPROVE, thread)), amounts(shop)) == ([("done", 0)], [5, 400])
+
+
+def test_a_uuid_that_was_looked_up_is_a_part_of_the_change(make_shop, thread):
+    tables = "create table accounts (id uuid primary key); create table paid (id uuid primary key);"
+    shop = make_shop(f"{SHOP}{tables}insert into accounts values ('{uuid4()}')")
+    graph = verified(shop, sql("insert into paid select id from accounts"), rules=[Ask("paid")])
+    graph.invoke({"messages": "Go."}, thread)
+    shop.elsewhere(f"update accounts set id = '{uuid4()}'")
+    assert request(graph.invoke(APPROVE, thread))["description"].endswith("in paid.*.id.")
+
+
+@on_sqlite
+def test_a_plain_rejection_is_not_reported_as_a_swallowed_pause(shop, thread):
+    graph = verified(shop, sql(refund(900)))
+    graph.invoke({"messages": "Go."}, thread)
+    (warning,) = graph.invoke(REJECT, thread)["verification"]["warnings"]
+    assert "a person rejected it" in warning
+
+
+def test_a_rule_on_updates_of_a_table_with_no_key_is_refused(make_shop):
+    shop, rules = make_shop("create table log (line text)"), [Forbid("log", ops="update")]
+    with pytest.raises(SetupError, match="no primary key"), shop.journal.scope("a", rules=rules):
+        pass
+    with pytest.raises(SetupError, match="no primary key"):
+        verify_state(start=shop.snapshot(), final=shop.snapshot(), rules=rules)

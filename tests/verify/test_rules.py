@@ -26,6 +26,7 @@ from copilot_tools.verify import (
     as_world,
     suggest_rules,
 )
+from copilot_tools.verify.command import main
 from tests.helpers import found
 from tests.servers import execute
 
@@ -356,3 +357,38 @@ def test_rules_see_the_same_changes_whatever_is_expected(start, final, other, pa
     new = {"a": NewRecords(*other["a"].values())}
     assert seen() == seen(changes=other) == seen(expected=other) == seen(changes=new)
     assert bool(seen()[0]) == (start != final)
+
+
+def test_a_require_that_returns_a_reason_is_broken():
+    report = verify_state(start={}, final={"n": 1}, rules=[Require(lambda _: "too much", "Small.")])
+    assert [difference.rule for difference in report.differences] == ["Small. (too much)"]
+
+
+def test_a_matcher_in_the_wrong_form_is_refused(tmp_path):
+    with pytest.raises(ValueError, match="such as Number"):
+        Allow("refunds.*", to={"amount": {"$above": 500}})
+    (tmp_path / "rules.yaml").write_text("- allow: refunds\n  to:\n")
+    with pytest.raises(ValueError, match="`to` is empty"):
+        verify_state(start={}, final={}, rules=tmp_path / "rules.yaml")
+
+
+@pytest.mark.parametrize("pattern", ["**/.env", "docs/**/*.md", "src/*"])
+def test_a_folders_rules_cover_what_a_shell_would_and_the_modes(tmp_path, pattern):
+    for name in (".env", "docs/a.md", "src/m.py"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("old")
+    world = as_world(tmp_path)
+    start = world.snapshot()
+    (tmp_path / ".env").write_text("new")
+    (tmp_path / "docs/a.md").write_text("new")
+    (tmp_path / "src/m.py").chmod(0o777)
+    report = verify_state(start=start, final=world.snapshot(), rules=[Forbid(pattern)])
+    assert len(report.differences) == 1
+
+
+def test_the_command_takes_several_files_of_rules(tmp_path):
+    files = {"start": '{"a": 1}', "final": '{"a": 2}', "rules": '[{"forbid": "a"}]'}
+    for name, content in (files | {"more": '[{"allow": "a"}]'}).items():
+        (tmp_path / f"{name}.json").write_text(content)
+    flags = [f"--{name}={tmp_path / name}.json" for name in files]
+    assert main([*flags, f"--rules={tmp_path}/more.json"]) == 1
