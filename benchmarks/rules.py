@@ -45,10 +45,14 @@ def diffs():
     def timed(**options):
         return partial(seconds, partial(verify, **options))
 
-    compare("The airline's diff, rules alone", timed(rules=rules), timed())
+    compare(
+        "The airline's diff: rules in place of `expected`",
+        timed(rules=rules),
+        timed(expected=expected),
+    )
     for name, value in {"changes": run["actual_records"], "expected": expected}.items():
         goal = {name: value}
-        compare(f"The same, with `{name}`", timed(rules=rules, **goal), timed(**goal))
+        compare(f"The same, with rules beside `{name}`", timed(rules=rules, **goal), timed(**goal))
 
 
 def transactions(name, server):
@@ -59,7 +63,7 @@ def transactions(name, server):
     turns = iter(range(1000))
     with shop(server, 1000) as (engine, _):
         both = (partial(turn, engine, installed(engine), rules) for rules in (SHOP_RULES, []))
-        compare(f"A transaction on {name}", *both, calls=50)
+        compare(f"A bare transaction on {name}", *both, calls=50)
 
 
 def tasks(name, server):

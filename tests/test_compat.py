@@ -143,6 +143,20 @@ def test_resume_answers(thread):
     assert (seen[0], seen[-1]) == (["a"], ["a", "b"])
 
 
+def test_is_answered(thread):
+    seen = []
+
+    def ask(state):
+        seen.append(_compat.is_answered())
+        interrupt("?")
+        seen.append(_compat.is_answered())
+
+    graph = chain(Count, ask, checkpointer=InMemorySaver())
+    for given in ({"n": 0}, Command(resume="a")):
+        graph.invoke(given, thread)
+    assert seen == [False, True, True]
+
+
 def test_step_memory(thread):
     seen = []
 

@@ -32,9 +32,10 @@ class Judge:
         """For each matcher that raised."""
 
     def forbidding(self, change: Change) -> Forbid | None:
-        if change.path[:1] == (MODES,) and change.path[1:]:  # a file's mode belongs to the file
-            if rule := self.forbidding(change_at(change.path[1:], change.before, change.after)):
-                return rule
+        # A file's mode belongs to the file.
+        file = change.path[1:] if change.path[:1] == (MODES,) else ()
+        if file and (rule := self.forbidding(change_at(file, change.before, change.after))):
+            return rule
         for rule in self._rules.forbid:
             if self._parts(rule, change):
                 return rule

@@ -23,12 +23,14 @@ class Columns(NamedTuple):
     nested: Sequence[str]
     """The columns whose values can have parts, such as JSON in PostgreSQL."""
     has_number_keys: bool
-    has_key: bool = True
+    has_key: bool
 
     @classmethod
-    def of(cls, types: Mapping[str, str], has_number_keys: bool, *, is_sqlite: bool) -> "Columns":
+    def of(
+        cls, types: Mapping[str, str], has_number_keys: bool, has_key: bool, *, is_sqlite: bool
+    ) -> "Columns":
         nested = [name for name, kind in types.items() if re.match(r"json|hstore|\S.*\[\]", kind)]
-        return cls(list(types), [] if is_sqlite else nested, has_number_keys)
+        return cls(list(types), [] if is_sqlite else nested, has_number_keys, has_key)
 
 
 def check_against_schema(rules: RuleSet, tables: Mapping[str, Columns]) -> None:
@@ -106,8 +108,8 @@ def check_against_snapshot(rules: RuleSet, state: Any) -> bool:
         # By the row, since the keys of a file's state are text.
         has_number_keys = any(type(cell) is int and str(cell) == str(key) for cell in row.values())
         types, is_sqlite = schema.get(label, {}).get("columns", {}), "<user_version>" in schema
-        columns = Columns.of(types, has_number_keys, is_sqlite=is_sqlite)
-        tables[label] = columns._replace(has_key=isinstance(rows, dict))
+        has_key = isinstance(rows, dict)
+        tables[label] = Columns.of(types, has_number_keys, has_key, is_sqlite=is_sqlite)
     check_against_schema(rules, tables)
     return True
 
@@ -137,9 +139,13 @@ def _could_apply(selector: Selector, spec: Spec, value: Any, path: Path) -> bool
         return False
     if not value and selector.keys[len(path) : len(path) + 1] in (["*"], ["**"]):
         return True
-    is_table = type(value) is dict and set(map(type, value.values())) == {dict}
-    if is_table and selector.keys[len(path) : -1] == ["*"] and selector.depth:
-        value = {"*": dict.fromkeys(set().union(*value.values()))}  # one row with every field
+    is_field = selector.keys[len(path) : -1] == ["*"] and selector.depth
+    if is_field and isinstance(value, dict):
+        first = next(iter(value.values()), None)
+        if type(first) is dict and selector.keys[-1] in first:
+            return True
+        if set(map(type, value.values())) == {dict}:
+            value = {"*": dict.fromkeys(set().union(*value.values()))}  # one row with every field
     details = details_of(value)
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return any(
