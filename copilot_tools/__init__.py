@@ -8,6 +8,7 @@ from .queue.records import Task, TaskRecord
 from .queue.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
 from .queue.view import TaskLists
 from .respond.outcome import Outcome
+from .runs.control import QueueControl
 from .runs.evaluator import verification_evaluator
 from .runs.node import VerificationNode, VerificationState, verification_node
 from .runs.trials import Trials, pass_hat_k, run_trials
@@ -21,6 +22,7 @@ __all__ = [
     "CurrentTask",
     "Difference",
     "Outcome",
+    "QueueControl",
     "Report",
     "SetupError",
     "Task",

@@ -4,11 +4,14 @@ Each name here has a test of the same name in `tests/test_compat.py`, so an upgr
 that breaks one says which.
 """
 
+import asyncio
 import copy
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+import re
+from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import aclosing
-from typing import Annotated, Any, TypeAlias, cast, get_args, get_type_hints
+from contextvars import Context, copy_context
+from typing import Any, TypeAlias, cast, get_args, get_type_hints
 
 from langchain_core.runnables import RunnableConfig, RunnableSequence, RunnableWithFallbacks
 from langchain_core.runnables.base import RunnableBindingBase
@@ -17,22 +20,20 @@ from langchain_core.tools import BaseTool
 from langgraph import channels
 from langgraph._internal import _config
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.func import entrypoint
 from langgraph.graph import START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.prebuilt.tool_node import ToolInvocationError
-from langgraph.pregel import Pregel
+from langgraph.pregel import Pregel, _algo, _retry
 from langgraph.pregel.protocol import PregelProtocol
-from langgraph.types import StateSnapshot
+from langgraph.types import RetryPolicy, StateSnapshot, StateUpdate
 
-from ._steps import Step, Steps, arun_steps, method, run_steps
+from ._steps import Background, Step, Steps, arun_steps, method, run_steps
 
 Graph: TypeAlias = CompiledStateGraph[Any, Any, Any, Any]
 Builder: TypeAlias = StateGraph[Any, Any, Any, Any]
 Channel: TypeAlias = channels.BaseChannel[Any, Any, Any]
-
-DroppedOnResume: TypeAlias = Annotated[Any, channels.UntrackedValue]
-"""A key of a `Send` that is left out when the `Send` is stored."""
 
 HANDOFF_DESTINATION = "__handoff_destination"
 """The metadata key by which langgraph-swarm and langgraph-supervisor find handoff tools."""
@@ -43,6 +44,7 @@ INTERRUPT_KEY = "__interrupt__"
 ROOT_KEY = "__root__"
 """The one key of a state that is a bare value, such as a list."""
 
+_NO_TASK = "00000000-0000-0000-0000-000000000000"
 _FILLED_IN = {"tags", "metadata", "callbacks", "configurable"}
 
 
@@ -90,6 +92,150 @@ def is_answered() -> bool:
     """In a node: whether it has been given an answer to an interrupt, read yet or not."""
     scratchpad = _scratchpad()
     return bool(scratchpad and (scratchpad.resume or scratchpad.get_null_resume(False) is not None))
+
+
+def take_bare_answer(config: RunnableConfig) -> Any:
+    """In a node: the value of a `Command(resume=…)` that names no interrupt, or `None`."""
+    return config["configurable"]["__pregel_scratchpad"].get_null_resume(True)
+
+
+def is_answer_by_id(resume: Any) -> bool:
+    """Whether LangGraph reads this value of `resume` as answers by the ids of their interrupts."""
+    return isinstance(resume, dict) and all(re.fullmatch("[0-9a-f]{32}", str(k)) for k in resume)
+
+
+def node_id(config: RunnableConfig) -> str:
+    """In a node: the id of this run of it, which a resume keeps."""
+    return cast(str, config["configurable"]["__pregel_task_id"])
+
+
+def read_state(config: RunnableConfig, key: str) -> Any:
+    """In a node: a value of the graph's state that is not in the node's input."""
+    return config["configurable"]["__pregel_read"](key)
+
+
+def run_control(config: RunnableConfig) -> Any:
+    """In a node: the `RunControl` through which the run may be asked to drain."""
+    return config["configurable"]["__pregel_runtime"].control
+
+
+def stores_each_step(config: RunnableConfig) -> bool:
+    """In a node: whether the next step waits until this one has been stored."""
+    is_sync = config["configurable"].get("__pregel_durability") == "sync"
+    return is_sync and checkpointer_of(config) is not None
+
+
+def is_replay(config: RunnableConfig) -> bool:
+    """In a node: whether the run has gone back to a checkpoint, to take another way from there."""
+    return config["configurable"].get("__pregel_replay_state") is not None
+
+
+def is_retried(policy: RetryPolicy, error: Exception) -> bool:
+    """Whether the policy's `retry_on` covers the error."""
+    return _retry._should_retry_on(policy, error)
+
+
+class DetachedNode:
+    """Work that a node starts, and that outlasts the node's step.
+
+    To the code inside, it is one more run of that node. It has a namespace of its own, in which
+    subgraphs keep their checkpoints and from which interrupts take their ids.
+    """
+
+    def __init__(self, config: RunnableConfig, own_id: str, *, resumes: bool) -> None:
+        known = config["configurable"]
+        namespace = f"{known['checkpoint_ns'].rpartition(':')[0]}:{own_id}"
+        self.config = _as_node(config, namespace, own_id, resumes)
+        self._known, self._writes = self.config["configurable"], list[tuple[str, Any]]()
+        self._known |= {"__pregel_send": self._writes.extend, "__pregel_call": self._call}
+        self._resumes = resumes
+        self.answer((), None, None)
+
+    def answer(self, earlier: Sequence[Any], bare: Any, config: RunnableConfig | None) -> None:
+        """Give it its earlier answers, a bare answer, and those by id in the node's `config`."""
+        known = self._known
+        by_id = config["configurable"].get("__pregel_resume_map") if config else None
+        known["__pregel_resume_map"] = by_id
+        own_id, steps = known["__pregel_task_id"], known["__pregel_scratchpad"]
+        stored = [(own_id, "__resume__", list(earlier))]
+        stored += [] if bare is None else [(_NO_TASK, "__resume__", bare)]
+        known["__pregel_scratchpad"] = _algo._scratchpad(
+            None, stored, own_id, known["checkpoint_ns"], by_id, steps.step, steps.stop
+        )
+
+    @property
+    def answers(self) -> list[Any]:
+        """The answers to its own interrupts so far, to be given again when it resumes."""
+        given = (value for key, value in reversed(self._writes) if key == "__resume__")
+        return list(next(given, ()))
+
+    def context(self) -> Context:
+        """A context in which LangChain and LangGraph find this config."""
+        context = copy_context()
+        context.run(var_child_runnable_config.set, self.config)
+        return context
+
+    def forward_writes(self, config: RunnableConfig) -> None:
+        """Hand what it wrote to the state directly, as by `push_message`, to the running node."""
+        config["configurable"]["__pregel_send"]([w for w in self._writes if w[0] != "__resume__"])
+
+    def _call(self, function: Any, arguments: Any, **options: Any) -> Any:
+        """Run a function with `@task` as a subgraph, since the step that would run it has ended."""
+        number = self._known["__pregel_scratchpad"].call_counter()
+        namespace = f"{self._known['checkpoint_ns']}|call:{number}"
+        config = _as_node(self.config, namespace, str(number), self._resumes)
+        parent = self._known["__pregel_scratchpad"]
+        config["configurable"]["__pregel_scratchpad"] = _algo._scratchpad(
+            parent, [], str(number), namespace, None, parent.step, parent.stop
+        )
+
+        def start(config: RunnableConfig) -> Any:
+            return config["configurable"]["__pregel_call"](function, arguments, **options)
+
+        def call(_: bool, config: RunnableConfig) -> Any:
+            return start(config).result()
+
+        async def acall(_: bool, config: RunnableConfig) -> Any:
+            return await start(config)
+
+        def in_thread() -> Steps[Any]:
+            return (yield method(entrypoint()(call), "invoke", True, config))
+
+        if asyncio._get_running_loop():
+            return asyncio.ensure_future(entrypoint()(acall).ainvoke(True, config))
+        (background := Background(in_thread())).start().run()
+        return background.future
+
+
+def _as_node(config: RunnableConfig, namespace: str, own_id: str, resumes: bool) -> RunnableConfig:
+    runtime = config["configurable"]["__pregel_runtime"]
+    own = {
+        "checkpoint_ns": namespace,
+        "__pregel_task_id": own_id,
+        "__pregel_resuming": resumes,
+        "__pregel_replay_state": None,
+        "__pregel_runtime": runtime.patch_execution_info(checkpoint_ns=namespace, task_id=own_id),
+    }
+    metadata = {**config["metadata"], "langgraph_checkpoint_ns": namespace}
+    return {**config, "metadata": metadata, "configurable": config["configurable"] | own}
+
+
+def stored_run(config: RunnableConfig, checkpointer: Any, node: str = "") -> RunnableConfig:
+    """A config that reads the latest checkpoint of a graph, or of its subgraph at `name:id`."""
+    known = config["configurable"]
+    namespace = "|".join(filter(None, [known.get("checkpoint_ns"), node]))
+    own = {"checkpoint_ns": namespace, "__pregel_checkpointer": checkpointer}
+    return {"configurable": {"thread_id": known["thread_id"], **own}}
+
+
+def graph_around(config: RunnableConfig) -> RunnableConfig:
+    """In a node: the `stored_run` of the node's own graph."""
+    known = config["configurable"]
+    own = {
+        "thread_id": known["thread_id"],
+        "checkpoint_ns": known["checkpoint_ns"].rpartition("|")[0],
+    }
+    return stored_run({"configurable": own}, checkpointer_of(config))
 
 
 def step_memory() -> dict[str, Any]:
@@ -192,8 +338,26 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
         yield from ()
         return input, config
 
-    def after_run(self, config: Any) -> None:
-        """Called with the config from `before_run`, if the run ended without raising."""
+    def around_chunks(
+        self, chunks: Generator[Any, None, None], config: Any
+    ) -> Generator[Any, None, None]:
+        """Pass on what a sync run yields."""
+        return chunks
+
+    def begin_run(self, config: Any) -> Steps[None]:
+        """Called with the config from `before_run`. Whatever happens next, `after_run` follows."""
+        yield from ()
+
+    def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
+        """Called when LangGraph has stored all that it will, with what the run raised."""
+        yield from ()
+
+    def amend_state(
+        self, state: StateSnapshot, saver: Any, subgraphs: bool
+    ) -> Steps[StateSnapshot]:
+        """Give what `get_state` returns for the latest checkpoint."""
+        yield from ()
+        return state
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         """Give the updates to apply, or raise."""
@@ -212,15 +376,42 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
 
     def stream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
         input, config = run_steps(self.before_run(input, self._with_own_limit(config)))
-        yield from super().stream(input, config, **kwargs)
-        self.after_run(config)
+        try:
+            run_steps(self.begin_run(config))
+            yield from self.around_chunks(
+                cast(Any, super().stream(input, config, **kwargs)), config
+            )
+        except BaseException as error:
+            run_steps(self.after_run(config, error))
+            raise
+        run_steps(self.after_run(config, None))
 
     async def astream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
         input, config = await arun_steps(self.before_run(input, self._with_own_limit(config)))
-        async with aclosing(super().astream(input, config, **kwargs)) as chunks:  # type: ignore[type-var]
-            async for chunk in chunks:
-                yield chunk
-        self.after_run(config)
+        try:
+            await arun_steps(self.begin_run(config))
+            async with aclosing(cast(Any, super().astream(input, config, **kwargs))) as chunks:
+                async for chunk in chunks:
+                    yield chunk
+        except BaseException as error:
+            await arun_steps(self.after_run(config, error))
+            raise
+        await arun_steps(self.after_run(config, None))
+
+    def get_state(self, config: Any, *, subgraphs: bool = False) -> StateSnapshot:
+        return run_steps(self._get_state(config, subgraphs))
+
+    async def aget_state(self, config: Any, *, subgraphs: bool = False) -> StateSnapshot:
+        return await arun_steps(self._get_state(config, subgraphs))
+
+    def _get_state(self, config: Any, subgraphs: bool) -> Steps[StateSnapshot]:
+        state: StateSnapshot = yield method(super(), "get_state", config, subgraphs=subgraphs)
+        known = config.get("configurable", {})
+        is_own = checkpointer_of(config) or not known.get("checkpoint_ns")
+        if not is_own or known.get("checkpoint_id"):
+            return state
+        saver = checkpointer_of(config) or self.checkpointer
+        return (yield from self.amend_state(state, saver, subgraphs))
 
     def bulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
         return super().bulk_update_state(config, run_steps(self.before_update(config, supersteps)))
@@ -228,6 +419,12 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
     async def abulk_update_state(self, config: Any, supersteps: Any) -> RunnableConfig:
         supersteps = await arun_steps(self.before_update(config, supersteps))
         return await super().abulk_update_state(config, supersteps)
+
+
+def update_unguarded(graph: Graph, config: RunnableConfig, *updates: tuple[Any, str]) -> Step:
+    """Apply each update in turn as if from its node, and pass over any `before_update`."""
+    steps = [[StateUpdate(*update)] for update in updates]
+    return method(CompiledStateGraph, "bulk_update_state", graph, config, steps)
 
 
 def effective_config(graph: Graph, config: Any) -> RunnableConfig:
@@ -303,16 +500,11 @@ def earlier_subgraph_run(config: RunnableConfig, metadata: dict[str, Any]) -> St
     return {"configurable": thread}
 
 
-def was_interrupted(config: RunnableConfig) -> Steps[bool]:
-    """In a node: whether its last run paused with `interrupt`, rather than breaking off."""
-    known = config["configurable"]
-    graph = {
-        "thread_id": known["thread_id"],
-        "checkpoint_ns": known["checkpoint_ns"].rpartition("|")[0],
-    }
-    saved = yield method(checkpointer_of(config), "get_tuple", {"configurable": graph})
-    writes = saved.pending_writes if saved else ()
-    return any(write[:2] == (known["__pregel_task_id"], INTERRUPT_KEY) for write in writes)
+def earlier_pause(config: RunnableConfig) -> Steps[tuple[list[Any], list[Any]] | None]:
+    """In a node whose last run paused, rather than broke off: its interrupts, and its answers."""
+    saved = yield method(checkpointer_of(config), "get_tuple", graph_around(config))
+    own = {w[1]: w[2] for w in (saved.pending_writes if saved else ()) if w[0] == node_id(config)}
+    return (list(own[INTERRUPT_KEY]), own.get("__resume__", [])) if INTERRUPT_KEY in own else None
 
 
 def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:
@@ -325,6 +517,16 @@ def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:
 def is_subagent(config: RunnableConfig) -> bool:
     """Whether this runs under the `task` tool of deepagents, which hands on the parent's state."""
     return bool(config.get("configurable", {}).get("ls_agent_type") == "subagent")
+
+
+def only_way_into(graph: Graph, node: str) -> str | None:
+    """A node, or START, after which `node` runs and nothing else does."""
+    builder = graph.builder
+    for source in sorted(start for start, end in builder.edges if end == node):
+        ends = {end for start, end in builder.edges if start == source}
+        if ends == {node} and not builder.branches.get(source):
+            return source
+    return None
 
 
 def declare_subgraph(graph: Graph, node: str, inner: Any) -> None:

@@ -2,9 +2,12 @@
 
 import asyncio
 import inspect
+import threading
 from collections.abc import Awaitable, Callable, Generator
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextvars import copy_context
+from contextlib import suppress
+from contextvars import Context, copy_context
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -43,10 +46,7 @@ def call(function: Callable[..., Any], *args: Any) -> Step:
         if inspect.iscoroutinefunction(function):
             return await bound()
         # A thread of its own: the loop's shared pool has only cores + 4.
-        thread = ThreadPoolExecutor(1)
-        future = thread.submit(copy_context().run, bound)
-        thread.shutdown(wait=False)
-        result = await _result_of(future)
+        result = await _result_of(_in_thread(bound, copy_context()))
         return await result if inspect.iscoroutine(result) else result
 
     return Step(run, arun)
@@ -67,6 +67,99 @@ async def _result_of(future: Future[Any]) -> Any:
         return await asyncio.wrap_future(future)
     except TimeoutError:  # asyncio makes a new one, without the traceback and notes
         return future.result()
+
+
+def wait_at_most(future: Future[Any], seconds: float) -> Step:
+    """Wait until the future is done or the time is up. Neither raises or cancels anything."""
+
+    async def arun() -> None:
+        loop, done = asyncio.get_running_loop(), asyncio.Event()
+
+        def wake(_: object) -> None:
+            with suppress(RuntimeError):  # the loop has been closed
+                loop.call_soon_threadsafe(done.set)
+
+        future.add_done_callback(wake)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                await done.wait()
+
+    return Step(partial(futures.wait, [future], seconds), arun)
+
+
+def is_async() -> Step:
+    """Tell whether this body is being run on the event loop."""
+    return Step(lambda: False, partial(asyncio.sleep, 0, True))
+
+
+class Background:
+    """A body that runs beside its caller. `future` gets what it returns or raises."""
+
+    def __init__(self, steps: Steps[Any], context: Context | None = None) -> None:
+        self._steps, self._context = steps, copy_context() if context is None else context
+        self._task: asyncio.Task[Any] | None = None
+        self.future = Future[Any]()
+        self.future.set_running_or_notify_cancel()  # so that no waiter can cancel it
+
+    def start(self, *, cancellable: bool = False) -> Step:
+        """Start it on a thread, or on the event loop. If `cancellable`, the thread has a loop."""
+
+        def run() -> None:
+            on_loop = lambda: asyncio.run(self._on_loop())  # noqa: E731
+            _in_thread(on_loop if cancellable else self._run, self._context)
+
+        async def arun() -> None:
+            loop = asyncio.get_running_loop()
+            self._task = loop.create_task(self._on_loop(), context=self._context)
+            # A task that is cancelled before it begins runs none of its code.
+            self._task.add_done_callback(self._never_began)
+
+        return Step(run, arun)
+
+    def run_here(self) -> None:
+        """Run it to its end in the caller's thread."""
+        self._context.run(self._run)
+
+    def cancel(self) -> None:
+        """Cancel it if it is on an event loop. A thread cannot be stopped."""
+        if self._task:
+            with suppress(RuntimeError):  # the loop has been closed
+                self._task.get_loop().call_soon_threadsafe(self._task.cancel)
+
+    def _run(self) -> None:
+        _settle(self.future, partial(run_steps, self._steps))
+
+    async def _on_loop(self) -> None:
+        self._task = asyncio.current_task()
+        try:
+            result = await arun_steps(self._steps)
+        except BaseException as error:
+            self.future.set_exception(error)
+        else:
+            self.future.set_result(result)
+
+    def _never_began(self, _: object) -> None:
+        if not self.future.done():
+            self.future.set_exception(asyncio.CancelledError())
+
+
+def _in_thread(function: Callable[[], T], context: Context) -> Future[T]:
+    """The thread is a daemon, so that one which hangs does not keep the process from ending."""
+    future = Future[T]()
+    future.set_running_or_notify_cancel()
+    threading.Thread(
+        target=_settle, args=(future, partial(context.run, function)), daemon=True
+    ).start()
+    return future
+
+
+def _settle(future: Future[T], function: Callable[[], T]) -> None:
+    try:
+        result = function()
+    except BaseException as error:
+        future.set_exception(error)
+    else:
+        future.set_result(result)
 
 
 def run_steps(steps: Steps[T]) -> T:

@@ -21,8 +21,9 @@ from .agent.replies import ToolOptions
 from .agent.review import rejections_to_record, with_calls_disabled
 from .agent.tool import build_task_tool, visible_queue
 from .queue.checks import Check, TaskChecker
-from .queue.records import digest
+from .queue.records import digest, merge
 from .queue.state import CurrentTask, TaskQueue, read_queue
+from .queue.todos import Todos, as_todos
 from .verify.paths import Ignore, Redact, Unordered
 from .verify.rule_files import Rules
 from .verify.spec import Spec
@@ -92,6 +93,10 @@ class _State(AgentState[Any]):
     task_reminders: NotRequired[Annotated[Reminders, PrivateStateAttr]]
 
 
+class _StateWithTodos(_State):
+    todos: NotRequired[Todos]
+
+
 class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     """Gives an agent the task state, the tool and a prompt, and keeps it from stopping early.
 
@@ -106,6 +111,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
             After that the run ends with a message that lists the open tasks.
         fold_finished: Leave the messages about finished tasks out of the prompt, many at a time.
         system_prompt: Added to the agent's own. It never changes, so prompt caching holds.
+        todos: Mirror the queue in `state["todos"]`, in the shape of LangChain's `write_todos`.
 
     >>> from langchain.agents import create_agent
     >>> from copilot_tools.testing import ScriptedModel, task_call
@@ -131,19 +137,29 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         unordered: Unordered | None = None,
         redact: Redact = (),
         rules: Rules = (),
+        todos: bool = False,
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
         spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
         self._checker = TaskChecker(world, check, spec, max_attempts)
-        self._options = ToolOptions(self._checker, auto_advance)
+        self._options = ToolOptions(self._checker, auto_advance, todos=todos)
+        if todos:
+            self.state_schema = _StateWithTodos
         self.tools = [build_task_tool(self._options)]
         self._max_reminders, self._fold_finished = max_reminders, fold_finished
         self._system_prompt, self._auto_advance = system_prompt, auto_advance
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         """Start this turn's count of reminders."""
-        return {"task_reminders": {"sent": 0, "finished": read_queue(state).finished_count}}
+        reminders = {"sent": 0, "finished": read_queue(state).finished_count}
+        return self._mirrored(state, {"task_reminders": reminders})
+
+    def _mirrored(self, state: _State, update: dict[str, Any]) -> dict[str, Any]:
+        if not self._options.todos:
+            return update
+        records = merge(read_queue(state).records, update.get("tasks", ()))
+        return {**update, "todos": as_todos(records)}
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -213,14 +229,16 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         """Send the agent back if it stopped with tasks open, unless the run was meant to end."""
-        return run_steps(after_stop(state, self._checker, self._max_reminders)) or None
+        update = run_steps(after_stop(state, self._checker, self._max_reminders))
+        return self._mirrored(state, update) or None
 
     @hook_config(can_jump_to=["model"])
     async def aafter_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         """The async form of `after_agent`."""
         if self._overrides("after_agent"):
             return self.after_agent(state, runtime)
-        return await arun_steps(after_stop(state, self._checker, self._max_reminders)) or None
+        update = await arun_steps(after_stop(state, self._checker, self._max_reminders))
+        return self._mirrored(state, update) or None
 
 
 def _setup(request: ModelRequest[Any]) -> list[Any]:

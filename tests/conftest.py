@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from copilot_tools.workers import pacing
 from tests.run_modes import RUN_MODES
 from tests.servers import SCHEMA, Postgres, execute
 
@@ -58,3 +59,17 @@ def database(request, tmp_path):
     target = tmp_path / "a shop?.db" if sqlite else request.getfixturevalue("postgres")
     execute(target, SCHEMA)
     return target
+
+
+@pytest.fixture(autouse=True)
+def short_waits(request, monkeypatch):
+    """Retries come at once, unless a test asks for `real_waits`."""
+    if "real_waits" not in request.fixturenames:
+        monkeypatch.setattr(
+            pacing, "DEFAULT_POLICY", pacing.DEFAULT_POLICY._replace(initial_interval=0)
+        )
+
+
+@pytest.fixture
+def real_waits():
+    """Keep the default retry policy."""

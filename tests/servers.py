@@ -72,15 +72,18 @@ class Postgres:
 
 @contextlib.contextmanager
 def http_server(answer):
-    """Serve `answer(request, body) -> (status, bytes)`, and give the address."""
+    """Serve `answer(request, body) -> (status, bytes, *header pairs)`, and give the address."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
-            status, body = answer(self, self.rfile.read(int(self.headers["Content-Length"] or 0)))
+            request = self.rfile.read(int(self.headers["Content-Length"] or 0))
+            status, body, *headers = answer(self, request)
             with contextlib.suppress(ConnectionError):
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.send_header("Content-Length", str(len(body)))
+                for header in headers:
+                    self.send_header(*header)
                 self.end_headers()
                 self.wfile.write(body)
 

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import ToolCall
 from langchain_core.runnables import ensure_config
 
-from .._compat import checkpointer_of, has_inner_checkpoint, node_namespace, was_interrupted
+from .._compat import checkpointer_of, earlier_pause, has_inner_checkpoint, node_namespace
 from .._state import as_dict
 from .._steps import Step, Steps, call
 from ..queue.checks import TaskChecker
@@ -60,7 +60,7 @@ def _instead_of_repeating(
     checker: TaskChecker, task: TaskRecord, own: Recording
 ) -> Steps[Outcome | None]:
     config, redactor = ensure_config(), redactor_for(checker.spec)
-    if not (checkpointer_of(config) and (yield from was_interrupted(config))):
+    if not (checkpointer_of(config) and (yield from earlier_pause(config))):
         verdict, _ = yield call(checker.compare, task, redactor)
         if verdict.passed and verdict.proof:
             summary = (

@@ -32,6 +32,7 @@ class ToolOptions(NamedTuple):
     checker: TaskChecker
     auto_advance: bool
     name: str = "task_management_tool"
+    todos: bool = False
 
 
 class CallContext(NamedTuple):

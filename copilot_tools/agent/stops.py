@@ -84,7 +84,7 @@ def error_ending(error: BaseException) -> Ending:
     if isinstance(reply, AIMessage) and (ending := reply_ending(reply)):
         return ending
     if CHECK_BROKE in getattr(error, "__notes__", ()):
-        return Ending("stopped", check_broke(error))
+        return Ending("stopped", check_broke(error), retry="unsafe")
     if names & _REFUSAL_ERRORS or getattr(error, "code", None) == "content_filter":
         return Ending("stopped", text)
     return Ending("cut_short" if names & _LIMIT_ERRORS else "abandoned", text, raised=True)

@@ -20,6 +20,7 @@ from ..queue import context
 from ..queue.checks import Check, TaskChecker
 from ..queue.records import digest
 from ..queue.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
+from ..queue.todos import as_todos
 from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
 from ..verify.paths import Ignore, Redact, Unordered
@@ -176,6 +177,8 @@ def _answer(
             update["tasks"] = list(reply.changed)
         if (reply.changed or position.is_last) and not start.subagent:
             update["current_task"] = queue.current["title"] if queue.current else no_task(state)
+        if tool.todos and position.is_last and not start.subagent:
+            update["todos"] = as_todos(queue.records)
     elif position.is_last:  # a plain key takes one write in a step
         update = _changed_lists(state, start, queue)
 

@@ -123,7 +123,7 @@ class JournalRecording(Recording):
         attempts.add(store, Attempt(self._name, path, self._token, kind, state, baseline, None))
 
     def _take_over(self, store: Store, old: Attempt) -> None:
-        self.earlier, self.result = old.state, old.result
+        self.earlier, self.result, self.output = old.state, old.result, old.baseline.get("output")
         self.is_inherited = old.state == "done" and self._path_here(old) != old.scope
         state: State = old.state if old.state in ("done", "paused") else "closed"
         attempts.put(store, old._replace(token=self._token, state=state))
@@ -248,11 +248,12 @@ class JournalRecording(Recording):
 
         return self._look(stands)
 
-    def keep(self, result: str | None = None) -> None:
+    def keep(self, result: str | None = None, output: Any = None) -> None:
         def keep(store: Store, attempt: Attempt) -> None:
             if attempt.state != "undone":
                 attempt = attempt if attempt.state == "done" else self._adopted(store, attempt)
-                attempts.put(store, attempt._replace(state="done", result=result))
+                facts = attempt.baseline | ({} if output is None else {"output": output})
+                attempts.put(store, attempt._replace(state="done", result=result, baseline=facts))
                 if attempt.kind != "run":  # tasks that were left open inside it stand with it
                     attempts.set_state(
                         store, f"{store.under(attempt.scope)} and {UNSETTLED}", "done"

@@ -96,26 +96,26 @@ class TaskChecker:
             check_against_snapshot(self.spec_of(task).rules, watch.start)
         return self._with_baseline(task, watch)
 
-    def begin_together(self, wave: list[TaskRecord]) -> Steps[list[TaskRecord]]:
+    def begin_together(self, tasks: list[TaskRecord]) -> Steps[list[TaskRecord]]:
         """Those tasks that can work side by side, each watching only the paths that it names.
 
         Tasks whose paths overlap take turns, or each would be judged by the other's work.
         """
-        specs = {task["id"]: self.spec_of(task) for task in wave if "changes" in task}
+        specs = {task["id"]: self.spec_of(task) for task in tasks if "changes" in task}
         if self.world is None or not specs:
-            return wave
+            return tasks
         claims = Claims(new_records=not self.records)
-        wave = [t for t in wave if t["id"] not in specs or claims.add(specs[t["id"]].changes)]
+        tasks = [t for t in tasks if t["id"] not in specs or claims.add(specs[t["id"]].changes)]
         if self.records:  # each attempt begins a recording of its own
-            return wave
-        saved = {t["id"]: t.get("baseline") for t in wave if t["id"] in specs}
+            return tasks
+        saved = {t["id"]: t.get("baseline") for t in tasks if t["id"] in specs}
         new = [task_id for task_id, baseline in saved.items() if not baseline]
         begun = (yield call(Watch.begin_each, self.world, [specs[i] for i in new])) if new else []
         watches = {i: Watch.load(self.world, baseline) for i, baseline in saved.items() if baseline}
         watches |= zip(new, begun, strict=True)
         # Once more, now that it is known which paths are lists, whose items can move.
         claims, together = Claims(), []
-        for task in wave:
+        for task in tasks:
             if (watch := watches.get(task["id"])) is None:
                 together.append(task)
             elif claims.add(specs[task["id"]].changes, watch.start):
@@ -244,8 +244,20 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
 
 
 def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
-    """The ending with no redacted value in its text."""
-    return ending._replace(text=redactor.scrub(ending.text)) if redactor and ending.text else ending
+    """The ending with no redacted value in its text or its output."""
+    if not redactor:
+        return ending
+    text = ending.text and redactor.scrub(ending.text)
+    return ending._replace(text=text, output=_scrubbed_data(ending.output, redactor))
+
+
+def _scrubbed_data(value: Any, redactor: Redactor) -> Any:
+    if isinstance(value, dict):
+        return {redactor.scrub(key): _scrubbed_data(item, redactor) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed_data(item, redactor) for item in value]
+    text = redactor.scrub(str(value))
+    return value if text == str(value) else text
 
 
 def check_broke(error: BaseException) -> str:

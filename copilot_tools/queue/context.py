@@ -15,7 +15,7 @@ from .._errors import SetupError
 from ..verify.encoding import encode
 from ..verify.redaction import Redactor
 from ..verify.spec import Spec
-from .records import TaskRecord, digest
+from .records import FINISHED, TaskRecord, digest
 
 _VARIES_BETWEEN_RUNS = {"messages", "tasks", "verification", "verification_start"}
 _PRIVATE_QUEUE = "__private_task_queue"
@@ -123,7 +123,7 @@ def announce(tasks: Iterable[TaskRecord], event: str | None = None) -> None:
     except (RuntimeError, KeyError):  # called outside a graph
         return
     for task in (task for task in tasks if "resent" not in task):
-        if task["status"] in ("done", "failed"):
+        if task["status"] in FINISHED:
             happened: str = task["status"]
         elif task["attempts"]:
             happened = "retry"

@@ -1,8 +1,9 @@
 """Refuse, before anything is stored, a call that would lose or repeat a thread's work."""
 
-from collections.abc import Mapping
+from collections.abc import Generator, Mapping
 from contextlib import suppress
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig, get_config_list
 from langgraph.types import Command, StateSnapshot
@@ -11,6 +12,7 @@ from .._compat import (
     InterceptedGraph,
     checkpointer_of,
     effective_config,
+    is_answer_by_id,
     is_nested,
     is_overwrite,
     is_reentry,
@@ -19,9 +21,23 @@ from .._errors import SetupError
 from .._state import as_dict
 from .._steps import Steps, arun_steps, method, run_steps
 from . import context
+from .lease import Lease
 from .records import as_items, is_record, reduce_tasks
+from .stop import Stop
 
 _HAS_WORLD = "__watches_world"
+_OVERSIGHT, _OWNS = "__queue_oversight", "__owns_queue_oversight"
+
+
+class Oversight:
+    """What the outermost of our graphs shares with those inside it, for one run."""
+
+    def __init__(self, lease: Lease | None) -> None:
+        self.lease, self.stop = lease, Stop()
+
+    @staticmethod
+    def of(config: RunnableConfig) -> "Oversight":
+        return cast(Oversight, config["configurable"][_OVERSIGHT])
 
 
 class GuardedGraph(InterceptedGraph):
@@ -42,14 +58,16 @@ class GuardedGraph(InterceptedGraph):
         full = effective_config(self, config)
         context.refuse_shallow(checkpointer_of(full, self))
         tasks = tasks_in(input) if self.has_queue() else []
+        config = self._overseen(config, full)
         if is_nested(full):
             # Records, and what `with_verification` hands in, are the outer graph's own queue.
             if tasks and not any(is_record(task) or is_overwrite(task) for task in tasks):
-                config = _with_configurable(config, context.as_private_queue(full, tasks))
+                config = with_configurable(config, context.as_private_queue(full, tasks))
             return input, config
         if input is not None and (state := (yield from self._latest_state(full))):
             if isinstance(input, Command):
                 self.check_command(input, state)
+                input = _answered_by_id(input, state)
             elif is_reentry(full, state):
                 return input, config
             elif self.would_lose_work(state):
@@ -58,8 +76,28 @@ class GuardedGraph(InterceptedGraph):
                 reduce_tasks(state.values.get("tasks", []), [tasks])
         return input, config
 
-    def after_run(self, config: Any) -> None:
-        context.end_private_queue(config)
+    def _overseen(self, config: Any, full: RunnableConfig) -> RunnableConfig:
+        known, saver = full.get("configurable", {}), checkpointer_of(full, self)
+        if is_nested(full) and _OVERSIGHT in known:
+            return with_configurable(config, {_OVERSIGHT: known[_OVERSIGHT], _OWNS: False})
+        is_stored = saver and known.get("thread_id") is not None and self.has_queue()
+        lease = Lease(saver, known["thread_id"], "run") if is_stored else None
+        return with_configurable(config, {_OVERSIGHT: Oversight(lease), _OWNS: True})
+
+    def begin_run(self, config: Any) -> Steps[None]:
+        if config["configurable"][_OWNS] and (lease := Oversight.of(config).lease):
+            yield from lease.acquire()
+
+    def around_chunks(
+        self, chunks: Generator[Any, None, None], config: Any
+    ) -> Generator[Any, None, None]:
+        return Oversight.of(config).stop.watch(chunks) if config["configurable"][_OWNS] else chunks
+
+    def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
+        if error is None:
+            context.end_private_queue(config)
+        if config["configurable"][_OWNS] and (lease := Oversight.of(config).lease):
+            yield from lease.release()
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         if state := (yield from self._latest_state(effective_config(self, config))):
@@ -101,12 +139,19 @@ class GuardedGraph(InterceptedGraph):
         )
 
 
+def _answered_by_id(command: Command[Any], state: StateSnapshot) -> Command[Any]:
+    """LangGraph keeps a bare answer, and a later resume would give it to the next question too."""
+    if command.resume is None or is_answer_by_id(command.resume) or len(state.interrupts) != 1:
+        return command
+    return replace(command, resume={state.interrupts[0].id: command.resume})
+
+
 def with_world(config: RunnableConfig | None, world: object) -> RunnableConfig:
     """The config for a `GuardedGraph`, with a note of whether it watches a world."""
-    return (config or {}) if world is None else _with_configurable(config, {_HAS_WORLD: True})
+    return (config or {}) if world is None else with_configurable(config, {_HAS_WORLD: True})
 
 
-def _with_configurable(config: RunnableConfig | None, values: dict[str, Any]) -> RunnableConfig:
+def with_configurable(config: RunnableConfig | None, values: dict[str, Any]) -> RunnableConfig:
     config = config or {}
     return {**config, "configurable": {**config.get("configurable", {}), **values}}
 

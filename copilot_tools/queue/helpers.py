@@ -11,7 +11,7 @@ from .._errors import SetupError
 from .._state import as_dict
 from .._text import html_table, printable, shorten
 from . import context
-from .records import Task, TaskRecord, admit, copy_of, create, digest
+from .records import Task, TaskRecord, admit, copy_of, create, digest, outcome_of
 from .state import has_lists, read_queue
 
 _HEADER = ("Task", "Status", "Failed attempts", "Result")
@@ -48,7 +48,7 @@ def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
 
 
 def get_current_task(state: Any) -> TaskRecord:
-    """A copy of the current task's record, with its `data` and its `idempotency_key`.
+    """A copy of the current task's record, with its `data`, `inputs` and `idempotency_key`.
 
     The key is the same on every retry and resume of this task in this thread. It raises
     `LookupError` if no task is current.
@@ -62,9 +62,15 @@ def get_current_task(state: Any) -> TaskRecord:
     >>> task_workers(refund).invoke({"tasks": [Task("Refund", data="A17")]})["tasks"][0]["result"]
     'Refunded A17.'
     """
-    task = read_queue(state).current
+    queue = read_queue(state)
+    task = queue.current
     if task is None:
         raise LookupError("There is no current task. Take one with get_next.")
+    if needs := task.get("depends_on"):
+        task = {
+            **task,
+            "inputs": {t["id"]: outcome_of(t) for t in queue.records if t["id"] in needs},
+        }
     # In plain lists a task's id is only its position, which a later task can have too.
     title = [task["title"]] if has_lists(as_dict(state)) else []
     return {**copy_of(task), "idempotency_key": context.idempotency_key(task, *title)}

@@ -26,7 +26,17 @@ TASK_FIELDS: dict[str, type] = {
     "changes": dict,
     "rules": list,
 }
+FAILED = ("failed", "cancelled")
+FINISHED = ("done", *FAILED)
 _sort_key = itemgetter("position", "id")
+
+
+class Usage(TypedDict):
+    """What the attempts at a task have cost."""
+
+    input_tokens: int
+    output_tokens: int
+    seconds: float
 
 
 class TaskRecord(TypedDict):
@@ -44,7 +54,7 @@ class TaskRecord(TypedDict):
     version: int
     id: str
     title: str
-    status: Literal["pending", "current", "done", "failed"]
+    status: Literal["pending", "current", "done", "failed", "cancelled"]
     position: int
     revision: int
     attempts: int
@@ -56,7 +66,7 @@ class TaskRecord(TypedDict):
     data: NotRequired[Any]
     idempotency_key: NotRequired[str]
     """Set on the record that `get_current_task` returns."""
-    # The rest is bookkeeping, which docs/architecture.md explains.
+    # Bookkeeping, which docs/architecture.md explains.
     named: NotRequired[bool]
     crashed: NotRequired[bool]
     changes: NotRequired[Any]
@@ -70,6 +80,15 @@ class TaskRecord(TypedDict):
     subagent: NotRequired[str]
     inherited: NotRequired[bool]
     rules: NotRequired[list[dict[str, Any]]]
+    landed: NotRequired[bool]
+    retries: NotRequired[int]
+    # Results. They come last so that the fields above keep their places.
+    output: NotRequired[Any]
+    """What a worker returned, as JSON data, if that was more than text."""
+    inputs: NotRequired[dict[str, Any]]
+    """From `get_current_task`: the `output`, or else the `result`, of each task it depends on."""
+    usage: NotRequired[Usage]
+    """The tokens and seconds of all of a worker's attempts."""
 
 
 class Task(dict[str, Any]):
@@ -156,7 +175,7 @@ def _fields(task: Any) -> dict[str, Any]:
         text.encode()  # a checkpointer would replace a lone surrogate, and so change the task
         # The copy is what a checkpoint would give back, and the caller cannot change it later.
         copied: dict[str, Any] = json.loads(text)
-        if len(text) > 2 * MAX_DATA_DEPTH and _depth(copied.get("data")) > MAX_DATA_DEPTH:
+        if len(text) > 2 * MAX_DATA_DEPTH and depth_of(copied.get("data")) > MAX_DATA_DEPTH:
             raise RecursionError
     except UnicodeError:
         raise ValueError(f"Task {title!r} holds text that is not valid Unicode.") from None
@@ -171,7 +190,7 @@ def _fields(task: Any) -> dict[str, Any]:
     return copied
 
 
-def _depth(data: Any) -> int:
+def depth_of(data: Any) -> int:
     depth, level = 0, [data]
     while level := [item for item in level if isinstance(item, dict | list)]:
         level = [part for it in level for part in (it.values() if isinstance(it, dict) else it)]
@@ -182,6 +201,11 @@ def _depth(data: Any) -> int:
 def copy_of(record: TaskRecord) -> TaskRecord:
     """A deep copy, for code of the user's that might change it."""
     return cast(TaskRecord, json.loads(json.dumps(record)))
+
+
+def outcome_of(record: TaskRecord) -> Any:
+    """What the tasks that depend on this one are given."""
+    return record.get("output", record["result"])
 
 
 def next_position(queue: Sequence[TaskRecord]) -> int:
@@ -255,7 +279,7 @@ def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRe
 
 def _is_unmet(request: TaskRecord, old: TaskRecord) -> bool:
     differs = any(request.get(field) != old.get(field) for field in ("data", "changes", "rules"))
-    return old["status"] == "failed" or (old["status"] == "done" and differs)
+    return old["status"] in FAILED or (old["status"] == "done" and differs)
 
 
 def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:
@@ -269,7 +293,7 @@ def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:
 
 
 def _tie_break(record: TaskRecord) -> tuple[int, int, str]:
-    progress = ("pending", "current", "failed", "done").index(record["status"])
+    progress = ("pending", "current", "cancelled", "failed", "done").index(record["status"])
     return progress, -record["position"], json.dumps(without(record, "claims"), sort_keys=True)
 
 

@@ -1,5 +1,7 @@
 """End an attempt on a journal: keep its writes or undo them, also after a crash."""
 
+from uuid import uuid4
+
 from langchain_core.runnables import ensure_config
 
 from .._steps import Steps, call
@@ -8,7 +10,7 @@ from ..verify.redaction import Redactor
 from ..verify.watch import save_recording
 from . import context
 from .checks import TaskChecker
-from .records import TaskRecord, digest
+from .records import TaskRecord, digest, revised, without
 from .transitions import Ending, Stamp, Verdict, end_attempt
 
 BROKE_OFF = Ending("abandoned", "The run broke off while the task was under way.")
@@ -54,7 +56,8 @@ def recover(
         verdict, _ = yield call(checker.compare, task, redactor)
         if verdict.passed and (is_resume or (yield call(recording.still_stands))):
             results = [recording.result, None if is_resume else _NOT_RUN_AGAIN]
-            return Ending("finished", "\n".join(filter(None, results)) or None), verdict
+            text = "\n".join(filter(None, results)) or None
+            return Ending("finished", text, output=recording.output), verdict
         return Ending("stopped", _DONE_BEFORE), Verdict()
     # One that paused must go on to what comes after the pause, whatever it has written.
     if recording.earlier != "paused":
@@ -113,7 +116,7 @@ def settle(
     if recording.is_taken or recording.earlier == "done":  # the writes are not this attempt's
         return {**ended, "inherited": True} if recording.is_inherited else ended
     if ended["status"] == "done":
-        yield call(recording.keep, ended["result"])
+        yield call(recording.keep, ended["result"], ended.get("output"))
         return ended
     if may_repair and ended["status"] != "failed":
         return ended
@@ -121,6 +124,18 @@ def settle(
     if conflict := (yield call(recording.undo)):
         note, stuck = redactor.scrub(conflict), verdict._replace(passed=False, repeatable=False)
         ended = end_attempt(task, ending, stuck, max_attempts, stamp)
+    elif note:
+        ended = without(ended, "landed")
     if note in (ended["result"] or ""):
         return ended
     return {**ended, "result": f"{ended['result']}\n{note}"}
+
+
+def withdraw(checker: TaskChecker, task: TaskRecord, redactor: Redactor) -> Steps[TaskRecord]:
+    """Undo what a task had written by the time that it was cancelled."""
+    _, recording = yield from begin_recording(checker, task, uuid4().hex[:16], strict=True)
+    if recording.is_taken or recording.is_inherited:
+        return revised(task)
+    note = _UNDONE if (yield call(recording.has_writes)) else ""
+    conflict = yield call(recording.undo)
+    return revised(task, result=f"{task['result']}\n{redactor.scrub(conflict or note)}".strip())

@@ -18,6 +18,8 @@ from .records import RECORD_VERSION, TaskRecord, is_record, new_record, reduce_t
 from .view import Queue, TaskLists
 
 LIST_KEYS = ("tasks_to_process", "current_task", "done_tasks", "failed_tasks")
+UNDER_WAY = "tasks_under_way"
+"""The key under which `task_workers` keeps the tasks that it has handed out."""
 
 
 def _latest(_: Any, new: Any) -> Any:

@@ -1,6 +1,6 @@
 """How a task's status changes. `end_attempt` is the only function that makes a task done."""
 
-from typing import Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from .records import TaskRecord, revised, without
 
@@ -42,6 +42,9 @@ class Ending(NamedTuple):
     text: str | None = None
     raised: bool = False
     """Whether `text` is an exception's, which is not shown to the next attempt's model."""
+    retry: Literal["counted", "free", "never", "unsafe"] = "counted"
+    """A free retry uses up no attempt. It is unsafe if the work may be out there already."""
+    output: Any = None
 
 
 class Verdict(NamedTuple):
@@ -68,8 +71,7 @@ class Stamp(NamedTuple):
 
 def take(task: TaskRecord, claim: str) -> TaskRecord:
     """Make the task current. `claim` names the branch that takes it."""
-    claims = sorted({*task.get("claims", ()), f"take:{claim}"})
-    return revised(task, status="current", claims=claims)
+    return revised(task, status="current", claims=_claimed(task, "take", claim))
 
 
 def end_attempt(
@@ -80,10 +82,13 @@ def end_attempt(
     finished = ending.kind == "finished"
     if verdict.passed and verdict.proof in rule.done_on:
         result = ending.text if finished else f"Its check passed, despite this: {ending.text}"
+        task = task if ending.output is None else {**task, "output": ending.output}
         return _finish(task, "done", result, stamp)
+    has_landed = not verdict.repeatable or ending.retry == "unsafe"
+    task = {**task, "landed": True} if has_landed else task
     if ending.kind == "stopped":
         return _finish(task, "failed", ending.text, stamp)
-    try_again = rule.try_again and verdict.repeatable
+    try_again = rule.try_again and not has_landed
     reasons = [
         "" if finished else ending.text,
         "" if ending.raised and try_again else verdict.reason,
@@ -92,18 +97,38 @@ def end_attempt(
         reasons.append("It was not tried again, because that could repeat its work.")
     reason = "\n".join(filter(None, reasons))
     crashed = {"crashed": True} if ending.raised else {}
-    task = revised(task, attempts=task["attempts"] + 1, result=reason, **crashed)
-    is_open = try_again and task["attempts"] < max_attempts
+    attempts = task["attempts"] + (not try_again or ending.retry != "free")
+    task = revised(task, attempts=attempts, result=reason, **crashed)
+    is_open = try_again and ending.retry != "never" and attempts < max_attempts
     return task if is_open else _finish(task, "failed", reason, stamp)
 
 
 def revoke(task: TaskRecord, reason: str, order: int) -> TaskRecord:
     """Fail a task, done or under way, whose work has been taken back."""
-    task = without(task, "baseline", "rejected", "unchecked")
+    task = without(task, "baseline", "rejected", "unchecked", "output")
     return revised(task, status="failed", result=reason, finished=order)
 
 
+def cancel(task: TaskRecord, reason: str, order: int) -> TaskRecord:
+    """End an open task without its being done."""
+    return {**revoke(task, reason, order), "status": "cancelled"}
+
+
+def reopen(task: TaskRecord) -> TaskRecord:
+    """Give a failed or cancelled task all of its attempts again.
+
+    It keeps its rank for now, so that no later task is given a rank that was in use.
+    """
+    result = task["result"] if task["status"] == "failed" else None
+    again = {"status": "pending", "attempts": 0, "retries": task.get("retries", 0) + 1}
+    return revised(without(task, "landed", "resent", "inherited"), result=result, **again)
+
+
+def _claimed(task: TaskRecord, act: str, claim: str) -> list[str]:
+    """The task's claims with one more. Those before a `reopen` do not clash with those after."""
+    return sorted({*task.get("claims", ()), f"{act}{task.get('retries', '')}:{claim}"})
+
+
 def _finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:
-    claims = sorted({*task.get("claims", ()), f"end:{stamp.claim}"})
-    task = without(task, "baseline", "rejected")
+    claims, task = _claimed(task, "end", stamp.claim), without(task, "baseline", "rejected")
     return revised(task, status=status, result=result, finished=stamp.order, claims=claims)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing_extensions import TypedDict
 
 from .._text import some
-from .records import TaskRecord
+from .records import FAILED, FINISHED, TaskRecord
 
 
 class TaskLists(TypedDict):
@@ -36,11 +36,15 @@ class Queue:
     """Set for a subagent, which sees only the tasks that it added itself."""
 
     def having(self, status: str) -> list[TaskRecord]:
-        """The tasks with this status. Finished ones come in the order in which they finished."""
-        found = [record for record in self.records if record["status"] == status]
+        """The tasks with this status. A cancelled task counts as failed.
+
+        Finished ones come in the order in which they finished.
+        """
+        statuses = FAILED if status == "failed" else (status,)
+        found = [record for record in self.records if record["status"] in statuses]
         if self.subagent:
             found = [record for record in found if record.get("subagent") == self.subagent]
-        if status in ("done", "failed"):
+        if status in FINISHED:
             found.sort(key=lambda record: record.get("finished", 0))
         return found
 
@@ -58,7 +62,7 @@ class Queue:
 
     @property
     def finished_count(self) -> int:
-        return sum(record["status"] in ("done", "failed") for record in self.records)
+        return sum(record["status"] in FINISHED for record in self.records)
 
     @property
     def next_order(self) -> int:

@@ -21,7 +21,7 @@ from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.report import VerificationError
 from ..verify.rule_files import Rules
 from ..verify.spec import Spec
-from .verifier import START_KEY, RunVerifier, queue_in
+from .verifier import START_KEY, RunVerifier, queue_in, without_reopened
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
 _UNDONE = "All that this run wrote to the database was undone."
@@ -118,7 +118,7 @@ def _after_undo(state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
     """The update that takes back the turn's tasks which were done or under way."""
     values = as_dict(state)
     queue = queue_in(values)
-    done, earlier = queue.having("done"), set(start["finished"])
+    done, earlier = queue.having("done"), set(without_reopened(start, queue)["finished"])
     new = (
         done[start["done"] :]
         if has_lists(values)

@@ -11,8 +11,8 @@ from .._state import as_dict, last_words
 from .._text import plural, shorten
 from ..agent.history import open_tasks_reported
 from ..queue.context import redactor_for
-from ..queue.records import TaskRecord, digest
-from ..queue.state import LIST_KEYS, has_lists, holds_records, read_queue
+from ..queue.records import FINISHED, TaskRecord, digest
+from ..queue.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
 from ..queue.view import Queue
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff import Differ, Difference
@@ -39,7 +39,7 @@ _BOOKKEEPING = {
     "structured_response": "what the agent says of its work",
     "verification": "this report",
 }
-_INTERNAL = {START_KEY, "jump_to", "remaining_steps", "is_last_step", "task_reminders"}
+_INTERNAL = {START_KEY, UNDER_WAY, "jump_to", "remaining_steps", "is_last_step", "task_reminders"}
 _QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
 
 
@@ -61,13 +61,15 @@ class RunVerifier:
         """Begin to watch the world, and give what must be stored until the turn ends."""
         values = self._values(state)
         queue, redactor = queue_in(values), redactor_for(self.spec)
-        finished = [task["id"] for task in queue.records if task["status"] in ("done", "failed")]
+        finished = [task["id"] for task in queue.records if task["status"] in FINISHED]
         start: dict[str, Any] = {
             "version": START_VERSION,
             "finished": [] if has_lists(values) else finished,
             "failures": len(queue.having("failed")),
             "after_unverified": bool(as_dict(state).get(START_KEY)),
         }
+        if start["finished"]:
+            start["next_order"] = queue.next_order
         if not self.records:
             watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
             start["watch"] = watch.save(redactor)
@@ -112,7 +114,7 @@ class RunVerifier:
             )
         values = self._values(state)
         queue = queue_in(values)
-        known = start or {"finished": [], "failures": 0, "input": values}
+        known = without_reopened(start or {"finished": [], "failures": 0, "input": values}, queue)
         spec = self.spec_for(known)
         goal = spec.goal
         # On graph state the goal speaks for the queue too. Otherwise it must simply be finished.
@@ -226,6 +228,19 @@ def queue_in(values: Mapping[str, Any]) -> Queue:
     if has_lists(values) or holds_records(values.get("tasks")):
         return read_queue(values)
     return Queue([])
+
+
+def without_reopened(start: Mapping[str, Any], queue: Queue) -> Mapping[str, Any]:
+    """A task that failed in an earlier turn, and was tried again in this one, is this turn's."""
+    if "next_order" not in start:
+        return start
+    reopened = {
+        task["id"]
+        for task in queue.records
+        if task["status"] not in FINISHED or task.get("finished", -1) >= start["next_order"]
+    }.intersection(start["finished"])
+    finished = [task_id for task_id in start["finished"] if task_id not in reopened]
+    return {**start, "finished": finished, "failures": start["failures"] - len(reopened)}
 
 
 def _with_goal(spec: Spec, goal: Any) -> Spec:

@@ -22,6 +22,7 @@ from .._steps import Steps, StepsNode, call, method
 from ..queue import context
 from ..queue.guard import with_world
 from ..queue.reruns import Reruns
+from ..queue.todos import MIRROR, is_mirror
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.recording import Recording, writing_as
 from ..verify.rule_files import Rules
@@ -174,6 +175,8 @@ def _defaults(schema: Any) -> dict[str, Any]:
 
 def _bookkeeping(schema: Any) -> dict[str, str]:
     keys = dict.fromkeys(_compat.private_keys(schema), "a middleware's private state")
+    if is_mirror(get_type_hints(schema, include_extras=True).get("todos")):
+        keys["todos"] = MIRROR
     if {"response", "prevError"} <= get_type_hints(schema).keys():
         keys |= {"response": "what the workflow answered", "prevError": "the workflow's routing"}
     return keys

@@ -78,7 +78,8 @@ class Recording(ABC):
     earlier: State | None = None
     """The state in which an earlier run left these writes, if this one has taken them over."""
     result: str | None = None
-    """What the earlier run gave to `keep`."""
+    output: Any = None
+    """With `result`, what the earlier run gave to `keep`."""
     is_inherited = False
     """Whether the earlier run finished them, and they are no part of the run around this code."""
     is_taken = False
@@ -116,7 +117,7 @@ class Recording(ABC):
         """Whether nobody has changed the written values since."""
 
     @abstractmethod
-    def keep(self, result: str | None = None) -> None:
+    def keep(self, result: str | None = None, output: Any = None) -> None:
         """Record that the writes are final."""
 
     @abstractmethod

@@ -1,52 +1,75 @@
 """One attempt: run the worker on a task, check what it did, and record how it ended."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import nullcontext, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 from uuid import uuid4
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
+from langgraph.types import RetryPolicy
 
-from .._compat import (
-    checkpointer_of,
-    has_inner_checkpoint,
-    is_remote,
-    node_namespace,
-    was_interrupted,
-)
+from .._compat import checkpointer_of, has_inner_checkpoint, is_remote, local_graph, node_namespace
 from .._errors import SetupError
 from .._steps import Steps, call
 from ..queue import context
 from ..queue.checks import TaskChecker, check_broke, scrubbed
-from ..queue.records import TaskRecord, digest, revised, without
+from ..queue.records import FINISHED, TaskRecord, digest, revised, without
 from ..queue.reruns import Reruns
-from ..queue.settlement import BROKE_OFF, after_refusals, begin_recording, recover, settle
+from ..queue.settlement import BROKE_OFF, after_refusals, begin_recording, recover, settle, withdraw
 from ..queue.transitions import Ending, Stamp, Verdict, end_attempt
 from ..verify.recording import Recording, Writer, writing_as
 from ..verify.redaction import Redactor
 from ..verify.spec import Spec
+from .deadline import Straggler, TimedOut, grace_after
 from .endings import of_value, read_ending
-from .runner import Runner
+from .neighbours import Neighbours
+from .observer import Observer
+from .pacing import is_retryable
+from .provider_errors import Trouble, trouble_in
+from .runner import Runner, first_message
 
 logger = logging.getLogger(__name__)
+_STILL_RUNNING = "Its worker is still running, and cannot be stopped. It may yet do the work."
 
 
-class Job(NamedTuple):
-    """A task that is handed out, and what its wave knows."""
+@dataclass
+class Job:
+    """A task that is about to be attempted, and what its run knows."""
 
     task: TaskRecord
     order: int
+    inputs: list[tuple[TaskRecord, Any]]
     resumed: bool
     """Whether the run broke off, or paused, after the task was handed out."""
-    may_have_run: bool
+    paused: bool
+    has_baseline_from_before: bool
+    may_retry_freely: bool
     redactor: Redactor
-    wave_keys: set[str]
-    """The idempotency keys of the tasks that have begun on a journal beside this one."""
+    neighbours: Neighbours
+    observer: Observer
+    has_thread: bool
+    trouble: Trouble | None = None
+    """Set by the attempt, with `error`, if a provider pushed back."""
+    error: Exception | None = None
+
+
+class Attempted(NamedTuple):
+    """A task after an attempt, and when it may go on if it is still open."""
+
+    task: TaskRecord
+    added: Sequence[TaskRecord] = ()
+    backs_off: bool = False
+    after: Collection[str] = ()
+    """The idempotency keys of the attempts that must end first."""
+
+
+class Postponed(GraphBubbleUp):
+    """A provider's error, after which the worker goes on from its own checkpoint."""
 
 
 @dataclass
@@ -55,6 +78,9 @@ class Worker:
 
     runner: Runner
     checker: TaskChecker
+    retry_policy: RetryPolicy
+    stragglers: dict[str, Straggler] = field(default_factory=dict)
+    """The workers that were left running, by their tasks' idempotency keys."""
 
     def __post_init__(self) -> None:
         if self.checker.records and is_remote(self.runner.body):
@@ -74,42 +100,48 @@ class Worker:
         if spec.rules.ask and self.runner.executor:
             raise SetupError(f"{spec.rules.ask[0]!r} cannot pause a worker on an executor.")
 
-    def attempt(self, job: Job, config: RunnableConfig) -> Steps[Any]:
-        """Make one attempt at the job's task, and give the state update that records it."""
+    def attempt(self, job: Job, config: RunnableConfig) -> Steps[Attempted]:
+        """Make one attempt at the job's task."""
         task, checker = job.task, self.checker
         stamp = Stamp(digest(context.branch(config)), job.order)
         is_checked = checker.applies_to(task) or checker.records
         handed: TaskRecord = {
             **without(task, "depends_on", "claims", "subagent"),
             "status": "current",
-            "idempotency_key": context.idempotency_key(task),
+            "idempotency_key": job.observer.task_key,
             "assigned": "checked_later" if is_checked else "checked_here",
+            "inputs": {other["id"]: value for other, value in job.inputs},
         }
-        redactor = Redactor([], job.redactor)
+        redactor = job.redactor
+        if task["status"] == "cancelled":
+            return Attempted((yield from withdraw(checker, task, redactor)))
         if checker.records and ("baseline" not in task or checker.recording(task)):
-            return (yield from self._on_journal(job, handed, stamp, redactor, config))
+            return (yield from self._on_journal(job, handed, stamp, config))
         added = list[TaskRecord]()
         if "unchecked" in task:
             ending = Ending(*task["unchecked"])
-        elif job.may_have_run and (yield from self._has_landed(handed, redactor, config)):
+        elif not (yield from self._earlier_worker_has_ended(handed)):
+            ending = Ending("stopped", _STILL_RUNNING, retry="unsafe")
+        elif (yield from self._has_landed(job, handed)):
             ending = BROKE_OFF
         else:
-            ending, added = yield from self._work(handed, redactor, config, {})
+            ending, added = yield from self._work(job, handed, config, {})
         verdict, untouched = yield from self._verdict(handed, ending, redactor)
         if verdict is None:
-            return _to_check_later(task, scrubbed(ending, redactor), added)
+            return Attempted(_to_check_later(task, scrubbed(ending, redactor)), added)
         # With nothing to answer for, a retry starts from the world as it will be then.
         task = without(task, "baseline") if untouched else task
         task = end_attempt(task, scrubbed(ending, redactor), verdict, checker.max_attempts, stamp)
-        return _announced(task, added)
+        return _announced(task, added, ending)
 
     def _on_journal(
-        self, job: Job, handed: TaskRecord, stamp: Stamp, redactor: Redactor, config: RunnableConfig
-    ) -> Steps[Any]:
+        self, job: Job, handed: TaskRecord, stamp: Stamp, config: RunnableConfig
+    ) -> Steps[Attempted]:
         checker, task, added = self.checker, without(job.task, "baseline"), list[TaskRecord]()
-        job.wave_keys.add(handed["idempotency_key"])
+        redactor, neighbours, key = job.redactor, job.neighbours, handed["idempotency_key"]
         strict, token = checker.check is None, uuid4().hex[:16]
         handed, recording = yield from begin_recording(checker, handed, token, strict=strict)
+        began = neighbours.join(key, recording)
         outcome, is_midway = None, recording.earlier and (yield from has_inner_checkpoint(config))
         # A graph that paused, or that broke off before any write, goes on from its checkpoint.
         goes_on = is_midway and (
@@ -122,39 +154,41 @@ class Worker:
                 checker, handed, recording, redactor, is_resume=job.resumed
             )
             if outcome is None and is_midway:
-                # Its checkpoint speaks of writes that are now undone. The next wave starts it anew.
-                return {"tasks": []}
+                # Its checkpoint speaks of writes that are now undone, so it is handed out anew.
+                return Attempted(revised(task))
         if outcome is None:
             if is_checked_now:
                 ending = Ending(*task["unchecked"])
             else:
                 task, handed = without(task, "unchecked"), without(handed, "unchecked")
-                ending, added = yield from self._recorded(handed, recording, redactor, config)
+                ending, added = yield from self._recorded(job, handed, recording, config)
             verdict, _ = yield from self._verdict(handed, ending, redactor)
-            # If it wrote nothing, its check may have passed on another task's stray write. That
-            # will have been undone by the next wave.
-            is_unsure = verdict and verdict.proof == "check" and len(job.wave_keys) > 1
+            # If it wrote nothing, its check may have passed on another task's stray write.
+            is_unsure = verdict and verdict.proof == "check" and neighbours.had_company(began)
             is_unsure = is_unsure and "changes" not in task and not is_checked_now
             if verdict is None or (is_unsure and not (yield call(recording.has_writes))):
                 recording.release()
-                return _to_check_later(task, scrubbed(ending, redactor), added)
+                after = (yield call(neighbours.writing)) if verdict else ()
+                return Attempted(
+                    _to_check_later(task, scrubbed(ending, redactor)), added, after=after
+                )
             outcome = scrubbed(ending, redactor), verdict
-        is_blameless = outcome[0].kind == "finished" and outcome[1].other_task in job.wave_keys
-        if is_blameless and not (yield call(recording.undo)):
-            # The task that strayed is undone before the next wave, in which this one runs again.
-            return {"tasks": [revised(without(task, "unchecked"))]}
+        strayed = outcome[1].other_task
+        is_blameless = outcome[0].kind == "finished" and neighbours.was_there(strayed, began)
+        if strayed and is_blameless and not (yield call(recording.undo)):
+            return Attempted(revised(without(task, "unchecked")), after=[strayed])
         task = yield from settle(task, recording, outcome, checker.max_attempts, stamp, redactor)
-        return _announced(task, added)
+        return _announced(task, added, outcome[0])
 
     def _recorded(
-        self, task: TaskRecord, recording: Recording, redactor: Redactor, config: RunnableConfig
+        self, job: Job, task: TaskRecord, recording: Recording, config: RunnableConfig
     ) -> Steps[tuple[Ending, list[TaskRecord]]]:
         """Do the work in the task's scope, and then close that, so that nothing late can commit."""
         scopes = yield call(self.checker.open, task, recording)
         try:
             reruns = (yield call(Reruns, recording)) if recording.earlier == "paused" else None
             with reruns.listening() if reruns else nullcontext():
-                ending, added = yield from self._work(task, redactor, config, scopes, reruns)
+                ending, added = yield from self._work(job, task, config, scopes, reruns)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -171,32 +205,88 @@ class Worker:
 
     def _work(
         self,
+        job: Job,
         task: TaskRecord,
-        redactor: Redactor,
         config: RunnableConfig,
         scopes: Mapping[str, Writer],
         reruns: Reruns | None = None,
     ) -> Steps[tuple[Ending, list[TaskRecord]]]:
         """Run the worker, and give how it ended and the tasks that it added."""
         context.announce([task], "started")
+        prompt, observer = first_message(task, job.inputs), job.observer
         try:
             if reruns:  # a function around the graph starts again from its top
                 yield call(reruns.before_node, node_namespace(config))
             with writing_as(scopes) if scopes else nullcontext():
-                return read_ending(task, (yield from self.runner.run(task, config)))
+                returned = yield from self.runner.run(task, prompt, config, observer)
+            ending, added = read_ending(task, returned)
         except ParentCommand:
             return Ending("unknown", "The worker handed off, and there is nobody to take over."), []
+        except TimedOut as error:
+            return (yield from self._after_timeout(job, error, is_fenced=bool(scopes))), []
         except self._stops_the_run:
             raise
         except Exception as error:
             # A traceback could quote a redacted value.
-            logger.info("Task %r raised", task["title"], exc_info=None if redactor else error)
-            return of_value(error), []
+            logger.info("Task %r raised", task["title"], exc_info=None if job.redactor else error)
+            return self._after_error(job, of_value(error), error, config, bool(scopes)), []
+        if ending.kind == "cut_short" and observer.ending and trouble_in(observer.model_error):
+            # A middleware has turned the provider's error into a message.
+            ending = self._after_error(job, ending, observer.model_error, None, bool(scopes))
+        return ending, added
+
+    def _after_error(
+        self, job: Job, ending: Ending, error: Any, config: RunnableConfig | None, is_undone: bool
+    ) -> Ending:
+        """Decide how the task is tried again. With a `config`, the worker itself raised."""
+        if ending.kind == "stopped":
+            return ending
+        ending, job.trouble, job.error = ending._replace(raised=True), trouble_in(error), error
+        if not is_retryable(self.retry_policy, error, job.trouble):
+            return ending._replace(retry="never")
+        is_providers = job.trouble and job.trouble.kind != "no answer"
+        if not (is_providers and job.may_retry_freely and self.checker.max_attempts > 1):
+            return ending
+        is_stored = config and checkpointer_of(config, local_graph(self.runner.body))
+        if self.runner.resumes and is_stored and error is job.observer.model_error:
+            raise Postponed from error
+        return (
+            ending
+            if job.observer.has_run_tools and not is_undone
+            else ending._replace(retry="free")
+        )
+
+    def _after_timeout(self, job: Job, error: TimedOut, *, is_fenced: bool) -> Steps[Ending]:
+        straggler, ending = error.straggler, Ending("cut_short", str(error), raised=True)
+        if is_fenced:
+            return ending
+        self.leave_running(job, straggler)
+        if not (yield from straggler.ends_within(grace_after(self.runner.timeout))):
+            return Ending("stopped", f"{error} {_STILL_RUNNING}", retry="unsafe")
+        self.stragglers.pop(job.observer.task_key, None)
+        if straggler.may_have_finished and not (self.checker.check or "changes" in job.task):
+            return Ending(
+                "unknown", f"{error} It ended later, and may have done the work.", retry="unsafe"
+            )
+        return ending
+
+    def leave_running(self, job: Job, straggler: Straggler) -> None:
+        """Keep a later attempt at the task from running beside this one."""
+        # With no thread id, an unrelated run could have a task with the same key.
+        if job.has_thread and not self.checker.records:
+            self.stragglers.setdefault(job.observer.task_key, straggler)
+
+    def _earlier_worker_has_ended(self, task: TaskRecord) -> Steps[bool]:
+        straggler = self.stragglers.get(task["idempotency_key"])
+        if straggler and not (yield from straggler.ends_within(grace_after(self.runner.timeout))):
+            return False
+        self.stragglers.pop(task["idempotency_key"], None)
+        return True
 
     def _verdict(
         self, task: TaskRecord, ending: Ending, redactor: Redactor
     ) -> Steps[tuple[Verdict | None, bool]]:
-        """As `TaskChecker.verdict`, with no verdict if the check must wait for the next wave."""
+        """As `TaskChecker.verdict`, with no verdict if the check must be run again later."""
         try:
             return (yield from self.checker.verdict(task, ending, redactor, self._stops_the_run))
         except self._stops_the_run:
@@ -206,30 +296,26 @@ class Worker:
         except Exception as error:
             return Verdict(False, redactor.scrub(check_broke(error)), repeatable=False), False
 
-    def _has_landed(
-        self, task: TaskRecord, redactor: Redactor, config: RunnableConfig
-    ) -> Steps[bool]:
+    def _has_landed(self, job: Job, task: TaskRecord) -> Steps[bool]:
         """Whether a run that broke off had made the task's changes. One that paused must go on."""
+        may_have_run = job.has_baseline_from_before or (job.resumed and not self.runner.resumes)
         is_judged = task.get("changes") or self.checker.has_rules(task)
-        if not is_judged or not self.checker.watches(task):
+        if job.paused or not (may_have_run and is_judged and self.checker.watches(task)):
             return False
-        verdict, _ = yield from self.checker.verdict(
-            task, BROKE_OFF._replace(kind="failed"), redactor
-        )
-        if verdict.repeatable:
-            return False
-        return not (checkpointer_of(config) and (yield from was_interrupted(config)))
+        failed = BROKE_OFF._replace(kind="failed")
+        verdict, _ = yield from self.checker.verdict(task, failed, job.redactor)
+        return not verdict.repeatable
 
 
-def _to_check_later(task: TaskRecord, ending: Ending, added: list[TaskRecord]) -> dict[str, Any]:
-    """The update for an attempt whose check must run again in the next wave.
+def _to_check_later(task: TaskRecord, ending: Ending) -> TaskRecord:
+    """The task after an attempt whose check must run again.
 
     If the check met an error that stops the run, raising now would lose the fact that the work was
-    done. So that is stored first, and the next wave's check may stop the run.
+    done. So that is stored first, and the second check may stop the run.
     """
-    return {"tasks": [revised(task, unchecked=list(ending))], "added": added}
+    return revised(task, unchecked=list(ending))
 
 
-def _announced(task: TaskRecord, added: list[TaskRecord]) -> dict[str, Any]:
-    context.announce([task])
-    return {"tasks": [task], "added": added} if added else {"tasks": [task]}
+def _announced(task: TaskRecord, added: list[TaskRecord], ending: Ending) -> Attempted:
+    context.announce([task], None if task["status"] in FINISHED else "retry")
+    return Attempted(task, added, backs_off=ending.raised)

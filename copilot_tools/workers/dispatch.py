@@ -1,136 +1,45 @@
-"""The graph that hands a queue's tasks to workers, in waves."""
+"""The graph that hands a queue's tasks to workers."""
 
 from concurrent.futures import Executor
+from datetime import timedelta
+from math import inf
 from typing import Annotated, Any, NotRequired
 
 from langchain_core.messages import AIMessage
+from langchain_core.rate_limiters import BaseRateLimiter
 from langchain_core.runnables import RunnableConfig
 from langgraph.channels import Topic
-from langgraph.errors import GraphBubbleUp
 from langgraph.graph import END, START, StateGraph
 from langgraph.store.base import BaseStore
-from langgraph.types import Checkpointer, Command, Send
+from langgraph.types import Checkpointer, Command, RetryPolicy
 from typing_extensions import TypedDict
 
-from .._compat import Builder, DroppedOnResume, Graph, declare_subgraph, local_graph, own_step_limit
+from .. import _compat
+from .._compat import Graph, local_graph
 from .._errors import SetupError
-from .._steps import Steps, StepsNode, wait
+from .._extras import require
+from .._steps import Steps, StepsNode
 from .._text import plural
 from ..queue import context
 from ..queue.checks import Check, TaskChecker
 from ..queue.guard import with_world
-from ..queue.records import TaskRecord, merge
-from ..queue.state import TaskState, read_queue
-from ..queue.view import Queue
+from ..queue.records import TaskRecord, revised
+from ..queue.state import UNDER_WAY, TaskState, read_queue
+from ..queue.todos import Todos, as_todos
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.recording import RecordingWorld
 from ..verify.rule_files import Rules
 from ..verify.spec import Spec
+from . import pacing
 from .additions import admit_additions
-from .attempt import Job, Worker
-from .gate import Gates
-from .recovery import QUEUE_PATH, WorkersGraph
+from .attempt import Worker
+from .batch import Batch, Pool
+from .recovery import QUEUE_PATH, Run, WorkersGraph
+from .reserve import Assignment, Assignments
 from .runner import Runner, WorkerLike
 
-# Tasks go out in waves, and a wave ends with its slowest task. At sixteen tasks for each worker
-# that wait is a small part of the whole.
-_WAVE_PER_WORKER = 16
-_SMALLEST_WAVE, _LARGEST_WAVE = 64, 1024
-# A chain of dependent tasks takes two steps for each.
-_STEP_LIMIT = 200_003
-
-
-class _Assignment(TypedDict):
-    task: TaskRecord
-    ticket: int
-    order: int
-    wave: DroppedOnResume
-    was_begun: NotRequired[bool]
-    """Whether an earlier run, or attempt, may have changed the world for this task."""
-
-
-class _Pool:
-    """The two nodes of the graph: `dispatch` sends out a wave, and `work` runs one task of it."""
-
-    def __init__(self, worker: Worker, concurrency: int) -> None:
-        self.worker, self.concurrency, self._gates = worker, concurrency, Gates(concurrency)
-        self._graph = local_graph(worker.runner.body)
-        self._resumes = self._graph is not None and worker.runner.executor is None
-        size = min(_LARGEST_WAVE, max(_SMALLEST_WAVE, _WAVE_PER_WORKER * concurrency))
-        self.wave_size = max(size, concurrency)
-
-    def dispatch(self, state: dict[str, Any], _: RunnableConfig) -> Steps[Command[str]]:
-        if state.pop("tasks_to_process", None):
-            raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
-        queue = read_queue(state)
-        added = admit_additions(queue, state.get("added") or [])
-        if added:
-            context.announce(added)
-            queue = Queue(merge(queue.records, added))
-        update: dict[str, Any] = {"tasks": added} if added else {}
-        # A task that has left its mark on the world goes on before any other can add to that.
-        wave = [*queue.having("current"), *queue.ready()]
-        wave = sorted(wave, key=lambda task: "baseline" not in task)[: self.wave_size]
-        if not wave:
-            summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
-            update |= {"messages": [AIMessage(summary)], "current_task": None}
-            return Command(update=update, goto=END)
-        checker, begun = self.worker.checker, {task["id"] for task in wave if "baseline" in task}
-        for task in wave:
-            self.worker.require_support(task)
-        if checker.records or checker.world is None:
-            wave = yield from checker.begin_together(wave)
-        elif self.concurrency == 1 or checker.has_rules(wave[0]):
-            # With nobody else at work, it answers for the whole world, as rules need it to.
-            wave = [(yield from checker.begin_alone(wave[0]))]
-        else:
-            wave = yield from checker.begin_together([t for t in wave if not checker.has_rules(t)])
-        wave_id, first = self._gates.open(), queue.next_order
-        sends = [
-            Send(
-                "work",
-                _Assignment(
-                    task=task,
-                    ticket=ticket,
-                    order=first + ticket,
-                    wave=wave_id,
-                    was_begun=task["id"] in begun,
-                ),
-            )
-            for ticket, task in enumerate(wave)
-        ]
-        return Command(update=update, goto=sends)
-
-    def work(self, job: _Assignment, config: RunnableConfig) -> Steps[Any]:
-        if "wave" in job:
-            gate = self._gates.by_wave[job["wave"]]
-            yield wait(gate.turn(job["ticket"]))
-        else:
-            run = f"{config.get('configurable', {}).get('thread_id')} {context.branch(config)}"
-            gate = self._gates.rejoin(run, job["ticket"])
-            yield wait(gate.turn(None))
-        if config.get("recursion_limit") == _STEP_LIMIT:
-            config = {**config, "recursion_limit": own_step_limit(self._graph)}
-        with gate.working():
-            try:
-                if not gate.error:
-                    if gate.redactor is None:
-                        gate.redactor = yield from self.worker.checker.redactor()
-                    resumed = "wave" not in job
-                    # A graph that is resumed goes on from its own checkpoint.
-                    again = job.get("was_begun", False) or (resumed and not self._resumes)
-                    beside = gate.keys if self.concurrency > 1 else set()
-                    own = Job(job["task"], job["order"], resumed, again, gate.redactor, beside)
-                    return (yield from self.worker.attempt(own, config))
-            except GraphBubbleUp:
-                raise
-            except BaseException as error:
-                gate.error = gate.error or error
-                if not isinstance(error, Exception):
-                    raise
-        # LangGraph cancels the other tasks when one raises, and their work would be repeated.
-        yield wait(gate.idle())
-        raise gate.error
+_NO_STEP_LIMIT = 200_003
+"""Stands for a `recursion_limit` that nobody has set, also in a graph that wraps this one."""
 
 
 class _Input(TaskState):
@@ -138,8 +47,87 @@ class _Input(TaskState):
     """Declared so that it can be refused. LangGraph would silently drop an unknown key."""
 
 
-class _DispatchState(_Input):
+class _UnderWay(TypedDict):
+    tasks_under_way: NotRequired[Assignments]
+
+
+class _State(_Input, _UnderWay):
     added: Annotated[list[TaskRecord], Topic]
+    """The additions of workers that an earlier release ran."""
+
+
+class _OutputWithTodos(TaskState):
+    todos: NotRequired[Todos]
+
+
+class _StateWithTodos(_State, _OutputWithTodos): ...
+
+
+class _Nodes:
+    """`dispatch` begins a batch and sums it up. In between, `work` takes all of the steps."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def dispatch(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
+        if state.pop("tasks_to_process", None):
+            raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
+        run, queue, update = Run.of(config), read_queue(state), dict[str, Any]()
+        if run.batch is None:
+            run.batch = batch = self._batch(list(queue.records), state[UNDER_WAY], config)
+            batch.backlog.add(admit_additions(queue, state.get("added") or []))
+            yield from batch.begin(config, run.bare_answer)
+            update = yield from batch.update()
+            if not batch.is_finished or "tasks" in update:
+                return Command(update=update, goto="work")
+        run.batch.is_at_rest = True
+        summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
+        update |= {"todos": as_todos(queue.records)} if self._pool.todos else {}
+        update |= {"messages": [AIMessage(summary)], "current_task": None}
+        return Command(update=update, goto=END)
+
+    def work(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
+        run = Run.of(config)
+        if "task" in state:
+            return (yield from _adopt(state, config))
+        if run.batch is None:
+            queue = read_queue({"tasks": _compat.read_state(config, "tasks")})
+            run.batch = self._batch(list(queue.records), state[UNDER_WAY], config)
+            yield from run.batch.begin(config, None)
+        yield from run.batch.step(config)
+        update = yield from run.batch.update()
+        return Command(update=update, goto="dispatch" if run.batch.is_finished else "work")
+
+    def _batch(self, records: list[TaskRecord], stored: Any, config: RunnableConfig) -> Batch:
+        run = Run.of(config)
+        run.stored_at = _compat.graph_around(config) if _compat.checkpointer_of(config) else None
+        limit = run.step_limit
+        if limit == _NO_STEP_LIMIT:
+            limit = _compat.own_step_limit(local_graph(self._pool.worker.runner.body))
+        return Batch(self._pool, records, stored, config, limit)
+
+
+def _adopt(sent: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
+    """Turn a `Send` that an earlier release stored into an assignment with the same namespace."""
+    task, assignment = sent["task"], Assignment(node=_compat.node_id(config), order=sent["order"])
+    if pause := (yield from _compat.earlier_pause(config)):
+        assignment |= {"paused": True, "interrupts": pause[0], "answers": pause[1]}
+        if (answer := _compat.take_bare_answer(config)) is not None:
+            Run.of(config).bare_answer = answer
+    tasks = [revised(task)] if "baseline" in task else []
+    return Command(update={"tasks": tasks, UNDER_WAY: {task["id"]: assignment}}, goto="dispatch")
+
+
+class _Builder(StateGraph[Any, Any, Any, Any]):
+    """The nodes need a `WorkersGraph` around them, also if a user compiles the builder again."""
+
+    worker: Any
+    defaults: RunnableConfig
+
+    def compile(self, *args: Any, **kwargs: Any) -> Graph:
+        graph = super().compile(*args, **kwargs)
+        _compat.declare_subgraph(graph, "work", self.worker)
+        return WorkersGraph.of(graph, self.defaults)
 
 
 def task_workers(
@@ -158,6 +146,11 @@ def task_workers(
     unordered: Unordered | None = None,
     redact: Redact = (),
     rules: Rules = (),
+    timeout: float | timedelta | None = None,
+    retry_policy: RetryPolicy | None = None,
+    rate_limiter: BaseRateLimiter | None = None,
+    progress: bool = False,
+    todos: bool = False,
 ) -> Graph:
     """Make a graph over `TaskState` that runs `worker` once for each task.
 
@@ -177,6 +170,12 @@ def task_workers(
             end the run and leave the task open, so that it can be resumed.
         executor: Runs the worker elsewhere, such as in a process pool or on a Dask cluster.
         checkpointer, store, name: As in `StateGraph.compile`.
+        timeout: The seconds that the worker has for one attempt.
+        retry_policy: Which exceptions are tried again, and after what wait. By default all are,
+            after half a second and then twice as long each time.
+        rate_limiter: Asked before each attempt starts.
+        progress: Show a progress bar. It needs the extra `progress`.
+        todos: Mirror the queue in `state["todos"]`, in the shape of LangChain's `write_todos`.
 
     >>> graph = task_workers(lambda state: state["current_task"].upper(), concurrency=4)
     >>> [task["result"] for task in graph.invoke({"tasks": ["a", "b"]})["tasks"]]
@@ -184,25 +183,45 @@ def task_workers(
     """
     if not isinstance(concurrency, int) or concurrency < 1:
         raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.")
+    if not isinstance(rate_limiter, BaseRateLimiter | None):
+        raise TypeError(f"rate_limiter must be a LangChain BaseRateLimiter, not {rate_limiter!r}.")
+    if progress:
+        require("tqdm", "progress")
+    policy = pacing.checked_policy(retry_policy)
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-    checker = TaskChecker(world, check, spec, max_attempts)
+    # Either may say how many attempts there are. If both do, the lower number holds.
+    counts = {max_attempts, policy.max_attempts} - {pacing.DEFAULT_POLICY.max_attempts}
+    checker = TaskChecker(world, check, spec, min(counts, default=max_attempts))
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)
-    pool = _Pool(Worker(Runner(worker, executor, stop_on), checker), concurrency)
+    runner = Runner(worker, executor, stop_on, _seconds(timeout))
+    nodes = _Nodes(
+        Pool(Worker(runner, checker, policy), concurrency, rate_limiter, progress, todos)
+    )
     context.refuse_shallow(checkpointer)
-    builder: Builder = StateGraph(
-        _DispatchState,
+    builder = _Builder(
+        _StateWithTodos if todos else _State,
         getattr(local_graph(worker), "context_schema", None),
         input_schema=_Input,
-        output_schema=TaskState,
+        output_schema=_OutputWithTodos if todos else TaskState,
     )
-    builder.add_node("dispatch", StepsNode(pool.dispatch, "dispatch"), destinations=("work", END))
+    builder.add_node("dispatch", StepsNode(nodes.dispatch, "dispatch"), destinations=("work", END))
     builder.add_node(
-        "work", StepsNode(pool.work, "work"), input_schema=_Assignment, metadata={QUEUE_PATH: ""}
+        "work",
+        StepsNode(nodes.work, "work"),
+        input_schema=_UnderWay,
+        metadata={QUEUE_PATH: ""},
+        destinations=("work", "dispatch"),
     )
-    builder.add_edge(START, "dispatch").add_edge("work", "dispatch")
-    graph = builder.compile(checkpointer, store=store, name=name)
-    declare_subgraph(graph, "work", worker)
-    # A thread for each task of a wave, and a few for the checkpointer. The gate does the limiting.
-    limits = RunnableConfig(max_concurrency=pool.wave_size + 4, recursion_limit=_STEP_LIMIT)
-    return WorkersGraph.of(graph, with_world(limits, checker.world))
+    builder.add_edge(START, "dispatch")
+    # Workers inherit the first, and would otherwise run few of a message's tool calls at once.
+    limits = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
+    builder.worker, builder.defaults = worker, with_world(limits, checker.world)
+    return builder.compile(checkpointer, store=store, name=name)
+
+
+def _seconds(timeout: Any) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
+        raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    return None if seconds in (None, inf) else float(seconds)

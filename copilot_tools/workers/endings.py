@@ -1,6 +1,6 @@
 """Read how a worker's attempt ended from what it returned."""
 
-from collections.abc import Mapping, Set
+from collections.abc import Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import is_dataclass
 from enum import Enum
@@ -24,9 +24,9 @@ from ..verify.compare import NOTHING_NEEDED
 from ..verify.report import Report, VerificationError
 from ..verify.values import LEAVES
 from .additions import read_additions
+from .outputs import QUEUE_KEYS, output_of
 
 _RESULTS = (str, bytes, int, float, list, tuple, Set, Enum, PurePath, *LEAVES)
-_QUEUE_KEYS = {"messages", "tasks", "current_task"}
 
 
 class Returned(NamedTuple):
@@ -40,6 +40,7 @@ class Returned(NamedTuple):
     record: TaskRecord | None = None
     """The task as the worker's own tool last wrote it."""
     rejection: str | None = None
+    tokens: Sequence[tuple[int, int]] = ()
     has_tool: bool = False
     is_remote: bool = False
 
@@ -47,6 +48,11 @@ class Returned(NamedTuple):
 def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
     """How the attempt ended, and the tasks that it added."""
     value = _unwrapped(returned.value)
+    ending, added = _ending(task, value, returned)
+    return ending._replace(output=output_of(value) if ending.kind == "finished" else None), added
+
+
+def _ending(task: TaskRecord, value: Any, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
     is_state = isinstance(value, Mapping | BaseModel) or is_dataclass(type(value))
     if not is_state or isinstance(value, Outcome | Report):
         return _without_state(value, task, returned), []
@@ -62,7 +68,8 @@ def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[Task
         added = read_additions(task, [item for item in others if item not in own])
     except (TypeError, ValueError) as error:
         return Ending("stopped", f"The worker ran, but its `tasks` cannot be added: {error}"), []
-    latest = max([*own, returned.record or task], key=lambda record: record["revision"])
+    copies = [*own, *([returned.record] if returned.record else [])]
+    latest = max(copies, key=lambda record: record["revision"], default=task)
     return _of_state(state, task, latest, returned), added
 
 
@@ -91,7 +98,7 @@ def _without_state(value: Any, task: TaskRecord, returned: Returned) -> Ending:
         return returned.stop
     ending = of_value(value)
     if marked and ending.kind == "abandoned":
-        return ending._replace(kind="broke_late")
+        return ending._replace(kind="broke_late", retry="unsafe")
     if ending.kind != "finished" or not (returned.record or returned.rejection):
         return ending
     # The function ran an agent, and kept its state to itself.
@@ -106,8 +113,7 @@ def of_value(value: Any) -> Ending:
     if isinstance(value, Outcome):
         if value.status == "done":
             return Ending("finished", value.summary)
-        # Not tried again: a request or a part of the work is already out there.
-        return Ending("stopped", str(value).split("\n")[0])
+        return _of_outcome(value.status, str(value))
     if isinstance(value, Report):
         if value.passed:
             return Ending("finished", str(value))
@@ -129,6 +135,11 @@ def of_value(value: Any) -> Ending:
     )
 
 
+def _of_outcome(status: str, text: str) -> Ending:
+    # Unless it failed outright, a request or a part of the work is already out there.
+    return Ending("stopped", text.split("\n")[0], retry="never" if status == "failed" else "unsafe")
+
+
 def _is_failure(item: Any) -> bool:
     """Whether a part of a result says that it failed, as one from `asyncio.gather` may."""
     return isinstance(item, Outcome | Report | BaseException) and of_value(item).kind != "finished"
@@ -136,12 +147,15 @@ def _is_failure(item: Any) -> bool:
 
 def _of_failed_report(kinds: set[str], text: str) -> Ending:
     # The next attempt would verify from a new start, and so could pass on top of a wrong change.
-    return Ending("failed" if kinds <= {"missing"} else "stopped", text)
+    return (
+        Ending("failed", text) if kinds <= {"missing"} else Ending("stopped", text, retry="unsafe")
+    )
 
 
 def _of_inner_queue(records: list[TaskRecord]) -> Ending:
     if undone := [record["title"] for record in records if record["status"] != "done"]:
-        return Ending("stopped", f"In the worker's own queue, these are not done: {some(undone)}.")
+        text = f"In the worker's own queue, these are not done: {some(undone)}."
+        return Ending("stopped", text, retry="unsafe" if len(undone) < len(records) else "never")
     return Ending("finished", f"Did {some([record['title'] for record in records])}.")
 
 
@@ -207,7 +221,7 @@ def _stop(messages: list[BaseMessage], turns: list[Turn], returned: Returned) ->
     if isinstance(last, ToolMessage):  # as from a `return_direct` tool
         outcome = last.artifact.get("outcome") if isinstance(last.artifact, dict) else None
         if outcome in ("requested", "partial", "failed"):
-            return Ending("stopped", last.text.split("\n")[0])
+            return _of_outcome(outcome, last.text)
         if last.status == "error":
             return Ending("cut_short", shorten(last.text, 500))
     elif len(turns) == 1 and not turns[0].reply.content:
@@ -247,7 +261,7 @@ def _result(state: Mapping[str, Any], messages: list[BaseMessage], is_remote: bo
     elif messages and isinstance(messages[-1], ToolMessage):
         text = messages[-1].text
     else:
-        text = last_words(messages) or (_as_json(state) if state.keys() - _QUEUE_KEYS else None)
+        text = last_words(messages) or (_as_json(state) if state.keys() - QUEUE_KEYS else None)
     # From here it cannot be seen whether a remote graph with a queue has the task tool.
     if is_remote and (not text or "tasks" in state):
         return Ending("unknown", "The remote worker ended without marking its task as done.")
@@ -255,7 +269,7 @@ def _result(state: Mapping[str, Any], messages: list[BaseMessage], is_remote: bo
 
 
 def _as_json(state: Mapping[str, Any]) -> str:
-    own = {key: value for key, value in state.items() if key not in _QUEUE_KEYS}
+    own = {key: value for key, value in state.items() if key not in QUEUE_KEYS}
     try:
         return to_json(own, fallback=str).decode()
     except ValueError:  # such as bytes that are not text, or a cycle

@@ -13,8 +13,13 @@ from langgraph.types import Command
 from .._state import last_words
 from .._text import shorten
 from ..agent import stops
+from ..agent.tool import TASK_TOOL_MARK
 from ..queue.records import TaskRecord, as_items, is_record
 from ..queue.transitions import Ending
+
+
+class GivenUp(BaseException):
+    """Ends a worker that has run out of time. Its own handlers of errors must not catch it."""
 
 
 class Observer(BaseCallbackHandler):
@@ -23,7 +28,7 @@ class Observer(BaseCallbackHandler):
     run_inline = True
 
     def __init__(self, task_key: str) -> None:
-        self._task_key = task_key
+        self.task_key = task_key
         self.record: TaskRecord | None = None
         """The task as the worker's own tool last wrote it."""
         self.rejection: str | None = None
@@ -32,13 +37,28 @@ class Observer(BaseCallbackHandler):
         """Set while the last thing that happened to a model is a stop."""
         self.text: str | None = None
         """What was said at that stop, by which it is known if a worker returns only the text."""
+        self.tokens: list[tuple[int, int]] = []
+        """The input and output tokens of each call of a model."""
+        self.has_run_tools = False
+        self.is_given_up = False
+        """Once this is set, the worker can start no further call of a model or a tool."""
+        self.is_late = False
+        """Whether a tool ran to its end after that."""
 
     def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
-        """Defined so that LangChain does not render the prompt as text for `on_llm_start`."""
+        if self.is_given_up:
+            raise GivenUp
+
+    def on_tool_start(self, *args: Any, metadata: Any = None, **kwargs: Any) -> None:
+        if self.is_given_up:
+            raise GivenUp
+        self.has_run_tools |= TASK_TOOL_MARK not in (metadata or {})
 
     def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
         first = next((each for group in response.generations for each in group), None)
         reply = getattr(first, "message", None)
+        if usage := getattr(reply, "usage_metadata", None):
+            self.tokens.append((usage["input_tokens"], usage["output_tokens"]))
         self.ending = stops.reply_ending(reply) if isinstance(reply, AIMessage) else None
         self.text = first.text if first else None
 
@@ -48,9 +68,10 @@ class Observer(BaseCallbackHandler):
         self.text, self.model_error = None, error
 
     def on_tool_end(self, output: Any, **kwargs: Any) -> None:
+        self.is_late = self.is_given_up
         if isinstance(output, Command) and isinstance(output.update, Mapping):
             for record in filter(is_record, as_items(output.update.get("tasks"))):
-                if record.get("idempotency_key") == self._task_key:
+                if record.get("idempotency_key") == self.task_key:
                     self.record = record
 
     def on_chain_end(self, outputs: Any, **kwargs: Any) -> None:

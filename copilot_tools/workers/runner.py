@@ -1,9 +1,10 @@
 """Run the user's agent or function on one task, here or on an executor."""
 
 import inspect
+import json
 import pickle
-from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -20,16 +21,19 @@ from .._compat import (
     state_channels,
 )
 from .._errors import SetupError
-from .._steps import Steps, call, method, run_steps, wait
+from .._steps import Background, Steps, call, method, run_steps, wait
+from .._text import shorten
 from ..agent.tool import TASK_TOOL_MARK
 from ..queue import context
 from ..queue.records import TaskRecord, copy_of
 from ..queue.state import missing_keys
 from ..verify.recording import Writer, writers
+from .deadline import within
 from .endings import Returned, of_value
 from .observer import Observer, current_observer
 
 WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
+MOST_INPUT_CHARACTERS = 100_000
 
 
 @dataclass
@@ -39,13 +43,16 @@ class Runner:
     body: WorkerLike
     executor: Executor | None
     stop_on: tuple[type[Exception], ...]
+    timeout: float | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.body, Runnable) and not callable(self.body):
             raise TypeError(f"A worker is a graph, an agent or a function, not {self.body!r}.")
         if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
             raise TypeError("A worker must return its result. With `yield`, it would never run.")
-        graph = local_graph(self.body)
+        graph, self._is_remote = local_graph(self.body), is_remote(self.body)
+        self.resumes = graph is not None and self.executor is None
+        """Whether it goes on from its own checkpoint, if the run has a checkpointer."""
         tools = bound_tools(graph) if graph else []
         self._has_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
         if self._has_tool and "tasks" not in state_channels(graph):
@@ -59,34 +66,78 @@ class Runner:
                     "Use a module-level function that builds what it needs."
                 ) from None
 
-    def run(self, task: TaskRecord, config: RunnableConfig) -> Steps[Returned]:
+    def run(
+        self, task: TaskRecord, prompt: str, config: RunnableConfig, observer: Observer
+    ) -> Steps[Returned]:
         """Give it the task, and return what came of that."""
-        prompt, body = task["title"], self.body
-        if task["result"] and not task.get("crashed"):
-            prompt += f"\n\nAn earlier attempt was not accepted:\n{task['result']}"
-        messages = [HumanMessage(prompt)]
+        body, messages = self.body, [HumanMessage(prompt)]
         state = {"messages": messages, "tasks": [copy_of(task)], "current_task": task["title"]}
         scope = context.Scope(node_namespace(config), task["idempotency_key"])
         returned: Returned
         if self.executor is not None:
-            returned = yield wait(
-                self.executor.submit(_run_elsewhere, body, state, scope, dict(writers.get()))
-            )
-        elif is_remote(body):
-            # A RemoteGraph would put every task on our thread, and so in one conversation.
-            returned = Returned((yield call(Context().run, body.invoke, state)))  # type: ignore[union-attr]
+            returned = yield from self._on_executor(self.executor, state, scope)
+            observer.tokens += returned.tokens
         else:
-            returned = yield from _observed(body, state, scope, config)
+            steps = (
+                _remote(body, state)
+                if self._is_remote
+                else _observed(body, state, scope, config, observer)
+            )
+            returned = yield from (
+                steps if self.timeout is None else self._in_time(steps, self.timeout, observer)
+            )
         stop_on: tuple[type[Exception], ...] = (SetupError, *self.stop_on)
         if returned.record and isinstance(returned.value, stop_on):
             raise returned.value
-        return returned._replace(has_tool=self._has_tool, is_remote=is_remote(body))
+        return returned._replace(has_tool=self._has_tool, is_remote=self._is_remote)
+
+    def _in_time(self, steps: Steps[Returned], seconds: float, observer: Observer) -> Steps[Any]:
+        worker = Background(steps)
+        yield worker.start(cancellable=inspect.iscoroutinefunction(self.body))
+        return (yield from within(seconds, worker.future, worker.cancel, observer))
+
+    def _on_executor(
+        self, executor: Executor, state: dict[str, Any], scope: context.Scope
+    ) -> Steps[Any]:
+        future = executor.submit(_run_elsewhere, self.body, state, scope, dict(writers.get()))
+        if self.timeout is None:
+            return (yield wait(future))
+        # Others, such as Dask's, say that they have cancelled what is still running.
+        can_cancel = isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)
+        return (
+            yield from within(self.timeout, future, future.cancel if can_cancel else bool, None)
+        )
+
+
+def first_message(task: TaskRecord, inputs: Sequence[tuple[TaskRecord, Any]]) -> str:
+    """The task's title, what its dependencies produced, and why its last attempt failed."""
+    parts = [task["title"]]
+    if given := [(other["title"], value) for other, value in inputs if value is not None]:
+        share = max(200, MOST_INPUT_CHARACTERS // len(given))
+        lines = (f"- {title}: {shorten(_as_text(value), share)}" for title, value in given)
+        parts.append("\n".join(["Results of the tasks that this one depends on:", *lines]))
+    if task["result"] and not task.get("crashed"):
+        parts.append(f"An earlier attempt was not accepted:\n{task['result']}")
+    return "\n\n".join(parts)
+
+
+def _as_text(value: Any) -> str:
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    return text.replace("\n", "\n  ")  # so that one result cannot pass for several
+
+
+def _remote(body: Any, state: dict[str, Any]) -> Steps[Returned]:
+    # A RemoteGraph would put every task on our thread, and so in one conversation.
+    return Returned((yield call(Context().run, body.invoke, state)))
 
 
 def _observed(
-    body: WorkerLike, state: dict[str, Any], scope: context.Scope, config: RunnableConfig | None
+    body: WorkerLike,
+    state: dict[str, Any],
+    scope: context.Scope,
+    config: RunnableConfig | None,
+    observer: Observer,
 ) -> Steps[Returned]:
-    observer = Observer(scope.key)
     current_observer.set(observer)
     context.enclosing_attempt.set(scope)
     run = method(body, "invoke", state, config) if isinstance(body, Runnable) else call(body, state)
@@ -109,4 +160,6 @@ def _run_elsewhere(
     # A forked process inherits the context of whichever node was running at the fork.
     fresh = Context()
     fresh.run(writers.set, {world: writer.arrive() for world, writer in scopes.items()})
-    return fresh.run(run_steps, _observed(body, state, scope, None))
+    observer = Observer(scope.key)
+    returned = fresh.run(run_steps, _observed(body, state, scope, None, observer))
+    return returned._replace(tokens=observer.tokens)

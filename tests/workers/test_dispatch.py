@@ -30,7 +30,7 @@ from copilot_tools import (
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import task_call, tool_call
 from copilot_tools.verify import NewRecords
-from copilot_tools.workers.gate import Gate
+from copilot_tools.workers.batch import Batch
 from tests.helpers import DONE, NEXT, add, agent, by_turn, chain, found, lists
 from tests.run_modes import sync_and_async
 
@@ -144,7 +144,8 @@ def test_added_tasks_join_the_queue_once_even_on_a_retry(run):
         return by_turn([add("child", "child"), *marks], "end")(messages)
 
     final = run(task_workers(agent(script), concurrency=2), {"tasks": ["a", "b"]})
-    assert task_lists(final) == lists(done=["a", "b"] + ["child"] * 4)
+    found = [(task["title"], task["status"]) for task in final["tasks"]]
+    assert found == [(title, "done") for title in ["a", "b"] + ["child"] * 4]
 
 
 def test_a_function_adds_tasks_and_a_bad_one_is_refused_by_name(run):
@@ -369,14 +370,14 @@ def test_idempotency_keys_differ_by_thread_and_by_data():
     assert [key == first for key in others] == [True, False, False]
 
 
-def test_what_is_sent_to_a_worker_is_plain_data_and_its_gate_does_not_outlive_the_run():
-    gates = lambda: sum(isinstance(found, Gate) for found in gc.get_objects())  # noqa: E731
+def test_a_steps_input_is_plain_data_and_a_batch_does_not_outlive_its_run():
+    batches = lambda: sum(isinstance(found, Batch) for found in gc.get_objects())  # noqa: E731
     gc.collect()
-    before = gates()
+    before = batches()
     events = task_workers(lambda _: "ok").stream({"tasks": ["a"]}, stream_mode="tasks")
     sent = [json.dumps(e["input"]) for e in events if e["name"] == "work" and "input" in e]
     gc.collect()
-    assert len(sent) == 1 and gates() <= before
+    assert len(sent) == 1 and batches() <= before
 
 
 def test_a_workers_own_step_limit_holds():

@@ -1,0 +1,188 @@
+"""Read and change a stored queue from outside its run."""
+
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
+from typing import Any
+from uuid import uuid4
+
+from langchain_core.runnables import RunnableConfig
+
+from .._compat import Graph, checkpointer_of, state_channels
+from .._errors import SetupError
+from .._steps import Steps, arun_steps, run_steps
+from .._text import some
+from ..queue.lease import Lease
+from ..queue.records import FAILED, Task, TaskRecord, admit, copy_of, create
+from ..queue.state import is_queue_channel
+from ..queue.transitions import cancel, reopen
+from ..queue.view import Queue, titles
+from .stored_queue import StoredQueue
+
+_CANCELLED = "It was cancelled."
+_CANCELLED_MIDWAY = "It was cancelled after it had been handed out, so it may have begun its work."
+
+
+class QueueControl:
+    """The queue of a stored thread, from any process. Each method has an async twin.
+
+    After a change, `graph.invoke(None, config)` goes on. A change is refused with a `SetupError`
+    while the thread is being run.
+
+    Args:
+        graph: The graph that runs the thread, with its checkpointer.
+        config: The thread's config, with its `thread_id`.
+
+    >>> from langgraph.checkpoint.memory import InMemorySaver
+    >>> from copilot_tools import task_workers
+    >>> in_stock = set()
+    >>> def ship(state):
+    ...     return state["current_task"] in in_stock
+    >>> graph = task_workers(ship, checkpointer=InMemorySaver())
+    >>> config = {"configurable": {"thread_id": "monday"}}
+    >>> graph.invoke({"tasks": ["tea"]}, config)["tasks"][0]["status"]
+    'failed'
+    >>> in_stock.add("tea")
+    >>> [task["title"] for task in QueueControl(graph, config).retry()]
+    ['tea']
+    >>> graph.invoke(None, config)["tasks"][0]["status"]
+    'done'
+    """
+
+    def __init__(self, graph: Graph, config: RunnableConfig) -> None:
+        self._graph, self._saver = graph, checkpointer_of(config, graph)
+        self._thread_id = config.get("configurable", {}).get("thread_id")
+        if self._saver is None or self._thread_id is None:
+            raise SetupError("QueueControl needs a graph with a checkpointer, and a `thread_id`.")
+        if not is_queue_channel(state_channels(graph).get("tasks")):
+            raise SetupError("QueueControl needs a graph whose state is a TaskState.")
+
+    def tasks(self) -> list[TaskRecord]:
+        """The records as last stored. A task that is running or paused is `current`."""
+        return run_steps(self._tasks())
+
+    def add(self, tasks: Iterable[str | Task]) -> list[TaskRecord]:
+        """Append tasks, and give their records. One whose id is in the queue already is left out.
+
+        Args:
+            tasks: Titles or `Task`s. They may depend on tasks that are in the queue.
+        """
+        return run_steps(self._change(partial(_add, tasks)))
+
+    def retry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
+        """Give failed or cancelled tasks all of their attempts again, and give their records.
+
+        Args:
+            ids: Their ids or titles. By default it is every failed task, apart from those whose
+                work may have been done, which a warning names.
+        """
+        return run_steps(self._change(partial(_retry, ids)))
+
+    def cancel(self, ids: Iterable[str]) -> list[TaskRecord]:
+        """Cancel open tasks, and give their records. What depends on them is blocked.
+
+        Args:
+            ids: Their ids or titles.
+        """
+        return run_steps(self._change(partial(_cancel, ids)))
+
+    async def atasks(self) -> list[TaskRecord]:
+        """The async form of `tasks`."""
+        return await arun_steps(self._tasks())
+
+    async def aadd(self, tasks: Iterable[str | Task]) -> list[TaskRecord]:
+        """The async form of `add`."""
+        return await arun_steps(self._change(partial(_add, tasks)))
+
+    async def aretry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
+        """The async form of `retry`."""
+        return await arun_steps(self._change(partial(_retry, ids)))
+
+    async def acancel(self, ids: Iterable[str]) -> list[TaskRecord]:
+        """The async form of `cancel`."""
+        return await arun_steps(self._change(partial(_cancel, ids)))
+
+    def _tasks(self) -> Steps[list[TaskRecord]]:
+        stored = yield from StoredQueue.read(self._graph, self._saver, self._thread_id)
+        started = {i for i, assignment in stored.assignments.items() if assignment.get("started")}
+        return [
+            {**task, "status": "current"}
+            if task["id"] in started and task["status"] == "pending"
+            else task
+            for task in stored.records
+        ]
+
+    def _change(self, change: Callable[[StoredQueue], list[TaskRecord]]) -> Steps[list[TaskRecord]]:
+        lease = Lease(self._saver, self._thread_id, "change")
+        try:
+            yield from lease.acquire()
+            stored = yield from StoredQueue.read(self._graph, self._saver, self._thread_id)
+            if changed := change(stored):
+                yield from lease.confirm()
+                yield from stored.write(changed)
+        except BaseException:
+            yield from lease.release()
+            raise
+        yield from lease.release()
+        return [copy_of(task) for task in changed]
+
+
+def _add(tasks: Iterable[str | Task], stored: StoredQueue) -> list[TaskRecord]:
+    new = [tasks] if isinstance(tasks, str | Mapping) else tasks
+    admitted = admit(stored.records, create(stored.records, new, origin=""))
+    if used := [task for task in admitted if "resent" in task]:
+        raise ValueError(
+            f"The ids of {some(titles(used))} belong to tasks that have finished. Give them new "
+            "ids, or use `retry`. Nothing was changed."
+        )
+    return admitted
+
+
+def _retry(ids: Iterable[str] | None, stored: StoredQueue) -> list[TaskRecord]:
+    if ids is None:
+        failed = [task for task in stored.records if task["status"] == "failed"]
+        # One with no rank was refused when it was added, and has lost its dependencies.
+        tasks = [task for task in failed if "landed" not in task and "finished" in task]
+        if left := [task for task in failed if "landed" in task or "finished" not in task]:
+            warnings.warn(
+                f"These tasks stay failed, because a retry could do harm: {some(titles(left))}. "
+                "Read their results, and name them to retry them all the same.",
+                stacklevel=5,
+            )
+    else:
+        tasks = _named(ids, stored, FAILED, "Only a failed or cancelled task can be retried")
+    for task in tasks:
+        stored.assignments.pop(task["id"], None)
+    return [reopen(task) for task in tasks]
+
+
+def _cancel(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:
+    tasks = _named(
+        ids, stored, ("pending", "current", "cancelled"), "Only an open task can be cancelled"
+    )
+    changed = []
+    for order, task in enumerate(tasks, Queue(stored.records).next_order):
+        if task["status"] == "cancelled":
+            continue
+        is_midway = task["id"] in stored.assignments or task.keys() & {"baseline", "unchecked"}
+        if is_midway:  # so that the next run undoes what it has written on a journal
+            stored.assignments[task["id"]] = {"node": str(uuid4()), "order": order}
+        changed.append(cancel(task, _CANCELLED_MIDWAY if is_midway else _CANCELLED, order))
+    return changed
+
+
+def _named(ids: Any, stored: StoredQueue, statuses: tuple[str, ...], rule: str) -> list[TaskRecord]:
+    by_id, found = {task["id"]: task for task in stored.records}, dict[str, TaskRecord]()
+    for name in [ids] if isinstance(ids, str) else ids:
+        if not isinstance(name, str):
+            raise TypeError(f"A task is named by its id or its title, not by {name!r}.")
+        matches = (
+            [by_id[name]] if name in by_id else [t for t in stored.records if t["title"] == name]
+        )
+        if len(matches) != 1:
+            problem = "is the title of several tasks; use an id" if matches else "is not a task"
+            raise ValueError(f"{name!r} {problem}. Nothing was changed.")
+        if (status := matches[0]["status"]) not in statuses:
+            raise ValueError(f"{rule}, and {name!r} is {status}. Nothing was changed.")
+        found[matches[0]["id"]] = matches[0]
+    return list(found.values())

@@ -1,0 +1,123 @@
+"""Find a thread's queue among its subgraphs' checkpoints, and write it back so that it goes on."""
+
+import warnings
+from typing import Any, NamedTuple
+
+from langchain_core.runnables import RunnableConfig
+from langgraph.graph import END, START
+from langgraph.types import StateSnapshot
+
+from .. import _compat
+from .._compat import Graph
+from .._steps import Steps, method
+from ..queue.guard import unfinished
+from ..queue.records import TaskRecord, merge
+from ..queue.state import UNDER_WAY
+from ..queue.todos import as_todos
+from ..workers.recovery import WorkersGraph, before_dispatch
+from ..workers.reserve import Assignment, whole_queue
+from .guard import VerifiedGraph
+from .verifier import START_KEY, queue_in
+
+
+class _Level(NamedTuple):
+    """A graph, or a subgraph that it is in the middle of."""
+
+    graph: Graph
+    config: RunnableConfig
+    state: StateSnapshot
+
+
+class StoredQueue:
+    """A thread's records and assignments, as the innermost unfinished graph has them."""
+
+    def __init__(self, levels: list[_Level]) -> None:
+        self._levels = levels
+        self.records: list[TaskRecord] = []
+        self.assignments: dict[str, Assignment] = {}
+        for level in levels:
+            self.records = merge(self.records, queue_in(level.state.values).records)
+            self.assignments |= level.state.values.get(UNDER_WAY) or {}
+
+    @classmethod
+    def read(cls, graph: Graph, saver: Any, thread_id: Any) -> Steps["StoredQueue"]:
+        config = _compat.stored_run({"configurable": {"thread_id": thread_id}}, saver)
+        levels = [_Level(graph, config, (yield method(graph, "get_state", config)))]
+        for outer in levels:
+            # What is inside a worker is that worker's own.
+            inside = (
+                {} if isinstance(outer.graph, WorkersGraph) else dict(outer.graph.get_subgraphs())
+            )
+            for task in (task for task in outer.state.tasks if task.name in inside):
+                inner: Any = inside[task.name]
+                config = _compat.stored_run(outer.config, saver, f"{task.name}:{task.id}")
+                if _compat.local_graph(inner) and task.name in outer.state.next:
+                    level = _Level(inner, config, (yield method(inner, "get_state", config)))
+                    levels += [level] if _shares_queue(level, outer) else []
+        return cls(levels)
+
+    def write(self, changed: list[TaskRecord]) -> Steps[None]:
+        """Store the queue with these records in it. It raises where that could lose work."""
+        graph, config, state = self._levels[-1]
+        if isinstance(graph, WorkersGraph):
+            saved = yield method(_compat.checkpointer_of(config), "get_tuple", config)
+            is_from_earlier_release = saved and _compat.stored_sends(saved)
+            is_one_of_several = any(len(level.state.next) > 1 for level in self._levels[:-1])
+            update = whole_queue(records := merge(self.records, changed), self.assignments)
+            update |= {"todos": as_todos(records)} if "todos" in state.values else {}
+            updates = (
+                [] if is_from_earlier_release or is_one_of_several else [before_dispatch(update)]
+            )
+        else:
+            updates = self._updates_between_runs(changed)
+        if not updates:
+            raise unfinished("A change to the queue", self._levels[0].state)
+        yield _compat.update_unguarded(graph, config, *updates)
+
+    def _updates_between_runs(self, changed: list[TaskRecord]) -> list[tuple[Any, str]]:
+        """How to store a change while no workers are under way. There may be no way."""
+        graph, _, state = self._levels[-1]
+        values = {"tasks": changed}
+        if len(self._levels) > 1 or any(task.result for task in state.tasks):
+            return []
+        source = _way_to_workers(graph)
+        if isinstance(graph, VerifiedGraph) and source:
+            # A turn that has not passed keeps its start. A journal has closed that turn's scope.
+            start = state.values.get(START_KEY) or {}
+            goes_on = start and (state.next == ("run",) or "done" not in start)
+            return [(values, "start" if goes_on else START)]
+        is_waiting = (state.metadata or {}).get("source") == "update" and not state.interrupts
+        if source and (not state.next or (is_waiting and state.next == (_workers_node(graph),))):
+            return [(values, source)]
+        if state.next:
+            return []
+        warnings.warn(
+            "The change is stored, and waits for the thread's next input. `invoke(None, config)` "
+            "will do nothing, because it would have to run more of this graph than its workers.",
+            stacklevel=6,
+        )
+        return [(values, START), (None, END)]
+
+
+def _shares_queue(inner: _Level, outer: _Level) -> bool:
+    """Whether a subgraph has begun, and works on the outer queue and not on one of its own."""
+    if inner.state.created_at is None:
+        return False
+    own, given = (queue_in(level.state.values).records for level in (inner, outer))
+    return not given or not own or given[0]["id"] in {task["id"] for task in own}
+
+
+def _workers_node(graph: Graph) -> str | None:
+    found = (name for name, inner in graph.get_subgraphs() if isinstance(inner, WorkersGraph))
+    return next(found, None)
+
+
+def _way_to_workers(graph: Graph) -> str | None:
+    """The node as from which an update leads to the workers, and to no other work before them."""
+    if isinstance(graph, VerifiedGraph):
+        inner: Any = dict(graph.get_subgraphs()).get("run")
+        is_first = isinstance(inner, WorkersGraph) or (inner and _way_to_workers(inner) == START)
+        return START if is_first else None
+    source = (node := _workers_node(graph)) and _compat.only_way_into(graph, node)
+    # A verification's own first node would be passed over.
+    return source if source == START or START_KEY not in _compat.state_channels(graph) else None

@@ -1,0 +1,62 @@
+"""Tell the errors that are a provider's from those that are one task's."""
+
+import time
+from contextlib import suppress
+from email.utils import parsedate_to_datetime
+from math import isfinite
+from typing import Any, Literal, NamedTuple
+
+_RATE_LIMITED = {"ModelRateLimitError", "RateLimitError"}
+_UNAVAILABLE = {"ModelAPIError", "ModelConnectionError", "APIConnectionError", "ConnectError"}
+_NO_ANSWER = {"ModelTimeoutError", "APITimeoutError", "TransportError", "ConnectionError"}
+
+
+class Trouble(NamedTuple):
+    """A sign that other tasks would fail now too."""
+
+    kind: Literal["rate limit", "unavailable", "no answer"]
+    """With no answer, nothing shows whether the request was carried out."""
+    retry_after: float | None = None
+
+
+def trouble_in(error: BaseException | None) -> Trouble | None:
+    """Read an error of LangChain, OpenAI, Anthropic, Google, httpx or requests, or its cause."""
+    for _ in range(5):
+        if error is None:
+            break
+        if found := _read(error):
+            return found
+        error = error.__cause__
+    return None
+
+
+def _read(error: BaseException) -> Trouble | None:
+    names = {kind.__name__ for kind in type(error).__mro__}
+    response = getattr(error, "response", None)
+    codes = [getattr(holder, "status_code", None) for holder in (error, response)]
+    codes += [getattr(error, "code", None)] if response is not None else []
+    status = next((code for code in codes if isinstance(code, int)), None)
+    # A wrapper, such as LangChain's for Google, leaves the reply with the error that it wraps.
+    replies = (response, getattr(error.__cause__, "response", None))
+    waits = (_retry_after(getattr(reply, "headers", None)) for reply in replies)
+    wait = next((wait for wait in waits if wait is not None), None)
+    if status == 429 or names & _RATE_LIMITED:
+        return Trouble("rate limit", wait)
+    if status in (408, 504) or names & {"ModelTimeoutError", "APITimeoutError"}:
+        return Trouble("no answer", wait)
+    if status in (500, 502, 503, 529) or names & _UNAVAILABLE:
+        return Trouble("unavailable", wait)
+    return Trouble("no answer") if names & _NO_ANSWER else None
+
+
+def _retry_after(headers: Any) -> float | None:
+    """The wait that a reply asks for, in seconds."""
+    with suppress(AttributeError, TypeError, ValueError):
+        found = {name.lower(): value for name, value in headers.items()}
+        for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+            with suppress(KeyError, ValueError):
+                seconds = float(found[name]) * unit
+                return max(0.0, seconds) if isfinite(seconds) else None
+        date = parsedate_to_datetime(found.get("retry-after", ""))
+        return max(0.0, date.timestamp() - time.time())
+    return None
