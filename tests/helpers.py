@@ -1,6 +1,7 @@
 """Small graphs and scripts that many tests share."""
 
 import json
+import time
 
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
@@ -115,3 +116,10 @@ def changes_seen(world, change, **options):
     return [
         d.path for d in verify_state(start=start, final=world.snapshot(), **options).differences
     ]
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)

@@ -8,12 +8,12 @@ from uuid import uuid4
 
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
-from .._text import plural, shorten
+from .._text import plural, shorten, some
 from ..agent.history import open_tasks_reported
 from ..queue.context import redactor_for
 from ..queue.records import FINISHED, TaskRecord, digest
 from ..queue.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
-from ..queue.view import Queue
+from ..queue.view import Queue, titles
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff import Differ, Difference
 from ..verify.encoding import NotStorable, decode, pack, unpack
@@ -170,6 +170,9 @@ class RunVerifier:
             warnings.append("The turn before this one broke off. What it changed is not covered.")
             if scope := start.get("unverified_scope"):
                 warnings.append(f"The journal has that turn's writes as the scope {scope!r}.")
+        if report.passed and (earlier := queue.having("failed")[: known["failures"]]):
+            shown = some(titles(earlier))
+            warnings.append(f"These failed or were cancelled before this turn, and remain so: {shown}.")
         if lists_compared and report.passed and (queue.current or queue.having("pending")):
             warnings.append("Tasks are still open, which this expectation allows.")
         if len(queue.records) > len(known["finished"]) and not lists_compared:
