@@ -23,7 +23,8 @@ crash-test: .venv/.dev
 	COPILOT_TOOLS_KILLS=20 $(BIN)/pytest -n 2 -k kill_9 tests/graphs/invoice_validation tests/journal
 
 benchmarks: .venv/.dev
-	for name in queue workers diff journal rules workbench airline growth respond invoices imports; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt dbos
+	for name in queue workers provider dbos diff journal rules workbench airline growth respond invoices imports; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 server: .venv/.server
 	$(BIN)/langgraph dev

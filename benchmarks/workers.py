@@ -1,12 +1,15 @@
 """How far waiting workers overlap, and where the one coordinator tops out."""
 
 import asyncio
+import heapq
 import random
 import time
+from statistics import median
 
 from copilot_tools import Task, task_lists, task_workers
 
 from .common import THREAD, header, row, saver, seconds
+from .queue import Meter, send_loop, workers
 
 
 def sleeper(state):
@@ -24,23 +27,83 @@ def run(waits, concurrency, how="invoke", checkpointer=None):
     return seconds(once)
 
 
-if __name__ == "__main__":
+def best_in_order(waits, width):
+    """The seconds that it takes with no overhead, if each free worker takes the next task."""
+    free_at = [0] * width
+    for wait in waits:
+        heapq.heapreplace(free_at, free_at[0] + wait)
+    return max(free_at)
+
+
+def uneven(count):
     chance = random.Random(0)
+    return [1 if chance.random() < 1 / 16 else 0.05 for _ in range(count)]
+
+
+def overlap():
     loads = {
         "64 tasks of 200 ms": [0.2] * 64,
-        "160 tasks: one in 16 takes 1 s, the rest 50 ms": [
-            1 if chance.random() < 1 / 16 else 0.05 for _ in range(160)
-        ],
+        "160 tasks: one in 16 takes 1 s, the rest 50 ms": uneven(160),
+        "1,600 such tasks": uneven(1600),
     }
-    header("Load", "Call", "1 worker, s", "16 workers, s", "Faster by")
+    header("Load", "1 worker, s", "16 workers, `invoke`", "`ainvoke`", "With no overhead")
     for name, waits in loads.items():
-        for how in ("invoke", "ainvoke"):
-            one, many = run(waits, 1, how), run(waits, 16, how)
-            row(name, f"`{how}`", f"{one:.1f}", f"{many:.2f}", f"{one / many:.1f}×")
+        one = run(waits, 1)
+        many = run(waits, 16), run(waits, 16, "ainvoke"), best_in_order(waits, 16)
+        row(name, f"{one:.1f}", *(f"{one / taken:.1f}×" for taken in many))
 
+
+def ceiling():
     header("Workers", "Wait, ms", "Tasks", "Tasks a second", "Of the ideal")
-    for concurrency, wait, count in [(n, 0.2, 20 * n) for n in (1, 4, 16, 64)] + [(64, 0, 5000)]:
+    for concurrency, wait, count in [(n, 0.2, 20 * n) for n in (4, 16, 64, 256)] + [
+        (64, 0, 10_000)
+    ]:
         with saver() as checkpointer:
             rate = count / run([wait] * count, concurrency, checkpointer=checkpointer)
         ideal = f"{rate * wait / concurrency:.0%}" if wait else ""
-        row(concurrency, int(wait * 1000), f"{count:,}", f"{rate:.1f}", ideal)
+        row(concurrency, int(wait * 1000), f"{count:,}", f"{rate:,.0f}", ideal)
+
+
+def each(tasks):
+    """Milliseconds for each task that does nothing."""
+    with saver() as checkpointer:
+        graph = task_workers(lambda _: None, concurrency=16, checkpointer=checkpointer)
+        return (
+            seconds(lambda: assert_done(graph.invoke({"tasks": tasks}, THREAD))) / len(tasks) * 1e3
+        )
+
+
+def assert_done(state):
+    assert len(task_lists(state)["done_tasks"]) == len(state["tasks"])
+
+
+def chained(count):
+    return [Task("t", id=str(n), depends_on=[str(n - 1)] if n else []) for n in range(count)]
+
+
+def growth():
+    header("Queue", "Tasks", "ms a task", "Ten times as many")
+    for name, make, count in [
+        ("A chain", chained, 200),
+        ("Independent", lambda n: ["t"] * n, 10_000),
+    ]:
+        turns = [(each(make(count)), each(make(10 * count))) for _ in range(3)]
+        ratio = median(large / small for small, large in turns)
+        row(name, f"{count:,}", f"{median(small for small, _ in turns):.2f}", f"{ratio:.2f}×")
+
+
+def beside_a_send_loop():
+    def turn(design):
+        with saver() as checkpointer:
+            return seconds(lambda: design(Meter(), titles, checkpointer)) / len(titles) * 1e3
+
+    titles = [f"Task {n}" for n in range(300)]
+    turns = [(turn(workers), turn(send_loop)) for _ in range(7)]
+    header("300 tasks for an agent, 4 at a time", "Bare `Send` loop, ms a task", "`task_workers`")
+    ratio = median(ours / bare for ours, bare in turns)
+    row("Median of 7 turns", f"{median(bare for _, bare in turns):.1f}", f"{ratio:.2f}×")
+
+
+if __name__ == "__main__":
+    for measure in (beside_a_send_loop, growth, ceiling, overlap):
+        measure()

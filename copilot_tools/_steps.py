@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar, cast
 
 from langchain_core.runnables import Runnable, RunnableConfig
@@ -92,6 +93,31 @@ def is_async() -> Step:
     return Step(lambda: False, partial(asyncio.sleep, 0, True))
 
 
+class Threads:
+    """A pool that grows as needed. Unlike an executor's, its threads are not waited for at exit."""
+
+    def __init__(self) -> None:
+        self._work = SimpleQueue[Callable[[], None] | None]()
+        self._idle, self._count = threading.Semaphore(0), 0
+
+    def submit(self, function: Callable[[], None]) -> None:
+        self._work.put(function)
+        if not self._idle.acquire(blocking=False):
+            self._count += 1
+            threading.Thread(target=self._serve, daemon=True).start()
+
+    def close(self) -> None:
+        """Let each thread end once it is idle."""
+        for _ in range(self._count):
+            self._work.put(None)
+
+    def _serve(self) -> None:
+        while function := self._work.get():
+            function()
+            del function
+            self._idle.release()
+
+
 class Background:
     """A body that runs beside its caller. `future` gets what it returns or raises."""
 
@@ -101,12 +127,14 @@ class Background:
         self.future = Future[Any]()
         self.future.set_running_or_notify_cancel()  # so that no waiter can cancel it
 
-    def start(self, *, cancellable: bool = False) -> Step:
+    def start(self, threads: Threads | None = None, *, cancellable: bool = False) -> Step:
         """Start it on a thread, or on the event loop. If `cancellable`, the thread has a loop."""
 
         def run() -> None:
-            on_loop = lambda: asyncio.run(self._on_loop())  # noqa: E731
-            _in_thread(on_loop if cancellable else self._run, self._context)
+            if threads:
+                threads.submit(self.run_here)
+            else:
+                _in_thread(self._run_a_loop if cancellable else self._run, self._context)
 
         async def arun() -> None:
             loop = asyncio.get_running_loop()
@@ -128,6 +156,9 @@ class Background:
 
     def _run(self) -> None:
         _settle(self.future, partial(run_steps, self._steps))
+
+    def _run_a_loop(self) -> None:
+        asyncio.run(self._on_loop())
 
     async def _on_loop(self) -> None:
         self._task = asyncio.current_task()

@@ -172,7 +172,9 @@ class RunVerifier:
                 warnings.append(f"The journal has that turn's writes as the scope {scope!r}.")
         if report.passed and (earlier := queue.having("failed")[: known["failures"]]):
             shown = some(titles(earlier))
-            warnings.append(f"These failed or were cancelled before this turn, and remain so: {shown}.")
+            warnings.append(
+                f"These failed or were cancelled before this turn, and remain so: {shown}."
+            )
         if lists_compared and report.passed and (queue.current or queue.having("pending")):
             warnings.append("Tasks are still open, which this expectation allows.")
         if len(queue.records) > len(known["finished"]) and not lists_compared:

@@ -18,7 +18,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphDrained, GraphInterrupt, GraphRecursionError
 
 from .. import _compat
-from .._steps import Steps, is_async, method, wait_at_most
+from .._steps import Steps, Threads, is_async, method, wait_at_most
 from ..queue import context
 from ..queue.guard import Oversight
 from ..queue.records import FINISHED, TaskRecord
@@ -71,6 +71,7 @@ class Batch:
         self.reserve = Reserve(self.backlog, stored, self._worker.checker, pool.concurrency)
         self._pacer = Pacer(self._worker.retry_policy, time.monotonic())
         self._neighbours, self._redactor = Neighbours(), Redactor([])
+        self._threads = Threads()
         self._due: list[str] = []
         self._running: dict[str, Running] = {}
         self._ended, self._bell = deque[Running](), Future[None]()
@@ -282,7 +283,7 @@ class Batch:
             if is_alone:
                 background.run_here()
             else:
-                yield background.start()
+                yield background.start(self._threads)
 
     def _job(self, task_id: str) -> Job:
         task, assignment = self.backlog.records[task_id], self.reserve.assignments[task_id]
@@ -418,6 +419,7 @@ class Batch:
                 yield from self._wind_down(error, store)
         finally:
             self._oversight.stop.listeners.discard(self)
+            self._threads.close()
             if self._bar:
                 self._bar.show(len(self._running), len(self._paused), 0)
                 self._bar.close()

@@ -17,7 +17,7 @@ FREE_RETRIES = 8
 """How often one task may meet a provider's error before that counts as an attempt."""
 _ERRORS_IN_AN_OUTAGE = 3
 _LONGEST_BETWEEN_PROBES = 30.0
-_FASTEST_PACE = 1000.0
+_FASTEST_PACE, _CUT, _QUICK_GROWTH, _CAREFUL_GROWTH = 1000.0, 0.88, 1.25, 1.002
 
 
 def checked_policy(policy: RetryPolicy | None) -> RetryPolicy:
@@ -57,8 +57,8 @@ class Pacer:
         self._longest = max(self._shortest, min(policy.max_interval, _LONGEST_BETWEEN_PROBES))
         self._rate, self._ceiling, self._slowed_at = inf, inf, -inf
         self._paced = self._paused_until = self._last_start = self._last_error = -inf
-        self._successes = deque([now], maxlen=100)
-        """When the latest attempts ended well, after the time from which they are counted."""
+        self._gaps, self._last_success = deque[float](maxlen=100), now
+        """The seconds between the latest successes."""
         self._errors, self._first_error = 0, inf
 
     @property
@@ -67,10 +67,8 @@ class Pacer:
         probe = -inf
         if self._errors >= _ERRORS_IN_AN_OUTAGE:
             # The longer it has lasted, the less often one task finds out whether it is over.
-            gap = min(
-                self._longest, max(self._shortest, (self._last_error - self._first_error) / 4)
-            )
-            probe = max(self._last_start, self._last_error) + gap
+            lasted = self._last_error - self._first_error
+            probe = self._last_start + min(self._longest, max(self._shortest, lasted / 8))
         return max(self._paced, self._paused_until, probe)
 
     @property
@@ -85,26 +83,28 @@ class Pacer:
 
     def got_through(self, now: float) -> None:
         """An attempt has ended without trouble from a provider."""
-        self._successes.append(now)
-        self._errors, self._first_error = 0, inf
+        if self._last_error - self._first_error < 4 * self._shortest:  # or else it was an outage
+            self._gaps.append(max(0, now - self._last_success))
+        self._errors, self._first_error, self._last_success = 0, inf, now
         if self._rate < inf:
             # Quickly up to just under the rate that was too much, and then with care.
-            quick = min(self._rate * 1.25, 0.9 * self._ceiling)
-            self._rate = max(quick, self._rate * 1.005)
+            quick = min(self._rate * _QUICK_GROWTH, _CUT * self._ceiling)
+            self._rate = max(quick, self._rate * _CAREFUL_GROWTH)
             self._rate = inf if self._rate > _FASTEST_PACE else self._rate
 
     def was_refused(self, trouble: Trouble, began: float, now: float) -> None:
         """An attempt that started at `began` has met trouble."""
         self._errors, self._first_error = self._errors + 1, min(self._first_error, now)
-        self._last_error = now
-        is_limit = trouble.kind == "rate limit"
-        if is_limit or (trouble.retry_after and self._errors >= _ERRORS_IN_AN_OUTAGE):
-            pause = self._shortest if trouble.retry_after is None else trouble.retry_after
-            self._paused_until = max(self._paused_until, now + pause)
+        self._last_error, is_limit = now, trouble.kind == "rate limit"
+        if trouble.retry_after and (is_limit or self._errors >= _ERRORS_IN_AN_OUTAGE):
+            self._paused_until = max(self._paused_until, now + trouble.retry_after)
         # Once for each burst. What was started before the last cut says nothing about the new rate.
-        if is_limit and began > self._slowed_at and self._successes[-1] > self._slowed_at:
-            count, self._slowed_at = len(self._successes) - 1, now
-            achieved = count / max(now - self._successes[0], 0.001)
-            is_known = count >= 10
-            self._ceiling = min(self._rate, achieved) if is_known else inf
-            self._rate = 0.8 * self._ceiling if is_known else min(self._rate, 1 / self._shortest)
+        if is_limit and min(began, self._last_success) > self._slowed_at + 2 * self._shortest:
+            self._slowed_at = now
+            if len(self._gaps) < 10:
+                self._rate = min(self._rate, 1 / self._shortest)
+            else:
+                achieved = len(self._gaps) / max(sum(self._gaps), 0.001)
+                self._ceiling = min(self._rate, _QUICK_GROWTH * achieved)
+                self._rate = _CUT * self._ceiling
+            self._paced = max(self._paced, now + 1 / self._rate)
