@@ -14,10 +14,11 @@ from langchain_core.tools import tool
 from langgraph.channels import EphemeralValue, Topic
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
-from langgraph.errors import GraphRecursionError
+from langgraph.errors import GraphInterrupt, GraphRecursionError
 from langgraph.graph import START, StateGraph
 from langgraph.pregel.remote import RemoteGraph
-from langgraph.types import Command, Send, interrupt
+from langgraph.runtime import RunControl
+from langgraph.types import Command, RetryPolicy, Send, interrupt
 from langgraph_supervisor import create_handoff_tool as supervisor_handoff
 from langgraph_swarm import create_handoff_tool as swarm_handoff
 from typing_extensions import TypedDict
@@ -62,25 +63,6 @@ def test_every_name_has_a_test():
     tested = {name.removeprefix("test_").replace("_", "") for name in globals()}
     untested = [n for n in names if n[0] != "_" and n.lower().replace("_", "") not in tested]
     assert untested == ["Graph", "Builder", "Channel"]  # names for types, which mypy checks
-
-
-def test_dropped_on_resume(thread):
-    class Job(TypedDict):
-        kept: int
-        live: _compat.DroppedOnResume
-
-    seen = []
-
-    def work(job: Job):
-        seen.append(job)
-        interrupt("?")
-
-    builder = StateGraph(Count).add_node(work)
-    builder.add_conditional_edges(START, lambda _: Send("work", {"kept": 1, "live": 2}))
-    graph = builder.compile(InMemorySaver())
-    for given in ({"n": 0}, Command(resume=1)):
-        graph.invoke(given, thread)
-    assert seen == [{"kept": 1, "live": 2}, {"kept": 1}]
 
 
 @pytest.mark.parametrize("make", [swarm_handoff, supervisor_handoff])
@@ -355,18 +337,19 @@ def test_earlier_subgraph_run(thread):
 
 
 @pytest.mark.parametrize("pauses", [False, True])
-def test_was_interrupted(thread, pauses):
+def test_earlier_pause(thread, pauses):
     seen = []
 
     def body(_, config):
-        seen.append((yield from _compat.was_interrupted(config)))
+        seen.append((yield from _compat.earlier_pause(config)))
         return {} if len(seen) > 1 else interrupt("?") if pauses else {"n": 1 / 0}
 
     graph = chain(Count, chain(Count, StepsNode(body, "n0")), checkpointer=InMemorySaver())
     with suppress(ZeroDivisionError):
         graph.invoke({"n": 0}, thread)
     graph.invoke(None, thread)
-    assert seen == [False, pauses]
+    assert seen[0] is None
+    assert [asked.value for asked in seen[1][0]] == ["?"] if pauses else seen[1] is None
 
 
 @pytest.mark.parametrize("calls_a_graph", [False, True])
@@ -432,3 +415,135 @@ def test_is_remote():
 def test_bound_tools():
     nested = chain(Count, agent([]))
     assert [found.name for found in _compat.bound_tools(nested)] == ["task_management_tool"]
+
+
+def test_take_bare_answer(thread):
+    seen = []
+
+    def ask(_, config):
+        seen.append(_compat.take_bare_answer(config))
+        interrupt("?")
+
+    graph = chain(Count, ask, checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread)
+    assert _compat.INTERRUPT_KEY in graph.invoke(Command(resume="a"), thread)
+    assert seen == [None, "a"]
+
+
+@pytest.mark.parametrize("key", ["its id", "f" * 32, "f" * 31, "yes"])
+def test_is_answer_by_id(thread, key):
+    graph = chain(Count, lambda _: {"n": interrupt("?")}, checkpointer=InMemorySaver())
+    (asked,) = graph.invoke({"n": 0}, thread)[_compat.INTERRUPT_KEY]
+    resume = {asked.id if key == "its id" else key: 1}
+    is_taken_whole = graph.invoke(Command(resume=resume), thread)["n"] == resume
+    assert _compat.is_answer_by_id(resume) != is_taken_whole
+
+
+def test_node_id():
+    own, namespace = in_a_node(lambda c: (_compat.node_id(c), _compat.node_namespace(c)))
+    assert namespace == f"n0:{own}"
+
+
+def test_read_state():
+    def read(state, config):
+        assert "hidden" not in state
+        return {"n": _compat.read_state(config, "hidden")}
+
+    builder = StateGraph(Wide).add_node(read, input_schema=Count).set_entry_point("read")
+    assert builder.compile().invoke({"n": 0, "hidden": 7})["n"] == 7
+
+
+def test_run_control():
+    seen, control = [], RunControl()
+    inner = chain(Count, lambda _, config: seen.append(_compat.run_control(config)))
+    chain(Count, inner).invoke({"n": 0}, control=control)
+    assert seen == [control]
+
+
+@pytest.mark.parametrize("durability", [None, "async", "sync", "exit"])
+def test_stores_each_step(thread, durability):
+    seen = []
+    inner = chain(Count, lambda _, config: seen.append(_compat.stores_each_step(config)))
+    graph = chain(Count, inner, checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread, durability=durability)
+    assert seen == [durability == "sync"]
+
+
+def test_is_replay(thread):
+    seen = []
+
+    def ask(_, config):
+        seen.append(_compat.is_replay(config))
+        interrupt("?")
+
+    graph = chain(Count, ask, checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread)
+    earlier = graph.get_state(thread).config
+    graph.invoke(Command(resume=1), thread)
+    graph.invoke(None, earlier)
+    assert seen == [False, False, True]
+
+
+@pytest.mark.parametrize("retry_on", [KeyError, [KeyError], lambda e: isinstance(e, KeyError)])
+def test_is_retried(retry_on):
+    policy = RetryPolicy(retry_on=retry_on)
+    assert _compat.is_retried(policy, KeyError()) and not _compat.is_retried(policy, OSError())
+
+
+def test_detached_node(thread):
+    def ask_twice():
+        return interrupt("first"), interrupt("second")
+
+    def outcome(config, own_id, earlier=(), bare=None):
+        node = _compat.DetachedNode(config, own_id, resumes=bool(earlier))
+        node.answer(earlier, bare, None)
+        assert node.context().run(_compat.running_node) == f"n0:{own_id}"
+        try:
+            return node.context().run(ask_twice)
+        except GraphInterrupt as pause:
+            return pause.args[0][0], node.answers
+
+    config = in_a_node(lambda config: config, thread, checkpointer=InMemorySaver())
+    (one, _), (same, _), (other, _) = (outcome(config, own_id) for own_id in "aab")
+    assert one.id == same.id != other.id
+    asked, answers = outcome(config, "a", bare=1)
+    assert (asked.value, answers) == ("second", [1])
+    assert outcome(config, "a", answers, bare=2) == (1, 2)
+
+
+def test_stored_run(thread):
+    inner, saver = chain(Count, lambda _: {"n": 5}, interrupt), InMemorySaver()
+    graph = chain(Count, inner, checkpointer=saver)
+    graph.invoke({"n": 0}, thread)
+    (task,) = graph.get_state(_compat.stored_run(thread, saver)).tasks
+    assert inner.get_state(_compat.stored_run(thread, saver, f"n0:{task.id}")).values == {"n": 5}
+
+
+def test_graph_around(thread):
+    seen = []
+
+    def last(_, config):
+        seen.append(_compat.graph_around(config))
+        interrupt("?")
+
+    inner = chain(Count, lambda _: {"n": 5}, last)
+    chain(Count, inner, checkpointer=InMemorySaver()).invoke({"n": 0}, thread)
+    assert inner.get_state(seen[0]).values == {"n": 5}
+
+
+def test_only_way_into():
+    builder = StateGraph(Count).add_sequence([(name, print) for name in "abc"])
+    builder.set_entry_point("a").add_node("d", print).add_edge("b", "d")
+    assert [_compat.only_way_into(builder.compile(), n) for n in "abc"] == [START, "a", None]
+
+
+def test_update_unguarded(thread):
+    class Refusing(_compat.InterceptedGraph):
+        def before_update(self, config, supersteps):
+            raise PermissionError
+
+    graph = Refusing.of(narrow(checkpointer=InMemorySaver()), None)
+    with pytest.raises(PermissionError):
+        graph.update_state(thread, {"n": 1}, START)
+    _compat.update_unguarded(graph, thread, ({"n": 2}, START)).run()
+    assert (graph.get_state(thread).values, graph.get_state(thread).next) == ({"n": 2}, ("only",))

@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
@@ -249,8 +249,9 @@ def test_an_earlier_turns_task_that_is_retried_midway_counts_in_this_turn(thread
 
     def worker(state):
         if state["current_task"] == "b":
-            return interrupt("?")
-        world["a"] = int(results.pop())
+            interrupt("?")
+        else:
+            world["a"] = int(results.pop())
 
     graph = shaped("verified", worker, InMemorySaver(), world, max_attempts=1, concurrency=2)
     graph.invoke({"tasks": [Task("a", changes={"a": 1})]}, thread)
@@ -266,7 +267,7 @@ def test_a_planner_is_never_run_again(thread, verified):
     graph = chain(TaskState, lambda s: add_tasks(s, ["a"]), workers, checkpointer=InMemorySaver())
     graph = with_verification(graph, world={}) if verified else graph
     graph.invoke({"messages": "Go."}, thread)
-    with pytest.warns(UserWarning, match="next input") if verified else suppress():
+    with pytest.warns(UserWarning, match="next input") if verified else nullcontext():
         QueueControl(graph, thread).add(["b"])
         QueueControl(graph, thread).add(["c"])
     expected = lists("bc", done="a") if verified else lists(done="abc")

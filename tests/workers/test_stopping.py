@@ -1,4 +1,4 @@
-"""Nothing waits for a straggler, and a run that is told to stop starts nothing and loses nothing."""
+"""Nothing waits for a straggler, and a run that is stopped starts nothing and loses nothing."""
 
 import asyncio
 import os
@@ -71,9 +71,10 @@ def test_a_task_gets_past_hundreds_that_must_take_turns_with_a_straggler():
 
     def worker(state):
         if state["current_task"] == "free":
-            return free_began.set()
-        assert free_began.wait(30)
-        world["shared"] = 1
+            free_began.set()
+        else:
+            assert free_began.wait(30)
+            world["shared"] = 1
 
     tasks = [Task("turn", changes={"shared": 1})] * 200 + [Task("free", changes={"other": 0})]
     graph = task_workers(worker, concurrency=2, world=world, max_attempts=1)

@@ -226,7 +226,6 @@ def test_a_rate_limiter_is_asked_for_each_start(run):
         {"retry_policy": RetryPolicy(retry_on=3)},
         {"rate_limiter": 20},
     ],
-    ids=str,
 )
 def test_a_bad_setting_raises_when_the_graph_is_built(bad):
     with pytest.raises((TypeError, ValueError), match=r"timeout|retry_|rate_limiter"):
