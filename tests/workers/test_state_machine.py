@@ -9,9 +9,11 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START
 from langgraph.types import Command, interrupt
 
 from copilot_tools import (
+    QueueControl,
     SetupError,
     Task,
     TaskState,
@@ -54,7 +56,8 @@ class QueueMachine(RuleBasedStateMachine):
         self.shape, self.width, self.saver = shape, width, MortalSaver()
         self.world = {"paid": []}
         self.plans, self.played, self.keys = {}, defaultdict(list), defaultdict(set)
-        self.accepted, self.seen_done = set(), set()
+        self.accepted, self.seen_done, self.cancelled = set(), set(), set()
+        self.retried_after = Counter()
 
     def graph(self):
         """A new one for each call, as after a restart."""
@@ -127,7 +130,8 @@ class QueueMachine(RuleBasedStateMachine):
     @rule()
     def send_a_bad_task(self):
         with suppress(ValueError):
-            self.graph().update_state(THREAD, {"tasks": [Task("bad", depends_on=["typo"])]})
+            bad = {"tasks": [Task("bad", depends_on=["typo"])]}
+            self.graph().update_state(THREAD, bad, as_node=START)
 
     @rule(crash_after=st.none() | st.integers(0, 5))
     def resume(self, crash_after):
@@ -136,8 +140,31 @@ class QueueMachine(RuleBasedStateMachine):
         if state.tasks:
             self.run(Command(resume=answers) if answers else None, crash_after)
 
+    @rule(choice=st.integers(0, 20))
+    def cancel_or_retry(self, choice):
+        if not (tasks := [task for task in self.records() if task["status"] != "done"]):
+            return
+        task, control = tasks[choice % len(tasks)], QueueControl(self.graph(), THREAD)
+        title = task["title"]
+        with suppress(SetupError):  # after a crash between a step's writes and its checkpoint
+            if task["status"] in ("pending", "current"):
+                control.cancel([title])
+                self.cancelled.add(title)
+            elif title not in self.world["paid"]:
+                control.retry([title])
+                self.cancelled.discard(title)
+                self.retried_after[title] = len(self.played[title])
+
+    @rule()
+    def add_a_task(self):
+        self.plans[title := f"t{len(self.plans)}"] = []
+        task = Task(title, changes={"paid": NewRecords(title)})
+        with suppress(SetupError):
+            QueueControl(self.graph(), THREAD).add([task])
+            self.accepted.add(title)
+
     def records(self):
-        return self.graph().get_state(THREAD).values.get("tasks", [])
+        return QueueControl(self.graph(), THREAD).tasks()
 
     @invariant()
     def nothing_is_lost_repeated_or_unproven(self):
@@ -147,6 +174,9 @@ class QueueMachine(RuleBasedStateMachine):
         done = {task["title"] for task in records if task["status"] == "done"}
         assert self.seen_done <= done <= paid.keys()
         self.seen_done = done
+        assert {
+            task["title"] for task in records if task["status"] == "cancelled"
+        } == self.cancelled
         assert len(set().union(*self.keys.values())) == len(self.keys)
 
     def teardown(self):
@@ -157,14 +187,14 @@ class QueueMachine(RuleBasedStateMachine):
         self.nothing_is_lost_repeated_or_unproven()
         records = {task["id"]: task for task in self.records()}
         for task in records.values():
-            played = self.played[task["title"]]
+            played = self.played[task["title"]][self.retried_after[task["title"]] :]
             if task["status"] == "failed":
                 assert played[-1] == "refuse" or sum(act in CAN_FAIL for act in played) == 3
-            elif task["status"] != "done":
+            elif task["status"] not in ("done", "cancelled"):
                 assert any(records[needed]["status"] != "done" for needed in task["depends_on"])
         if report := self.graph().get_state(THREAD).values.get("verification"):
             assert not report["passed"] or all(t["status"] != "pending" for t in records.values())
 
 
 TestQueueMachine = QueueMachine.TestCase
-TestQueueMachine.settings = settings(max_examples=60, stateful_step_count=8)
+TestQueueMachine.settings = settings(max_examples=60, stateful_step_count=10)
