@@ -121,7 +121,8 @@ def scripted(delay: float = 0) -> ScriptedModel:
         time.sleep(delay)
         request = next(message.text for message in messages if message.type == "human")
         action, order = request.split()[:2]
-        work = [] if request == "Refund A04" else [tool_call(action.lower(), order=order)]
+        skips = request.startswith("Refund A04") and "earlier attempt" not in request
+        work = [] if skips else [tool_call(action.lower(), order=order)]
         script: list[str | ToolCall] = [*work, task_call("mark_done", note="Done."), "Done."]
         return script[sum(message.type == "ai" for message in messages)]
 

@@ -17,7 +17,7 @@ from typing import Any, Literal
 from langgraph.checkpoint.base import empty_checkpoint
 
 from .._errors import SetupError, refuse_newer
-from .._steps import Background, Step, Steps, method, wait_at_most
+from .._steps import Background, Step, Steps, call, method, wait_at_most
 
 LEASE_VERSION = 1
 NAMESPACE = "task_queue_lease"
@@ -40,6 +40,7 @@ class Lease:
 
     def acquire(self) -> Steps[None]:
         """Wait for any change to end. If this is a change itself, raise while a run is going."""
+        yield call(_machine)  # its first call reads a file, which must not block an event loop
         while True:
             # A change looks first, so that refusals do not bury the run's lease under their own.
             if self._kind == "run" or not (yield from self._must_wait()):

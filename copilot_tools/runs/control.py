@@ -58,7 +58,16 @@ class QueueControl:
             raise SetupError("QueueControl needs a graph whose state is a TaskState.")
 
     def tasks(self) -> list[TaskRecord]:
-        """The records as last stored. A task that is running or paused is `current`."""
+        """The records as last stored. A task that is running or paused is `current`.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: "ok", checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> QueueControl(graph, config).tasks()[0]["status"]
+        'done'
+        """
         return run_steps(self._tasks())
 
     def add(self, tasks: Iterable[str | Task]) -> list[TaskRecord]:
@@ -66,6 +75,13 @@ class QueueControl:
 
         Args:
             tasks: Titles or `Task`s. They may depend on tasks that are in the queue.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: "ok", checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> QueueControl(graph, config).add(["tea"])[0]["status"]
+        'pending'
         """
         return run_steps(self._change(partial(_add, tasks)))
 
@@ -75,6 +91,14 @@ class QueueControl:
         Args:
             ids: Their ids or titles. By default it is every failed task, apart from those whose
                 work may have been done, which a warning names.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: False, checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> QueueControl(graph, config).retry()[0]["status"]
+        'pending'
         """
         return run_steps(self._change(partial(_retry, ids)))
 
@@ -83,23 +107,70 @@ class QueueControl:
 
         Args:
             ids: Their ids or titles.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: "ok", checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = QueueControl(graph, config).add(["tea"])
+        >>> QueueControl(graph, config).cancel(["tea"])[0]["status"]
+        'cancelled'
         """
         return run_steps(self._change(partial(_cancel, ids)))
 
     async def atasks(self) -> list[TaskRecord]:
-        """The async form of `tasks`."""
+        """The async form of `tasks`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: "ok", checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> asyncio.run(QueueControl(graph, config).atasks())[0]["status"]
+        'done'
+        """
         return await arun_steps(self._tasks())
 
     async def aadd(self, tasks: Iterable[str | Task]) -> list[TaskRecord]:
-        """The async form of `add`."""
+        """The async form of `add`, with the same `tasks`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: "ok", checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> asyncio.run(QueueControl(graph, config).aadd(["tea"]))[0]["status"]
+        'pending'
+        """
         return await arun_steps(self._change(partial(_add, tasks)))
 
     async def aretry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
-        """The async form of `retry`."""
+        """The async form of `retry`, with the same `ids`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: False, checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> asyncio.run(QueueControl(graph, config).aretry())[0]["status"]
+        'pending'
+        """
         return await arun_steps(self._change(partial(_retry, ids)))
 
     async def acancel(self, ids: Iterable[str]) -> list[TaskRecord]:
-        """The async form of `cancel`."""
+        """The async form of `cancel`, with the same `ids`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import task_workers
+        >>> graph = task_workers(lambda state: "ok", checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = QueueControl(graph, config).add(["tea"])
+        >>> asyncio.run(QueueControl(graph, config).acancel(["tea"]))[0]["status"]
+        'cancelled'
+        """
         return await arun_steps(self._change(partial(_cancel, ids)))
 
     def _tasks(self) -> Steps[list[TaskRecord]]:

@@ -45,7 +45,8 @@ def test_a_failed_attempt_is_undone_and_is_told_only_of_its_own_rows(shop, run):
     def refund(state):
         order, attempt = order_and_attempt(state)
         prompts.append(state["messages"][0].text)
-        shop.elsewhere("update orders set note = 'private', views = views + 1")
+        for n in range(1, 5):  # one row at a time, so that it cannot deadlock
+            shop.elsewhere(f"update orders set note = 'private', views = views + 1 where id = {n}")
         for target in {1: [1, 1], 2: [2, 4]}.get(order, [order]) if not attempt else [order]:
             shop.refund(target)
 
