@@ -6,10 +6,8 @@ node takes short steps beside them. Nothing starts unless that node is running.
 
 import time
 from asyncio import CancelledError
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from math import inf
 from typing import Any, NamedTuple
 
@@ -18,7 +16,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphDrained, GraphInterrupt, GraphRecursionError
 
 from .. import _compat
-from .._steps import Steps, Threads, is_async, method, wait_at_most
+from .._steps import Steps, is_async, method
 from ..queue import context
 from ..queue.guard import Oversight
 from ..queue.records import FINISHED, TaskRecord
@@ -29,6 +27,7 @@ from ..verify.redaction import Redactor
 from .additions import admit_additions
 from .attempt import Attempted, Job, Postponed, Worker
 from .backlog import Backlog
+from .crew import Crew
 from .deadline import Straggler
 from .neighbours import Neighbours
 from .observer import Observer
@@ -71,10 +70,8 @@ class Batch:
         self.reserve = Reserve(self.backlog, stored, self._worker.checker, pool.concurrency)
         self._pacer = Pacer(self._worker.retry_policy, time.monotonic())
         self._neighbours, self._redactor = Neighbours(), Redactor([])
-        self._threads = Threads()
+        self._crew = Crew(self._worker)
         self._due: list[str] = []
-        self._running: dict[str, Running] = {}
-        self._ended, self._bell = deque[Running](), Future[None]()
         self._paused: list[str] = []
         self._after: dict[str, set[str]] = {}
         self._added: list[TaskRecord] = []
@@ -82,7 +79,7 @@ class Batch:
         self._to_answer = {i: None for i, a in stored.items() if a.get("paused")}
         self._error: BaseException | None = None
         self._bar: ProgressBar | None = None
-        self._ask_limiter_at, self._has_started = 0.0, False
+        self._ask_limiter_at = 0.0
         self.is_at_rest = False
         """Whether nothing is running, and the graph has been given all that there is to store."""
 
@@ -119,7 +116,7 @@ class Batch:
 
     @property
     def _is_idle(self) -> bool:
-        if self._running or self._due or self._added:
+        if self._crew or self._due or self._added:
             return False
         is_waiting = self.backlog.next_timer < inf or self.reserve.refill_at < inf
         return bool(self._error) or not (self.reserve.next or is_waiting)
@@ -151,7 +148,7 @@ class Batch:
             if (yield from self._top_up()):
                 return
             yield from self._choose()
-            if self._due or (self._has_news and (now >= window or not self._running)):
+            if self._due or (self._has_news and (now >= window or not self._crew)):
                 return
             if self._is_idle:
                 return self._rest()
@@ -212,7 +209,7 @@ class Batch:
 
     @property
     def _free_workers(self) -> int:
-        return 0 if self._error else self._width - len(self._running) - len(self._due)
+        return 0 if self._error else self._width - len(self._crew) - len(self._due)
 
     def _top_up(self) -> Steps[bool]:
         """Hand out more tasks if a worker would lack one, and say whether any were."""
@@ -256,15 +253,12 @@ class Batch:
 
     def _sleep(self, until: float) -> Steps[None]:
         if self._bar:
-            self._bar.show(len(self._running), len(self._paused), self.backlog.waiting_count)
-        self._bell = Future()
-        if not self._ended:
-            seconds = max(0, min(_LOOK_UP_EVERY, until - time.monotonic()))
-            yield wait_at_most(self._bell, seconds)
+            self._bar.show(len(self._crew), len(self._paused), self.backlog.waiting_count)
+        yield from self._crew.wait(max(0, min(_LOOK_UP_EVERY, until - time.monotonic())))
 
     def _start(self, config: RunnableConfig, *, may_block: bool) -> Steps[None]:
         # Alone, it runs in the caller's thread, as a graph's only node does.
-        is_alone = may_block and len(self._due) == 1 and not self._running and not self.reserve.next
+        is_alone = may_block and len(self._due) == 1 and not self._crew and not self.reserve.next
         if is_alone and not self._bar and self._worker.runner.timeout is None:
             has_company = self.backlog.next_timer < inf or self.reserve.refill_at < inf
             is_alone = (self._width == 1 or not has_company) and not (yield is_async())
@@ -272,18 +266,12 @@ class Batch:
             is_alone = False
         own: RunnableConfig = {**config, "recursion_limit": self._step_limit}
         while self._due:
-            task_id = self._due[0]
+            task_id = self._due.pop(0)
             running = Running(self._job(task_id), self.reserve.assignments[task_id], own)
             answers = running.assignment.get("answers", ())
             if task_id in self._to_answer:
                 running.node.answer(answers, self._to_answer.pop(task_id), config)
-            background = yield from running.prepare(self._worker)
-            background.future.add_done_callback(self._ring_for(running))
-            self._running[self._due.pop(0)], self._has_started = running, True
-            if is_alone:
-                background.run_here()
-            else:
-                yield background.start(self._threads)
+            yield from self._crew.start(running, in_this_thread=is_alone)
 
     def _job(self, task_id: str) -> Job:
         task, assignment = self.backlog.records[task_id], self.reserve.assignments[task_id]
@@ -301,22 +289,10 @@ class Batch:
             has_thread=self._has_thread,
         )
 
-    def _ring_for(self, running: Running) -> Callable[[object], None]:
-        def ring(_: object) -> None:
-            self._ended.append(running)
-            with suppress(InvalidStateError):
-                self._bell.set_result(None)
-
-        return ring
-
     def _collect(self, config: RunnableConfig | None) -> None:
         """Take in the attempts that have ended."""
-        if not self._ended:
-            return
-        while self._ended:
-            running = self._ended.popleft()
+        for running in self._crew.take_ended():
             job, future = running.job, running.background.future
-            del self._running[job.task["id"]]
             if config:
                 running.node.forward_writes(config)
             error = future.exception()
@@ -415,13 +391,13 @@ class Batch:
     ) -> Steps[None]:
         """End the batch. If the graph has stopped taking steps, `store` keeps what still comes."""
         try:
-            if self._has_started and not self.is_at_rest:
+            if self._crew.has_started and not self.is_at_rest:
                 yield from self._wind_down(error, store)
         finally:
             self._oversight.stop.listeners.discard(self)
-            self._threads.close()
+            self._crew.close()
             if self._bar:
-                self._bar.show(len(self._running), len(self._paused), 0)
+                self._bar.show(len(self._crew), len(self._paused), 0)
                 self._bar.close()
 
     def _wind_down(
@@ -429,7 +405,7 @@ class Batch:
     ) -> Steps[None]:
         self._error = error or GraphDrained("a breakpoint")
         if not isinstance(self._error, GraphDrained) and (yield is_async()):
-            for running in self._running.values():
+            for running in self._crew:
                 running.background.cancel()
         self._give_back()
         is_first = True
@@ -442,10 +418,10 @@ class Batch:
                     yield from store(self._changes() | whole)
                 elif self._has_news:
                     yield from store(self._changes())
-                if not self._running or self._oversight.stop.is_urgent:
+                if not self._crew or self._oversight.stop.is_urgent:
                     return
                 is_first = False
                 yield from self._sleep(inf)
         finally:
-            for running in self._running.values():
+            for running in self._crew:
                 self._leave_running(running)
