@@ -62,7 +62,7 @@ def send_loop(rows):
                 database.execute("insert into t values (?)", (line,))
             return {"done": [1]}
 
-        # In waves, as we do: one wave of 10,000 is quadratic in LangGraph, and would flatter us.
+        # In waves: one wave of 10,000 is quadratic in LangGraph, and would flatter us.
         def wave(state):
             first = len(state["done"])
             return [Send("work", line) for line in rows[first : first + 64]]

@@ -18,7 +18,16 @@ from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command, interrupt
 
-from copilot_tools import Report, Task, task_lists, task_workers, with_verification
+from copilot_tools import (
+    QueueControl,
+    Report,
+    SetupError,
+    Task,
+    get_current_task,
+    task_lists,
+    task_workers,
+    with_verification,
+)
 from copilot_tools.verify import OneOf
 from graphs.invoice_validation.errors import CannotRun
 from graphs.invoice_validation.graph import build_graph
@@ -90,6 +99,40 @@ def test_a_version_2_checkpoint_resumes_at_its_checks(tmp_path, card, difference
         final = graph.invoke(None, THREAD)
     assert task_lists(final) == lists(done="bac") and found(final) == differences
     assert [world[name] for name in "abc"] == [1, 1, 1]
+
+
+@contextmanager
+def batch_2(file, ran):
+    """The fixture's thread has "a" done, "b" at its second question, and "c" waiting for both.
+
+    Its thread "running" holds only the lease of a run on another machine, until the year 2200.
+    """
+
+    def worker(state):
+        task = get_current_task(state)
+        ran.append(task["id"])
+        if task["id"] == "b":
+            return [interrupt("First?"), interrupt("Second?")]
+        return {"inputs": task.get("inputs", {})}
+
+    strict = JsonPlusSerializer(pickle_fallback=False, allowed_msgpack_modules=None)
+    with closing(sqlite3.connect(file, check_same_thread=False)) as connection:
+        yield task_workers(
+            worker, concurrency=2, checkpointer=SqliteSaver(connection, serde=strict)
+        )
+
+
+def test_stored_assignments_and_leases(tmp_path):
+    file, ran = shutil.copy(Path(__file__).parent / "fixtures/batch_2/checkpoints.db", tmp_path), []
+    with batch_2(file, ran) as graph:
+        with pytest.raises(SetupError, match="being run"):
+            QueueControl(graph, {"configurable": {"thread_id": "running"}}).add(["d"])
+        control = QueueControl(graph, THREAD)
+        assert [task["status"] for task in control.tasks()] == ["done", "current", "pending"]
+        control.add([Task("d", id="d")])
+        final = graph.invoke(Command(resume=2), THREAD)
+    assert final["tasks"][2]["output"] == {"inputs": {"a": {"inputs": {}}, "b": [1, 2]}}
+    assert sorted(ran) == ["b", "c", "d"]
 
 
 def test_a_stored_report(stored):
