@@ -344,6 +344,9 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
         """Pass on what a sync run yields."""
         return chunks
 
+    def on_reader_gone(self, config: Any) -> None:
+        """Called when an async stream is closed early, before LangGraph cancels its nodes."""
+
     def begin_run(self, config: Any) -> Steps[None]:
         """Called with the config from `before_run`. Whatever happens next, `after_run` follows."""
         yield from ()
@@ -392,7 +395,11 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
             await arun_steps(self.begin_run(config))
             async with aclosing(cast(Any, super().astream(input, config, **kwargs))) as chunks:
                 async for chunk in chunks:
-                    yield chunk
+                    try:
+                        yield chunk
+                    except GeneratorExit:
+                        self.on_reader_gone(config)
+                        raise
         except BaseException as error:
             await arun_steps(self.after_run(config, error))
             raise

@@ -195,6 +195,13 @@ class JournalRecording(Recording):
         )
         return {self._database.installation(): scope}
 
+    def reopen(self) -> None:
+        def reopen(store: Store, attempt: Attempt) -> None:
+            if attempt.state in ("done", "stuck"):
+                attempts.put(store, attempt._replace(state="closed"))
+
+        self._change(reopen)
+
     def refusals(self, spec: Spec) -> list[Refusal]:
         if not spec.rules and not self._parent.guards:
             return []

@@ -93,6 +93,10 @@ class GuardedGraph(InterceptedGraph):
     ) -> Generator[Any, None, None]:
         return Oversight.of(config).stop.watch(chunks) if config["configurable"][_OWNS] else chunks
 
+    def on_reader_gone(self, config: Any) -> None:
+        if config["configurable"][_OWNS]:
+            Oversight.of(config).stop.reader_has_gone()
+
     def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
         if error is None:
             context.end_private_queue(config)

@@ -23,6 +23,9 @@ class Stop:
         """Whether they should not even wait for those."""
         self.listeners: set[object] = set()
 
+    def reader_has_gone(self) -> None:
+        self.error = self.error or GraphDrained("the stream was closed")
+
     def watch(self, chunks: Generator[Any, None, None]) -> Generator[Any, None, None]:
         """Pass on a run's chunks, and notice Ctrl-C or a reader that goes away."""
         with closing(chunks):
@@ -34,7 +37,7 @@ class Stop:
                 try:
                     yield chunk
                 except BaseException:
-                    self.error = self.error or GraphDrained("the stream was closed")
+                    self.reader_has_gone()
                     raise
         if self.error:  # it came as the last task ended
             raise self.error

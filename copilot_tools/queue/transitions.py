@@ -94,6 +94,7 @@ def end_attempt(
         "" if ending.raised and try_again else verdict.reason,
     ]
     if not try_again:
+        task = {**task, "landed": True}
         reasons.append("It was not tried again, because that could repeat its work.")
     reason = "\n".join(filter(None, reasons))
     crashed = {"crashed": True} if ending.raised else {}

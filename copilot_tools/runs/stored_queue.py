@@ -9,6 +9,7 @@ from langgraph.types import StateSnapshot
 
 from .. import _compat
 from .._compat import Graph
+from .._errors import SetupError
 from .._steps import Steps, method
 from ..queue.guard import unfinished
 from ..queue.records import TaskRecord, merge
@@ -69,23 +70,32 @@ class StoredQueue:
                 [] if is_from_earlier_release or is_one_of_several else [before_dispatch(update)]
             )
         else:
-            updates = self._updates_between_runs(changed)
+            updates = yield from self._updates_between_runs(changed)
         if not updates:
             raise unfinished("A change to the queue", self._levels[0].state)
         yield _compat.update_unguarded(graph, config, *updates)
 
-    def _updates_between_runs(self, changed: list[TaskRecord]) -> list[tuple[Any, str]]:
+    def _updates_between_runs(self, changed: list[TaskRecord]) -> Steps[list[tuple[Any, str]]]:
         """How to store a change while no workers are under way. There may be no way."""
-        graph, _, state = self._levels[-1]
-        values = {"tasks": changed}
+        graph, _, state = level = self._levels[-1]
+        values: dict[str, Any] = {"tasks": changed}
         if len(self._levels) > 1 or any(task.result for task in state.tasks):
             return []
-        source = _way_to_workers(graph)
+        if _count_workers(graph) > 1 and any(task["status"] == "pending" for task in changed):
+            raise SetupError(
+                "This graph has several `task_workers`, and none is under way, so it is not known "
+                "which should take the tasks. Nothing was changed. Send them as new input."
+            )
+        source, no_report = _way_to_workers(graph), {"verification": None}
+        # A pass does not speak for the changed queue.
+        report = isinstance(graph, VerifiedGraph) and state.values.get("verification")
+        first = [(no_report, "verify")] if report and report["passed"] else []
         if isinstance(graph, VerifiedGraph) and source:
-            # A turn that has not passed keeps its start. A journal has closed that turn's scope.
-            start = state.values.get(START_KEY) or {}
-            goes_on = start and (state.next == ("run",) or "done" not in start)
-            return [(values, "start" if goes_on else START)]
+            if state.next == ("run",):
+                return [(values, "start")]
+            if start := (yield from _start_of_unsettled_turn(level)):
+                return [(values | no_report | {START_KEY: start | {"reopened": True}}, "start")]
+            return [*first, (values, START)]
         is_waiting = (state.metadata or {}).get("source") == "update" and not state.interrupts
         if source and (not state.next or (is_waiting and state.next == (_workers_node(graph),))):
             return [(values, source)]
@@ -96,7 +106,30 @@ class StoredQueue:
             "will do nothing, because it would have to run more of this graph than its workers.",
             stacklevel=6,
         )
-        return [(values, START), (None, END)]
+        return [*first, (values, START), (None, END)]
+
+
+def _start_of_unsettled_turn(level: _Level) -> Steps[dict[str, Any] | None]:
+    """The start of the last turn, unless that passed or was undone. A new one would excuse it."""
+    graph, config, state = level
+    report = state.values.get("verification")
+    has_failed = report and not report["passed"] and not report.get("undone")
+    while has_failed and not state.values.get(START_KEY):
+        if state.parent_config is None:
+            raise SetupError(
+                "The last turn failed its verification, and its start is no longer among the "
+                "checkpoints. Nothing was changed. Send the tasks as new input."
+            )
+        earlier = config["configurable"] | state.parent_config["configurable"]
+        state = yield method(graph, "get_state", {"configurable": earlier})
+    return state.values.get(START_KEY) or None
+
+
+def _count_workers(graph: Any) -> int:
+    if isinstance(graph, WorkersGraph):
+        return 1
+    inside = (inner for _, inner in graph.get_subgraphs() if _compat.local_graph(inner))
+    return sum(map(_count_workers, inside))
 
 
 def _shares_queue(inner: _Level, outer: _Level) -> bool:

@@ -110,6 +110,8 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
 
     def open_scope(recording: Recording, state: dict[str, Any]) -> Any:
         spec = verifier.spec_for(state[START_KEY]) if verifier.spec.rules else verifier.spec
+        if state[START_KEY].get("reopened"):
+            recording.reopen()
         return recording.open(spec)
 
     def run(state: dict[str, Any], config: RunnableConfig) -> Steps[Any]:

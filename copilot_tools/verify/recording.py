@@ -97,6 +97,10 @@ class Recording(ABC):
         """
 
     @abstractmethod
+    def reopen(self) -> None:
+        """Let a run that has ended be opened again, with all that it has written."""
+
+    @abstractmethod
     def refusals(self, spec: Spec) -> list[Refusal]:
         """What the spec's rules, or those around this code, have held back. Oldest first."""
 

@@ -244,17 +244,15 @@ class Worker:
         ending, job.trouble, job.error = ending._replace(raised=True), trouble_in(error), error
         if not is_retryable(self.retry_policy, error, job.trouble):
             return ending._replace(retry="never")
-        is_providers = job.trouble and job.trouble.kind != "no answer"
-        if not (is_providers and job.may_retry_freely and self.checker.max_attempts > 1):
+        if not (job.trouble and job.may_retry_freely and self.checker.max_attempts > 1):
             return ending
         is_stored = config and checkpointer_of(config, local_graph(self.runner.body))
         if self.runner.resumes and is_stored and error is job.observer.model_error:
             raise Postponed from error
-        return (
-            ending
-            if job.observer.has_run_tools and not is_undone
-            else ending._replace(retry="free")
+        may_repeat = job.trouble.kind == "no answer" or (
+            job.observer.has_run_tools and not is_undone
         )
+        return ending if may_repeat else ending._replace(retry="free")
 
     def _after_timeout(self, job: Job, error: TimedOut, *, is_fenced: bool) -> Steps[Ending]:
         straggler, ending = error.straggler, Ending("cut_short", str(error), raised=True)

@@ -403,7 +403,7 @@ class Batch:
     def _wind_down(
         self, error: BaseException | None, store: Callable[[dict[str, Any]], Steps[None]]
     ) -> Steps[None]:
-        self._error = error or GraphDrained("a breakpoint")
+        self._error = self._oversight.stop.error or error or GraphDrained("a breakpoint")
         if not isinstance(self._error, GraphDrained) and (yield is_async()):
             for running in self._crew:
                 running.background.cancel()

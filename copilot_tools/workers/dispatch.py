@@ -185,6 +185,8 @@ def task_workers(
         raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.")
     if not isinstance(rate_limiter, BaseRateLimiter | None):
         raise TypeError(f"rate_limiter must be a LangChain BaseRateLimiter, not {rate_limiter!r}.")
+    if not pacing.are_exception_classes(stop_on):
+        raise TypeError(f"stop_on must be a tuple of exception classes, not {stop_on!r}.")
     if progress:
         require("tqdm", "progress")
     policy = pacing.checked_policy(retry_policy)

@@ -1,5 +1,6 @@
 """Notice what a worker's return value may not show, such as a guardrail's jump or a rejection."""
 
+import asyncio
 from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
@@ -40,6 +41,8 @@ class Observer(BaseCallbackHandler):
         self.tokens: list[tuple[int, int]] = []
         """The input and output tokens of each call of a model."""
         self.has_run_tools = False
+        self.task: asyncio.Task[Any] | None = None
+        """The asyncio task that runs the worker, if one does."""
         self.is_given_up = False
         """Once this is set, the worker can start no further call of a model or a tool."""
         self.is_late = False

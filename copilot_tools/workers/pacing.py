@@ -2,7 +2,7 @@
 
 import random
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection
 from math import inf
 
 from langgraph.types import RetryPolicy
@@ -26,13 +26,19 @@ def checked_policy(policy: RetryPolicy | None) -> RetryPolicy:
         return DEFAULT_POLICY
     if not isinstance(policy, RetryPolicy):
         raise TypeError(f"retry_policy must be one of LangGraph's RetryPolicy, not {policy!r}.")
-    if not callable(policy.retry_on) and not isinstance(policy.retry_on, Sequence):
+    if not callable(policy.retry_on) and not are_exception_classes(policy.retry_on):
         raise TypeError(f"retry_on takes exception classes or a function, not {policy.retry_on!r}.")
     if not all(
         n >= 0 for n in (policy.initial_interval, policy.backoff_factor, policy.max_interval)
     ):
         raise ValueError(f"The waits of a retry_policy cannot be negative: {policy!r}.")
     return policy
+
+
+def are_exception_classes(given: object) -> bool:
+    return isinstance(given, Collection) and all(
+        isinstance(kind, type) and issubclass(kind, BaseException) for kind in given
+    )
 
 
 def is_retryable(policy: RetryPolicy, error: Exception, trouble: Trouble | None) -> bool:

@@ -1,5 +1,6 @@
 """Run the user's agent or function on one task, here or on an executor."""
 
+import asyncio
 import inspect
 import json
 import pickle
@@ -21,7 +22,7 @@ from .._compat import (
     state_channels,
 )
 from .._errors import SetupError
-from .._steps import Background, Steps, call, method, run_steps, wait
+from .._steps import Background, Steps, call, is_async, method, run_steps, wait
 from .._text import shorten
 from ..agent.tool import TASK_TOOL_MARK
 from ..queue import context
@@ -138,6 +139,7 @@ def _observed(
     config: RunnableConfig | None,
     observer: Observer,
 ) -> Steps[Returned]:
+    observer.task = asyncio.current_task() if (yield is_async()) else None
     current_observer.set(observer)
     context.enclosing_attempt.set(scope)
     run = method(body, "invoke", state, config) if isinstance(body, Runnable) else call(body, state)
@@ -145,6 +147,10 @@ def _observed(
         value = yield run
     except GraphBubbleUp:
         raise
+    except asyncio.CancelledError as error:
+        if observer.task and observer.task.cancelling():
+            raise
+        raise RuntimeError("Something that the worker waited for was cancelled.") from error
     except Exception as error:
         status = observer.record and observer.record["status"]
         if status not in ("done", "failed"):

@@ -6,9 +6,10 @@ import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 
-from copilot_tools import QueueControl, task_workers, with_verification
+from copilot_tools import QueueControl, Task, VerificationError, task_workers, with_verification
 from copilot_tools.journal import Refused
 from copilot_tools.verify import Allow
+from tests.helpers import found
 from tests.journal.shop import order_and_attempt, outcomes, refund_task
 from tests.journal.test_approval import APPROVE, LARGE, amounts, request
 from tests.run_modes import sync_and_async
@@ -76,3 +77,29 @@ def test_going_on_without_an_answer_does_not_reuse_the_last_approval(shop, run, 
         assert amounts(shop) == [900]
     run(graph, Command(resume=APPROVE.resume), thread)
     assert amounts(shop) == [900, 901]
+
+
+@pytest.mark.parametrize("strays", [False, True])
+@pytest.mark.parametrize("on_failure", ["record", "raise", "undo"])
+def test_a_failed_turn_goes_on_with_all_that_it_wrote(shop, run, thread, on_failure, strays):
+    works = []
+
+    def refund(state):
+        if state["current_task"] == "Tidy up":
+            return shop.refund(3) if strays else None
+        return shop.refund(1) if works else False
+
+    def turn(given):
+        try:
+            return found(run(graph, given, thread))
+        except VerificationError as error:
+            return found(error.report)
+
+    options = {"world": shop.journal, "check": lambda _: True, "checkpointer": InMemorySaver()}
+    workers = task_workers(refund, **options)
+    graph = with_verification(workers, world=shop.journal, on_failure=on_failure)
+    assert turn({"tasks": [Task("Tidy up"), refund_task(1)]})
+    works.append(QueueControl(graph, thread).retry())
+    assert {kind for kind, _ in turn(None)} == ({"side_effect"} if strays else set())
+    is_undone = strays and on_failure == "undo"
+    assert shop.refunds() == ([] if is_undone else [1, 3] if strays else [1])

@@ -89,9 +89,7 @@ def test_retry_cancel_and_add(url, thread, shape, ending):
     assert statuses(final) == dict.fromkeys("abcdx", "done") | {"e": "cancelled"}
     assert task_lists(final)["failed_tasks"] == ["e"] and set(world.values()) == {1}
     assert ran == {"a": 1, "b": 2, "c": 2, "d": 1, "x": 1} and "twice" not in str(final["messages"])
-    if "verified" in shape and ending == "finished":  # then it was cancelled before this turn
-        assert found(final) == [] and '"e"' in final["verification"]["warnings"][0]
-    elif "verified" in shape:
+    if "verified" in shape:
         assert found(final) == [("missing", ("failed_tasks", "e"))]
 
 
@@ -243,6 +241,57 @@ def test_a_retry_after_a_failed_verification_still_answers_for_the_whole_turn(th
     assert found(failed.value.report) == [("side_effect", ("stray",))]
 
 
+@pytest.mark.parametrize("on_failure", ["record", "interrupt"])
+def test_no_change_excuses_a_failed_turn(url, thread, on_failure):
+    world, works = dict.fromkeys("abx", 0), []
+
+    def worker(state):
+        if state["current_task"] == "a":
+            world.update(a=1, x=99)
+        elif state["current_task"] == "b" and works:
+            world.update(b=1)
+
+    def differences():
+        final = graph.invoke(None, thread)
+        return found(final["__interrupt__"][0].value if on_failure == "interrupt" else final)
+
+    with connected(url) as saver:
+        workers = task_workers(worker, concurrency=2, world=world, checkpointer=saver)
+        graph = with_verification(workers, world=world, on_failure=on_failure)
+        graph.invoke({"tasks": [Task(t, changes={t: 1}) for t in "ab"]}, thread)
+        control = QueueControl(graph, thread)
+        control.add(["c"]), control.add(["d"])
+        assert {("missing", ("failed_tasks", "b")), ("side_effect", ("x",))} < set(differences())
+        works.append(control.retry())
+        assert differences() == [("side_effect", ("x",))]
+        control.add(["e"]), world.update(x=0)
+        assert graph.invoke(None, thread)["verification"]["passed"]
+
+
+def test_a_change_takes_the_last_pass_out_of_the_state(thread):
+    graph = shaped("verified", lambda _: None, InMemorySaver())
+    assert graph.invoke({"tasks": ["a"]}, thread)["verification"]["passed"]
+    QueueControl(graph, thread).add(["b"])
+    assert graph.get_state(thread).values["verification"] is None
+
+
+def test_it_does_not_guess_between_two_pools_of_workers(thread):
+    pools = task_workers(lambda _: None, name="read"), task_workers(lambda _: False, name="pay")
+    plan = lambda state: add_tasks(state, ["b"])  # noqa: E731
+    graph = chain(TaskState, pools[0], plan, pools[1], checkpointer=InMemorySaver())
+    graph.invoke({"tasks": ["a"]}, thread)
+    with pytest.raises(SetupError, match="several `task_workers`"):
+        QueueControl(graph, thread).retry()
+    assert statuses(graph.invoke(None, thread)) == {"a": "done", "b": "failed"}
+
+
+def test_a_task_that_was_too_risky_to_try_again_is_retried_only_by_name(thread):
+    graph = shaped("alone", lambda _: {"error": "Paid, but no receipt."}, InMemorySaver())
+    assert "could repeat" in graph.invoke({"tasks": ["a"]}, thread)["tasks"][0]["result"]
+    with pytest.warns(UserWarning, match="could do harm"):
+        assert QueueControl(graph, thread).retry() == []
+
+
 @pytest.mark.parametrize("second", [True, False])
 def test_an_earlier_turns_task_that_is_retried_midway_counts_in_this_turn(thread, second):
     world, results = {"a": 0}, [second, False]
@@ -304,6 +353,8 @@ def test_mistakes_are_named_and_change_nothing(thread):
         (lambda: control.add(["d", Task("e", depends_on=["typo"])]), "'typo'"),
         (lambda: QueueControl(task_workers(print), thread), "checkpointer"),
         (lambda: QueueControl(graph, {}), "thread_id"),
+        (lambda: QueueControl(graph, "one"), "config is a dict"),
+        (lambda: control.cancel(None), "id or its title"),
     ]:
         with pytest.raises((TypeError, ValueError), match=cause):
             mistake()

@@ -6,7 +6,7 @@ import signal
 import threading
 import time
 from collections import Counter
-from contextlib import closing
+from contextlib import aclosing, closing
 
 import pytest
 from langchain_core.tools import tool
@@ -157,6 +157,28 @@ def test_so_does_leaving_the_stream(thread, shape):
         started = (event for _, event in events if event["event"] == "started")
         assert len([next(started) for _ in range(6)]) == 6 and is_time.wait(30)
     assert_it_resumes(graph, thread, ran)
+
+
+@pytest.mark.parametrize("shape", ["alone", "verified"])
+def test_leaving_an_async_stream_lets_the_running_tasks_end(thread, shape):
+    ran = []
+
+    async def worker(state):
+        ran.append(state["current_task"])
+        await asyncio.sleep(0.3 * (state["current_task"] != "a"))
+
+    async def main():
+        job, options = {"tasks": list("abcdefg")}, {"stream_mode": "custom", "subgraphs": True}
+        async with aclosing(graph.astream(job, thread, **options)) as events:
+            async for _, event in events:
+                if event["event"] == "done":
+                    break
+        assert len(ran) < 7
+        return await graph.ainvoke(None, thread)
+
+    graph = SHAPES[shape](task_workers(worker, concurrency=3))
+    assert set(statuses(asyncio.run(main())).values()) == {"done"}
+    assert sorted(ran) == list("abcdefg")
 
 
 @in_each_shape

@@ -4,6 +4,7 @@ import asyncio
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from datetime import timedelta
 
 import pytest
@@ -126,3 +127,52 @@ def test_a_retry_by_hand_does_not_run_beside_the_hung_thread(run, hang, thread):
         assert QueueControl(graph, thread).retry() == []
     QueueControl(graph, thread).retry("a")
     assert statuses(run(graph, None, thread)) == {"a": "failed"} and calls == [1]
+
+
+@pytest.mark.parametrize("way", ["run_in_executor", "shield", "create_task"])
+def test_what_a_cancelled_worker_left_running_never_runs_beside_a_retry(run, patient, way):
+    running, most, pool = set(), [], ThreadPoolExecutor(2)
+
+    @contextmanager
+    def counted():
+        running.add(own := object())
+        most.append(len(running))
+        try:
+            yield
+        finally:
+            running.remove(own)
+
+    async def pay():
+        with counted():
+            await asyncio.sleep(0.6)
+
+    async def worker(_):
+        if way == "run_in_executor":
+            await asyncio.get_running_loop().run_in_executor(pool, counted()(time.sleep), 0.6)
+        elif way == "shield":
+            await asyncio.shield(pay())
+        else:
+            await asyncio.wait([asyncio.create_task(pay())])
+
+    graph = task_workers(worker, timeout=0.2, max_attempts=2)
+    assert statuses(run(graph, {"tasks": ["a"]})) == {"a": "failed"} and set(most) == {1}
+
+
+def test_a_coroutine_that_blocks_its_loop_is_late_all_the_same(run, patient):
+    async def worker(_):
+        time.sleep(0.3)
+        return "late"
+
+    (task,) = run(task_workers(worker, timeout=0.1), {"tasks": ["a"]})["tasks"]
+    assert task["status"] == "failed" and "may have done the work" in task["result"]
+
+
+@pytest.mark.parametrize("timeout", [None, 30])
+def test_a_cancellation_inside_a_worker_fails_its_task_alone(run, timeout):
+    async def worker(state):
+        if state["current_task"] == "a":
+            (inner := asyncio.create_task(asyncio.sleep(9))).cancel()
+            await inner
+
+    final = run(task_workers(worker, timeout=timeout, max_attempts=1), {"tasks": ["a", "b"]})
+    assert statuses(final) == {"a": "failed", "b": "done"}

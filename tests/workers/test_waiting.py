@@ -191,9 +191,10 @@ def paying_agent(paid, errors, **options):
     return agent(script, [pay], None, **options)
 
 
-def test_with_a_checkpointer_an_agent_goes_on_from_the_call_that_was_refused(run, thread):
+@pytest.mark.parametrize("status", [429, 504])
+def test_with_a_checkpointer_an_agent_goes_on_from_the_call_that_failed(run, thread, status):
     paid = []
-    worker = paying_agent(paid, [http_error(429)] * 5)
+    worker = paying_agent(paid, [http_error(status)] * 5)
     final = run(task_workers(worker, checkpointer=InMemorySaver()), {"tasks": ["a"]}, thread)
     assert task_lists(final) == lists(done="a") and paid == [1]
 
@@ -224,9 +225,12 @@ def test_a_rate_limiter_is_asked_for_each_start(run):
         {"retry_policy": 3},
         {"retry_policy": RetryPolicy(-1)},
         {"retry_policy": RetryPolicy(retry_on=3)},
+        {"retry_policy": RetryPolicy(retry_on="x")},
         {"rate_limiter": 20},
+        {"stop_on": KeyError},
+        {"stop_on": "x"},
     ],
 )
 def test_a_bad_setting_raises_when_the_graph_is_built(bad):
-    with pytest.raises((TypeError, ValueError), match=r"timeout|retry_|rate_limiter"):
+    with pytest.raises((TypeError, ValueError), match=r"timeout|retry_|rate_limiter|stop_on"):
         task_workers(print, **bad)
