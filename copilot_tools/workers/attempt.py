@@ -13,7 +13,7 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.types import RetryPolicy
 
-from .._compat import checkpointer_of, has_inner_checkpoint, is_remote, local_graph, node_namespace
+from .._compat import has_inner_checkpoint, is_remote, node_namespace
 from .._errors import SetupError
 from .._steps import Steps, call
 from ..queue import context
@@ -246,8 +246,7 @@ class Worker:
             return ending._replace(retry="never")
         if not (job.trouble and job.may_retry_freely and self.checker.max_attempts > 1):
             return ending
-        is_stored = config and checkpointer_of(config, local_graph(self.runner.body))
-        if self.runner.resumes and is_stored and error is job.observer.model_error:
+        if config and self.runner.is_stored(config) and error is job.observer.model_error:
             raise Postponed from error
         may_repeat = job.trouble.kind == "no answer" or (
             job.observer.has_run_tools and not is_undone

@@ -38,6 +38,8 @@ from .running import Running
 
 _WINDOW = 0.02
 """For how many seconds after a step has begun it gathers results, to store them together."""
+_WINDOW_WITH_OWN_CHECKPOINTS = 0.5
+"""The same for a graph's successes. After a crash, its own checkpoint gives such a result again."""
 _LOOK_UP_EVERY, _ASK_LIMITER_EVERY = 0.1, 0.005
 
 
@@ -80,6 +82,8 @@ class Batch:
         self._error: BaseException | None = None
         self._bar: ProgressBar | None = None
         self._ask_limiter_at = 0.0
+        self._are_all_done = True
+        """Whether each attempt that has ended in this step has done its task."""
         self.is_at_rest = False
         """Whether nothing is running, and the graph has been given all that there is to store."""
 
@@ -129,7 +133,7 @@ class Batch:
         """Work until there is something to store. It raises if the run must pause or stop."""
         if lease := self._oversight.lease:
             yield from lease.confirm()
-        window = time.monotonic() + (0 if _compat.stores_each_step(config) else _WINDOW)
+        began, self._are_all_done = time.monotonic(), True
         self._look_up(config)
         # What has only just been handed out must be stored before it starts.
         if not self._has_news:
@@ -141,7 +145,7 @@ class Batch:
         while True:
             self._collect(config)
             self._look_up(config)
-            now = time.monotonic()
+            now, window = time.monotonic(), began + self._window(config)
             if now < window:
                 yield from self._choose()
                 yield from self._start(config, may_block=False)
@@ -153,6 +157,13 @@ class Batch:
             if self._is_idle:
                 return self._rest()
             yield from self._sleep(min(self._next_chance(), window if self._has_news else inf))
+
+    def _window(self, config: RunnableConfig) -> float:
+        if _compat.stores_each_step(config):
+            return 0
+        # Why an attempt did not succeed, such as a guardrail's jump, may show in no checkpoint.
+        can_wait = self._are_all_done and self._worker.runner.is_stored(config)
+        return _WINDOW_WITH_OWN_CHECKPOINTS if can_wait else _WINDOW
 
     def update(self) -> Steps[dict[str, Any]]:
         """What has changed since the last update, with the tasks that the next step starts."""
@@ -296,6 +307,7 @@ class Batch:
             if config:
                 running.node.forward_writes(config)
             error = future.exception()
+            self._are_all_done &= error is None and future.result().task["status"] == "done"
             if job.trouble:
                 self._pacer.was_refused(job.trouble, running.began, running.ended)
             elif error is None:

@@ -16,6 +16,7 @@ from langgraph.errors import GraphBubbleUp
 
 from .._compat import (
     bound_tools,
+    checkpointer_of,
     is_remote,
     local_graph,
     node_namespace,
@@ -66,6 +67,10 @@ class Runner:
                     f"The worker cannot be sent to another process ({error}). "
                     "Use a module-level function that builds what it needs."
                 ) from None
+
+    def is_stored(self, config: RunnableConfig) -> bool:
+        """Whether, in this run, it keeps checkpoints of its own from which it can go on."""
+        return self.resumes and checkpointer_of(config, local_graph(self.body)) is not None
 
     def run(
         self, task: TaskRecord, prompt: str, config: RunnableConfig, observer: Observer

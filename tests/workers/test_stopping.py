@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 import threading
 import time
 from collections import Counter
@@ -11,6 +13,7 @@ from contextlib import aclosing, closing
 import pytest
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.errors import GraphDrained, GraphRecursionError
 from langgraph.func import task
 from langgraph.runtime import RunControl
@@ -298,3 +301,41 @@ def test_the_step_limit_bounds_tasks_that_add_tasks_and_not_the_length_of_a_run(
 def test_a_recompiled_builder_works_and_a_lone_task_runs_in_the_callers_thread():
     graph = task_workers(lambda _: threading.current_thread().name).builder.compile()
     assert graph.invoke({"tasks": ["a"]})["tasks"][0]["result"] == threading.current_thread().name
+
+
+KILLED = """
+import os, sys
+from langgraph.checkpoint.sqlite import SqliteSaver
+from copilot_tools.workers import batch
+from tests.workers.test_stopping import paying_workers
+
+def pay(title):
+    os._exit(9) if title == "d" else print(title, flush=True)
+
+batch._WINDOW_WITH_OWN_CHECKPOINTS = 60
+with SqliteSaver.from_conn_string(sys.argv[1]) as saver:
+    thread = {"configurable": {"thread_id": "one"}}
+    paying_workers(pay, saver).invoke({"tasks": list("abcde")}, thread)
+"""
+
+
+def paying_workers(paid, saver):
+    @tool
+    def pay(title: str):
+        """Pay."""
+        paid(title)
+
+    def script(messages):
+        return tool_call("pay", title=messages[0].text) if len(messages) == 1 else "Paid."
+
+    return task_workers(agent(script, [pay], None), checkpointer=saver)
+
+
+def test_an_agent_whose_result_was_lost_in_a_crash_does_not_work_again(tmp_path, thread):
+    file, paid = str(tmp_path / "checkpoints.db"), []
+    killed = subprocess.run([sys.executable, "-c", KILLED, file], capture_output=True, text=True)
+    assert killed.stdout.split() == list("abc")
+    with SqliteSaver.from_conn_string(file) as saver:
+        graph = paying_workers(paid.append, saver)
+        assert "done" not in statuses(graph.get_state(thread).values).values()
+        assert task_lists(graph.invoke(None, thread)) == lists(done="abcde") and paid == ["d", "e"]
