@@ -74,7 +74,7 @@ def main():
     with DurablePostgres() as server:
         header("DBOS: `worker_concurrency`", "Polls every, s", "Threads", "Tasks a second")
         rates = {}
-        for settings in product((WORKERS, None), (0.001, 0.05), (2, 4, WORKERS)):
+        for settings in product((WORKERS, None), (0.001, 0.05, 0.25), (4, WORKERS)):
             rates[settings] = theirs(server, *settings)
             row(*settings, f"{rates[settings]:,.0f}")
         best = max(rates, key=rates.get)
