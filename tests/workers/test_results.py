@@ -13,10 +13,18 @@ from langchain_core.messages import AIMessage
 from langchain_core.tools import tool
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import START, StateGraph
 from langgraph.graph.message import push_message
 from langgraph.types import Command, interrupt
 
-from copilot_tools import Outcome, Task, get_current_task, task_workers, with_verification
+from copilot_tools import (
+    Outcome,
+    Task,
+    TaskState,
+    get_current_task,
+    task_workers,
+    with_verification,
+)
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.queue.todos import MOST_TODOS
 from copilot_tools.testing import tool_call
@@ -181,6 +189,15 @@ def test_todos_mirror_the_workers_queue():
         "status": "completed",
     }
     assert "todos" not in task_workers(print).invoke({"tasks": []})
+
+
+def test_todos_reach_the_state_of_a_graph_that_has_the_workers_as_a_node():
+    class State(TaskState):
+        todos: list
+
+    builder = StateGraph(State).add_node("work", task_workers(lambda _: "ok", todos=True))
+    graph = builder.add_edge(START, "work").compile()
+    assert graph.invoke({"tasks": ["a"]})["todos"] == [{"content": "a", "status": "completed"}]
 
 
 def test_todos_mirror_an_agents_queue():
