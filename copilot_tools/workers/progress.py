@@ -14,8 +14,8 @@ class ProgressBar:
     """Shows the counts, the rate, the time left and the tokens of a queue."""
 
     def __init__(self, records: Collection[TaskRecord]) -> None:
-        is_notebook = "ipykernel" in sys.modules  # which would show stderr as an error
-        file = sys.stdout if is_notebook else sys.stderr
+        is_notebook = _in_notebook()
+        file = sys.stdout if is_notebook else sys.stderr  # A notebook shows stderr as an error.
         self._failed = sum(task["status"] in FAILED for task in records)
         self._tokens = sum(map(_tokens, records))
         self._bar = require("tqdm", "progress").tqdm(
@@ -47,6 +47,12 @@ class ProgressBar:
 
     def close(self) -> None:
         self._bar.close()
+
+
+def _in_notebook() -> bool:
+    """Say whether a kernel runs this code. A program in a terminal can import IPython too."""
+    ipython = sys.modules.get("IPython")
+    return ipython is not None and hasattr(ipython.get_ipython(), "kernel")
 
 
 def _tokens(task: TaskRecord) -> int:

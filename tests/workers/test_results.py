@@ -1,6 +1,7 @@
 """What a task produced, what its dependents are given, and what can be seen of a run."""
 
 import asyncio
+import importlib
 import json
 import re
 from dataclasses import dataclass
@@ -16,6 +17,8 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, StateGraph
 from langgraph.graph.message import push_message
 from langgraph.types import Command, interrupt
+from nbclient import NotebookClient
+from nbformat.v4 import new_code_cell, new_notebook
 
 from copilot_tools import (
     Outcome,
@@ -171,6 +174,23 @@ def test_the_progress_bar(run, capsys):
     assert re.fullmatch(
         r"3/3 \|.+\| \d+:\d+, 00:00 left, +[\d.]+ tasks/s, 1 failed, 39 tokens\s+", last
     )
+
+
+def test_importing_ipykernel_does_not_move_the_progress_bar_to_stdout(capsys):
+    importlib.import_module("ipykernel")
+    task_workers(lambda _: "ok", progress=True).invoke({"tasks": ["a"]})
+    printed = capsys.readouterr()
+    assert printed.out == "" and "1/1 |" in printed.err
+
+
+def test_a_notebook_gets_the_progress_bar_on_stdout():
+    cell = new_code_cell(
+        "from copilot_tools import task_workers\n"
+        "final = task_workers(lambda _: 'ok', progress=True).invoke({'tasks': ['a']})"
+    )
+    notebook = NotebookClient(new_notebook(cells=[cell])).execute()
+    outputs = notebook.cells[0].outputs
+    assert {output.name for output in outputs if "1/1 |" in output.text} == {"stdout"}
 
 
 def test_todos_mirror_the_workers_queue():
