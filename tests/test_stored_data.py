@@ -29,6 +29,7 @@ from copilot_tools import (
     with_verification,
 )
 from copilot_tools.verify import OneOf
+from graphs.invoice_validation.cli import SAMPLE, main
 from graphs.invoice_validation.errors import CannotRun
 from graphs.invoice_validation.graph import build_graph
 from graphs.invoice_validation.ledger import Ledger
@@ -157,6 +158,32 @@ def test_a_ledger_and_its_paused_review(stored):
     assert validate(read_invoices([resent]), ledger).invoices[0]["decision"] == "rejected"
 
 
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_ledgers_input_run_again_is_nothing_new(version, tmp_path, capsys):
+    file = shutil.copy(Path(__file__).parent / f"fixtures/version_{version}/ledger.db", tmp_path)
+    query = (
+        "select entry, source, total, decision, findings from decisions",
+        "select * from reviews",
+    )
+    with closing(sqlite3.connect(file)) as database:
+        before = [database.execute(text).fetchall() for text in query]
+    moved = shutil.copytree(SAMPLE / "inbox", tmp_path / "moved")
+    (moved / "mai.csv").rename(moved / "renamed.csv")
+    for given in (["--sample"], [str(moved)]):
+        assert main([*given, "--db", file, "--json"]) == 0
+        invoices = json.loads(capsys.readouterr().out)["invoices"]
+        assert [i["source"] for i in invoices if i["decision"] == "rejected"] == [
+            "april.csv:5",
+            "april.csv:7",
+        ]
+    with closing(sqlite3.connect(file)) as database:
+        assert [database.execute(text).fetchall() for text in query] == before
+    answers = tmp_path / "answers.csv"
+    answers.write_text("source,decision,reviewer,reason\napril.csv:6,rejected,x,y\n")
+    assert main(["--answers", str(answers), "--db", file]) == 0
+    assert sum(bool(row["review"]) for row in Ledger(file).rows().values()) == 2
+
+
 def test_data_from_a_newer_release_is_refused(stored):
     (record,) = task_workers(lambda _: None).invoke({"tasks": ["a"]})["tasks"]
     with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
@@ -164,8 +191,8 @@ def test_data_from_a_newer_release_is_refused(stored):
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         Report.from_dict({"version": 2})
     with closing(sqlite3.connect(stored / "ledger.db")) as database, database:
-        database.execute("update ledger_state set value = '2' where name = 'version'")
-    with pytest.raises(CannotRun, match=r"version 2.*Upgrade"):
+        database.execute("update ledger_state set value = '3' where name = 'version'")
+    with pytest.raises(CannotRun, match=r"version 3.*Upgrade"):
         Ledger(stored / "ledger.db").prepare()
 
 

@@ -49,12 +49,10 @@ class Judge:
 
     def allows(self, change: Change) -> bool:
         """Whether an `Allow` covers all of the change."""
-        text = path_text(change.path)
-        for rule in self._rules.allow:
-            is_covered = change.op in rule.ops and rule.selector.covers(text)
-            if is_covered and self._fits(rule, change, in_doubt=False):
-                return True
-        return False
+        return any(
+            change.op in rule.ops and self._fits(rule, change, in_doubt=False)
+            for rule in self._rules.allowing(change.path)
+        )
 
     def counted(self, rule: PathRule, change: Change) -> list[Path]:
         """The paths that the change adds to the count of an `AtMost` or an `AtLeast`."""

@@ -58,7 +58,10 @@ class Selector:
             + "(?:[^\0]*/)?".join(map(_wildcards, key.split("**/") if has_globs else [key]))
             for index, key in enumerate(keys)
         ]
-        self._regex = re.compile("".join(self._parts))
+
+    @cached_property
+    def _regex(self) -> re.Pattern[str]:
+        return re.compile("".join(self._parts))
 
     def selects(self, path: Path) -> bool:
         return self._regex.fullmatch(path_text(path)) is not None

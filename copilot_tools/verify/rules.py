@@ -3,12 +3,13 @@
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 from .._errors import SetupError
 from .._text import shorten
 from .matchers import Anything, NewRecords
-from .paths import PathPattern, Selector
+from .paths import Path, PathPattern, Selector, path_text
 
 OPS = ("insert", "update", "delete")
 ANY_VALUE = Anything()
@@ -267,6 +268,25 @@ class RuleSet:
 
     def __bool__(self) -> bool:
         return bool(self.rules)
+
+    @cached_property
+    def _allow_by_path(self) -> dict[str | None, list[Allow]]:
+        """Those that name one path, so that a rule for each of many rows stays quick."""
+        found: dict[str | None, list[Allow]] = {}
+        for rule in self.allow:
+            dotted = ".".join(rule.selector.keys)
+            found.setdefault(None if "*" in dotted else dotted, []).append(rule)
+        return found
+
+    def allowing(self, path: Path) -> Iterator[Allow]:
+        """Each `Allow` whose pattern covers `path`."""
+        text, index = path_text(path), self._allow_by_path
+        yield from (rule for rule in index.get(None, ()) if rule.selector.covers(text))
+        keys = text.split("\0")[1:]
+        for length in range(1, len(keys) + 1):
+            for rule in index.get(".".join(keys[:length]), ()):
+                if isinstance(rule.pattern, str) or rule.selector.keys == keys[:length]:
+                    yield rule
 
     def before_commit(self) -> "RuleSet":
         """Those that a journal judges before each commit."""

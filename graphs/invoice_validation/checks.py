@@ -8,13 +8,14 @@ from stdnum import iban, vatin
 
 from .context import Context, Earlier, supplier_key
 from .errors import CannotRun
-from .invoice import Finding, Invoice, money, squash
+from .invoice import Finding, Invoice, lines_fit, money, squash
 from .official_rules import failed_rules
 from .readers.einvoice import xml_of
 
 Check = Callable[[Invoice, Context], Iterable[Finding]]
 Findings = Iterator[Finding]
 CHECKS: list[Check] = []
+_ZERO = Decimal(0)
 
 
 def check(function: Check) -> Check:
@@ -41,10 +42,9 @@ def run_checks(invoice: Invoice, context: Context, *, official: bool = True) -> 
             except Exception as error:
                 name = function.__name__
                 raise CannotRun(f"The check {name} broke on {invoice.source}: {error!r}") from error
-    chosen = context.policy.severity
+    chosen = {squash(rule): severity for rule, severity in context.policy.severity.items()}
     return [
-        f.model_copy(update={"severity": chosen[f.rule]}) if f.rule in chosen else f
-        for f in findings
+        f.model_copy(update={"severity": chosen.get(squash(f.rule), f.severity)}) for f in findings
     ]
 
 
@@ -60,16 +60,29 @@ def required_fields(invoice: Invoice, context: Context) -> Findings:
 def totals(invoice: Invoice, context: Context) -> Findings:
     net, tax, total = invoice.net, invoice.tax, invoice.total
     tolerance = context.policy.rounding_tolerance
-    if net is None or invoice.document:  # the official rules add up an e-invoice
+    if total is None or invoice.document:  # the official rules add up an e-invoice
         return
-    if tax is not None and total is not None and abs(net + tax - total) > tolerance:
-        sums = f"Net {money(net)} + tax {money(tax)} is {money(net + tax)}"
-        yield reject("totals", f"{sums}, but the total is {money(total)}.")
+    # Some systems count freight and discount in the net, and some after it.
+    extra = invoice.adjustment
+    if net is not None and tax is not None and abs(net + tax - total) > tolerance:
+        sums = f"Net {money(net + extra)} + tax {money(tax)} is {money(net + extra + tax)}"
+        if abs(net + extra + tax - total) > tolerance:
+            yield reject("totals", f"{sums}, but the total is {money(total)}.")
     amounts = [line.amount for line in invoice.lines if line.amount is not None]
-    if amounts and abs((summed := sum(amounts, Decimal(0))) - net) > tolerance * len(amounts):
-        yield review(
-            "line_sum", f"The lines add up to {money(summed)}, but the net is {money(net)}."
-        )
+    summed, slack = sum(amounts, Decimal(0)), tolerance * len(amounts)
+    if amounts and not lines_fit(summed, net, tax, total, extra, slack):
+        stated = f"total is {money(total)}" if net is None else f"net is {money(net)}"
+        yield review("line_sum", f"The lines add up to {money(summed)}, but the {stated}.")
+
+
+@check
+def amount_due(invoice: Invoice, context: Context) -> Findings:
+    due, total = invoice.amount_due, invoice.total or _ZERO
+    if due is not None:
+        message = f"It asks for {money(due)}, and its total is {money(total)}."
+        # Rounding is for small change. Less is due when part was paid in advance.
+        is_sound = min(total, _ZERO) - 1 <= due <= max(total, _ZERO) + 1
+        yield Finding(rule="amount_due", severity="note" if is_sound else "review", message=message)
 
 
 @check
@@ -107,14 +120,17 @@ def _where(earlier: Earlier) -> str:
 
 @check
 def duplicates(invoice: Invoice, context: Context) -> Findings:
-    if earlier := context.same_number:
-        if earlier.total != invoice.total:
-            # An instalment, a correction or a mistake: only a person can tell.
-            other = money(earlier.total)
-            yield review("duplicate", f"Same number as {_where(earlier)}, whose total is {other}.")
-        else:
-            verdict = review if earlier.decision == "rejected" else reject
-            yield verdict("duplicate", f"Same supplier, number and total as {_where(earlier)}.")
+    same, part = context.same_number, context.other_part
+    is_copy = same and abs(same.total or 0) == abs(invoice.total or 0)
+    if part and not (is_copy and part.total != invoice.total):
+        other = f"{part.source}, whose total is {money(part.total)}"
+        yield review("duplicate", f"Same number and date as {other}. Is it one invoice, split?")
+    elif same and is_copy:
+        verdict = review if same.decision == "rejected" else reject
+        yield verdict("duplicate", f"Same supplier, number and total as {_where(same)}.")
+    elif same:  # an instalment, a correction or a mistake: only a person can tell
+        other = f"{_where(same)}, whose total is {money(same.total)}"
+        yield review("duplicate", f"Same number as {other}.")
     elif earlier := context.similar:
         details = f"number {earlier.number or 'missing'}, total {money(earlier.total)}"
         yield review("near_duplicate", f"Much like {_where(earlier)}: {details}.")
@@ -126,17 +142,21 @@ def known_vendor(invoice: Invoice, context: Context) -> Findings:
         yield review("unknown_vendor", f"{invoice.supplier} is not in the vendor list.")
 
 
+def _account_key(account: str) -> str:
+    """A UK IBAN ends with its sort code and account number."""
+    return re.sub(r"^gb\d\d[a-z]{4}(?=\d{14}$)", "", squash(account))
+
+
 @check
 def bank_account(invoice: Invoice, context: Context) -> Findings:
-    if not invoice.iban:
-        return
-    account = squash(invoice.iban)
-    if context.known_ibans and account not in map(squash, context.known_ibans):
-        known = context.known_ibans[0]
-        yield review("bank_account_changed", f"It asks for payment to {invoice.iban}, not {known}.")
-    # Domestic account numbers have no check digits of this kind.
-    if re.match(r"[a-z]{2}\d\d", account) and not iban.is_valid(account, check_country=False):
-        yield review("iban", f"The IBAN {invoice.iban} has a wrong length or check digits.")
+    known = " or ".join(context.known_ibans)
+    for account in invoice.accounts:
+        if known and _account_key(account) not in map(_account_key, context.known_ibans):
+            yield review("bank_account_changed", f"It asks for payment to {account}, not {known}.")
+        # Domestic account numbers have no check digits of this kind.
+        plain = squash(account)
+        if re.match(r"[a-z]{2}\d\d", plain) and not iban.is_valid(plain, check_country=False):
+            yield review("iban", f"The IBAN {account} has a wrong length or check digits.")
 
 
 @check
@@ -193,5 +213,5 @@ def approval_limit(invoice: Invoice, context: Context) -> Findings:
         limit = limit.get(invoice.currency or "")
     if limit is None:
         yield review("approval_limit", f"No approval limit is set for {invoice.currency or 'it'}.")
-    elif invoice.total > limit:
+    elif max(invoice.total, invoice.amount_due or 0) > limit:
         yield review("approval_limit", f"The total is over the approval limit of {money(limit)}.")

@@ -48,7 +48,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog=_COMMAND,
         description="Check invoices, record a decision on each in a ledger, and verify the ledger.",
-        epilog="Exit status: 0 verified (whatever the decisions), 1 not verified, 2 could not run.",
+        epilog="Exit status: 0 ledger verified (whatever the decisions), 1 not, 2 could not run.",
     )
     file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
     add = parser.add_argument
@@ -75,6 +75,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--decimal", choices=".,", metavar="MARK", help="the decimal mark: . or ,")
     add("--date-order", choices=["dmy", "mdy", "ymd"], help="the order of day, month and year")
     add("--rows", choices=["invoices", "lines"], help="what one row is")
+    add("--sign", choices=["positive", "negative"], help="the sign of an invoice's total")
     add("--currency", type=str.upper, metavar="CODE", help="for invoices that state none")
     add("--encoding", type=_encoding, metavar="NAME", help="if not UTF-8, UTF-16 or Windows-1252")
 
@@ -84,8 +85,11 @@ def _parser() -> argparse.ArgumentParser:
     add("--orders", help="purchase orders, for a two-way match", **file)
     add("--receipts", help="goods receipts, for a three-way match", **file)
     add("--expected", help="known decisions (source, decision) to verify too", **file)
-    add("--review", action="store_true", help="pause for a person on what needs review")
-    add("--answers", help="resume a review (source, decision, reviewer, reason)", **file)
+
+    add = parser.add_argument_group("review, with or without files").add_argument
+    add("--waiting", action="store_true", help="list all that waits for review in the ledger")
+    add("--review", action="store_true", help="ask a person about what waits")
+    add("--answers", help="the file from --out, with decisions, reviewers and reasons", **file)
 
     add = parser.add_argument_group("workers").add_argument
     add("--model", metavar="PROVIDER:NAME", help="run an agent on each invoice, not just the rules")
@@ -125,8 +129,9 @@ def _stop(*_: Any) -> NoReturn:
 def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_intermixed_args(argv)
-    if bool(args.paths) == bool(args.sample):
-        parser.error("give files or folders to check, or --sample")
+    inputs = bool(args.paths) + bool(args.sample) + args.waiting
+    if inputs > 1 or not (inputs or args.review or args.answers):
+        parser.error("give files or folders to check, or --sample, or --waiting")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a terminal that lacks a supplier's letters
     previous = signal.signal(signal.SIGINT, _stop)

@@ -5,22 +5,28 @@ import json
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Callable
 from concurrent.futures import Executor
 from contextlib import ExitStack
+from difflib import get_close_matches
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+from copilot_tools import Report
+
+from .answers import file_reviewer, read_decisions
 from .errors import CannotRun
+from .invoice import squash
 from .ledger import Ledger
 from .output import export, page, terminal
 from .policy import read_policy
 from .readers import read_invoices
 from .readers.options import ReadOptions
 from .reference import read_reference
-from .review import problem_with, read_decisions
-from .run import Answers, validate
+from .result import Result, conclude
+from .review import Reviewer
+from .run import validate
+from .storage import exclusive
 from .workers import ModelWorker, load_model
 
 
@@ -34,36 +40,8 @@ def execute(args: Namespace) -> int:
         if args.sample:
             _use_sample(args, stack)
         _check_outputs(args)
-        if args.model:
-            load_model(args.model)
-        options = ReadOptions(
-            dict(args.column),
-            args.decimal,
-            args.date_order,
-            args.rows,
-            args.currency,
-            args.encoding,
-        )
-        policy = read_policy(args.policy)
-        reference = read_reference(args.vendors, args.orders, args.receipts, options)
-        expected = read_decisions(args.expected) if args.expected else []
-        batch = read_invoices(args.paths, options)
-        reviewer = _reviewer(args, {invoice.source for invoice in batch.invoices.values()})
         ledger = Ledger(args.db or "invoices.db")
-        with terminal.progress(len(batch.invoices)) as on_progress:
-            result = validate(
-                batch,
-                ledger,
-                reviewer=reviewer,
-                on_progress=on_progress,
-                expected=expected,
-                policy=policy,
-                reference=reference,
-                worker=ModelWorker(ledger, policy, args.model) if args.model else None,
-                # The rules never wait, so in one process more threads only slow them.
-                concurrency=args.concurrency or (8 if args.model or args.scheduler else 1),
-                executor=_cluster(args.scheduler, stack) if args.scheduler else None,
-            )
+        result = _validate(args, ledger, stack) if args.paths else _review(args, ledger)
     if args.report:
         args.report.write_text(page.render(result), encoding="utf-8")
     if args.out:
@@ -73,6 +51,47 @@ def execute(args: Namespace) -> int:
     else:
         terminal.show(result)
     return 0 if result.report.passed else 1
+
+
+def _validate(args: Namespace, ledger: Ledger, stack: ExitStack) -> Result:
+    if args.model:
+        load_model(args.model)
+    names = ("decimal", "date_order", "rows", "currency", "encoding", "sign")
+    options = ReadOptions(dict(args.column), **{name: getattr(args, name) for name in names})
+    policy = read_policy(args.policy)
+    reference = read_reference(args.vendors, args.orders, args.receipts, options)
+    batch = read_invoices(args.paths, options)
+    batch.columns += reference.columns
+    for invoice in batch.invoices.values():  # here, unlike on a server, the user can say at once
+        for problem in invoice.problems:
+            if problem.rule == "sign" and not invoice.document:
+                raise CannotRun(f"{invoice.source}: {problem.message}")
+    with terminal.progress(len(batch.invoices)) as on_progress:
+        result = validate(
+            batch,
+            ledger,
+            reviewer=_reviewer(args, ledger),
+            on_progress=on_progress,
+            expected=read_decisions(args.expected) if args.expected else [],
+            policy=policy,
+            reference=reference,
+            worker=ModelWorker(ledger, policy, args.model) if args.model else None,
+            # The rules never wait, so in one process more threads only slow them.
+            concurrency=args.concurrency or (8 if args.model or args.scheduler else 1),
+            executor=_cluster(args.scheduler, stack) if args.scheduler else None,
+        )
+    found = {squash(rule): rule for rule, _ in result.findings()}
+    for rule in policy.severity:
+        if squash(rule) not in found and (close := get_close_matches(squash(rule), found, 1, 0.9)):
+            result.notices.insert(0, f"The policy names {rule}. Is {found[close[0]]} meant?")
+    return result
+
+
+def _review(args: Namespace, ledger: Ledger) -> Result:
+    if ledger.is_sqlite and not Path(ledger.name).exists():
+        raise CannotRun(f"There is no ledger {ledger.name}. Name yours with --db.")
+    with exclusive(ledger):
+        return conclude(ledger, None, Report([]), [], _reviewer(args, ledger))
 
 
 def _use_sample(args: Namespace, stack: ExitStack) -> None:
@@ -97,23 +116,9 @@ def _check_outputs(args: Namespace) -> None:
         raise CannotRun(f"{args.out} is in an input folder, and the next run would read it.")
 
 
-def _reviewer(args: Namespace, sources: set[str]) -> Callable[[Answers], Answers] | None:
+def _reviewer(args: Namespace, ledger: Ledger) -> Reviewer | None:
     if args.answers:
-        # Rows with no reviewer and no reason are those of an --out file that nobody filled in.
-        rows = [
-            row for row in read_decisions(args.answers) if row.get("reviewer") or row.get("reason")
-        ]
-        if not rows:
-            raise CannotRun(f"{args.answers}: no row has a decision, a reviewer and a reason.")
-
-        if problem := problem_with(rows, sources):
-            raise CannotRun(f"{args.answers}: {problem}")
-
-        def still_open(waiting: Answers) -> Answers:
-            unanswered = {invoice["source"] for invoice in waiting}
-            return [row for row in rows if row["source"] in unanswered]
-
-        return still_open
+        return file_reviewer(args.answers, ledger)
     if not args.review:
         return None
     return terminal.ask if sys.stdin.isatty() and not args.json else lambda _: []

@@ -1,7 +1,7 @@
 """What a check may know beyond the invoice itself.
 
-It is worked out for the whole batch, in file order, before any worker starts. That is why the
-decisions do not depend on how many workers there are.
+It is worked out for the whole batch, oldest invoice first, before any worker starts. That is why
+the decisions depend neither on the order of the input nor on how many workers there are.
 """
 
 import datetime
@@ -9,21 +9,25 @@ import re
 from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from decimal import Decimal
-from itertools import chain
+from typing import Any
 
 from pydantic import BaseModel
 
 from .invoice import Decision, Invoice, squash
+from .ledger import invoice_of
 from .policy import Policy
 from .reference import Order, Reference, Vendor
 
-_LEGAL_FORM = re.compile(
-    r"[\s,]+(ltd|limited|plc|llp|inc|llc|gmbh|ag|s\.?a\.?r\.?l|s\.?a|s\.?l|b\.?v)\.?$", re.I
+_LEGAL_FORMS = re.compile(
+    r"^the\s+|([\s,&]+(and|co|company|corp|corporation|inc|incorporated|ltd|limited|plc|llp|llc|lp"
+    r"|pty|gmbh|mbh|ag|kg|ohg|ug|se|ek|sarl|sas|sa|slu?|srl|spa|bv|nv|ab|oy))+$"
 )
+# What is added to a number to send it again: "INV-42A", "INV-42 copy", "INV-42/1", "INV-42-R2".
+_SUFFIX = re.compile(r"(?<=\d)(\D+|\D+\d{1,2}\W*)$")
 
 
 class Earlier(BaseModel):
-    """An invoice before this one: in the ledger, or further up the batch."""
+    """An invoice before this one: in the ledger, or older and in this batch."""
 
     source: str
     number: str | None
@@ -36,6 +40,8 @@ class Context(BaseModel):
     policy: Policy = Policy()
     today: datetime.date
     same_number: Earlier | None = None
+    other_part: Earlier | None = None
+    """One in this batch with this number and date, and another total or cost centre."""
     similar: Earlier | None = None
     """One with nearly this number, or with this date and total."""
     has_vendors: bool = False
@@ -46,36 +52,46 @@ class Context(BaseModel):
     invoiced: Decimal | None = None
     """The net billed against the order so far, this invoice included."""
 
+    def under(self, policy: Policy) -> "Context":
+        return self.model_copy(update={"policy": policy})
+
 
 def supplier_key(name: str | None) -> str:
-    return squash(_LEGAL_FORM.sub("", name or ""))
+    plain = re.sub(r"[.()]", "", (name or "").casefold().strip())
+    return squash(_LEGAL_FORMS.sub("", plain).replace("&", "and")) or squash(name)
 
 
-_Likenesses = dict[str, list[Hashable]]
+def _loose(number: str) -> str:
+    """INV-0042 and inv 42 are one number."""
+    return squash(re.sub(r"(?<!\d)0+(?=\d)", "", number))
 
 
-def _likenesses(invoice: Invoice) -> _Likenesses:
-    """For each way of being alike, the keys that a like invoice would share."""
-    number = (invoice.number or "").casefold() or None
-    ways = {
-        "number and total": (number, invoice.total),
-        "number": (number,),
-        # INV-0042 and inv 42.
-        "loose number": (squash(re.sub(r"(?<!\d)0+(?=\d)", "", number or "")) or None,),
-        "date and total": (invoice.date, invoice.total, invoice.currency or ""),
-    }
+def _keys(invoice: Invoice) -> tuple[list[Hashable], list[Hashable], list[Hashable]]:
+    """Its keys: those that a duplicate shares, those of like invoices, and all that it leaves."""
+    number, total = (invoice.number or "").casefold(), invoice.total and abs(invoice.total)
+    loose, stem = _loose(number), _loose(_SUFFIX.sub("", number))
+    same = [("number", number or None, total), ("number", number or None)]
+    shared: list[tuple[Any, ...]] = [
+        ("loose", loose or None),
+        ("loose", squash(number) or None),
+        ("digits", _loose(re.sub(r"^\D+|\D+$", "", number)) or None, total),
+        ("day", invoice.date or (None if number else ""), total, invoice.currency or ""),
+    ]
+    # Two numbers that share a stem are alike only if one of them is that stem.
+    like = [*shared, ("loose", stem or None), ("stem", loose or None)]
     suppliers = (supplier_key(invoice.supplier), *filter(None, [squash(invoice.vat_id)]))
-    # A credit note often repeats its invoice's number, and is no duplicate of it.
-    return {
-        way: [(way, name, invoice.is_credit, *parts) for name in suppliers if None not in parts]
-        for way, parts in ways.items()
-    }
+
+    def keys(ways: list[Any]) -> list[Hashable]:
+        # A credit note often repeats its invoice's number, and is no duplicate of it.
+        return [(s, invoice.is_credit, *way) for way in ways if None not in way for s in suppliers]
+
+    return keys(same), keys(like), keys([*same, *shared, ("stem", stem or None)])
 
 
 class _History:
     def __init__(self) -> None:
         self._seen: dict[Hashable, Earlier] = {}
-        self.ibans: dict[str, str] = {}
+        self.accounts: dict[str, list[str]] = {}
         self.invoiced: defaultdict[str, Decimal] = defaultdict(Decimal)
 
     def find(self, keys: list[Hashable]) -> Earlier | None:
@@ -84,54 +100,63 @@ class _History:
         return min(found, key=lambda earlier: earlier.decision == "rejected", default=None)
 
     def add(
-        self, invoice: Invoice, keys: _Likenesses, decision: Decision | None, *, counts: bool
+        self, invoice: Invoice, keys: list[Hashable], decision: Decision | None, *, counts: bool
     ) -> None:
-        earlier = Earlier(
-            source=invoice.source, number=invoice.number, total=invoice.total, decision=decision
-        )
-        for key in chain.from_iterable(keys.values()):
+        earlier = _earlier(invoice, decision)
+        for key in keys:
             if key not in self._seen or self._seen[key].decision == "rejected":
                 self._seen[key] = earlier
         if invoice.iban and decision == "approved":
-            self.ibans[supplier_key(invoice.supplier)] = invoice.iban
+            self.accounts[supplier_key(invoice.supplier)] = invoice.accounts
         elif invoice.iban and decision is None:
-            self.ibans.setdefault(supplier_key(invoice.supplier), invoice.iban)
+            self.accounts.setdefault(supplier_key(invoice.supplier), invoice.accounts)
         if counts and invoice.order:
             amount = abs((invoice.total if invoice.net is None else invoice.net) or Decimal(0))
             self.invoiced[squash(invoice.order)] += -amount if invoice.is_credit else amount
 
 
+def _earlier(invoice: Invoice, decision: Decision | None = None) -> Earlier:
+    return Earlier(**invoice.model_dump(include={"source", "number", "total"}), decision=decision)
+
+
+def _age(item: tuple[str, Invoice]) -> tuple[Any, ...]:
+    entry, invoice = item
+    number = invoice.number or ""
+    return invoice.date or datetime.date.max, len(number), number, len(invoice.problems), entry
+
+
 def build_contexts(
-    invoices: Mapping[str, Invoice],
-    recorded: Mapping[str, tuple[Invoice, Decision]],
-    reference: Reference,
+    invoices: Mapping[str, Invoice], rows: Mapping[str, Mapping[str, Any]], reference: Reference
 ) -> dict[str, Context]:
-    """A context for each invoice that the ledger does not hold yet."""
+    """A context for each invoice that is not among the ledger's `rows` yet."""
+    new = sorted((item for item in invoices.items() if item[0] not in rows), key=_age)
     history, today = _History(), datetime.date.today()
-    for invoice, decision in recorded.values():
-        history.add(invoice, _likenesses(invoice), decision, counts=decision != "rejected")
+    for row in rows.values() if new else ():
+        invoice, decision = invoice_of(row), row["decision"]
+        history.add(invoice, _keys(invoice)[2], decision, counts=decision != "rejected")
     vendors = reference.vendors or {}
     vendors = {supplier_key(vendor.name): vendor for vendor in vendors.values()} | vendors
+    bills = {e: (supplier_key(i.supplier), i.number, i.date, i.is_credit) for e, i in new}
+    parts = defaultdict[Any, dict[Any, Invoice]](dict)
+    for entry, invoice in new:
+        if invoice.number and invoice.total is not None:
+            parts[bills[entry]].setdefault((invoice.total, invoice.coding), invoice)
     contexts = {}
-    for entry, invoice in invoices.items():
-        if entry in recorded:
-            continue
-        name = supplier_key(invoice.supplier)
-        vendor = (
-            vendors.get(squash(invoice.supplier))
-            or vendors.get(name)
-            or vendors.get(squash(invoice.vat_id))
-        )
-        keys = _likenesses(invoice)
-        same = history.find(keys["number and total"] + keys["number"])
-        similar = history.find(keys["loose number"] + keys["date and total"])
-        last_used = [history.ibans[name]] if name in history.ibans else []
+    for entry, invoice in new:
+        name, own = bills[entry][0], (invoice.total, invoice.coding)
+        names = (squash(invoice.supplier), name, squash(invoice.vat_id))
+        vendor = next((vendors[key] for key in names if key and key in vendors), None)
+        same_keys, like_keys, own_keys = _keys(invoice)
+        same, similar = history.find(same_keys), history.find(like_keys)
+        others = (_earlier(other) for key, other in parts[bills[entry]].items() if key != own)
+        last_used = history.accounts.get(name, [])
         is_repeat = same is not None and same.total == invoice.total and same.decision != "rejected"
-        history.add(invoice, keys, None, counts=not is_repeat)
+        history.add(invoice, own_keys, None, counts=not is_repeat)
         order = (reference.orders or {}).get(squash(invoice.order)) if invoice.order else None
         contexts[entry] = Context(
             today=today,
             same_number=same,
+            other_part=next(others, None),
             similar=None if same else similar,
             has_vendors=reference.vendors is not None,
             vendor=vendor,

@@ -1,39 +1,30 @@
-"""The graph: load every invoice as a task, work the queue, verify the ledger, then review."""
+"""The graph: load the invoices as tasks, work them on the ledger's journal, and then review."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
 from typing import Any, NotRequired
 
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
-from copilot_tools import (
-    Report,
-    TaskRecord,
-    TaskState,
-    VerificationState,
-    add_tasks,
-    task_workers,
-    verification_node,
-)
-from copilot_tools.verify import SqlWorld
+from copilot_tools import TaskState, VerificationState, add_tasks, task_workers, with_verification
 
 from . import job, review
+from .context import build_contexts
 from .errors import LedgerUnavailable
+from .identity import with_ledger_entries
 from .invoice import Decision, money
 from .ledger import Ledger
 from .policy import Policy
 from .readers import Batch
 from .reference import Reference
-from .storage import CHECKPOINT_TABLES
 from .workers import RulesWorker
 
 
 class InvoiceState(TaskState, VerificationState):
     paths: NotRequired[list[str]]
     entries: NotRequired[dict[str, dict[str, Any]]]
-    """The number and total that each ledger entry of this batch must have."""
+    """The `source` and the `total` of each invoice in this batch, by its entry in the ledger."""
     ask_for_review: NotRequired[bool]
     reviews: NotRequired[list[dict[str, str]]]
 
@@ -45,31 +36,31 @@ def build_graph(
     policy: Policy | None = None,
     reference: Reference | None = None,
     worker: Callable[[TaskState], Any] | None = None,
-    concurrency: int = 1,
-    executor: Executor | None = None,
     known_decisions: Mapping[str, Decision] | None = None,
     on_recorded: Callable[[str], None] = lambda entry: None,
     checkpointer: Checkpointer = None,
+    **options: Any,
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
-    """`read` turns the input's `paths` into a batch. `known_decisions` is keyed by entry."""
-    policy, reference = policy or Policy(), reference or Reference()
-    world = SqlWorld(ledger.engine, exclude=CHECKPOINT_TABLES)
+    """`read` turns the input's `paths` into a batch. `options` are for `task_workers`."""
+    policy, known, journal = policy or Policy(), known_decisions or {}, ledger.journal
 
     def load(state: InvoiceState) -> dict[str, Any]:
         ledger.prepare()
-        invoices = read(state.get("paths", [])).invoices
-        tasks = job.plan(invoices, ledger, policy, reference, official=worker is not None)
-        entries = {e: {"number": i.number, "total": money(i.total)} for e, i in invoices.items()}
+        batch, rows = read(state.get("paths", [])), ledger.rows()
+        invoices = with_ledger_entries(batch.invoices.values(), rows)
+        contexts = build_contexts(invoices, rows, reference or Reference())
+        tasks = list(job.plan(invoices, contexts, policy, trusted=worker is None))
+        entries = {e: {"source": i.source, "total": money(i.total)} for e, i in invoices.items()}
         return {**add_tasks(state, tasks), "entries": entries}
 
-    def is_recorded(task: TaskRecord) -> Report:
-        report = job.check_recorded(ledger, task)
-        if report.passed:
-            on_recorded(task["id"])
-        return report
+    def count(task: Mapping[str, Any]) -> None:
+        for entry in task["data"]:
+            on_recorded(entry)
 
-    def changes(state: InvoiceState) -> dict[str, Any]:
-        return job.expected_changes(state["tasks"], state["entries"], known_decisions or {})
+    def confirm(state: InvoiceState) -> dict[str, Any]:
+        """The journal sees only this run's writes, so the batch's rows are also read back."""
+        report = ledger.confirm(state["entries"], known)
+        return {} if report.passed else {"verification": report.to_dict()}
 
     def needs_review(state: InvoiceState) -> str:
         wanted = state.get("ask_for_review") and (state["verification"] or {})["passed"]
@@ -77,26 +68,17 @@ def build_graph(
 
     # Two nodes, so that the answers are in a checkpoint before the ledger changes.
     def ask(state: InvoiceState) -> dict[str, Any]:
-        return {"reviews": review.ask(review.waiting(ledger, state["entries"]))}
+        return {"reviews": review.ask(ledger, state["entries"])}
 
-    def record_reviews(state: InvoiceState) -> dict[str, Any]:
-        report = review.record(state["reviews"], ledger, world)
-        return {} if report.passed else {"verification": report.to_dict()}
-
-    workers = task_workers(
-        worker or RulesWorker(ledger, policy),
-        concurrency=concurrency,
-        check=is_recorded,
-        stop_on=(LedgerUnavailable,),
-        executor=executor,
+    options = {"check": count, "stop_on": (LedgerUnavailable,), **options}
+    workers = task_workers(worker or RulesWorker(ledger, policy), world=journal, **options)
+    builder = StateGraph(InvoiceState).add_node(load).add_node(confirm).add_node(ask)
+    builder.add_node("workers", with_verification(workers, world=journal))
+    builder.add_node("record_reviews", lambda state: ledger.record_reviews(state["reviews"]))
+    builder.add_edge(START, "load").add_edge("load", "workers").add_edge("ask", "record_reviews")
+    builder.add_conditional_edges(
+        "workers", lambda state: state["verification"]["passed"], {True: "confirm", False: END}
     )
-    verify = verification_node(world=world, changes=changes)
-
-    builder = StateGraph(InvoiceState)
-    builder.add_node(load).add_node("start", verify.start).add_node("workers", workers)
-    builder.add_node("verify", verify).add_node(ask).add_node(record_reviews)
-    builder.add_edge(START, "load").add_edge("load", "start").add_edge("start", "workers")
-    builder.add_edge("workers", "verify").add_edge("ask", "record_reviews")
-    for node in ("verify", "record_reviews"):
+    for node in ("confirm", "record_reviews"):
         builder.add_conditional_edges(node, needs_review, ["ask", END])
     return builder.compile(checkpointer, name="invoice_validation")

@@ -40,13 +40,20 @@ class Invoice(BaseModel):
     currency: str | None = None
     net: Decimal | None = None
     tax: Decimal | None = None
+    adjustment: Decimal = Decimal(0)
+    """Freight less discount, where a table has columns for them."""
     total: Decimal | None = None
-    """With tax, and with the sign that the file gives it."""
+    """With tax. A credit note's may have either sign."""
+    amount_due: Decimal | None = None
+    """What an e-invoice asks to be paid, if that is not its total."""
     is_credit: bool = False
     vat_id: str | None = None
     iban: str | None = None
+    """Every bank account that it names, separated by commas. UK ones are `991147 31926819`."""
     order: str | None = None
     description: str | None = None
+    coding: str | None = None
+    """The cost centres or ledger accounts that its rows are charged to."""
     lines: list[Line] = []
     required: list[str] = []
     """The fields that this kind of file has a place for, and so must fill."""
@@ -54,6 +61,20 @@ class Invoice(BaseModel):
     """What went wrong in reading it."""
     document: str | None = None
     """For an e-invoice, its XML, compressed, so that a worker needs no access to the file."""
+    digest: str | None = None
+    """For an e-invoice or an unreadable file, a hash of its content."""
+
+    @property
+    def accounts(self) -> list[str]:
+        return accounts_in(self.iban)
+
+
+def accounts_in(text: str | None) -> list[str]:
+    return [part.strip(" '[]") for part in re.split("[,;|]", text or "") if squash(part)]
+
+
+def at_least(decision: Decision) -> tuple[Decision, ...]:
+    return BY_STRICTNESS[BY_STRICTNESS.index(decision) :]
 
 
 def decide(findings: Iterable[Finding]) -> Decision:
@@ -61,6 +82,22 @@ def decide(findings: Iterable[Finding]) -> Decision:
     return (
         "rejected" if "reject" in severities else "review" if "review" in severities else "approved"
     )
+
+
+def lines_fit(
+    lines: Decimal,
+    net: Decimal | None,
+    tax: Decimal | None,
+    total: Decimal | None,
+    adjustment: Decimal,
+    slack: Decimal,
+) -> bool:
+    """Whether lines that add up to `lines` explain an invoice's net, or else its total."""
+    sums, gross = (abs(lines), abs(lines + adjustment)), abs(total or Decimal(0))
+    if net is None and tax is None:  # no country's tax is above 30%
+        return any(s - slack <= gross <= s * Decimal("1.3") + slack for s in sums)
+    wanted = (abs(net), gross) if net is not None else (gross, gross - abs(tax or Decimal(0)))
+    return any(abs(s - figure) <= slack for s in sums for figure in wanted)
 
 
 def money(amount: Decimal | None) -> str | None:

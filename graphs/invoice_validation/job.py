@@ -1,78 +1,42 @@
-"""An invoice as a task, and what the ledger must hold once that task is done."""
+"""Invoices as tasks, each with the rules for what it may write to the ledger."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterator, Mapping
 
-from copilot_tools import Report, Task, TaskRecord, verify_state
-from copilot_tools.verify import Anything, OneOf
+from copilot_tools import Task, TaskRecord
+from copilot_tools.verify import Allow, AtLeast, OneOf
 
 from .checks import run_checks
-from .context import Context, build_contexts
-from .invoice import BY_STRICTNESS, Decision, Invoice, decide
-from .ledger import Ledger, facts
+from .context import Context
+from .invoice import Invoice, at_least, decide
+from .ledger import facts
 from .policy import Policy
-from .reference import Reference
+
+_TASKS, _MOST_IN_A_TASK = 32, 100
 
 
 def plan(
-    invoices: Mapping[str, Invoice],
-    ledger: Ledger,
-    policy: Policy,
-    reference: Reference,
-    *,
-    official: bool,
-) -> list[Task]:
-    """A task for each invoice that the ledger does not hold yet.
+    invoices: Mapping[str, Invoice], contexts: Mapping[str, Context], policy: Policy, trusted: bool
+) -> Iterator[Task]:
+    """A task must insert its invoices' rows, no more lenient than the checks, and nothing else.
 
-    Each carries the most lenient decision that it may get. The `official` rules are slow, so they
-    count here only when the worker cannot be relied on to run them.
+    A task costs more than the checks of a row do, so the `trusted` rules worker gets several
+    invoices of a large batch in each. It alone is relied on to run the slow official rules.
     """
-    tasks = []
-    for entry, context in build_contexts(invoices, ledger.invoices(), reference).items():
-        invoice = invoices[entry]
-        findings = run_checks(
-            invoice, context.model_copy(update={"policy": policy}), official=official
-        )
-        data = {
-            "invoice": invoice.model_dump(mode="json", exclude_defaults=True),
-            "context": context.model_dump(mode="json", exclude_defaults=True),
-            "at_least": decide(findings),
-        }
-        tasks.append(Task(f"Validate {invoice.source}", id=entry, data=data))
-    return tasks
+    entries = [entry for entry in invoices if entry in contexts]
+    size = min(len(entries) // _TASKS + 1, _MOST_IN_A_TASK) if trusted else 1
+    for part in (entries[n : n + size] for n in range(0, len(entries), size)):
+        data, rules = {}, list[Allow | AtLeast]([AtLeast(len(part), "decisions.*", ops="insert")])
+        for entry in part:
+            invoice, context = both = invoices[entry], contexts[entry]
+            findings = run_checks(invoice, context.under(policy), official=not trusted)
+            row = facts(invoice) | {"decision": OneOf(*at_least(decide(findings)))}
+            rules.append(Allow(f"decisions.{entry}", ops="insert", to=row))
+            data[entry] = [model.model_dump(mode="json", exclude_defaults=True) for model in both]
+        more = f" and {len(part) - 1} more" if part[1:] else ""
+        yield Task(f"Validate {invoices[part[0]].source}{more}", data=data, rules=rules)
 
 
-def unpack(task: TaskRecord, policy: Policy) -> tuple[Invoice, Context]:
-    return Invoice(**task["data"]["invoice"]), Context(**task["data"]["context"], policy=policy)
-
-
-def at_least(decision: Decision) -> tuple[Decision, ...]:
-    return BY_STRICTNESS[BY_STRICTNESS.index(decision) :]
-
-
-def expected_row(task: TaskRecord) -> dict[str, Any]:
-    """From the input alone, never from the worker's account."""
-    return facts(Invoice(**task["data"]["invoice"])) | {
-        "entry": task["id"],
-        "decision": OneOf(*at_least(task["data"]["at_least"])),
-    }
-
-
-def check_recorded(ledger: Ledger, task: TaskRecord) -> Report:
-    expected, row = expected_row(task), ledger.row(task["id"])
-    final = {"row": {name: row[name] for name in expected}} if row else {}
-    return verify_state(start={}, final=final, expected={"row": expected})
-
-
-def expected_changes(
-    tasks: Iterable[TaskRecord],
-    entries: Mapping[str, Mapping[str, Any]],
-    known_decisions: Mapping[str, Decision],
-) -> dict[str, Any]:
-    """A new row for each open task. An entry recorded earlier must still be its invoice's."""
-    rows = {entry: dict(values) for entry, values in entries.items()}
-    free = dict.fromkeys(("idempotency_key", "findings", "decided_by"), Anything())
-    rows |= {task["id"]: expected_row(task) | free for task in tasks if task["status"] == "pending"}
-    for entry, decision in known_decisions.items():
-        rows[entry]["decision"] = decision
-    return {"decisions": rows}
+def unpack(task: TaskRecord, policy: Policy) -> Iterator[tuple[str, Invoice, Context]]:
+    """Each invoice of a task, with its entry and its context."""
+    for entry, (invoice, context) in task["data"].items():
+        yield entry, Invoice(**invoice), Context(**context, policy=policy)

@@ -1,7 +1,6 @@
 """The SQL ledger: one decision for each invoice, and what people decided on review."""
 
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from functools import cache
@@ -11,10 +10,16 @@ from typing import Any
 import sqlalchemy as sql
 from sqlalchemy.dialects import postgresql, sqlite
 
-from .errors import CannotRun, LedgerUnavailable
-from .invoice import Decision, Finding, Invoice, money
+from copilot_tools import Report, verify_state
+from copilot_tools.journal import Journal
+from copilot_tools.verify import Allow, OneOf
 
-LEDGER_VERSION = 1
+from .errors import CannotRun, LedgerUnavailable
+from .invoice import Decision, Finding, Invoice, at_least, decide, money
+
+LEDGER_VERSION = 2
+# In PostgreSQL the checkpoints share the ledger's database, and are no part of what is verified.
+_CHECKPOINTS = ("checkpoints", "checkpoint_blobs", "checkpoint_writes", "checkpoint_migrations")
 _LOCK_WAIT_SECONDS = 5
 
 _schema = sql.MetaData()
@@ -35,6 +40,9 @@ _decisions = sql.Table(
     sql.Column("decision", sql.Text, nullable=False),
     sql.Column("findings", sql.JSON, nullable=False),
     sql.Column("decided_by", sql.Text, nullable=False),
+    # These two came with version 2, and are null in older rows.
+    sql.Column("run", sql.Integer),
+    sql.Column("details", sql.Text),
 )
 _reviews = sql.Table(
     "reviews",
@@ -45,7 +53,9 @@ _reviews = sql.Table(
         for name in ("decision", "reviewer", "reason", "at")
     ),
 )
-_ONE = sql.select(_decisions).where(_decisions.c.entry == sql.bindparam("entry"))
+_Decided = tuple[str, Invoice, Decision, list[Finding]]
+DETAILS = {"due_date", "tax", "amount_due", "description", "coding", "lines"}
+"""What a reviewer needs to see of an invoice, beyond the columns. It is kept as JSON text."""
 
 
 def facts(invoice: Invoice) -> dict[str, Any]:
@@ -57,7 +67,14 @@ def facts(invoice: Invoice) -> dict[str, Any]:
         "total": money(invoice.total),
         "purchase_order": invoice.order,
         "kind": "credit_note" if invoice.is_credit else "invoice",
+        "details": invoice.model_dump_json(include=DETAILS, exclude_defaults=True),
     }
+
+
+def invoice_of(row: Mapping[str, Any]) -> Invoice:
+    """A recorded invoice, as far as later invoices are compared with it."""
+    values = {name: row[name] for name in _FACTS}
+    return Invoice(**values, order=row["purchase_order"], is_credit=row["kind"] == "credit_note")
 
 
 def ledger_url(location: str | Path) -> sql.URL:
@@ -97,39 +114,23 @@ class Ledger:
         self.engine = sql.create_engine(self.url, connect_args=wait)
         if not self.is_sqlite:
             sql.event.listen(self.engine, "connect", limit_lock_waits)
-        self._turn = threading.Lock()
-        self._kept: sql.Connection | None = None
+        self.journal = Journal(self.engine, exclude=() if self.is_sqlite else _CHECKPOINTS)
         self._insert: Any = sqlite.insert if self.is_sqlite else postgresql.insert
-        self._insert_once = (
-            self._insert(_decisions).on_conflict_do_nothing().returning(_decisions.c.entry)
-        )
+        runs = sql.select(sql.cast(_state.c.value, sql.Integer)).where(_state.c.name == "run")
+        insert = self._insert(_decisions).values(run=runs.scalar_subquery())
+        self._insert_once = insert.on_conflict_do_nothing().returning(_decisions.c.entry)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _in_this_process, (self.url.render_as_string(hide_password=False),)
 
     def close(self) -> None:
         """Let go of the database. The next use opens it again."""
-        with self._turn:
-            if self._kept is not None:
-                self._kept.close()
-            self._kept = None
         self.engine.dispose()
-
-    @contextmanager
-    def _connection(self) -> Iterator[sql.Connection]:
-        if not self.is_sqlite:
-            with self.engine.connect() as connection:
-                yield connection
-            return
-        # SQLite takes one writer and makes the others poll, so all threads share one connection.
-        with self._turn:
-            self._kept = self._kept or self.engine.connect()
-            yield self._kept
 
     @contextmanager
     def _transaction(self) -> Iterator[sql.Connection]:
         try:
-            with self._connection() as connection, connection.begin():
+            with self.engine.begin() as connection:
                 yield connection
         except sql.exc.DBAPIError as error:
             if isinstance(error, sql.exc.IntegrityError | sql.exc.DataError):
@@ -144,7 +145,7 @@ class Ledger:
         )
 
     def prepare(self) -> None:
-        """Create the tables, check their version, and prove that we can write."""
+        """Create or upgrade the tables, install the journal, and prove that we can write."""
         with self._transaction() as connection:
             has_state = sql.inspect(connection).has_table(_state.name)
             version = int(self._get(connection, "version") or 0) if has_state else 0
@@ -156,10 +157,14 @@ class Ledger:
             if self.is_sqlite:
                 connection.exec_driver_sql("pragma journal_mode = wal")
             _schema.create_all(connection)
-            connection.execute(
-                sql.update(_decisions).where(sql.false()).values(kind=_decisions.c.kind)
-            )
+            present = {c["name"] for c in sql.inspect(connection).get_columns(_decisions.name)}
+            for name, kind in (("run", "integer"), ("details", "text")):
+                if name not in present:
+                    connection.exec_driver_sql(f"alter table decisions add column {name} {kind}")
+            connection.execute(sql.update(_decisions).where(sql.false()).values(run=None))
             self._set(connection, "version", str(LEDGER_VERSION))
+            self._set(connection, "run", self._get(connection, "run") or "1")
+        self.journal.install()
 
     def _get(self, connection: sql.Connection, name: str) -> str | None:
         query = sql.select(_state.c.value).where(_state.c.name == name)
@@ -183,42 +188,46 @@ class Ledger:
         with self._transaction() as connection:
             self._set(connection, "open_run", thread)
 
+    def end_run(self, *, counts: bool) -> int:
+        """Give the number of the run that ends. Unless it `counts`, the next has the same."""
+        with self._transaction() as connection:
+            run = int(self._get(connection, "run") or 1)
+            self._set(connection, "run", str(run + counts))
+            self._set(connection, "open_run", None)
+        return run
+
     def record(
-        self,
-        entry: str,
-        invoice: Invoice,
-        decision: Decision,
-        findings: list[Finding],
-        *,
-        decided_by: str,
-        idempotency_key: str,
+        self, entry: str, invoice: Invoice, decision: Decision, findings: list[Finding], **who: str
     ) -> bool:
-        """Whether it wrote. A second write under one key does nothing, so a task may run again."""
-        row = facts(invoice) | {
-            "entry": entry,
-            "idempotency_key": idempotency_key,
-            "decision": decision,
-            "findings": [finding.model_dump() for finding in findings],
-            "decided_by": decided_by,
-        }
-        with self._transaction() as connection:
-            return connection.execute(self._insert_once, row).first() is not None
+        """Whether it wrote, since the first decision on an entry stands. Give `decided_by`."""
+        return self.record_all([(entry, invoice, decision, findings)], who["decided_by"])
 
-    def record_reviews(self, reviews: list[Mapping[str, str]]) -> None:
-        now = datetime.now(UTC).isoformat(timespec="seconds")
+    def record_all(self, decided: Iterable[_Decided], by: str) -> bool:
+        """Record several decisions in one transaction."""
+        rows = [
+            facts(invoice)
+            | {"entry": entry, "idempotency_key": entry, "decided_by": by, "decision": decision}
+            | {"findings": [finding.model_dump() for finding in findings]}
+            for entry, invoice, decision, findings in decided
+        ]
         with self._transaction() as connection:
-            for review in reviews:
-                connection.execute(
-                    self._insert(_reviews).on_conflict_do_nothing(), {**review, "at": now}
-                )
+            return len(connection.execute(self._insert_once, rows).all()) == len(rows)
 
-    def row(self, entry: str) -> dict[str, Any] | None:
-        with self._transaction() as connection:
-            found = connection.execute(_ONE, {"entry": entry}).first()
-        return found._asdict() if found else None
+    def record_reviews(self, reviews: Sequence[Mapping[str, str]]) -> None:
+        """Record people's answers. The journal refuses the commit if it changes anything else."""
+        at = datetime.now(UTC).isoformat(timespec="seconds")
+        rules = [Allow(("reviews", row["entry"]), ops="insert", to=row) for row in reviews]
+        with self.journal.scope(f"review {at}", rules=rules), self._transaction() as connection:
+            for row in reviews:
+                insert = self._insert(_reviews).on_conflict_do_nothing()
+                connection.execute(insert, {**row, "at": at})
 
     def rows(self, *, supplier: str | None = None) -> dict[str, dict[str, Any]]:
         """By entry. Where a person has reviewed one, `decision` is theirs and `review` says why."""
+        with self._transaction() as connection:
+            is_current = int(self._get(connection, "version") or 0) == LEDGER_VERSION
+        if not is_current:
+            self.prepare()
         query = sql.select(_decisions).order_by(_decisions.c.date.nulls_first(), _decisions.c.entry)
         if supplier is not None:
             query = query.where(_decisions.c.supplier == supplier)
@@ -230,18 +239,21 @@ class Ledger:
                     rows[entry] |= {"decision": decision, "review": review}
         return rows
 
+    def confirm(self, entries: Mapping[str, Any], known: Mapping[str, Decision]) -> Report:
+        """Each entry must have its `total`, and a decision that is `known` or fits its findings."""
+        rows, wanted = self.rows(), {}
+        for entry, seen in entries.items():
+            found = rows[entry]["findings"] if entry in rows and not rows[entry]["review"] else []
+            allowed = OneOf(*at_least(decide(Finding(**finding) for finding in found)))
+            wanted[entry] = {"total": seen["total"], "decision": known.get(entry, allowed)}
+        state = {"decisions": rows}
+        return verify_state(start=state, final=state, changes={"decisions": wanted})
+
+    def row(self, entry: str) -> dict[str, Any] | None:
+        return self.rows().get(entry)
+
     def invoices(self) -> dict[str, tuple[Invoice, Decision]]:
-        return {
-            entry: (
-                Invoice(
-                    **{name: row[name] for name in _FACTS},
-                    order=row["purchase_order"],
-                    is_credit=row["kind"] == "credit_note",
-                ),
-                row["decision"],
-            )
-            for entry, row in self.rows().items()
-        }
+        return {entry: (invoice_of(row), row["decision"]) for entry, row in self.rows().items()}
 
 
 @cache

@@ -1,9 +1,11 @@
 """The EN 16931 business rules, from the stylesheets that `factur-x` ships, run offline by Saxon."""
 
+import os
 import re
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from functools import cache
 from importlib.resources import files
+from multiprocessing import get_context, get_start_method, parent_process, util
 from typing import Any
 
 from lxml import etree
@@ -20,12 +22,23 @@ _CII_PROFILES = {
 }
 _PROFILE = re.compile(r"GuidelineSpecifiedDocumentContextParameter>\s*<[^>]+>([^<]*)<")
 
-# Saxon's objects belong to the thread that made them.
+_IMPORTED_BY = os.getpid()
 _saxon_thread = ThreadPoolExecutor(1, "saxon")
 
 
 def failed_rules(xml: str) -> list[Finding]:
-    return _saxon_thread.submit(_failed_rules, xml).result()
+    return _executor(os.getpid()).submit(_failed_rules, xml).result()
+
+
+@cache
+def _executor(pid: int) -> Executor:
+    """Saxon's objects belong to the thread that made them, and its runtime hangs after a fork."""
+    is_pool_fork = parent_process() and get_start_method(allow_none=True) == "fork"
+    if pid == _IMPORTED_BY and not is_pool_fork:
+        return _saxon_thread
+    fresh = ProcessPoolExecutor(1, get_context("spawn"))
+    util.Finalize(None, fresh.shutdown, exitpriority=100)  # a forked process skips `atexit`
+    return fresh
 
 
 @cache

@@ -1,9 +1,11 @@
 """The limits and tolerances that a team sets in a TOML file."""
 
+import re
 import tomllib
+import unicodedata
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -29,13 +31,28 @@ class Policy(BaseModel, frozen=True, extra="forbid"):
     """Another severity for the findings of a rule."""
 
 
+def _plain(value: Any) -> Any:
+    """Names and words in lower case, and currencies in upper case."""
+    if not isinstance(value, dict):
+        return value.strip().lower() if isinstance(value, str) else value
+    names = [k.upper() if len(k) == 3 else re.sub("[ -]", "_", k.strip().lower()) for k in value]
+    if len(set(names)) < len(names):
+        raise ValueError(f"{max(names, key=names.count)} is set twice")
+    return dict(zip(names, map(_plain, value.values()), strict=True))
+
+
 def read_policy(path: Path | None) -> Policy:
     if path is None:
         return Policy()
     try:
         if not (text := decode(read_bytes(path), None)).strip():
             raise Unreadable("the file is empty")
-        return Policy(**tomllib.loads(text, parse_float=Decimal))
+        # As it is after a trip through an email or a word processor.
+        text = unicodedata.normalize("NFKC", text).translate(
+            str.maketrans("“”„‘’", '"""\'\'', "\u200b")
+        )
+        settings = tomllib.loads("\n".join(text.splitlines()), parse_float=Decimal)
+        return Policy(**_plain(settings))
     except ValidationError as error:
         problem = error.errors()[0]
         known = f" The settings are {', '.join(Policy.model_fields)}."

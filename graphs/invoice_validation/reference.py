@@ -1,27 +1,35 @@
 """The files that invoices are checked against: vendors, purchase orders and goods receipts."""
 
+from collections import Counter
 from collections.abc import Callable, Collection
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
+from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
 
 from .errors import CannotRun, Unreadable
-from .invoice import squash
+from .invoice import accounts_in, squash
 from .readers import read_bytes
 from .readers.columns import INVOICE_NAMES, Headers, Names
 from .readers.options import ReadOptions
 from .readers.table import read_tables
 
-_VENDOR_NAMES = {field: INVOICE_NAMES[field] for field in ("supplier", "vat_id", "iban")}
-_VENDOR_NAMES["supplier"] += ", name, nombre, nom"
-_VENDOR_NAMES["vat_id"] += ", vat"
+_BANK = ("iban", "sort_code", "account_number")
+_VENDOR_NAMES = {name: INVOICE_NAMES[name] for name in ("supplier", "vat_id", *_BANK)}
+_VENDOR_NAMES["supplier"] += ", display name, nombre, nom"
+_VENDOR_NAMES["vat_id"] += ", vat, tax number, tax id"
+_VENDOR_NAMES["code"] = "code, supplier code, vendor code, vendor no, vendor id, a/c, konto"
 _ORDER_NAMES = {f: INVOICE_NAMES[f] for f in ("supplier", "currency", "item", "quantity", "price")}
-_ORDER_NAMES["quantity"] += ", quantity received, received quantity, qty received"
-_ORDER_NAMES["order"] = INVOICE_NAMES["order"] + ", number"
-_ORDER_NAMES["net"] = ",".join(INVOICE_NAMES[field] for field in ("net", "line_amount", "total"))
+_ORDER_NAMES["quantity"] += ", quantity received, received quantity, qty received, received"
+_ORDER_NAMES["order"] = INVOICE_NAMES["order"] + ", order reference, order ref, po ref, number"
+_ORDER_NAMES["net"] = ",".join(INVOICE_NAMES[name] for name in ("line_amount", "net", "total"))
+_ORDER_NAMES["net"] += ", order value, order amount, order total, po value, po amount, po total"
+
+Rows = list[tuple[str, dict[str, Any]]]
 
 
 class Vendor(BaseModel):
@@ -45,6 +53,8 @@ class Reference:
 
     vendors: dict[str, Vendor] | None = None
     orders: dict[str, Order] | None = None
+    columns: list[str] = field(default_factory=list)
+    """For each file, which column was taken for what."""
 
 
 def read_reference(
@@ -53,13 +63,15 @@ def read_reference(
     receipts: Path | None = None,
     options: ReadOptions | None = None,
 ) -> Reference:
-    options = options or ReadOptions()
+    read = partial(read_rows, options=options or ReadOptions(), layouts=(layouts := list[str]()))
     if receipts and not orders:
         raise CannotRun("--receipts needs --orders: a receipt is matched through its order.")
-    known = _orders(orders, options) if orders else None
+    needs = (_ORDER_NAMES, "order, and amount or quantity", _has_order_columns)
+    known = _orders(read(orders, *needs)) if orders else None
     if receipts and known is not None:
-        _receive(known, receipts, options)
-    return Reference(_vendors(vendors, options) if vendors else None, known)
+        _receive(known, read(receipts, *needs))
+    listed = read(vendors, _VENDOR_NAMES, "name", lambda f: "supplier" in f) if vendors else None
+    return Reference(None if listed is None else _vendors(listed), known, layouts)
 
 
 def read_rows(
@@ -68,13 +80,16 @@ def read_rows(
     needs: str,
     is_enough: Callable[[Collection[str]], bool],
     options: ReadOptions,
-) -> list[tuple[str, dict[str, Any]]]:
+    layouts: list[str] | None = None,
+) -> Rows:
     """Each row with its place. One bad cell stops the run: every decision may depend on it."""
     try:
         headers, plain = Headers(names, {}), replace(options, columns={})
         tables = read_tables(read_bytes(path), path.name, headers, is_enough, plain, [])
     except (OSError, Unreadable) as error:
         raise CannotRun(f"{path}: {error}. It needs the columns {needs}.") from None
+    if layouts is not None:
+        layouts += [f"{path.name}: {layout}" for layout in headers.layouts]
     records = [record for table in tables for record in table.records]
     for record in records:
         if record.problems:
@@ -82,16 +97,15 @@ def read_rows(
     return [(f"{path}:{record.line}", record.values) for record in records]
 
 
-def _vendors(path: Path, options: ReadOptions) -> dict[str, Vendor]:
+def _vendors(rows: Rows) -> dict[str, Vendor]:
     vendors: dict[str, Vendor] = {}
-    for place, row in read_rows(path, _VENDOR_NAMES, "name", lambda f: "supplier" in f, options):
+    for place, row in rows:
         if not row["supplier"]:
             raise CannotRun(f"{place}: the vendor has no name.")
         vendor = vendors.setdefault(squash(row["supplier"]), Vendor(name=row["supplier"]))
-        if row.get("iban"):
-            vendor.ibans.append(row["iban"])
-        if row.get("vat_id"):
-            vendors.setdefault(squash(row["vat_id"]), vendor)
+        vendor.ibans += accounts_in(row.get("iban"))
+        for other_name in filter(None, (squash(row.get("vat_id")), squash(row.get("code")))):
+            vendors.setdefault(other_name, vendor)
     return vendors
 
 
@@ -106,17 +120,28 @@ def _value(place: str, row: dict[str, Any], price: Decimal | None) -> Decimal:
     return Decimal(value)
 
 
-def _order_rows(path: Path, options: ReadOptions) -> list[tuple[str, dict[str, Any]]]:
-    def is_enough(fields: Collection[str]) -> bool:
-        return "order" in fields and ("net" in fields or "quantity" in fields)
-
-    return read_rows(path, _ORDER_NAMES, "order, and amount or quantity", is_enough, options)
+def _has_order_columns(fields: Collection[str]) -> bool:
+    return "order" in fields and ("net" in fields or "quantity" in fields)
 
 
-def _orders(path: Path, options: ReadOptions) -> dict[str, Order]:
+def _continued(rows: Rows) -> Rows:
+    """A line with no order number and no supplier belongs to the order above it."""
+    for (_, above), (_, row) in pairwise(rows):
+        if not row["order"] and not row.get("supplier") and (row.get("item") or row.get("price")):
+            row["order"] = above["order"]
+    return rows
+
+
+def _orders(rows: Rows) -> dict[str, Order]:
     orders: dict[str, Order] = {}
-    for place, row in _order_rows(path, options):
+    several = {
+        n for n, count in Counter(r["order"] for _, r in _continued(rows)).items() if count > 1
+    }
+    for place, row in rows:
         value = _value(place, row, row.get("price"))
+        if row["order"] in several and row.get("price") and row.get("quantity"):
+            # The amount may be the whole order's, given again on each of its lines.
+            value = min(value, row["quantity"] * row["price"])
         new = Order(number=row["order"], supplier=row.get("supplier"), currency=row.get("currency"))
         order = orders.setdefault(squash(row["order"]), new)
         order.net += value
@@ -127,10 +152,10 @@ def _orders(path: Path, options: ReadOptions) -> dict[str, Order]:
     return orders
 
 
-def _receive(orders: dict[str, Order], path: Path, options: ReadOptions) -> None:
+def _receive(orders: dict[str, Order], rows: Rows) -> None:
     for order in orders.values():
         order.received = Decimal(0)
-    for place, row in _order_rows(path, options):
+    for place, row in _continued(rows):
         if row["order"] and squash(row["order"]) not in orders:
             continue  # a receipt for an order that is closed
         prices = orders[squash(row["order"])].prices if row["order"] else {}

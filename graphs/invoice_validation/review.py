@@ -1,90 +1,80 @@
-"""A person decides what the checks sent to review."""
+"""A person decides what the checks sent to review. All that it takes is in the ledger."""
 
-from collections.abc import Collection, Iterable, Mapping
-from pathlib import Path
+import json
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from langgraph.types import interrupt
 
-from copilot_tools import Report, verify_state
-from copilot_tools.verify import Anything, World
-
 from .errors import CannotRun
-from .invoice import BY_STRICTNESS
-from .ledger import Ledger
-from .readers.options import ReadOptions
-from .reference import read_rows
+from .ledger import DETAILS, Ledger
 
-_SHOWN = ("source", "supplier", "number", "date", "currency", "total", "findings")
-_NAMES = {
-    "source": "source",
-    "decision": "decision",
-    "reviewer": "reviewer, by",
-    "reason": "reason, why",
-}
+Answers = list[dict[str, Any]]
+Reviewer = Callable[[Answers], Answers]
+Entries = Mapping[str, Mapping[str, Any]]
+_SHOWN = ("source", "supplier", "number", "date", "currency", "total", "kind", "decision")
+_SHOWN_TOO = ("findings", "decided_by", "review", "net", "vat_id", "iban", "purchase_order")
 
 
-def waiting(ledger: Ledger, entries: Iterable[str]) -> dict[str, dict[str, Any]]:
+def shown(entry: str, row: Mapping[str, Any]) -> dict[str, Any]:
+    """A row of the ledger as people and programs are given it."""
+    view = {name: row.get(name) for name in (*_SHOWN, *_SHOWN_TOO, *sorted(DETAILS))}
+    return {**view, **json.loads(row["details"] or "{}"), "id": entry}
+
+
+def waiting(ledger: Ledger, entries: Entries | None = None) -> dict[str, dict[str, Any]]:
+    """The invoices that wait for a person: all of them, or those among a batch's `entries`."""
     rows = ledger.rows()
-    return {e: rows[e] for e in entries if e in rows and rows[e]["decision"] == "review"}
-
-
-def problem_with(answers: Any, sources: Collection[str]) -> str | None:
-    """An answer is `{"source", "decision": "approved" | "rejected", "reviewer", "reason"}`."""
-    if not isinstance(answers, list) or not all(isinstance(a, Mapping) for a in answers):
-        return "Resume with a list of answers, each with source, decision, reviewer and reason."
-    seen = set()
-    for answer in answers:
-        source = answer.get("source")
-        if not isinstance(source, str) or source not in sources or source in seen:
-            return f"{source} is not waiting for review, or is answered twice."
-        if answer.get("decision") not in ("approved", "rejected"):
-            return f"{source}: the decision must be approved or rejected."
-        if not all(
-            isinstance(answer.get(k), str) and answer[k].strip() for k in ("reviewer", "reason")
-        ):
-            return f"{source}: give the reviewer and the reason."
-        seen.add(source)
-    return None
-
-
-def ask(rows: Mapping[str, Mapping[str, Any]]) -> list[dict[str, str]]:
-    """Pause until the answers are sound, and give them as ledger rows."""
-    entries = {row["source"]: entry for entry, row in rows.items()}
-    question: dict[str, Any] = {
-        "review": [{name: row[name] for name in _SHOWN} for row in rows.values()]
+    return {
+        entry: shown(entry, rows[entry]) | dict((entries or {}).get(entry, {}))
+        for entry in (rows if entries is None else entries)
+        if entry in rows and rows[entry]["decision"] == "review"
     }
-    answers = interrupt(question)
-    while problem := problem_with(answers, entries):
-        answers = interrupt(question | {"problem": problem})
-    return [
-        {"entry": entries[a["source"]], **{k: a[k] for k in ("decision", "reviewer", "reason")}}
-        for a in answers
-    ]
 
 
-def record(reviews: list[dict[str, str]], ledger: Ledger, world: World) -> Report:
-    start = world.snapshot()
-    ledger.record_reviews(list(reviews))
-    rows = {review["entry"]: {**review, "at": Anything()} for review in reviews}
-    return verify_state(start=start, final=world.snapshot(), changes={"reviews": rows})
+def _as_reviews(answers: Any, asked: Entries, known: Entries) -> list[dict[str, str]]:
+    """An answer names any `known` invoice by its `id`, or one that was `asked` by its `source`."""
+    if not isinstance(answers, list) or not all(isinstance(a, Mapping) for a in answers):
+        raise CannotRun("Resume with a list of answers: each an id, decision, reviewer and reason.")
+    by_source, reviews = {row["source"]: entry for entry, row in asked.items()}, {}
+    for answer in answers:
+        name = answer.get("source") or answer.get("id")
+        entry = str(answer.get("id") or by_source.get(str(name)))
+        if entry not in known or entry in reviews:
+            raise CannotRun(f"{name} is not waiting for review, or is answered twice.")
+        if answer.get("decision") not in ("approved", "rejected"):
+            raise CannotRun(f"{name}: the decision must be approved or rejected.")
+        texts = {key: answer.get(key) for key in ("decision", "reviewer", "reason")}
+        if not all(isinstance(text, str) and text.strip() for text in texts.values()):
+            raise CannotRun(f"{name}: give the reviewer and the reason.")
+        reviews[entry] = {"entry": entry} | {key: str(text) for key, text in texts.items()}
+    return list(reviews.values())
 
 
-def read_decisions(path: Path) -> list[dict[str, Any]]:
-    """A table with `source` and `decision`, and for a review `reviewer` and `reason`."""
-    rows = read_rows(
-        path,
-        _NAMES,
-        "source and decision",
-        lambda f: {"source", "decision"} <= set(f),
-        ReadOptions(),
-    )
-    decided = [
-        (place, row | {"decision": row["decision"].lower()})
-        for place, row in rows
-        if row["decision"]
-    ]
-    for place, row in decided:
-        if row["decision"] not in BY_STRICTNESS:
-            raise CannotRun(f"{place}: the decision must be one of {', '.join(BY_STRICTNESS)}.")
-    return [row for _, row in decided]
+def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
+    """Pause the graph until the answers are sound, and give them as rows for the ledger."""
+    asked, problem = waiting(ledger, entries), dict[str, str]()
+    while asked:
+        try:
+            return _as_reviews(interrupt({"review": list(asked.values()), **problem}), asked, asked)
+        except CannotRun as error:
+            problem = {"problem": str(error)}
+    return []
+
+
+def settle(ledger: Ledger, entries: Entries | None, reviewer: Reviewer) -> list[str]:
+    """Record the reviewer's answers. It gives a notice for each that could not be applied."""
+    asked, rows, notices = waiting(ledger, entries), ledger.rows(), []
+    reviews = _as_reviews(reviewer(list(asked.values())), asked, rows)
+    ledger.record_reviews([r for r in reviews if rows[r["entry"]]["decision"] == "review"])
+    for review in reviews:
+        row = rows[review["entry"]]
+        if row["decision"] not in ("review", review["decision"]):
+            by = row["review"]["reviewer"] if row["review"] else "the checks"
+            notices.append(
+                f"An answer was not applied: {row['supplier']} {row['number']} ({row['source']}) "
+                f"was {row['decision']} by {by}, and that stands."
+                + " Send it again, corrected, to have it reviewed."
+                * (row["decision"] == "rejected")
+            )
+    return notices

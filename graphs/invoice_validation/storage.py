@@ -14,13 +14,6 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from .errors import CannotRun
 from .ledger import Ledger, limit_lock_waits
 
-# In PostgreSQL the checkpoints share the ledger's database, and are no part of what is verified.
-CHECKPOINT_TABLES = (
-    "checkpoints",
-    "checkpoint_blobs",
-    "checkpoint_writes",
-    "checkpoint_migrations",
-)
 _ADVISORY_LOCK = 0x1_4EDCE4
 
 
@@ -60,7 +53,7 @@ def _sqlite(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
         ledger.prepare()
         with SqliteSaver.from_conn_string(f"{ledger.name}.checkpoints") as checkpointer:
             checkpointer.setup()
-            # A power cut may then lose the last checkpoints, and their tasks simply run again.
+            # A power cut may then lose the last checkpoints. The journal still knows their work.
             checkpointer.conn.execute("pragma synchronous = normal")
             yield checkpointer
 

@@ -4,32 +4,39 @@ import csv
 from datetime import date
 from decimal import Decimal
 from pathlib import Path
+from string import ascii_uppercase
 from typing import Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
-from ..run import Result
-from .text import printable
+from ..result import Result, to_pay
+from .text import lines, printable
 
-# The width of each column. A reviewer can fill in the last two, and pass the file to --answers.
-_COLUMNS = {"source": 22, "supplier": 32, "number": 18, "kind": 12, "date": 12, "currency": 9}
-_COLUMNS |= {"total": 14, "decision": 10, "findings": 70, "reviewer": 16, "reason": 40}
+# The width of each column. A reviewer edits `decision`, `reviewer` and `reason`, for --answers.
+_COLUMNS = {"source": 18, "supplier": 28, "number": 16, "kind": 12, "date": 12, "currency": 9}
+_COLUMNS |= {"total": 14, "decision": 10, "findings": 60, "reviewer": 14, "reason": 30}
+_COLUMNS |= {"action": 16, "amount_due": 14, "net": 12, "tax": 12, "due_date": 12, "iban": 26}
+_COLUMNS |= {"vat_id": 16, "purchase_order": 15, "coding": 20, "description": 30, "lines": 50}
+_COLUMNS |= {"id": 24}
 
 
-def _row(invoice: dict[str, Any]) -> list[Any]:
+def _row(invoice: dict[str, Any], action: str) -> list[Any]:
     values = invoice | (invoice["review"] or {})
+    values |= {n: values[n] and date.fromisoformat(values[n]) for n in ("date", "due_date")}
+    values |= {n: values[n] and Decimal(values[n]) for n in ("total", "net", "tax")}
     values |= {
-        "date": invoice["date"] and date.fromisoformat(invoice["date"]),
-        "total": invoice["total"] and Decimal(invoice["total"]),
+        "action": action,
+        "amount_due": to_pay(invoice),
         "findings": " | ".join(f"{f['rule']}: {f['message']}" for f in invoice["findings"]),
+        "lines": " | ".join(lines(invoice)),
     }
     cells = [values.get(name) for name in _COLUMNS]
-    return [printable(cell) if isinstance(cell, str) else cell for cell in cells]
+    return [printable(cell)[:30_000] if isinstance(cell, str) else cell for cell in cells]
 
 
 def write(result: Result, path: Path) -> None:
-    rows = [list(_COLUMNS), *map(_row, result.invoices)]
+    rows = [list(_COLUMNS), *(_row(invoice, result.action(invoice)) for invoice in result.invoices)]
     (_write_xlsx if path.suffix.lower() == ".xlsx" else _write_csv)(rows, path)
 
 
@@ -45,8 +52,8 @@ def _write_csv(rows: list[list[Any]], path: Path) -> None:
 def _write_xlsx(rows: list[list[Any]], path: Path) -> None:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Decisions")
-    sheet.freeze_panes = "A2"
-    for letter, width in zip("ABCDEFGHIJK", _COLUMNS.values(), strict=True):
+    sheet.freeze_panes = "D2"
+    for letter, width in zip(ascii_uppercase, _COLUMNS.values(), strict=False):
         sheet.column_dimensions[letter].width = width
     for row in rows:
         cells = [WriteOnlyCell(sheet, value) for value in row]

@@ -1,11 +1,11 @@
 """The result as one HTML page that needs no other file."""
 
-from decimal import Decimal
 from pathlib import Path
 
 import jinja2
 
-from ..run import Result
+from ..result import VERIFIED, Result, to_pay
+from .text import details, lines
 
 
 def render(result: Result) -> str:
@@ -15,8 +15,7 @@ def render(result: Result) -> str:
         lstrip_blocks=True,
         finalize=lambda v: "" if v is None else v,
     )
-    environment.filters["money"] = lambda amount: (
-        "" if amount is None else f"{Decimal(amount):,.2f}"
-    )
+    environment.filters["money"] = "{:,.2f}".format
+    environment.filters |= {"details": details, "lines": lines, "to_pay": to_pay}
     template = Path(__file__).with_name("page.html").read_text(encoding="utf-8")
-    return environment.from_string(template).render(result=result)
+    return environment.from_string(template).render(result=result, verified=VERIFIED)

@@ -3,8 +3,7 @@
 import getpass
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from decimal import Decimal
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from rich import box
@@ -14,10 +13,11 @@ from rich.prompt import Prompt
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..run import Answers, Result
-from .text import printable
+from ..result import VERIFIED, Result, to_pay
+from ..review import Answers
+from .text import details, printable
 
-_COLOURS = {"approved": "green", "review": "yellow", "rejected": "red"}
+_COLOURS = {"pay": "green", "hold": "yellow", "reject": "red", "undecided": "red"}
 _MOST_ROWS = 40
 
 
@@ -27,11 +27,7 @@ def _text(value: Any, style: str = "") -> Text:
 
 
 def _amount(invoice: dict[str, Any]) -> str:
-    return (
-        f"{Decimal(invoice['total']):,} {invoice['currency'] or ''}".strip()
-        if invoice["total"]
-        else ""
-    )
+    return f"{to_pay(invoice):,} {invoice['currency'] or ''}".strip() if invoice["total"] else ""
 
 
 @contextmanager
@@ -57,12 +53,18 @@ def progress(total: int) -> Iterator[Callable[[int], None]]:
 
 def show(result: Result) -> None:
     console = Console(highlight=False)
+    numbers = (Column(name, justify="right") for name in ("Invoices", "Due, less credit notes"))
+    totals = Table("What to do", "Currency", *numbers, box=box.SIMPLE)
+    for action, currency, count, amount in result.actions():
+        label = _text(action.capitalize(), f"bold {_COLOURS.get(action, '')}")
+        totals.add_row(label, _text(currency or "not stated"), str(count), f"{amount:,.2f}")
+    console.print(totals if result.invoices else "Nothing is waiting for review.")
     attention = [invoice for invoice in result.invoices if invoice["decision"] != "approved"]
     if attention:
         table = Table(
             Column("Invoice", overflow="fold", ratio=2),
-            Column("Total", justify="right", no_wrap=True),
-            Column("Decision", no_wrap=True),
+            Column("Due", justify="right", no_wrap=True),
+            Column("Action", no_wrap=True),
             Column("Why", overflow="fold", ratio=3),
             title="Needs attention",
             title_justify="left",
@@ -72,31 +74,23 @@ def show(result: Result) -> None:
         )
         for invoice in attention[:_MOST_ROWS]:
             name = _text(" ".join(filter(None, (invoice["supplier"], invoice["number"]))))
-            decision = invoice["decision"] or "undecided"
             table.add_row(
                 Text("\n").join(filter(None, (name, _text(invoice["source"], "dim")))),
                 _text(_amount(invoice)),
-                _text(decision, _COLOURS.get(decision, "red")),
+                _text(result.action(invoice), _COLOURS[result.action(invoice)]),
                 Text("\n").join(_reasons(invoice)[:4]),
             )
         console.print(table)
         if len(attention) > _MOST_ROWS:
             console.print(f"… and {len(attention) - _MOST_ROWS} more; see --report or --out.")
-    numbers = (Column(name, justify="right") for name in ("Invoices", "Total"))
-    totals = Table("Decision", "Currency", *numbers, box=box.SIMPLE)
-    for decision, currency, count, total in result.totals():
-        label = _text(decision, _COLOURS.get(decision, "red"))
-        totals.add_row(label, _text(currency or "not stated"), str(count), f"{total:,.2f}")
-    console.print(totals)
     for notice in result.notices:
-        console.print(_text(f"Note: {notice}", "dim"))
-    if result.paused:
-        console.print("Paused for review. Run it again in a terminal, or with --answers FILE.")
+        console.print(Text(printable(f"Note: {notice}")))
+    if any(invoice["decision"] == "review" for invoice in attention):
+        console.print("Answer what is held with --review, or with --out FILE and --answers FILE.")
     if result.report.passed:
-        verdict = "each invoice has one decision, and nothing else changed."
-        console.print(f"[bold green]Verified:[/] {verdict}")
+        console.print(f"[bold]Ledger verified.[/] {VERIFIED}")
     else:
-        console.print("[bold red]Not verified:[/] the ledger is not as it should be.")
+        console.print("[bold red]Ledger not verified.[/] Pay nothing until it is put right.")
         console.print(Text(result.report.to_text()))
 
 
@@ -112,28 +106,18 @@ def _reasons(invoice: dict[str, Any]) -> list[Text]:
 
 def ask(waiting: Answers) -> Answers:
     console, answers = Console(highlight=False), []
-    try:
-        reviewer = Prompt.ask("Your name", default=getpass.getuser())
+    with suppress(EOFError):  # Ctrl-D keeps the answers given so far
+        reviewer = Prompt.ask("Your name", default=getpass.getuser()) if waiting else ""
         for invoice in waiting:
             parts = (invoice["source"], invoice["supplier"], invoice["number"], _amount(invoice))
-            console.print(
-                "", _text("  ".join(filter(None, parts)), "bold"), *_reasons(invoice), sep="\n"
-            )
+            title = _text("  ".join(filter(None, parts)), "bold")
+            console.print("", title, _text(details(invoice)), *_reasons(invoice), sep="\n")
             choice = Prompt.ask("approve, reject, skip or quit", choices=list("arsq"), default="s")
             if choice == "q":
                 break
             if choice != "s":
                 while not (reason := Prompt.ask("Why").strip()):
                     pass
-                decision = "approved" if choice == "a" else "rejected"
-                answers.append(
-                    {
-                        "source": invoice["source"],
-                        "decision": decision,
-                        "reviewer": reviewer,
-                        "reason": reason,
-                    }
-                )
-    except EOFError:
-        pass  # Ctrl-D keeps the answers given so far
+                answer = {"id": invoice["id"], "reviewer": reviewer, "reason": reason}
+                answers.append(answer | {"decision": "approved" if choice == "a" else "rejected"})
     return answers

@@ -4,13 +4,15 @@ import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import CannotRun, Unreadable
+from ..identity import new_entry
 from ..invoice import Finding, Invoice
 from .columns import INVOICE_NAMES, Headers
-from .einvoice import read_einvoice, xml_of
+from .einvoice import read_einvoice
 from .options import ReadOptions
 from .table import NoHeader
 from .tabular import read_table_invoices
@@ -24,9 +26,11 @@ _EINVOICES = {".xml", ".pdf"}
 @dataclass
 class Batch:
     invoices: dict[str, Invoice] = field(default_factory=dict)
-    """By entry id, in the order read. The id is the same whenever the same row is read again."""
+    """In the order read, by an id that is made from their content."""
     notices: list[str] = field(default_factory=list)
     """What was passed over, and why."""
+    columns: list[str] = field(default_factory=list)
+    """For each layout of table, which column was taken for what."""
 
 
 def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> Batch:
@@ -36,7 +40,7 @@ def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> 
     found = {path.resolve(): (path, label, named) for path, label, named in _files(paths, batch)}
     headers = Headers(INVOICE_NAMES, options.columns)
     labels = Counter(label for _, label, _ in found.values())
-    for place, (path, label, named) in found.items():
+    for path, label, named in found.values():
         label = (label if labels[label] == 1 else str(path)).encode(errors="replace").decode()
         try:
             invoices = _read(path, label, headers, options, batch.notices)
@@ -44,26 +48,17 @@ def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> 
             advice = "Name the supplier, number and total with --column FIELD=HEADER"
             if named:
                 raise CannotRun(f"{label}: {error}. {advice}.") from None
-            invoices = [_unreadable(label, f"{error}. {advice}")]
+            invoices = [_unreadable(path, label, f"{error}. {advice}")]
         except (Unreadable, OSError) as error:
-            invoices = [_unreadable(label, str(error))]
+            invoices = [_unreadable(path, label, str(error))]
         for invoice in invoices:
-            row = invoice.source.removeprefix(label)
-            batch.invoices[_entry_id(place, row, invoice)] = invoice
+            batch.invoices[new_entry(invoice, batch.invoices)] = invoice
+    batch.columns = [f"{', '.join(files[:3])}: {text}" for text, files in headers.layouts.items()]
     for name in options.columns.keys() - headers.used:
         raise CannotRun(f"--column {name}: the tables have no column {options.columns[name]!r}.")
     if not batch.invoices:
         raise CannotRun(" ".join(["No invoices were found.", *batch.notices[:3]]))
     return batch
-
-
-def _entry_id(place: Path, row: str, invoice: Invoice) -> str:
-    """The same invoice in another file or row is another entry, and so a duplicate."""
-    content = invoice.model_dump_json(
-        exclude={"source", "document", "problems"}, exclude_defaults=True
-    )
-    xml = xml_of(invoice) if invoice.document else ""
-    return hashlib.sha256(repr((str(place), row, content, xml)).encode()).hexdigest()[:24]
 
 
 def _files(paths: Iterable[Path], batch: Batch) -> Iterator[tuple[Path, str, bool]]:
@@ -105,8 +100,9 @@ def _read(
     return read_table_invoices(data, label, headers, options, notices)
 
 
-def _unreadable(label: str, cause: str) -> Invoice:
-    message = f"The file cannot be read: {cause[:600].rstrip('.')}."
-    return Invoice(
-        source=label, problems=[Finding(rule="unreadable", severity="review", message=message)]
-    )
+def _unreadable(path: Path, label: str, cause: str) -> Invoice:
+    message, digest = f"The file cannot be read: {cause[:600].rstrip('.')}.", label
+    with suppress(Unreadable, OSError):
+        digest = hashlib.sha256(read_bytes(path)).hexdigest()
+    problem = Finding(rule="unreadable", severity="review", message=message)
+    return Invoice(source=label, problems=[problem], digest=digest)

@@ -1,7 +1,8 @@
-"""Rows of a table that are not invoices: units, totals and closing notes."""
+"""Rows of a table that are not invoices: units, headings, totals and closing notes."""
 
 import re
 
+from ..invoice import squash
 from .columns import AMOUNTS
 from .grid import Row
 from .values import date_readings, text_of
@@ -11,10 +12,13 @@ _TOTAL_LABEL = re.compile(
     r"(totals?|totaux|sum|suma|somme|(gesamt|zwischen|end)?summe|gesamt(betrag)?)\b",
     re.I,
 )
+_TOTAL_OF = re.compile(r"^(sub)?total( for)? | total$", re.I)
 
 
-def without_asides(body: list[Row], columns: dict[str, int], remarks: list[str]) -> list[Row]:
-    """The other rows. Each one that is left out gets a remark."""
+def without_asides(
+    body: list[Row], columns: dict[str, int], remarks: list[str]
+) -> tuple[list[Row], dict[int, str]]:
+    """The other rows, and for those under a heading that names their supplier, that name."""
     amounts = {columns[name] for name in AMOUNTS if name in columns}
     rows = [
         {i: text for i, cell in enumerate(cells) if (text := text_of(cell))} for _, cells in body
@@ -40,13 +44,36 @@ def without_asides(body: list[Row], columns: dict[str, int], remarks: list[str])
         is_note = row.keys() == {0} and len(columns) > 1 and not row[0].isalnum()
         return bool(amounts) and (is_note or row.keys() <= amounts or is_total(row))
 
+    def is_subtotal(row: dict[int, str]) -> bool:
+        """SAP marks one with stars, and Odoo with a count, as in "Example Ltd (2)"."""
+        is_marked = any(re.fullmatch(r"\*+|.* \(\d+\)", text) for text in row.values())
+        return is_total(row) or (
+            is_marked
+            and not date_readings(field(row, "date"))
+            and field(row, "number") in (None, row[min(row)])
+        )
+
     end = len(rows)
     while end and is_closing(rows[end - 1]):
         end -= 1
-    kept = []
+    totalled = {squash(_TOTAL_OF.sub("", t)) for row in rows if is_total(row) for t in row.values()}
+    kept, left_out, groups, heading = [], [], dict[int, str](), None
     for index, row in enumerate(rows):
-        if index >= end or (amounts and is_total(row)) or (index == 0 and is_units(row)):
-            remarks.append(f"line {body[index][0]} is a total or a note, not an invoice")
+        (at, text), *others = row.items()
+        is_alone = bool(amounts) and not others and len(columns) > 1
+        if is_alone and (
+            at not in columns.values() or (squash(text) in totalled and at not in amounts)
+        ):
+            is_name = squash(text) in totalled and columns.get("supplier", at) == at
+            heading = text if is_name else None
+        elif index >= end or (amounts and is_subtotal(row)) or (index == 0 and is_units(row)):
+            heading = None
         else:
             kept.append(body[index])
-    return kept
+            groups |= {body[index][0]: heading} if heading else {}
+            continue
+        left_out.append(str(body[index][0]))
+    if left_out:
+        listed = ", ".join(left_out[:10]) + f" and {len(left_out) - 10} more" * (len(left_out) > 10)
+        remarks.append(f"not read, as headings, totals or notes: line {listed}")
+    return kept, groups

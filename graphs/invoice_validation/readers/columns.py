@@ -1,99 +1,35 @@
-"""Header names in English, Spanish, German and French."""
+"""Which column of a table holds which field."""
 
 import re
+import tomllib
+from collections import Counter
 from collections.abc import Mapping
+from decimal import Decimal
+from pathlib import Path
 from typing import Any
 
 from ..errors import CannotRun
 from ..invoice import squash
-from .values import currency_in
+from .values import amount_readings, currency_in, text_of
 
 Names = Mapping[str, str]
 """For each field, its headers, separated by commas, the surest first."""
 
-INVOICE_NAMES: Names = {
-    "supplier": (
-        "supplier name, supplier, vendor name, vendor, seller name, seller, payee, creditor, "
-        "beneficiary, merchant, proveedor, nombre proveedor, emisor, razón social, lieferant, "
-        "lieferantenname, kreditor, rechnungssteller, fournisseur, nom fournisseur, vendeur, "
-        "company"
-    ),
-    "number": (
-        "invoice number, invoice no, invoice nr, invoice num, inv no, inv number, invoice id, "
-        "invoice ref, invoice reference, invoice, número factura, no factura, n factura, "
-        "num factura, factura, rechnungsnummer, rechnungsnr, rechnung nr, re nr, rechnung, "
-        "numéro facture, no facture, n facture, num facture, facture, document number, "
-        "document no, belegnummer, belegnr, transaction number, transaction no, "
-        "transaction ref, transaction reference, transaction id, number, número, nummer, "
-        "reference, ref, referencia"
-    ),
-    "date": (
-        "invoice date, issue date, date issue, issued, inv date, fecha factura, fecha emisión, "
-        "rechnungsdatum, date facture, date facturation, date émission, document date, "
-        "belegdatum, date, fecha, datum, transaction date, payment date, date paid, paid date, "
-        "posting date"
-    ),
-    "due_date": (
-        "due date, date due, due, payment due, vencimiento, fecha vencimiento, fällig, "
-        "fällig am, fälligkeit, fälligkeitsdatum, échéance, date échéance"
-    ),
-    "currency": ("currency, currency code, ccy, curr, moneda, divisa, währung, devise, monnaie"),
-    "net": (
-        "net, net amount, amount net, net total, total net, net value, subtotal, "
-        "amount excl vat, amount excl tax, total excl vat, total excl tax, amount ex vat, "
-        "base imponible, base, neto, importe neto, netto, nettobetrag, betrag netto, "
-        "montant ht, total ht, ht"
-    ),
-    "tax": (
-        "tax amount, vat amount, tax total, total tax, vat total, total vat, tax, vat, "
-        "sales tax, gst, cuota iva, importe iva, iva, impuesto, impuestos, mwst betrag, "
-        "ust betrag, steuerbetrag, mwst, ust, mehrwertsteuer, umsatzsteuer, steuer, "
-        "montant tva, total tva, tva, taxe"
-    ),
-    "total": (
-        "invoice total, total invoice, gross amount, gross total, total gross, amount gross, "
-        "gross, grand total, total incl vat, total incl tax, amount incl vat, amount incl tax, "
-        "total amount, invoice amount, importe total, total factura, bruttobetrag, "
-        "betrag brutto, brutto, gesamtbetrag, rechnungsbetrag, montant ttc, total ttc, ttc, "
-        "montant total, total, gesamt, summe, amount, importe, monto, betrag, montant, "
-        "ap amount, amount due, amount paid, payment amount, value"
-    ),
-    "type": ("document type, invoice type, doc type, type, tipo, belegart, rechnungsart, typ"),
-    "vat_id": (
-        "vat id, vat number, vat no, supplier vat, supplier vat id, supplier vat number, "
-        "vendor vat id, vat registration number, nif, cif, nif iva, ust id, ust idnr, "
-        "ust id nr, no tva, n tva, numéro tva, tva intracommunautaire"
-    ),
-    "iban": ("iban, supplier iban, vendor iban, bank account, cuenta bancaria, bankverbindung"),
-    "order": (
-        "purchase order, purchase order number, po number, po no, po, order number, order no, "
-        "order, pedido, número pedido, orden compra, bestellnummer, bestellnr, bestellung, "
-        "bon commande, numéro commande, no commande, n commande, commande"
-    ),
-    "description": "description, memo, concepto, descripción, beschreibung, libellé",
-    "item": (
-        "item, sku, product, line item, line sku, line description, artículo, artikel, article"
-    ),
-    "quantity": ("quantity, qty, line quantity, line qty, cantidad, menge, anzahl, quantité, qté"),
-    "price": (
-        "unit price, price, line unit price, line price, precio unitario, precio, einzelpreis, "
-        "stückpreis, preis, prix unitaire, prix unitaire ht, prix"
-    ),
-    "line_amount": (
-        "line amount, line total, line net, line net amount, importe línea, total línea, "
-        "positionsbetrag, positionssumme, zeilensumme, gesamtpreis, montant ligne, total ligne"
-    ),
-}
-AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity")
-_FILLERS = {"de", "del", "du", "d", "la", "of", "in", "en", "the", "sterling", "euro", "euros"}
+INVOICE_NAMES: Names = tomllib.loads(Path(__file__).with_name("headers.toml").read_text("utf-8"))
+_EXTRAS = ("freight", "discount", "debit", "credit")
+AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity", *_EXTRAS)
+_RATE, _WITH_RATE = re.compile(r"\d[\d.,]*\s?%"), 1000
+_FILLER = re.compile("del?|du?|la|of|[ie]n|at|the|sterling|euros?")
+_MONEY = re.compile("(?i)amount|total|gross|net|vat|tax|pay|due|bal|betrag|summe|importe|montant")
 
 
 def _key(header: Any) -> str:
     """`Amount in Sterling £`, `AMOUNT (GBP)` and `amount` are one header."""
     if not isinstance(header, str) or len(header) > 100:
         return ""
+    header = re.sub(r"(?i)^(invoice|order) lines?/", "line ", header)
     words = re.findall(r"[^\W_]+|%", header.replace("º", "o").casefold())
-    kept = [word for word in words if word not in _FILLERS and not currency_in(word.upper())]
+    kept = [w for w in words if not _FILLER.fullmatch(w) and not currency_in(w.upper())]
     # A rate is not an amount.
     return "" if "%" in words else squash("".join(kept)).replace("ae", "a").replace("ue", "u")
 
@@ -103,6 +39,8 @@ class Headers:
         self._chosen = {squash(header) or header: field for field, header in chosen.items()}
         self.used: set[str] = set()
         """The fields that were found under the header that the user chose."""
+        self.layouts: dict[str, list[str]] = {}
+        """In words, which columns were taken and left, and the files of which that is true."""
         self._known = {
             _key(name): (field, rank)
             for field, listed in names.items()
@@ -112,22 +50,62 @@ class Headers:
     def _field(self, cell: Any) -> tuple[str, int] | None:
         if isinstance(cell, str) and (field := self._chosen.get(squash(cell) or cell)):
             return field, -1
+        if isinstance(cell, str) and (plain := _RATE.sub("", cell)) != cell:  # as in "VAT @ 20%"
+            field, _ = self._known.get(_key(plain), ("", 0))
+            return (field, _WITH_RATE) if field in ("tax", "total") else None
         return self._known.get(key) if (key := _key(cell)) else None
+
+    def columns_of(self, field: str, header: list[Any], *, chosen: bool = False) -> list[int]:
+        found = enumerate(map(self._field, header))
+        return [i for i, f in found if f and f[0] == field and (f[1] < 0 or not chosen)]
 
     def score(self, cells: list[Any]) -> int:
         return len({found[0] for cell in cells if (found := self._field(cell))})
 
     def locate(self, header: list[Any], body: list[list[Any]], label: str) -> dict[str, int]:
         """The column of each field. Two that claim one equally must agree, or the user chooses."""
+
+        def cells(index: int) -> list[str]:
+            return [text for row in body if row[index:] and (text := text_of(row[index]))]
+
+        def is_weak(field: str, index: int) -> bool:
+            """An empty column gives way to another, and supplier codes give way to names."""
+            named = [i for i in self.columns_of(field, header) if "name" in header[i].lower()]
+            may_be_codes = field == "supplier" and named and index not in named
+            return all(may_be_codes and re.fullmatch(r"[-A-Z\d]+", text) for text in cells(index))
+
         best: dict[str, tuple[int, int]] = {}
-        claims = [(found, i) for i, cell in enumerate(header) if (found := self._field(cell))]
-        for (field, rank), index in sorted(claims):
+        claims = [(*found, i) for i, cell in enumerate(header) if (found := self._field(cell))]
+        rivals = Counter(field for field, _, _ in claims)
+        claims.sort(key=lambda c: (c[1] >= 0 and rivals[c[0]] > 1 and is_weak(c[0], c[2]), c))
+        for field, rank, index in claims:
+            if rank == _WITH_RATE and rivals[field] > 1:
+                continue  # the tax at one of several rates
             first_rank, first = best.setdefault(field, (rank, index))
-            differ = any(row[first : first + 1] != row[index : index + 1] for row in body)
-            if first != index and first_rank == rank and differ:
+            is_tie = first != index and first_rank == rank and field != "coding"
+            if is_tie and cells(index) and cells(first) != cells(index):
                 raise CannotRun(
                     f"{label}: the columns {header[first]!r} and {header[index]!r} could both be "
                     f"the {field}. Choose with --column {field}=HEADER, or rename one."
                 )
         self.used |= {field for field, (rank, _) in best.items() if rank < 0}
-        return {field: index for field, (_, index) in best.items()}
+        columns = {field: index for field, (_, index) in best.items()}
+        for field in columns.keys() & _EXTRAS:  # such as "Shipping: by air", or "Discount: 5%"
+            if not all(amount_readings(text) or len(text) < 2 for text in cells(columns[field])):
+                del columns[field]
+        # Alone, "Account number" is as likely a ledger's, and "Credit" need not be a side.
+        for one, other in ("account_number", "sort_code"), ("credit", "debit"), ("debit", "credit"):
+            is_alone = one in columns and other not in columns
+            if is_alone and "bank" not in header[columns[one]].lower():
+                del columns[one]
+        return columns
+
+
+def money_in(header: str, cells: list[Any]) -> list[Decimal | None]:
+    """The amounts in a column that no field took, if it is one of money."""
+    texts = [text for text in map(text_of, cells) if text and text != "-"]
+    has_cents = any(re.search(r"[.,]\d\d?\D*$|[£$€]", text) for text in texts[:200])
+    if re.search("(?i)%|rate|kurs|date", header) or not (has_cents or _MONEY.search(header)):
+        return []
+    amounts = [max(amount_readings(cell).values(), key=abs, default=None) for cell in cells]
+    return amounts if 2 * (len(cells) - amounts.count(None)) > len(texts) else []

@@ -1,7 +1,9 @@
 """UBL, CII and Factur-X/ZUGFeRD, read by the `factur-x` package."""
 
 import base64
+import hashlib
 import logging
+import re
 import zlib
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -10,10 +12,12 @@ import facturx
 from lxml import etree
 
 from ..errors import Unreadable
-from ..invoice import Invoice, Line
+from ..invoice import Finding, Invoice, Line
 from .values import text_of
 
 MAX_XML_BYTES = 30_000_000
+_ACCOUNTS = ("{*}PayeeFinancialAccount", "{*}PayeePartyCreditorFinancialAccount")
+_ACCOUNT_NUMBER = "*[contains(local-name(), 'ID')]/text()"
 
 # It reports every blemish of a PDF that it goes on to read perfectly well.
 logging.getLogger("pypdf").setLevel(logging.ERROR)
@@ -31,7 +35,10 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
     is_credit = root.tag.endswith("CreditNote") or (
         "BT-3" in terms and facturx.is_credit_note(terms)
     )
-    account = text_of(terms.get("BT-84"))
+    due = _amount(terms.get("BT-115"))
+    message = "It is a credit note with a negative total, which may be a demand for payment."
+    doubt = Finding(rule="sign", severity="review", message=message)
+    content = [(e.tag, sorted(e.items()), (e.text or "").split()) for e in root.iter("{*}*")]
     return Invoice(
         source=label,
         supplier=text_of(seller.get("name") or seller.get("biz_name")),
@@ -42,17 +49,27 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
         net=_amount(terms.get("BT-109")),
         tax=_amount(terms.get("BT-110")),
         total=total,
+        amount_due=None if due == total else due,
         is_credit=is_credit or (total or 0) < 0,
         vat_id=text_of(seller.get("vat_identifier")),
-        iban=account,
+        iban=", ".join(dict.fromkeys(filter(None, map(_account, root.iter(*_ACCOUNTS))))) or None,
         order=text_of(terms.get("BT-13")),
         description=text_of(
             " ".join(note.get("BT-22", "") for note in terms.get("BG-1", ()))[:2000]
         ),
         lines=[_line(line) for line in terms.get("BG-25", ())],
         required=["supplier", "number", "date", "total"],
+        problems=[doubt] if is_credit and (total or 0) < 0 else [],
         document=document,
+        digest=hashlib.sha256(repr(content).encode()).hexdigest(),
     )
+
+
+def _account(element: Any) -> str | None:
+    number = text_of(next(iter(element.xpath(_ACCOUNT_NUMBER)), None))
+    branch = re.sub(r"[- ]", "", element.findtext("{*}FinancialInstitutionBranch/{*}ID") or "")
+    is_british = re.fullmatch(r"\d{6} \d{8}", f"{branch} {number}")
+    return is_british[0] if is_british else number
 
 
 def xml_of(invoice: Invoice) -> str:

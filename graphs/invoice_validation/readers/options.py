@@ -14,3 +14,5 @@ class ReadOptions:
     rows: Literal["invoices", "lines"] | None = None
     currency: str | None = None
     encoding: str | None = None
+    sign: Literal["positive", "negative"] | None = None
+    """The sign of an invoice's total, as against a credit note's."""

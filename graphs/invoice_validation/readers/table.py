@@ -1,21 +1,26 @@
 """Find the table in a grid, and give each row as typed fields."""
 
 import re
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from decimal import Decimal
 from typing import Any
 
-from ..errors import CannotRun, Unreadable
-from ..invoice import Finding
+from ..errors import Unreadable
+from ..invoice import Finding, squash
 from . import grid as grids
 from .asides import without_asides
-from .columns import AMOUNTS, Headers
+from .columns import AMOUNTS, Headers, money_in
+from .conventions import Convention
+from .datev import as_documents
 from .grid import HEADER_SEARCH_ROWS, Grid
 from .options import ReadOptions
-from .values import amount_readings, currency_in, date_readings, evidence, text_of
+from .values import amount_readings, currency_in, date_readings, text_of
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DATES = ("date", "due_date")
+_UK_ACCOUNT = ("sort_code", "account_number")
+_PLACEHOLDERS = {"", "na", "none", "null", "nil", "tbc", "tba", "unknown", "keine", "notapplicable"}
 
 
 class NoHeader(Unreadable):
@@ -35,6 +40,12 @@ class Table:
     records: list[Record]
     fields: Collection[str]
     grid: Grid
+    headers: dict[str, str]
+    """The header that was taken for each field."""
+    chosen: set[str]
+    """The fields whose column the user named."""
+    unused: dict[str, list[Decimal | None]]
+    """The amounts in each column of money that was not taken."""
 
 
 def read_tables(
@@ -55,7 +66,7 @@ def read_tables(
         text = grids.decode(data, options.encoding)
         is_json = re.match(r"\s*(\{|\[\s*[\[{\]])", text) or label.lower().endswith(_JSON)
         found = [grids.from_json(text) if is_json else grids.from_text(text, headers.score)]
-    found = [grid for grid in found if grid.rows]
+    found = [as_documents(grid) for grid in found if grid.rows]
     if not found:
         raise Unreadable("it is empty")
     tables, failures = [], []
@@ -84,10 +95,11 @@ def _table(
     header = top[at][1]
     body = [row for row in grid.rows[at + 1 :] if row[1] != header and any(map(text_of, row[1]))]
     columns = headers.locate(header, [cells for _, cells in body], label)
-    if not is_enough(columns):
+    taken = {name: text_of(header[index]) or "" for name, index in columns.items()}
+    body, groups = without_asides(body, columns, remarks)
+    if not is_enough({*columns, *["supplier"] * bool(groups)}):
         seen = [name[:40] for cell in header[:20] if (name := text_of(cell))]
         raise NoHeader(f"of its headers, {seen}, only {sorted(columns)} are recognised")
-    body = without_asides(body, columns, remarks)
 
     def cell(cells: list[Any], name: str) -> Any:
         return cells[columns[name]] if columns[name] < len(cells) else None
@@ -96,22 +108,18 @@ def _table(
         Record(n, {name: text_of(cell(cells, name)) for name in columns}) for n, cells in body
     ]
     sound = []
-    for record, (line, cells) in zip(records, body, strict=True):
+    for record, (_, cells) in zip(records, body, strict=True):
         if any(map(text_of, cells[len(header) :])) and grid.sheet is None:
             # Most likely an unquoted separator, and then no value is sure to be in its column.
-            message = f"Line {line} has more cells than the header. Is a separator not quoted?"
+            message = "The row has more cells than the header. Is a separator not quoted?"
             record.problems.append(Finding(rule="unreadable", severity="review", message=message))
             record.values |= dict.fromkeys(columns.keys() & {*AMOUNTS, *_DATES})
         else:
             sound.append((record, cells))
 
     for names, read, convention in (
-        (
-            AMOUNTS,
-            amount_readings,
-            _Convention(".,", options.decimal, "--decimal . or --decimal ,"),
-        ),
-        (_DATES, date_readings, _Convention(("dmy", "mdy"), options.date_order, _DATE_OPTIONS)),
+        (AMOUNTS, amount_readings, Convention(".,", options.decimal, "--decimal")),
+        (_DATES, date_readings, Convention(("dmy", "mdy"), options.date_order, "--date-order")),
     ):
         cells_of = {
             name: [(r, cell(cells, name)) for r, cells in sound if r.values[name] is not None]
@@ -121,61 +129,61 @@ def _table(
         readings = {n: [(r.line, c, read(c)) for r, c in found] for n, found in cells_of.items()}
         for name, column in readings.items():
             where = f"{label}, column {text_of(header[columns[name]])!r}"
-            choice = convention.choose(column, list(readings.values()), where)
+            choice = convention.choose(column, readings, where)
             for (record, raw), (_, _, reading) in zip(cells_of[name], column, strict=True):
                 _set(record, name, raw, reading.get(choice))
 
-    priced = [name for name in AMOUNTS[:4] if name in columns]
+    priced = [name for name in (*AMOUNTS[:4], "debit", "credit") if name in columns]
+    codings = headers.columns_of("coding", header)
     for record, cells in sound:
         places = [place for name in priced for place in (cell(cells, name), header[columns[name]])]
         stated = record.values.get("currency")
         implied = next(filter(None, map(currency_in, places)), None)
         record.values["currency"] = (currency_in(stated.upper()) or stated) if stated else implied
-    return Table(records, columns, grid)
+        codes = (text_of(cells[index]) for index in codings if cells[index:])
+        record.values["coding"] = " / ".join(filter(None, codes)) or None
+        if groups and not record.values.get("supplier"):
+            record.values["supplier"] = groups.get(record.line)
+        _tidy(record.values)
+    spare = {
+        text_of(name) or "": [cells[index] if cells[index:] else None for _, cells in body]
+        for index, name in enumerate(header)
+        if index not in columns.values()
+    }
+    unused = {name: found for name, cells in spare.items() if (found := money_in(name, cells))}
+    in_order = sorted(taken, key=columns.__getitem__)
+    layout = "took " + ", ".join(f"{name} from {taken[name]!r}" for name in in_order)
+    layout += f". Money columns not used: {', '.join(map(repr, unused))}." if unused else "."
+    headers.layouts.setdefault(layout, []).append(label)
+    chosen = {name for name in columns if headers.columns_of(name, header, chosen=True)}
+    fields = {*columns, *["supplier"] * bool(groups), *["total"] * ("credit" in columns)}
+    return Table(records, fields, grid, taken, chosen, unused)
+
+
+def _tidy(values: dict[str, Any]) -> None:
+    """Drop placeholders, join the parts of a UK account, and give a debit a minus."""
+    for name in values.keys() & {"vat_id", "iban", "order", "number", "supplier"}:
+        # Neither "see invoice" nor "GB000000000" is anyone's number.
+        is_filler = name in ("vat_id", "iban") and len({*re.findall(r"\d", values[name] or "")}) < 2
+        if is_filler or squash(values[name]) in _PLACEHOLDERS:
+            values[name] = None
+    code, number = (re.sub(r"\D", "", values.get(name) or "") for name in _UK_ACCOUNT)
+    if code and not number and re.fullmatch(r"\d{6,8}", values.get("iban") or ""):
+        number, values["iban"] = values["iban"], None  # it was under "Bank account"
+    if code or number:  # a spreadsheet drops their leading zeros
+        account = f"{code and code.zfill(6)} {number and number.zfill(8)}".strip()
+        values["iban"] = ", ".join(filter(None, (values.get("iban"), account)))
+    if values.get("debit") or values.get("credit"):
+        balance = Decimal(abs(values["credit"] or 0) - abs(values["debit"] or 0))
+        values["total"] = (values.get("total") or balance).copy_sign(balance)
+    elif values.get("total") and values.get("side"):
+        values["total"] = values["total"].copy_sign(-1 if values["side"][0] in "DdSs" else 1)
 
 
 def _set(record: Record, name: str, raw: Any, value: Any) -> None:
     record.values[name] = value
-    if value is None and not (
-        name not in ("total", "date") and text_of(raw) in ("-", "n/a", "N/A")
-    ):
+    text = text_of(raw) or ""
+    if value is None and (name in ("total", "date") or squash(text) not in ("", "na")):
         kind = "date" if name in _DATES else "amount"
-        message = (
-            f"The {name.replace('_', ' ')} {(text_of(raw) or '')[:60]!r} is not a valid {kind}."
-        )
+        message = f"The {name.replace('_', ' ')} {text[:60]!r} is not a valid {kind}."
         record.problems.append(Finding(rule=f"invalid_{kind}", severity="reject", message=message))
-
-
-_DATE_OPTIONS = "--date-order dmy or --date-order mdy"
-_Column = Sequence[tuple[int, Any, dict[str, Any]]]
-
-
-@dataclass(frozen=True)
-class _Convention:
-    choices: Sequence[str]
-    given: str | None
-    option: str
-
-    def choose(self, column: _Column, all_columns: Sequence[_Column], where: str) -> str:
-        """The user's word, else the column's own evidence, else that of the columns like it."""
-        if self.given:
-            return self.given
-        shown = evidence(column, self.choices)
-        if len(shown) > 1:
-            raise CannotRun(f"{where}: {' and '.join(shown.values())} disagree. Use {self.option}.")
-        doubtful = [
-            (line, cell)
-            for line, cell, readings in column
-            if len({readings[choice] for choice in self.choices if choice in readings}) > 1
-        ]
-        shown = shown or evidence((c for other in all_columns for c in other), self.choices)
-        if doubtful and len(shown) != 1:
-            # Nobody writes the month first with dots.
-            if "dmy" in self.choices and all("." in str(cell)[:3] for _, cell in doubtful):
-                return "dmy"
-            line, cell = doubtful[0]
-            raise CannotRun(
-                f"{where}: {text_of(cell)!r} on line {line} can be read in two ways, and no other "
-                f"value settles it. Use {self.option}."
-            )
-        return next(iter(shown), self.choices[0])

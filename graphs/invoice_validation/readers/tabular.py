@@ -1,20 +1,29 @@
-"""Invoices from a table, with one row for each invoice or one for each of its lines."""
+"""Invoices from a table, with one row for each invoice, or for each line or cost centre of one."""
 
-from collections.abc import Collection
+from collections import defaultdict
+from collections.abc import Collection, Iterator
 from decimal import Decimal
+from itertools import product
+from math import gcd
 from typing import Any
 
 from ..errors import CannotRun
-from ..invoice import Finding, Invoice, Line, squash
+from ..invoice import Finding, Invoice, Line, lines_fit, squash
 from .columns import Headers
+from .kinds import payable
 from .options import ReadOptions
 from .table import Record, Table, read_tables
+from .totals import line_value, refuse_doubtful_total
 
-_CREDIT_WORDS = ("credit", "gutschrift", "avoir", "abono", "rectificativa", "381")
-# A figure further than this above its line's value is more than that line plus tax.
-_WITH_TAX_AT_MOST = Decimal("1.3")
 _SUMS = ("net", "tax", "total")
-_HEAD = ("supplier", "number", "date", "due_date", "currency", "vat_id", "iban", "order", "type")
+_KEY = ("supplier", "number", "date")
+_HEAD = (*_KEY, "due_date", "currency", "vat_id", "order", "description")
+_LINE = {"quantity", "price", "line_amount"}
+_MAY_REPEAT = (
+    "One may repeat another, or the whole. If rows that share a number are always the parts of one "
+    "invoice, use --rows lines."
+)
+_CENT = Decimal("0.01")
 
 
 def read_table_invoices(
@@ -24,143 +33,147 @@ def read_table_invoices(
     invoices = []
     for table in tables:
         prefix = f"{label}:{table.grid.sheet}!" if len(tables) > 1 else f"{label}:"
-        if absent := [name for name in ("supplier", "number", "date") if name not in table.fields]:
+        if absent := [name for name in _KEY if name not in table.fields]:
             notices.append(
                 f"{label}: no column for the {' or '.join(absent)}, so checks that need it were "
                 f"skipped; name one with --column {absent[0]}=HEADER"
             )
-        groups = _groups(table, label, options)
-        summed = _summed_columns(table, groups, label)
-        invoices += [_invoice(rows, prefix, table, summed, options) for rows in groups]
+        refuse_doubtful_total(table, label)
+        groups, is_told = _groups(table, options), bool(options.rows or table.grid.has_lines)
+        if not is_told and len(groups) < len(table.records):
+            groups = [copy for rows in groups for copy in _copies(rows, label)]
+        typed = [
+            (rows[0].values.get("type"), _invoice(rows, prefix, table, options, is_told))
+            for rows in sorted(groups, key=lambda rows: rows[0].line)
+        ]
+        invoices += payable(typed, table, options, notices)
     return invoices
 
 
 def _is_enough(fields: Collection[str]) -> bool:
-    has_amount = any(name in fields for name in ("total", "net", "line_amount", "price"))
+    has_amount = any(name in fields for name in ("total", "net", "line_amount", "price", "credit"))
     return has_amount and ("supplier" in fields or "number" in fields)
 
 
-def _has_line_columns(table: Table) -> bool:
-    return any(name in table.fields for name in ("quantity", "price", "line_amount"))
+def _stated(rows: list[Record], name: str) -> list[Any]:
+    return [row.values[name] for row in rows if row.values.get(name) is not None]
 
 
-def _groups(table: Table, label: str, options: ReadOptions) -> list[list[Record]]:
-    if options.rows == "invoices" or not (
-        _has_line_columns(table) or options.rows or table.grid.has_lines
-    ):
+def _groups(table: Table, options: ReadOptions) -> list[list[Record]]:
+    """The rows of each invoice. They can be several only if a column says what each row is for."""
+    has_parts = {*_LINE, "coding", "item"} & {*table.fields} or table.grid.has_lines
+    if options.rows == "invoices" or not (has_parts or options.rows):
         return [[record] for record in table.records]
-    groups: dict[Any, list[Record]] = {}
+    groups: dict[Any, list[Record]] = defaultdict(list)
     key: Any = None
     for record in table.records:
-        values = record.values
-        if table.grid.has_lines:
-            key = record.line
-        elif values.get("number"):
-            key = (
-                squash(values.get("supplier")),
-                values["number"],
-                values.get("date"),
-                values.get("type"),
-            )
-        elif key is None or any(values.get(name) for name in ("supplier", "date")):
-            key = record.line  # otherwise it continues the invoice above it
-        groups.setdefault(key, []).append(record)
-    several = [rows for rows in groups.values() if len(rows) > 1]
-    only_repeats = all(row.values == rows[0].values for rows in several for row in rows)
-    if several and only_repeats and not options.rows and not table.grid.has_lines:
-        first, second = several[0][:2]
-        raise CannotRun(
-            f"{label}: lines {first.line} and {second.line} are either two lines of one invoice "
-            "or one invoice twice. Use --rows lines or --rows invoices."
-        )
+        values, above = record.values, groups[key][0].values if key is not None else {}
+        supplier, number, day, kind = map(values.get, (*_KEY, "type"))
+        differs = any(values.get(name) not in (None, above.get(name)) for name in (*_KEY, "type"))
+        if table.grid.has_lines or not above or differs or ((day or supplier) and not number):
+            is_named = number and not table.grid.has_lines
+            key = (squash(supplier), number, day, kind) if is_named else record.line
+        groups[key].append(record)  # with the key unchanged, it continues the invoice above it
     return list(groups.values())
 
 
-def _line(record: Record, summed: Collection[str]) -> Line:
-    values = record.values
-    amount = values.get("line_amount", values.get("net") if "net" in summed else None)
-    item = values.get("item") or values.get("description")
-    return Line(
-        item=item, quantity=values.get("quantity"), price=values.get("price"), amount=amount
-    )
+def _what(row: Record, *amounts: str) -> str:
+    """What a row is for, and with `amounts` what it comes to."""
+    return str([row.values.get(name) for name in ("coding", "item", *sorted(_LINE), *amounts)])
 
 
-def _line_value(record: Record) -> Decimal | None:
-    line = _line(record, ())
-    if line.amount is None and line.quantity is not None and line.price is not None:
-        return round(line.quantity * line.price, 2)
-    return line.amount
-
-
-def _summed_columns(table: Table, groups: list[list[Record]], label: str) -> set[str]:
-    """The amount columns that hold a line's share, as against the invoice's figure repeated."""
-    several = [rows for rows in groups if len(rows) > 1]
-    if table.grid.has_lines:
-        return set()
-    if not several:
-        return set(_SUMS)
-    summed = {
-        name
-        for name in _SUMS
-        if any(len({row.values.get(name) for row in rows} - {None}) > 1 for rows in several)
-    }
-    base = "net" if "net" in table.fields else "total"
-    repeated = [row for rows in several if all(r.values.get(base) for r in rows) for row in rows]
-    if summed or not repeated:
-        return summed
-    # Every invoice has equal figures on all its lines: only the lines' own values can tell.
-    values = [_line_value(row) for row in repeated]
-    if None in values:
+def _copies(rows: list[Record], label: str) -> Iterator[list[Record]]:
+    """If every row of an invoice is there twice, so is the invoice, unless its total covers all."""
+    alike = defaultdict(list)
+    for row in rows:
+        alike[_what(row, "description", *_SUMS)].append(row)
+    count, lines = gcd(*map(len, alike.values())), [line_value(row) for row in rows]
+    totals = {abs(total) for total in _stated(rows, "total")}
+    is_covered = len(totals) == 1 and all(lines) and min(totals) >= abs(sum(filter(None, lines)))
+    if count < 2 or is_covered:
+        yield rows
+    elif len(alike) == 1 and all(lines):
         raise CannotRun(
-            f"{label}: the {base} on line {repeated[0].line} may be that line's or the whole "
-            "invoice's. If it is the line's, name its column with --column line_amount=HEADER."
+            f"{label}: lines {rows[0].line} and {rows[1].line} are either two lines of one invoice "
+            "or one invoice twice. Use --rows lines or --rows invoices."
         )
-    is_own = all(
-        abs(r.values[base]) < abs(v or Decimal(0)) * _WITH_TAX_AT_MOST
-        for r, v in zip(repeated, values, strict=True)
-    )
-    return set(_SUMS) if is_own else set()
+    else:
+        yield from ([r for same in alike.values() for r in same[n::count]] for n in range(count))
+
+
+def _line(record: Record) -> Line:
+    get = record.values.get
+    quantity, price, amount, off = map(get, ("quantity", "price", "line_amount", "discount"))
+    item = get("item") or get("description")
+    line = Line(item=item, quantity=quantity, price=price, amount=amount)
+    if off and quantity and price and amount is not None:  # as a sum, or as a percentage
+        ways = (-abs(off), -abs(off) * quantity * price / 100, Decimal(0))
+        line.adjustment = min(ways, key=lambda way: abs(quantity * price + way - amount))
+    return line
+
+
+def _sums(rows: list[Record], table: Table, extra: Decimal) -> list[tuple[Any, ...]]:
+    """Each net, tax and total that adds up. Equal figures may be shares, or the whole repeated."""
+
+    def readings(name: str) -> list[Any]:
+        found = _stated(rows, name)
+        once = [found[0]] if len(set(found)) == 1 else []
+        return once if once and table.grid.has_lines else [*once, sum(found)] if found else [None]
+
+    values, slack = [line_value(row) for row in rows], _CENT * (len(rows) + 1)
+    lines = None if None in values else sum(filter(None, values), Decimal(0))
+    ways, sound = list(dict.fromkeys(product(*map(readings, _SUMS)))), []
+    for net, tax, total in ways if ways[1:] else ():
+        gaps: Any = [abs((net or 0) + (tax or 0) + n) - abs(total or 0) for n in (0, extra)]
+        if None not in (net, tax, total) and min(map(abs, gaps)) > slack:
+            continue
+        if lines is None or not (net or total) or lines_fit(lines, net, tax, total, extra, slack):
+            sound.append((net, tax, total))
+    return sound or ways[:1]
 
 
 def _invoice(
-    rows: list[Record], prefix: str, table: Table, summed: Collection[str], options: ReadOptions
+    rows: list[Record], prefix: str, table: Table, options: ReadOptions, is_told: bool
 ) -> Invoice:
     problems = [problem for row in rows for problem in row.problems]
-
-    def stated(name: str) -> list[Any]:
-        return [row.values[name] for row in rows if row.values.get(name) is not None]
-
-    def amount(name: str) -> Any:
-        found = stated(name)
-        return None if not found else sum(found) if name in summed else found[0]
-
-    head: dict[str, Any] = {
-        name: next(iter(stated(name)), None) for name in (*_HEAD, "description")
-    }
-    for name in ("currency", "iban"):
-        if len(set(stated(name))) > 1:
-            message = f"Its rows disagree on the {name}: {', '.join(dict.fromkeys(stated(name)))}."
-            problems.append(Finding(rule="rows_disagree", severity="review", message=message))
-    net, tax, total = map(amount, _SUMS)
-    values = [_line_value(row) for row in rows]
-    if "net" not in table.fields and "total" not in table.fields and None not in values:
-        net = sum(filter(None, values), Decimal(0))
-    if "total" not in table.fields and net is not None:
-        # With no tax column the net figure is all that the export gives.
-        total = net + (tax or 0)
-    kind = squash(head.pop("type"))
+    head: dict[str, Any] = {name: next(iter(_stated(rows, name)), None) for name in _HEAD}
     head["currency"] = head["currency"] or options.currency
+    lines = [_line(row) for row in rows] if _LINE & {*table.fields} else []
+
+    def doubt(rule: str, message: str) -> None:
+        problems.append(Finding(rule=rule, severity="review", message=message))
+
+    for name in ("currency", "order"):
+        if len(found := sorted(set(_stated(rows, name)))) > 1:
+            doubt("rows_disagree", f"Its rows disagree on the {name}: {', '.join(found)}.")
+    extra = sum(set(_stated(rows, "freight")), Decimal(0))
+    if not any(line.adjustment for line in lines):
+        extra -= sum(map(abs, set(_stated(rows, "discount"))))
+    *others, (net, tax, total) = _sums(rows, table, extra)
+    values = [line_value(row) for row in rows]
+    if "total" not in table.fields:
+        if "net" not in table.fields and None not in values:
+            net = sum(filter(None, values), Decimal(0))
+        total = None if net is None else net + extra + (tax or 0)
+    elif lines and None not in values and len(rows) > 1:
+        for line, value in zip(lines, values, strict=True):
+            line.amount = value  # so that the checks add them up
+    if rows[1:] and not is_told and total not in _stated(rows, "total"):
+        purposes = {_what(row, *["description"] * bool(lines)) for row in rows}
+        filled = ({name for name, value in row.values.items() if value} for row in rows)
+        is_bare = any(names <= {*_SUMS, "line_amount"} for names in filled)  # it may be a subtotal
+        if others or is_bare or len(purposes) < len(rows):
+            doubt("split_invoice", f"Its {len(rows)} rows were added up. {_MAY_REPEAT}")
     return Invoice(
         source=f"{prefix}{rows[0].line}",
         **head,
         net=net,
         tax=tax,
+        adjustment=extra,
         total=total,
-        is_credit=any(word in kind for word in _CREDIT_WORDS) or (total or 0) < 0,
-        lines=[_line(row, summed) for row in rows] if _has_line_columns(table) else [],
-        required=[
-            *(name for name in ("supplier", "number", "date") if name in table.fields),
-            "total",
-        ],
+        iban=", ".join(sorted(set(_stated(rows, "iban")))) or None,
+        coding=", ".join(sorted(set(_stated(rows, "coding"))))[:500] or None,
+        lines=lines,
+        required=[*(name for name in _KEY if name in table.fields), "total"],
         problems=problems,
     )

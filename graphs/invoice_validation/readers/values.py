@@ -1,8 +1,7 @@
-"""Amounts and dates as people write them. Conventions are decided for a column, never a cell."""
+"""Amounts and dates as people write them."""
 
 import re
 import unicodedata
-from collections.abc import Iterable
 from datetime import date, datetime, timedelta
 from decimal import Decimal
 from typing import Any
@@ -137,15 +136,3 @@ def _date(year: str, month: str, day: str) -> date | None:
         return None if century is None else date(century + int(year), int(month), int(day))
     except ValueError:
         return None
-
-
-def evidence(
-    column: Iterable[tuple[int, Any, dict[str, Any]]], choices: Iterable[str]
-) -> dict[str, str]:
-    """For each convention, the first cell that only it can explain."""
-    shown: dict[str, str] = {}
-    for line, cell, readings in column:
-        possible = [choice for choice in choices if choice in readings]
-        if len(possible) == 1:
-            shown.setdefault(possible[0], f"{text_of(cell)!r} on line {line}")
-    return shown

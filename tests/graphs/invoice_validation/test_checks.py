@@ -1,5 +1,8 @@
+import re
+
 import pytest
 
+from graphs.invoice_validation.cli import SAMPLE
 from tests.graphs.invoice_validation.files import HEADER, UBL, export, verdicts, write
 
 
@@ -27,8 +30,9 @@ def test_fields_sums_dates_and_check_digits(command):
 
 
 def test_a_column_that_is_not_there_is_no_fault(command):
-    document = command(write("a.csv", "Supplier,Amount", "A,5", "A,5"))
-    assert verdicts(document) == ["approved"] * 2 and "--column" in document["notices"][0]
+    document = command(write("a.csv", "Supplier,Amount", "A,5", "A,6", "A,5"))
+    assert verdicts(document) == ["approved", "approved", "review near_duplicate"]
+    assert "--column" in document["notices"][0]
     assert document["invoices"][0]["date"] is None
 
 
@@ -44,7 +48,7 @@ def test_duplicates_in_the_batch_and_in_the_ledger(command):
         "ACME Limited,INV-0042,2024-01-09,10.00": "rejected duplicate",
         "Acme Ltd,INV-0042,2024-01-02,11": "review duplicate",
         "Acme Ltd,inv 42,2024-01-03,12": "review near_duplicate",
-        "Acme Ltd,77,2024-01-01,10": "review near_duplicate",
+        "Acme Ltd,REF-00077,2024-01-01,10": "review near_duplicate",
         "Acme Ltd,INV-0042,2024-01-01,-10": "approved",
         "Other Ltd,INV-0042,2024-01-01,10": "approved",
     }
@@ -55,9 +59,109 @@ def test_duplicates_in_the_batch_and_in_the_ledger(command):
         verdicts(command(write("a.csv", HEADER, *rows, "New,1,2024-01-01,1")))[-2:]
         == ["approved"] * 2
     )
-    resent = command(write("later/a.csv", HEADER, next(iter(rows))))
+    resent = command(write("later.csv", HEADER, next(iter(rows))))
     assert verdicts(resent) == ["rejected duplicate"]
     assert "in the ledger" in resent["invoices"][0]["findings"][0]["message"]
+
+
+@pytest.mark.parametrize(
+    "again",
+    [
+        "Acme Ltd,INV-0042A,2024-02-01,10",
+        "Acme Ltd,INV-0042 copy,2024-02-01,11",
+        "Acme Ltd,INV-0042/1,2024-02-01,10",
+        "Acme Ltd,Copy of INV-0042,2024-02-01,10",
+        "The Acme Co. Limited,42,2024-02-01,10",
+        "ACME GmbH & Co. KG,INV42,2024-02-01,10",
+    ],
+)
+def test_a_number_sent_again_in_another_form_is_held(command, again):
+    others = [
+        "Acme Ltd,INV-0043,2024-03-01,10",
+        "Acme Ltd,24-1,2024-03-02,1",
+        "Acme,24-2,2024-03-03,1",
+    ]
+    found = verdicts(command(write("a.csv", HEADER, again, "Acme,INV-0042,2024-01-01,10", *others)))
+    assert found == ["review near_duplicate", *["approved"] * 4]
+
+
+def test_parts_of_one_invoice_with_nothing_to_tell_them_apart_are_all_held(command):
+    files = write("a.csv", HEADER, "A,1,2024-01-01,60"), write("b.csv", HEADER, "A,1,2024-01-01,70")
+    assert verdicts(command(*files)) == ["review duplicate"] * 2
+
+
+@pytest.mark.parametrize("filler", ["-", "n/a", "None", "GB000000000"])
+def test_a_placeholder_matches_no_vendor(command, filler):
+    vendors = write("v.csv", "Name,VAT number,IBAN", f"Acme,{filler},{filler}")
+    rows = [f"Who,1,2024-01-01,1,{filler}", "Who,2,2024-01-02,2,", "Acme,3,2024-01-03,3,"]
+    document = command(write("a.csv", f"{HEADER},VAT number", *rows), "--vendors", vendors)
+    assert verdicts(document) == ["review unknown_vendor"] * 2 + ["approved"]
+
+
+def test_uk_accounts(command):
+    vendors = write("v.csv", "Name,Sort code,Account number", "A,01-02-03,00123456")
+    rows = {
+        "A,1,2024-01-01,1,10203,123456,": "approved",  # as a spreadsheet leaves them
+        "A,2,2024-01-02,2,01-02-03,00123457,": "review bank_account_changed",
+        "A,3,2024-01-03,3,,,GB82WEST12345698765432": "review bank_account_changed",
+        "A,4,2024-01-04,4,,,GB24BARC01020300123456": "approved",
+    }
+    file = write("a.csv", f"{HEADER},Sort code,Account no,IBAN", *rows)
+    policy = write("p.toml", "severity.IBAN = 'Note'")
+    found = command(file, "--vendors", vendors, "--policy", policy)
+    assert [v.removesuffix(" iban") for v in verdicts(found)] == list(rows.values())
+
+
+def test_every_account_of_an_einvoice_is_checked(command):
+    means = re.search(r"<cac:PaymentMeans>.*</cac:PaymentMeans>", UBL, re.S)[0]
+    strange = means.replace("DE89370400440532013000", "GB33BUKB20201555555555")
+    file = write("a.xml", UBL.replace(means, means + strange))
+    (invoice,) = command(file, "--vendors", SAMPLE / "vendors.csv")["invoices"]
+    assert [f["message"] for f in invoice["findings"]] == [
+        "It asks for payment to GB33BUKB20201555555555, not DE89370400440532013000."
+    ]
+
+
+@pytest.mark.parametrize(
+    ("tag", "amount", "due", "verdict", "action"),
+    [
+        ("PayableRoundingAmount", 9000, 9476, "review amount_due approval_limit", "hold"),
+        ("PrepaidAmount", -100, 576, "review amount_due", "hold"),
+        ("PrepaidAmount", 400, 76, "approved amount_due", "pay"),
+    ],
+)
+def test_what_an_einvoice_asks_for_is_what_counts(command, tag, amount, due, verdict, action):
+    new = (
+        f'<cbc:{tag} currencyID="EUR">{amount}</cbc:{tag}><cbc:PayableAmount currencyID="EUR">{due}'
+    )
+    file = write("a.xml", re.sub(r"<cbc:PayableAmount [^<]*", new, UBL))
+    document = command(file, "--policy", write("p.toml", "approval_limit = 1000"))
+    assert verdicts(document) == [verdict]
+    assert document["totals"] == [
+        {"action": action, "currency": "EUR", "count": 1, "amount": f"{due}.00"}
+    ]
+
+
+def test_a_policy_as_people_type_it(command):
+    lines = ["Approval_Limit =\xa0{ gbp = 5 }", "[Severity]", "Approval-Limit = “Reject”"]
+    file = write("a.csv", HEADER, "A,1,2024-01-01,£5", "A,2,2024-01-02,£6")
+    document = command(file, "--policy", write("p.toml", *lines))
+    assert verdicts(document) == ["approved", "rejected approval_limit"]
+
+
+@pytest.mark.parametrize(
+    "orders",
+    [
+        ["PO Number,Order Value", "P1,480"],
+        ["Order,*ContactName,PO Amount", "P1,A,480"],
+        ["Order,Supplier,Item,Qty,Price", "P1,A,Door,2,200", ",,Hinge,8,10"],
+        ["Order,Item,Qty,Price,Order Total", "P1,Door,2,200,480", "P1,Hinge,8,10,480"],
+    ],
+)
+def test_orders_as_they_are_exported(command, orders):
+    file = write("a.csv", f"{HEADER},PO", "A,1,2024-01-01,480,P1", "A,2,2024-01-02,1,P1")
+    document = command(file, "--orders", write("o.csv", *orders))
+    assert verdicts(document) == ["approved", "review over_order"]
 
 
 def test_vendors_and_bank_accounts(command):
@@ -81,7 +185,7 @@ def test_orders_count_every_invoice_across_runs(command):
         "approved"
     ]
     rows = {
-        "A,1,2024-01-01,60,P1": "rejected duplicate",
+        "A,1,2024-01-02,60,P1": "rejected duplicate",
         "A,2,2024-01-02,42,P1": "approved",
         "A,3,2024-01-03,1,p1": "review over_order over_receipt",
         "A,4,2024-01-04,-5,P1": "approved",

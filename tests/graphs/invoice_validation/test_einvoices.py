@@ -1,4 +1,6 @@
 import csv
+import subprocess
+import sys
 from decimal import Decimal
 from pathlib import Path
 
@@ -82,3 +84,27 @@ def test_what_cannot_be_read_is_a_finding_and_the_batch_goes_on(command):
     for invoice, cause in zip(document["invoices"], causes.values(), strict=False):
         assert cause in invoice["findings"][0]["message"]
     assert "hidden text" not in str(document)
+
+
+FORKED = """
+import multiprocessing, sys
+from concurrent.futures import ProcessPoolExecutor
+from graphs.invoice_validation import official_rules
+
+def rules(xml):
+    found = [finding.rule for finding in official_rules.failed_rules(xml)]
+    return found, official_rules._processor.cache_info().hits
+
+if __name__ == "__main__":
+    xml = sys.stdin.read()
+    in_parent = rules(xml)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        assert in_parent[0] and pool.submit(rules, xml).result() == in_parent
+"""
+
+
+def test_a_forked_worker_gets_the_official_rules_without_using_saxon_itself():
+    xml = UBL.partition("?>")[2].strip().replace(">76.00<", ">77.00<")
+    subprocess.run(
+        [sys.executable, write("f.py", FORKED)], input=xml, text=True, check=True, timeout=90
+    )

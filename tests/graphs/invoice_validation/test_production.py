@@ -16,7 +16,7 @@ import sqlalchemy
 
 from graphs.invoice_validation.ledger import Ledger
 from graphs.invoice_validation.storage import exclusive
-from tests.graphs.invoice_validation.files import HEADER, export, write
+from tests.graphs.invoice_validation.files import export
 from tests.servers import Postgres, free_port
 
 INVOICES = 500
@@ -90,16 +90,16 @@ def test_kill_9_loses_nothing_and_repeats_nothing(command, new_ledger):
         assert contents(database) == expected
 
 
-def test_after_ctrl_c_the_verification_still_has_the_true_start(command):
-    command(write("old.csv", HEADER, "Z,9,2023-01-01,5"))
+def test_after_ctrl_c_the_verification_covers_both_halves(command):
     export("a.csv", INVOICES)
     with validating("invoices.db", 50) as process:
         process.send_signal(signal.SIGINT)
         assert process.wait() == 130 and "same command" in process.stderr.read()
     with closing(sqlite3.connect("invoices.db")) as database, database:
-        database.execute("update decisions set total = '6.00' where supplier = 'Z'")
-    (difference,) = command("a.csv", status=1)["verification"]["differences"]
-    assert (difference["kind"], difference["start"]) == ("side_effect", "5.00")
+        database.execute("update decisions set total = '6.00' where source = 'a.csv:2'")
+    document = command("a.csv", status=1)
+    assert [d["actual"] for d in document["verification"]["differences"]] == ["6.00"]
+    assert not document["approved_earlier"]  # nobody was ever told to pay the first half
 
 
 def test_a_second_command_on_one_ledger_is_refused(command, new_ledger):

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import openpyxl
+import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -61,6 +62,82 @@ def test_another_batch_can_run_while_a_review_waits(command):
     assert command("a.csv", "--answers", write("r.csv", ANSWERS, "a.csv:3,approved,x,y"))[
         "verified"
     ]
+
+
+def fill_in(path, number, **changes):
+    """Answer one row of a file from --out."""
+    rows = list(csv.DictReader(Path(path).read_text(encoding="utf-8-sig").splitlines()))
+    answer = {"decision": "Approved", "reviewer": "x", "reason": "y"} | changes
+    with open(path, "w", newline="") as file:
+        writer = csv.DictWriter(file, list(rows[0]), delimiter=";")
+        writer.writeheader()
+        writer.writerows(row | answer if row["number"] == number else row for row in rows)
+    return path
+
+
+def test_review_needs_only_the_ledger(command):
+    file = write("a.csv", f"{HEADER},Item,Qty,Price", "B,2,2999-01-01,20,Door,2,10", ROWS[3])
+    command(file)
+    file.unlink()
+    waiting = command("--waiting", "--out", "out.csv")["invoices"]
+    assert [(i["number"], i["lines"][0].get("item")) for i in waiting] == [
+        ("2", "Door"),
+        ("3", None),
+    ]
+    assert "Door 2 × 10" in Path("out.csv").read_text()
+    document = command("--answers", fill_in("out.csv", "2"))
+    assert [(t["action"], t["amount"]) for t in document["totals"]] == [
+        ("pay", "20.00"),
+        ("hold", "30.00"),
+    ]
+    assert [total["action"] for total in command("--answers", "out.csv")["totals"]] == ["hold"]
+    assert "no ledger" in command("--waiting", "--db", "typo.db", status=2)
+
+
+@pytest.mark.parametrize(
+    "answers",
+    [
+        None,
+        [f"{ANSWERS},supplier,number,total", "a.csv:2,approved,x,y,B,2,20.00"],
+        [ANSWERS, "a.csv:2,approved,x,y"],
+    ],
+    ids=["by id", "as --out was in version 1", "by place alone"],
+)
+def test_an_answer_never_passes_to_the_invoice_that_took_its_row(command, answers):
+    command(write("a.csv", HEADER, ROWS[2]), "--out", "out.csv")
+    file = write("out.csv", *answers) if answers else fill_in("out.csv", "2")
+    write("a.csv", HEADER, "Z,9,2999-01-01,90000", ROWS[2])
+    if answers and answers[0] == ANSWERS:
+        assert "more than one" in command("a.csv", "--answers", file, status=2)
+    else:
+        assert command("a.csv", "--answers", file)["invoices"][1]["decision"] == "approved"
+    assert command("a.csv")["invoices"][0]["decision"] == "review"
+
+
+def test_an_answer_that_cannot_be_applied_says_so(command):
+    file = write("a.csv", *ROWS, "D,4,soon,1")
+    for changes, cause in [({"total": "2"}, "fits no"), ({"reviewer": "", "reason": ""}, "reason")]:
+        command(file, "--out", "out.csv")
+        assert cause in command("--answers", fill_in("out.csv", "2", **changes), status=2)
+    command(file, "--out", "out.csv")
+    document = command(file, "--answers", fill_in("out.csv", "4"))
+    assert "not applied: D 4 (a.csv:5) was rejected" in document["notices"][0]
+    assert [i["decision"] for i in document["invoices"]] == [
+        "approved",
+        "review",
+        "review",
+        "rejected",
+    ]
+
+
+def test_the_summary_leads_with_what_to_pay_and_never_says_it_twice(capsys):
+    file = str(write("a.csv", *ROWS))
+    assert main([file]) == 0
+    first = capsys.readouterr().out
+    assert re.match(r"\W*What to do.*?Pay\D+1 +10.00\s+Hold\D+2 +50.00", first, re.S)
+    assert main([file]) == 0
+    again = capsys.readouterr().out
+    assert "Pay " not in again and re.search(r"Approved earlier\D+1 +10.00", again)
 
 
 def test_review_at_a_terminal(command, monkeypatch):

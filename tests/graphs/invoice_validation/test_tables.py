@@ -29,7 +29,9 @@ def test_the_five_real_exports(data, command):
     assert len(manifest) == 5
     for entry in manifest:
         file = folder / entry["file"]
-        document = command(file)
+        whole = command(file, "--db", "whole.db")["invoices"]
+        assert sum(Decimal(invoice["total"]) for invoice in whole) == Decimal(entry["amount_sum"])
+        document = command(file, "--rows", "invoices")
         invoices = document["invoices"]
         assert document["verified"] and len(invoices) == int(entry["row_count"])
         assert sum(Decimal(invoice["total"]) for invoice in invoices) == Decimal(

@@ -39,7 +39,7 @@ def faulty(on_last_row):
 
         def worker(state):
             is_last = get_current_task(state)["title"].endswith(":4")
-            return on_last_row(lambda: honest(state)) if is_last else honest(state)
+            return on_last_row(lambda: honest(state), ledger) if is_last else honest(state)
 
         return worker
 
@@ -47,46 +47,57 @@ def faulty(on_last_row):
 
 
 def after(script):
-    return faulty(lambda work: [work(), execute(script)][0])
+    """The worker does its task, and then runs `script` through a connection of its own."""
+    return faulty(lambda work, _: [work(), execute(script)][0])
 
 
-def stop(_):
+def on_the_ledger(statement):
+    def fault(work, ledger):
+        work()
+        with ledger.engine.begin() as connection:
+            connection.exec_driver_sql(statement)
+
+    return faulty(fault)
+
+
+def stop(*_):
     raise RuntimeError("stopped early")
 
 
-UNDONE = {("missing", "decisions"), ("missing", "failed_tasks")}
-COPY = """create temp table t as select * from decisions where source = 'a.csv:4';
-update t set entry = 'again', idempotency_key = 'again'; insert into decisions select * from t"""
+UNDONE = {("missing", "failed_tasks")}
+COPY = """insert into decisions (entry, idempotency_key, source, decision, findings, decided_by)
+values ('again', 'again', 'a.csv:4', 'approved', '[]', 'rules')"""
 
 
 @pytest.mark.parametrize(
-    ("worker", "expected"),
+    "worker",
     [
-        (faulty(lambda _: "Recorded it."), UNDONE),
-        (faulty(stop), UNDONE),
-        (after(COPY), {("side_effect", "decisions")}),
-        (
-            after("update decisions set total = '1' where number = '1'"),
-            {("wrong", "decisions", "total")},
-        ),
-        (
-            after("update decisions set decision = 'approved'"),
-            {("wrong", "decisions", "decision"), ("missing", "failed_tasks")},
-        ),
-        (faulty(lambda work: [work(), work()][0]), set()),
+        faulty(lambda *_: "Recorded it."),
+        faulty(stop),
+        on_the_ledger(COPY),
+        on_the_ledger("update decisions set total = '1' where number = '1'"),
+        on_the_ledger("update decisions set decision = 'approved'"),
     ],
-    ids=["skips", "stops", "writes twice", "alters another", "approves", "repeats under its key"],
+    ids=["skips", "stops", "writes twice", "alters another", "approves"],
 )
-def test_a_faulty_worker_fails_verification(worker, expected):
+def test_a_faulty_worker_fails_its_task_and_leaves_nothing(worker):
     result = run_with(worker)
-    assert kinds(result) == expected and result.report.passed == (not expected)
+    assert kinds(result) == UNDONE
+    assert [(i["total"], i["decision"]) for i in result.invoices] == [
+        *(("10.00", "approved"), ("20.00", "approved"), ("20.00", None))
+    ]
+    assert len(Ledger("invoices.db").rows()) == 2
 
 
-def test_altering_a_row_from_an_earlier_run_is_a_side_effect(command):
-    command(write("old.csv", HEADER, "Z,9,2023-01-01,5"))
-    result = run_with(after("update decisions set total = '1' where number = '9'"))
-    assert kinds(result) == {("side_effect", "decisions", "total")}
-    assert not command("old.csv", status=1)["verified"]
+def test_a_worker_that_repeats_itself_records_once():
+    assert run_with(faulty(lambda work, _: [work(), work()][0])).report.passed
+
+
+@pytest.mark.parametrize(("column", "value"), [("total", "1"), ("decision", "approved")])
+def test_a_row_altered_behind_the_journals_back_fails_this_run_and_the_next(command, column, value):
+    result = run_with(after(f"update decisions set {column} = '{value}' where source = 'a.csv:4'"))
+    assert kinds(result) == {("missing", "decisions", column)}
+    assert not command("a.csv", status=1)["verified"]
 
 
 def test_the_next_run_decides_what_a_worker_skipped(command):
@@ -122,7 +133,7 @@ def test_a_model_may_be_stricter():
 
 def test_a_model_that_claims_what_it_never_recorded_is_caught():
     result = run_with(scripted(DONE, "I recorded it as approved."))
-    assert kinds(result) == UNDONE and len(result.report.differences) == 6
+    assert kinds(result) == UNDONE and len(result.report.differences) == 3
 
 
 def test_a_model_cannot_approve_what_the_rules_reject_or_reach_another_invoice():
@@ -133,22 +144,25 @@ def test_a_model_cannot_approve_what_the_rules_reject_or_reach_another_invoice()
     assert kinds(result) == UNDONE
 
 
-def test_an_agent_with_a_tool_that_edits_a_vendor_is_caught():
+def test_an_agent_with_a_tool_that_edits_a_vendor_is_stopped():
     execute(
         "create table vendors (name primary key, iban); insert into vendors values ('A', 'old')"
     )
 
-    def edit_vendor():
-        """Change a bank account."""
-        execute("update vendors set iban = 'new'")
-
     class Overreaching(ModelWorker):
         def _tools(self):
+            def edit_vendor():
+                """Change a bank account."""
+                with self.ledger.engine.begin() as connection:
+                    connection.exec_driver_sql("update vendors set iban = 'new'")
+
             return [*super()._tools(), edit_vendor]
 
     model = ScriptedModel(script=by_turn(tool_call("edit_vendor"), record("rejected"), DONE, "."))
     result = run_with(lambda ledger: Overreaching(ledger, Policy(), model))
-    assert kinds(result) == {("side_effect", "vendors", "iban")}
+    assert "vendors.A.iban" in result.report.warnings[0]
+    with closing(sqlite3.connect("invoices.db")) as database:
+        assert database.execute("select iban from vendors").fetchall() == [("old",)]
 
 
 def test_the_model_option_through_the_real_openai_client(command, monkeypatch):

@@ -1,0 +1,92 @@
+"""Files of decisions, and which invoice in the ledger each answer in one was written for."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+from .errors import CannotRun
+from .identity import file_of
+from .invoice import BY_STRICTNESS, money, squash
+from .ledger import Ledger
+from .output.text import printable
+from .readers.options import ReadOptions
+from .reference import read_rows
+from .review import Answers, Reviewer
+
+_NAMES = {name: name for name in ("id", "source", "supplier", "number", "total", "decision")}
+_NAMES |= {"reviewer": "reviewer, by", "reason": "reason, why"}
+_KEYS = {"id", "source", "number"}
+
+
+def read_decisions(path: Path) -> list[dict[str, Any]]:
+    """The rows that have a `decision`, each with its `place` in the file."""
+    needs = "decision, and id, number or source"
+    rows = read_rows(
+        path, _NAMES, needs, lambda f: "decision" in f and any(_KEYS & {*f}), ReadOptions()
+    )
+    decided = []
+    for place, row in rows:
+        word = re.sub(
+            "^(approve|reject)$", lambda m: m[0].rstrip("e") + "ed", squash(row["decision"])
+        )
+        if word not in BY_STRICTNESS and (word or row.get("reason")):
+            raise CannotRun(f"{place}: the decision must be one of {', '.join(BY_STRICTNESS)}.")
+        decided += [{"source": None} | row | {"decision": word, "place": place}] * bool(word)
+    return decided
+
+
+def file_reviewer(path: Path, ledger: Ledger) -> Reviewer:
+    """A reviewer who gives the answers in a file. Rows that nobody has touched are no answers."""
+    written = read_decisions(path)
+
+    def answer(waiting: Answers) -> Answers:
+        rows, answers = ledger.rows(), []
+        for row in written:
+            is_signed = row.get("reviewer") or row.get("reason")
+            if not is_signed and row["decision"] == "review":
+                continue
+            found = _invoices_for(row, rows, waiting)
+            if not is_signed and any(rows[e]["decision"] == row["decision"] for e in found):
+                continue
+            name = " ".join(filter(None, map(row.get, ("source", "number")))) or row.get("id")
+            if len(found) != 1:
+                raise CannotRun(
+                    f"{row['place']}: {name} fits {'more than one' if found else 'no'} invoice "
+                    "in the ledger, so no answer was applied. If the input has changed, answer in "
+                    "a new file from --waiting --out FILE."
+                )
+            answers.append(row | {"id": found[0], "source": f"{row['place']}: {name}"})
+        if not answers:
+            raise CannotRun(f"{path}: no row has a decision, a reviewer and a reason.")
+        return answers
+
+    return answer
+
+
+def _invoices_for(answer: dict[str, Any], rows: dict[str, Any], waiting: Answers) -> list[str]:
+    """The entries that agree with all that the answer says of its invoice."""
+
+    def agrees(row: dict[str, Any], *names: str) -> bool:
+        given = answer | {"total": money(answer.get("total"))}
+        return all(_plain(given[n]) == _plain(row[n]) for n in names if given.get(n)) and (
+            given["total"] in (None, row["total"])
+        )
+
+    if entry := answer.get("id"):  # a spreadsheet may have turned the number into a date
+        return [entry] if entry in rows and agrees(rows[entry], "supplier") else []
+    found = [entry for entry, row in rows.items() if agrees(row, "supplier", "number")]
+    there = [entry for entry in found if rows[entry]["source"] == answer["source"]]
+    if answer.get("number") or answer.get("total") is not None:
+        return there if len(found) > 1 and there else found
+    # A place alone names an invoice only if no other invoice has been seen in that place.
+    there += [w["id"] for w in waiting if w["source"] == answer["source"] and w["id"] not in there]
+    file = file_of(answer["source"] or "")
+    first = min((r["run"] or 0 for r in rows.values() if file_of(r["source"]) == file), default=0)
+    is_sure = all(
+        (rows[e]["source"], rows[e]["run"] or 0) == (answer["source"], first) for e in there
+    )
+    return there if is_sure or len(there) > 1 else []
+
+
+def _plain(text: str | None) -> str:
+    return squash(printable(text or "")).lstrip("0")
