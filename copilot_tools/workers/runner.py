@@ -6,6 +6,7 @@ import json
 import pickle
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass
 from typing import Any, TypeAlias
@@ -105,14 +106,18 @@ class Runner:
     def _on_executor(
         self, executor: Executor, state: dict[str, Any], scope: context.Scope
     ) -> Steps[Any]:
-        future = executor.submit(_run_elsewhere, self.body, state, scope, dict(writers.get()))
-        if self.timeout is None:
-            return (yield wait(future))
         # Others, such as Dask's, say that they have cancelled what is still running.
-        can_cancel = isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)
-        return (
-            yield from within(self.timeout, future, future.cancel if can_cancel else bool, None)
-        )
+        is_standard = isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)
+        run = _run_elsewhere if is_standard else _run_without_raising
+        future = executor.submit(run, self.body, state, scope, dict(writers.get()))
+        if self.timeout is None:
+            returned = yield wait(future)
+        else:
+            cancel = future.cancel if is_standard else bool
+            returned = yield from within(self.timeout, future, cancel, None)
+        if isinstance(returned, Exception):
+            raise returned
+        return returned
 
 
 def first_message(task: TaskRecord, inputs: Sequence[tuple[TaskRecord, Any]]) -> str:
@@ -174,3 +179,14 @@ def _run_elsewhere(
     observer = Observer(scope.key)
     returned = fresh.run(run_steps, _observed(body, state, scope, None, observer))
     return returned._replace(tokens=observer.tokens)
+
+
+def _run_without_raising(*args: Any) -> Returned | Exception:
+    """Dask's executor waits for ever if it loses a result, runs the call again, and that raises."""
+    try:
+        return _run_elsewhere(*args)
+    except Exception as error:
+        with suppress(Exception):  # Dask has its own way to send one that cannot be pickled
+            copy: Exception = pickle.loads(pickle.dumps(error))
+            return copy
+        raise

@@ -85,8 +85,7 @@ def conclude(
     """Take the reviewer's answers and end the run. With no `invoices`, list all that wait."""
     entries = waiting(ledger) if invoices is None else {e: facts(i) for e, i in invoices.items()}
     sources, before = {e: {"source": row["source"]} for e, row in entries.items()}, ledger.rows()
-    if reviewer and report.passed:
-        notices = settle(ledger, sources, reviewer) + notices
+    unapplied = settle(ledger, sources, reviewer) if reviewer and report.passed else []
     rows = ledger.rows() if reviewer else before
     answered = [e for e, row in rows.items() if row["review"] != before[e]["review"]]
     listed = [
@@ -98,6 +97,6 @@ def conclude(
     old = (e for e in entries if e in before and (before[e]["run"] != run or before[e]["review"]))
     earlier = {entry for entry in old if before[entry]["decision"] == "approved"}
     if earlier:
-        notices.insert(0, f"Earlier runs approved {len(earlier)} of these. Do not pay them twice.")
+        notices = [f"Earlier runs approved {len(earlier)} of these. Pay none twice.", *notices]
     paused = bool(reviewer) and any(invoice["decision"] == "review" for invoice in listed)
-    return Result(report, listed, notices, paused, earlier)
+    return Result(report, listed, unapplied + notices, paused, earlier)

@@ -50,7 +50,7 @@ def decode(data: bytes, encoding: str | None) -> str:
             if "\0" in text:
                 line = text.count("\n", 0, text.index("\0")) + 1
                 raise Unreadable(f"line {line} has a NUL byte, so it is damaged or is not text")
-            return text
+            return re.sub(r"\A\s*```\w*(?=\s)|(?<=\s)```\s*\Z", "", text)  # as pasted from a chat
     raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252; try --encoding")
 
 

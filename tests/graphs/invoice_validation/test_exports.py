@@ -10,8 +10,8 @@ DATEV = (
 )
 # Each has bill 1 from A for 576, bill 1 from B for 120, and a credit note from A for 96.
 EXPORTS = {
-    "xero": """*ContactName,*InvoiceNumber,*InvoiceDate,Total,TaxTotal,InvoiceAmountDue,Description,\
-Quantity,UnitAmount,LineAmount,AccountCode,TaxAmount,Type
+    "xero": """*ContactName,*InvoiceNumber,*InvoiceDate,Total,TaxTotal,InvoiceAmountDue,\
+Description,Quantity,UnitAmount,LineAmount,AccountCode,TaxAmount,Type
 A,1,28/03/2024,576,96,576,Door,1,240,240,473,48,Bill
 A,1,28/03/2024,576,96,576,Door,1,240,240,473,48,Bill
 B,1,28/03/2024,120,20,0,Lunch,1,100,100,420,20,Bill

@@ -16,7 +16,7 @@ import sqlalchemy
 
 from graphs.invoice_validation.ledger import Ledger
 from graphs.invoice_validation.storage import exclusive
-from tests.graphs.invoice_validation.files import export
+from tests.graphs.invoice_validation.files import export, write
 from tests.servers import Postgres, free_port
 
 INVOICES = 500
@@ -55,11 +55,9 @@ def running(*args):
 
 
 @contextmanager
-def validating(database, rows, *options):
+def validating(database, rows, *options, module="graphs.invoice_validation"):
     """A run in its own process, handed over once it has recorded `rows` decisions."""
-    with running(
-        "graphs.invoice_validation", "a.csv", "--db", database, "--json", *options
-    ) as process:
+    with running(module, "a.csv", "--db", database, "--json", *options) as process:
         engine = sqlalchemy.create_engine(Ledger(database).url, poolclass=sqlalchemy.NullPool)
         recorded = -1
         while recorded < rows:
@@ -124,8 +122,11 @@ def test_postgres_stopped_mid_run(command, postgres):
 
 def test_a_database_locked_mid_run(command):
     expected = undisturbed(command, "other.db")
+    # The journal would wait a minute for the lock.
+    patience = "import copilot_tools.journal.database as d; d.PATIENCE = 1"
+    write("impatient.py", patience, "import graphs.invoice_validation.__main__")
     with (
-        validating("invoices.db", 20) as process,
+        validating("invoices.db", 20, module="impatient") as process,
         closing(sqlite3.connect("invoices.db", 60)) as lock,
     ):
         process.send_signal(signal.SIGSTOP)
