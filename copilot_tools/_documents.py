@@ -12,6 +12,7 @@ from ._extras import require
 
 MAX_BYTES = 500_000_000
 _MAX_YAML_VALUES = 20_000_000
+_TOO_MANY = f"the YAML expands to more than {_MAX_YAML_VALUES:,} values"
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -55,14 +56,25 @@ def exact_number(text: str) -> float | Decimal:
 
 def read_yaml(text: str, *, exact: bool = False) -> Any:
     """Parse one YAML document. If `exact`, a number too long for a float becomes a `Decimal`."""
+    first, *others = read_yaml_documents(text, exact=exact)
+    if others:
+        raise ValueError(f"expected a single document in the YAML, and found {len(others) + 1}")
+    return first
+
+
+def read_yaml_documents(text: str, *, exact: bool = False) -> list[Any]:
+    """Parse each document of a YAML file. There is at least one."""
     yaml = require("yaml", "yaml")
     try:
-        loader = _loader(exact)(text)
-        root = loader.get_single_node()
-        if root is None:
+        loader, documents, size = _loader(exact)(text), [], 0
+        while loader.check_node():
+            size += _measure(root := loader.get_node(), {})
+            if size > _MAX_YAML_VALUES:
+                raise ValueError(_TOO_MANY)
+            documents.append(loader.construct_document(root))
+        if not documents:
             raise ValueError("the file is empty")
-        _measure(root, {})
-        return loader.construct_document(root)
+        return documents
     except yaml.YAMLError as error:
         raise ValueError(f"not valid YAML: {' '.join(str(error).split())}") from None
     except (KeyError, AttributeError, IndexError, TypeError, ArithmeticError) as error:
@@ -103,5 +115,5 @@ def _measure(node: Any, sizes: dict[int, int]) -> int:
             children = [part for pair in children for part in pair]
         sizes[id(node)] = 1 + sum(_measure(child, sizes) for child in children)
         if sizes[id(node)] > _MAX_YAML_VALUES:
-            raise ValueError(f"the YAML expands to more than {_MAX_YAML_VALUES:,} values")
+            raise ValueError(_TOO_MANY)
     return sizes[id(node)]

@@ -9,7 +9,7 @@ from typing import Any
 from .._extras import require
 from .response import StepFailed
 
-_SETTINGS = ("url", "method", "body", "parseJson")
+SETTINGS = ("url", "method", "body", "parseJson")
 
 
 @cache
@@ -20,7 +20,11 @@ def _tls() -> Any:
 def http_request(configs: Mapping[str, Any], *, timeout: float, max_bytes: int) -> dict[str, Any]:
     """Send the request, and give `httpResponse`. Errors leave out the URL, which may hold a key."""
     httpx = require("httpx", "js")
-    headers = {name: str(value) for name, value in configs.items() if name not in _SETTINGS}
+    headers = {name: value for name, value in configs.items() if name not in SETTINGS}
+    for name, value in headers.items():
+        if not isinstance(value, str):
+            given = "null" if value is None else type(value).__name__
+            raise ValueError(f"nothing was sent: the header {name} must be a string, not {given}")
     body = configs.get("body")
     deadline = time.monotonic() + timeout
     content = bytearray()
@@ -44,7 +48,9 @@ def http_request(configs: Mapping[str, Any], *, timeout: float, max_bytes: int) 
             f"the request timed out after {timeout:g} seconds; it may still have taken effect"
         ) from None
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise ValueError(f"the request failed with {type(error).__name__}") from None
+        was_sent = isinstance(error, httpx.ReadError | httpx.WriteError | httpx.RemoteProtocolError)
+        doubt = "; it may still have taken effect" * was_sent
+        raise ValueError(f"the request failed with {type(error).__name__}{doubt}") from None
 
     text = content.decode(reply.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
     response = {"statusCode": reply.status_code, "body": text, "json": None}

@@ -1,7 +1,7 @@
 """Evaluate one JavaScript expression in QuickJS, which has no files and no network."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from pydantic_core import to_jsonable_python
@@ -12,12 +12,19 @@ TIME_LIMIT_SECONDS = 2
 MEMORY_LIMIT_BYTES = 128 * 2**20
 
 # The source and the variables arrive as arguments, so neither can break out of the other.
-_RUNNER = """(source, variables) => {
+_RUNNER = """(source, variables, unset) => {
   const {parse, stringify} = JSON, {defineProperty, entries, prototype} = Object;
   const {isFinite} = Number, Failure = TypeError, tag = prototype.toString;
   const expression = new Function("return (" + source + "\\n)");
   if (variables === null) return null;
-  for (const [name, value] of entries(parse(variables)))
+  const isoNow = () => new Date().toISOString(), isoToday = () => isoNow().slice(0, 10);
+  const urlEncode = text => {
+    if (text === undefined || text === null) throw new Failure(`urlEncode was given ${text}`);
+    const escape = mark => "%" + mark.charCodeAt(0).toString(16).toUpperCase();
+    return encodeURIComponent(text).replace(/[!'()*]/g, escape);
+  };
+  for (const name of parse(unset)) if (!(name in globalThis)) globalThis[name] = undefined;
+  for (const [name, value] of entries({isoNow, isoToday, urlEncode, ...parse(variables)}))
     defineProperty(globalThis, name, {value, writable: true, configurable: true});
   const result = expression();
   if (result === undefined) throw new Failure("the expression gave undefined");
@@ -34,9 +41,13 @@ _RUNNER = """(source, variables) => {
 
 
 class Expression:
-    """Called with variables, it gives the expression's value. Each call has a new engine."""
+    """Called with variables, it gives the expression's value. Each call has a new engine.
 
-    def __init__(self, source: str) -> None:
+    A name in `unset` is `undefined`, and no error, for as long as no variable has it.
+    """
+
+    def __init__(self, source: str, unset: Collection[str] = ()) -> None:
+        self._unset = json.dumps([name for name in unset if name in source])
         self._quickjs = require("quickjs", "js")
         self._source = source.strip().removesuffix(";")
         if not self._source:
@@ -53,7 +64,7 @@ class Expression:
         context.set_memory_limit(MEMORY_LIMIT_BYTES)
         context.set_time_limit(TIME_LIMIT_SECONDS)
         try:
-            return context.eval(_RUNNER)(self._source, variables)
+            return context.eval(_RUNNER)(self._source, variables, self._unset)
         except self._quickjs.JSException as error:
             cause = str(error).split("\n    at ")[0].strip()
             if cause == "InternalError: interrupted":

@@ -66,8 +66,12 @@ def add_step(
     description: str,
     on_success: str | None,
     on_failure: str | None,
+    replaces: str | None = None,
 ) -> None:
-    """Add a node that leaves by Success with `action`'s update, or by Failure if it raises."""
+    """Add a node that leaves by Success with `action`'s update, or by Failure if it raises.
+
+    The variable that the step `replaces` does not keep its earlier value if the step fails.
+    """
 
     def step(state: Any, _: RunnableConfig) -> Steps[Command[str]]:
         try:
@@ -77,7 +81,10 @@ def add_step(
         except Exception as error:
             explained = type(error) in (ValueError, StepFailed)
             cause = str(error) if explained else f"{type(error).__name__}: {error}"
-            update = set_variables(state, error.variables) if isinstance(error, StepFailed) else {}
+            given = error.variables if isinstance(error, StepFailed) else {}
+            update = set_variables(state, given) if given or replaces else {}
+            if replaces and replaces not in given:
+                update["context"].pop(replaces, None)
             # An earlier Response no longer tells the whole story.
             result = None if on_failure else {"error": f'The step "{name}" failed: {cause}'}
             update |= {"prevError": cause, "response": result}

@@ -134,6 +134,18 @@ def workflow_tool(
     >>> tool.invoke({"name": "world"})
     'Hello, world'
     """
+    return make_tool(graph, name, description, args_schema, sets_state=True)
+
+
+def make_tool(
+    graph: Graph,
+    name: str,
+    description: str,
+    args_schema: type[BaseModel] | Mapping[str, Any],
+    *,
+    sets_state: bool,
+) -> WorkflowTool:
+    """As `workflow_tool`. Unless it `sets_state`, the arguments are `prevPayload` alone."""
     keys = list(state_channels(graph))
     if "response" not in keys and "verification" not in keys:
         raise ValueError(
@@ -147,7 +159,8 @@ def workflow_tool(
         if validator and (errors := list(validator.iter_errors(args))):
             problems = "; ".join(f"{error.json_path}: {error.message}" for error in errors[:5])
             return _failure(f"The arguments are not valid, so nothing was run. {problems}")
-        start = {**args, "prevPayload": to_jsonable_python(args), "response": None}
+        start = {"prevPayload": to_jsonable_python(args), "response": None}
+        start = args | start if sets_state else start
         try:
             state = yield method(graph, "invoke", start, limit, output_keys=keys)
         except GraphBubbleUp:

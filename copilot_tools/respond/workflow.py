@@ -3,20 +3,23 @@
 import json
 import os
 import re
-from collections.abc import Callable, Mapping
+import warnings
+from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 
-from .._documents import read_text, read_yaml
+from .._documents import read_text
 from .._steps import Steps, call
-from .http import http_request
+from .consent import consent_step
+from .http import SETTINGS, http_request
 from .javascript import Expression
 from .response import Action, WorkflowState, add_step, respond_with, set_variables, variables_of
-from .tools import WorkflowTool, workflow_tool
-from .workflow_format import Config, Entry, Processor, Spec, read_spec
+from .tools import WorkflowTool, make_tool
+from .workflow_files import read_workflow
+from .workflow_format import WAYS_OUT, Config, Entry, Processor, Spec, check_spec
 
 ProcessorFunction: TypeAlias = Callable[[dict[str, Any], dict[str, Any]], Any]
 _Value: TypeAlias = Callable[[Mapping[str, Any]], Any]
@@ -24,6 +27,10 @@ _Value: TypeAlias = Callable[[Mapping[str, Any]], Any]
 _MAX_FILE_BYTES = 2_000_000
 _MAX_STEPS = 1000
 _RESERVED = ("prevPayload", "prevError", "vars")
+_PLATFORM_VARIABLES = {"httpResponse", "prevBlobs", "prevMessage", "prevToolCalls"}
+_PLATFORM_VARIABLES |= {"customChannelId", "customMessageId"}
+_ABSENT_FUNCTIONS = re.compile(r"(?<![\w.$])(history|historySize|xpathExtract|vecToStr)\s*\(")
+_CONSENT = "ask for consent"
 
 
 def load_workflow(
@@ -35,18 +42,23 @@ def load_workflow(
     entry: str | None = None,
     http_timeout: float = 10,
     http_max_bytes: int = 10_000_000,
+    request_consent: bool | None = None,
 ) -> WorkflowTool:
     """Load an `automation_tool` workflow as a tool. Its graph is `tool.graph`.
 
     Args:
         path: The YAML or JSON file.
         variables: Values for the file's `spec.variables`, which expressions read as `vars.NAME`.
+            Secrets, which have a `valueFrom` in the file, must be given here.
         processors: More processor types. Each is `function(configs, variables)`, plain or async,
             and returns variables to set, or `None`. If it raises, the step takes Failure.
         kind: `"automation_tool"`, for a file that does not say, such as a bare list.
-        entry: Which entry to load, if the file has several.
+        entry: Which entry to load, if the file has several: its name, its tool's name, or
+            `"workflow/entry"`.
         http_timeout: Seconds that an `http-request` may take.
         http_max_bytes: The largest reply that it accepts.
+        request_consent: Whether each call pauses until a person approves it. By default it does
+            if a Toolset in the same file says so.
 
     >>> import pathlib, tempfile
     >>> text = "- {name: ping, type: push-message, configs: [{name: payload, expression: 1 + 1}]}"
@@ -65,26 +77,41 @@ def load_workflow(
         **(processors or {}),
     }
     try:
-        spec = read_spec(read_yaml(read_text(file, _MAX_FILE_BYTES)), kind)
-        chosen = _choose(spec, entry)
-        graph = _compile(spec, chosen, types, _variables(spec, variables or {}))
+        workflow = read_workflow(read_text(file, _MAX_FILE_BYTES), kind, entry)
+        spec, chosen = workflow.spec, workflow.entry
+        check_spec(spec, chosen, ["push-message", "update-context", *types])
         name = chosen.tooling.name or re.sub(r"[^A-Za-z0-9_-]", "_", file.stem)
+        builder = _build(spec, chosen, types, _variables(spec, variables or {}))
+        first = chosen.handlingProcessor
+        if workflow.needs_consent if request_consent is None else request_consent:
+            builder.add_node(_CONSENT, consent_step(name, first), destinations=(first, END))
+            first = _CONSENT
+        graph = builder.add_edge(START, first).compile().with_config(recursion_limit=_MAX_STEPS)
         described = spec.processors[-1].labels.get("description") or f"Run the {name} workflow."
-        return workflow_tool(
-            graph,
-            name=name,
-            description=chosen.tooling.description or described,
-            args_schema=_schema(chosen),
-        )
+        description = chosen.tooling.description or described
+        tool = make_tool(graph, name, description, _schema(chosen), sets_state=False)
     except ValueError as error:
         raise ValueError(f"{file.name}: {error}") from None
+    for doubt in _doubts(spec, chosen):
+        warnings.warn(f"{file.name}: {doubt}", stacklevel=2)
+    return tool
 
 
-def _choose(spec: Spec, name: str | None) -> Entry:
-    matching = [entry for entry in spec.entries if name in (None, entry.name)]
-    if len(matching) != 1:
-        raise ValueError(f"pass entry= as one of {[entry.name for entry in spec.entries]}")
-    return matching[0]
+def _doubts(spec: Spec, entry: Entry) -> Iterator[str]:
+    """Where the file may behave differently here than on Asgard's platform."""
+    reached = spec.run_by(entry)
+    after_request = spec.after([p.name for p in reached if p.type == "http-request"])
+    for processor in reached:
+        code = "\n".join(str(config.expression) for config in processor.configs)
+        code = re.sub(r"(?m)^\s*//.*", "", code)
+        if processor.name in after_request and re.search(r"\bprevPayload\b", code):
+            yield (
+                f'processor "{processor.name}" reads prevPayload after an http-request. Here it '
+                "still holds the tool's arguments, and on Asgard it may hold the reply. Copy the "
+                "arguments in an update-context first, and read the reply from httpResponse."
+            )
+        if found := _ABSENT_FUNCTIONS.search(code):
+            yield f'processor "{processor.name}" calls {found[1]}, which is not built in here.'
 
 
 def _schema(entry: Entry) -> dict[str, Any]:
@@ -99,34 +126,49 @@ def _schema(entry: Entry) -> dict[str, Any]:
 
 def _variables(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
     values = {variable.name: variable.value for variable in spec.variables} | dict(given)
-    if missing := [name for name, value in values.items() if value is None and name not in given]:
+    secrets = {variable.name for variable in spec.variables if variable.valueFrom}
+    unset = (name for name, value in values.items() if value is None)
+    if missing := [name for name in unset if name not in given or name in secrets]:
         raise ValueError(f"the variables {missing} have no value; pass them in `variables=`")
     return deepcopy(values)
 
 
-def _compile(
+def _build(
     spec: Spec, entry: Entry, types: Mapping[str, ProcessorFunction], constants: dict[str, Any]
 ) -> Any:
-    builder = StateGraph(WorkflowState)
-    exits, reached = spec.exits(), spec.reachable([entry.handlingProcessor])
+    builder, links, unset = StateGraph(WorkflowState), spec.links(), set(_PLATFORM_VARIABLES)
     for processor in spec.processors:
+        unset |= {c.name for c in processor.configs if processor.type == "update-context"}
+        unset.add(_result_variable(processor) or "")
+    for processor in spec.run_by(entry):
         try:
-            action = _action(processor, types, constants)
-            if processor.name in reached:
-                description = str(processor.labels.get("description", ""))
-                targets = [exits.get((processor.name, way)) for way in ("success", "failure")]
-                add_step(builder, processor.name, action, description, *targets)
+            action = _action(processor, types, constants, unset)
+            description = str(processor.labels.get("description", ""))
+            success, failure = (links.get((processor.name, way)) for way in WAYS_OUT)
+            result = _result_variable(processor)
+            add_step(builder, processor.name, action, description, success, failure, result)
         except ValueError as error:
             raise ValueError(f'processor "{processor.name}": {error}') from None
-    builder.add_edge(START, entry.handlingProcessor)
-    return builder.compile().with_config(recursion_limit=_MAX_STEPS)
+    return builder
+
+
+def _result_variable(processor: Processor) -> str | None:
+    """The variable that holds this step's result, and so must not outlive its failure."""
+    if processor.type in ("http-request", "update-context"):
+        return "httpResponse" if processor.type == "http-request" else None
+    return next((str(c.value) for c in processor.configs if c.name == "resultField"), None)
 
 
 def _action(
-    processor: Processor, types: Mapping[str, ProcessorFunction], constants: dict[str, Any]
+    processor: Processor,
+    types: Mapping[str, ProcessorFunction],
+    constants: dict[str, Any],
+    unset: Collection[str],
 ) -> Action:
-    _check_configs(processor, types)
-    values = {config.name: _value(config) for config in processor.configs}
+    configs = [config for config in processor.configs if not _is_idle(config, processor)]
+    _check_configs(processor.type, [config.name for config in configs])
+    is_request = processor.type == "http-request"
+    values = {c.name: _value(c, unset, is_request and c.name not in SETTINGS) for c in configs}
 
     # `vars` stays out of the state, so that a key in it is never written to a checkpoint.
     def in_scope(variables: Mapping[str, Any]) -> dict[str, Any]:
@@ -137,7 +179,12 @@ def _action(
         for name, value in values.items():
             # In update-context, a config can use the ones above it.
             earlier = found if processor.type == "update-context" else {}
-            found[name] = value({**variables, **earlier})
+            try:
+                found[name] = value({**variables, **earlier})
+            except ValueError as error:
+                if is_request:
+                    raise ValueError(f"nothing was sent: `{name}`: {error}") from None
+                raise
         return found
 
     def action(state: Any) -> Steps[dict[str, Any]]:
@@ -154,21 +201,20 @@ def _action(
     return action
 
 
-def _check_configs(processor: Processor, types: Mapping[str, ProcessorFunction]) -> None:
-    names = [config.name for config in processor.configs]
-    known = ["push-message", "update-context", *types]
-    if processor.type not in known:
-        raise ValueError(
-            f"the type {processor.type!r} is unknown. Use one of {known}, or pass a function for "
-            "it in `processors=`"
-        )
+def _is_idle(config: Config, processor: Processor) -> bool:
+    """Asgard's editor writes these on a Response, where they do nothing."""
+    is_default = config.value in ("", False, "false") and config.name in ("message", "flush")
+    return processor.type == "push-message" and (is_default or config.name == "isDebug")
+
+
+def _check_configs(kind: str, names: list[str]) -> None:
     if repeated := [name for name in names if names.count(name) > 1]:
         raise ValueError(f"the config `{repeated[0]}` appears twice")
-    if processor.type == "update-context" and (reserved := set(names) & set(_RESERVED)):
+    if kind == "update-context" and (reserved := set(names) & set(_RESERVED)):
         raise ValueError(f"`{reserved.pop()}` is set by the workflow and cannot be replaced")
-    if processor.type == "http-request" and "url" not in names:
+    if kind == "http-request" and "url" not in names:
         raise ValueError("an http-request needs a `url`")
-    if processor.type == "push-message":
+    if kind == "push-message":
         if others := [name for name in names if name != "payload"]:
             raise ValueError(
                 f"`{others[0]}` is refused. In an automation_tool workflow `push-message` is "
@@ -179,7 +225,7 @@ def _check_configs(processor: Processor, types: Mapping[str, ProcessorFunction])
             raise ValueError("a Response needs a `payload`")
 
 
-def _value(config: Config) -> _Value:
+def _value(config: Config, unset: Collection[str], is_header: bool) -> _Value:
     if config.template is not None:
         raise ValueError(
             f"`{config.name}` uses a `template` (Handlebars), which is not run; use an `expression`"
@@ -187,9 +233,10 @@ def _value(config: Config) -> _Value:
     if (config.value is None) == (config.expression is None):
         raise ValueError(f"`{config.name}` needs either a `value` or an `expression`")
     if config.expression is None:
-        return lambda _: deepcopy(config.value)
+        is_unquoted = is_header and isinstance(config.value, int | float)
+        return lambda _: json.dumps(config.value) if is_unquoted else deepcopy(config.value)
     source = config.expression
     try:
-        return Expression(source if isinstance(source, str) else json.dumps(source))
+        return Expression(source if isinstance(source, str) else json.dumps(source), unset)
     except ValueError as error:
         raise ValueError(f"`{config.name}`: {error}") from None
