@@ -21,8 +21,10 @@ from saxonche import PySaxonProcessor
 from typing_extensions import TypedDict
 
 from graphs.invoice_validation.ledger import Ledger
+from graphs.invoice_validation.policy import Policy
 from graphs.invoice_validation.readers import read_invoices
 from graphs.invoice_validation.run import validate
+from graphs.invoice_validation.workers import RulesWorker
 
 from .common import THREAD, header, row, saver, seconds
 from .diff import DATA
@@ -30,7 +32,7 @@ from .diff import DATA
 SPAWN = get_context("spawn")
 
 
-def ours(path, processes=0):
+def ours(path, processes=0, *, one_each=False):
     """Seconds from files to a verified result, and the size of the checkpoint file."""
     pool = ProcessPoolExecutor(processes, SPAWN) if processes else nullcontext()
     with TemporaryDirectory() as folder, pool as executor:
@@ -38,6 +40,8 @@ def ours(path, processes=0):
         def run():
             ledger = Ledger(f"{folder}/ledger.db")
             options = {"executor": executor, "concurrency": 8} if executor else {}
+            if one_each:  # as for a model: any worker that you give gets one invoice a task
+                options["worker"] = RulesWorker(ledger, Policy())
             assert validate(read_invoices([path]), ledger, **options).report.passed
 
         return seconds(run), Path(folder, "ledger.db.checkpoints").stat().st_size
@@ -73,12 +77,12 @@ def send_loop(rows):
         return seconds(lambda: graph.invoke({}, THREAD | {"max_concurrency": 4}))
 
 
-def table(count):
+def table(count, one_each=False):
     rows = [f"Supplier {n % 500},INV-{n},2024-01-{n % 28 + 1:02},{n}.50" for n in range(count)]
     with TemporaryDirectory() as folder:
         path = Path(folder, "a.csv")
         path.write_text("\n".join(["Supplier,Invoice number,Date,Total", *rows]))
-        runs = [(*ours(path), send_loop(rows)) for _ in range(3)]
+        runs = [(*ours(path, one_each=one_each), send_loop(rows)) for _ in range(3)]
     took, size, bare = map(min, zip(*runs, strict=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
     per_row = [f"{value:.2f}" for value in (took / count * 1e3, size / count / 1e3)]
@@ -124,6 +128,7 @@ if __name__ == "__main__":
     )
     for count in (1000, 10_000):
         row(*fresh(table, count))
+    row("1,000, a task for each", *fresh(table, 1000, True)[1:])
     if not DATA.is_dir():
         sys.exit("Skipped the e-invoices: set COPILOT_TOOLS_TEST_DATA.")
     with TemporaryDirectory() as scratch:

@@ -11,10 +11,12 @@ from .ledger import Ledger
 from .output.text import printable
 from .readers.options import ReadOptions
 from .reference import read_rows
-from .review import Answers, Reviewer
+from .result import to_pay
+from .review import Answers, Reviewer, shown, waiting
 
 _NAMES = {name: name for name in ("id", "source", "supplier", "number", "total", "decision")}
 _NAMES |= {"reviewer": "reviewer, by", "reason": "reason, why"}
+_NAMES |= {"currency": "currency", "iban": "iban", "amount_due": "amount due"}
 _KEYS = {"id", "source", "number"}
 
 
@@ -39,20 +41,20 @@ def file_reviewer(path: Path, ledger: Ledger) -> Reviewer:
     """A reviewer who gives the answers in a file. Rows that nobody has touched are no answers."""
     written = read_decisions(path)
 
-    def answer(waiting: Answers) -> Answers:
+    def answer(asked: Answers) -> Answers:
         rows, answers = ledger.rows(), []
         for row in written:
             is_signed = row.get("reviewer") or row.get("reason")
             if not is_signed and row["decision"] == "review":
                 continue
-            found = _invoices_for(row, rows, waiting)
+            found = _invoices_for(row, rows, asked)
             if not is_signed and any(rows[e]["decision"] == row["decision"] for e in found):
                 continue
             name = " ".join(filter(None, map(row.get, ("source", "number")))) or row.get("id")
             if len(found) != 1:
                 raise CannotRun(
                     f"{row['place']}: {name} fits {'more than one' if found else 'no'} invoice "
-                    "in the ledger, so no answer was applied. If the input has changed, answer in "
+                    "in the ledger, so no answer was applied. If it was edited, answer in "
                     "a new file from --waiting --out FILE."
                 )
             answers.append(row | {"id": found[0], "source": f"{row['place']}: {name}"})
@@ -63,23 +65,34 @@ def file_reviewer(path: Path, ledger: Ledger) -> Reviewer:
     return answer
 
 
-def _invoices_for(answer: dict[str, Any], rows: dict[str, Any], waiting: Answers) -> list[str]:
+def refuse_to_overwrite(path: Path, ledger: Ledger) -> None:
+    """Raise if the file holds answers that the ledger does not have yet."""
+    try:
+        signed = {row.get("id") for row in read_decisions(path) if row.get("reviewer")}
+    except CannotRun:
+        return
+    if signed and signed & waiting(ledger).keys():
+        raise CannotRun(f"{path} has answers that are not applied. Use --answers, or another name.")
+
+
+def _invoices_for(answer: dict[str, Any], rows: dict[str, Any], asked: Answers) -> list[str]:
     """The entries that agree with all that the answer says of its invoice."""
 
-    def agrees(row: dict[str, Any], *names: str) -> bool:
-        given = answer | {"total": money(answer.get("total"))}
-        return all(_plain(given[n]) == _plain(row[n]) for n in names if given.get(n)) and (
-            given["total"] in (None, row["total"])
+    def agrees(entry: str, *names: str) -> bool:
+        row = shown(entry, rows[entry])
+        sums = {"total": row["total"], "amount_due": money(to_pay(row))}
+        return all(money(answer.get(name)) in (None, sums[name]) for name in sums) and all(
+            _plain(answer[name]) == _plain(row[name]) for name in names if answer.get(name)
         )
 
     if entry := answer.get("id"):  # a spreadsheet may have turned the number into a date
-        return [entry] if entry in rows and agrees(rows[entry], "supplier") else []
-    found = [entry for entry, row in rows.items() if agrees(row, "supplier", "number")]
+        return [entry] if entry in rows and agrees(entry, "supplier", "currency", "iban") else []
+    found = [entry for entry in rows if agrees(entry, "supplier", "currency", "number")]
     there = [entry for entry in found if rows[entry]["source"] == answer["source"]]
     if answer.get("number") or answer.get("total") is not None:
         return there if len(found) > 1 and there else found
     # A place alone names an invoice only if no other invoice has been seen in that place.
-    there += [w["id"] for w in waiting if w["source"] == answer["source"] and w["id"] not in there]
+    there += [w["id"] for w in asked if w["source"] == answer["source"] and w["id"] not in there]
     file = file_of(answer["source"] or "")
     first = min((r["run"] or 0 for r in rows.values() if file_of(r["source"]) == file), default=0)
     is_sure = all(

@@ -14,7 +14,7 @@ from typing import Any
 
 from copilot_tools import Report
 
-from .answers import file_reviewer, read_decisions
+from .answers import file_reviewer, read_decisions, refuse_to_overwrite
 from .errors import CannotRun
 from .invoice import squash
 from .ledger import Ledger
@@ -41,6 +41,8 @@ def execute(args: Namespace) -> int:
             _use_sample(args, stack)
         _check_outputs(args)
         ledger = Ledger(args.db or "invoices.db")
+        if args.out and args.out.exists() and args.out != args.answers:
+            refuse_to_overwrite(args.out, ledger)
         result = _validate(args, ledger, stack) if args.paths else _review(args, ledger)
     if args.report:
         args.report.write_text(page.render(result), encoding="utf-8")

@@ -7,7 +7,7 @@ the decisions depend neither on the order of the input nor on how many workers t
 import datetime
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
@@ -66,7 +66,7 @@ def _loose(number: str) -> str:
     return squash(re.sub(r"(?<!\d)0+(?=\d)", "", number))
 
 
-def _keys(invoice: Invoice) -> tuple[list[Hashable], list[Hashable], list[Hashable]]:
+def _keys(invoice: Invoice, vendor: Vendor | None) -> tuple[list[Hashable], ...]:
     """Its keys: those that a duplicate shares, those of like invoices, and all that it leaves."""
     number, total = (invoice.number or "").casefold(), invoice.total and abs(invoice.total)
     loose, stem = _loose(number), _loose(_SUFFIX.sub("", number))
@@ -75,17 +75,30 @@ def _keys(invoice: Invoice) -> tuple[list[Hashable], list[Hashable], list[Hashab
         ("loose", loose or None),
         ("loose", squash(number) or None),
         ("digits", _loose(re.sub(r"^\D+|\D+$", "", number)) or None, total),
+        (
+            "reference",
+            squash(invoice.reference) if re.search(r"\d", invoice.reference or "") else None,
+            total,
+        ),
         ("day", invoice.date or (None if number else ""), total, invoice.currency or ""),
     ]
     # Two numbers that share a stem are alike only if one of them is that stem.
     like = [*shared, ("loose", stem or None), ("stem", loose or None)]
-    suppliers = (supplier_key(invoice.supplier), *filter(None, [squash(invoice.vat_id)]))
+    name = supplier_key(invoice.supplier)
+    suppliers = (
+        name,
+        *filter(None, [squash(invoice.vat_id), vendor and supplier_key(vendor.name)]),
+    )
 
-    def keys(ways: list[Any]) -> list[Hashable]:
+    def keys(ways: list[Any], owners: Iterable[Any] = suppliers) -> list[Hashable]:
         # A credit note often repeats its invoice's number, and is no duplicate of it.
-        return [(s, invoice.is_credit, *way) for way in ways if None not in way for s in suppliers]
+        return [(o, invoice.is_credit, *way) for way in ways if None not in way for o in owners]
 
-    return keys(same), keys(like), keys([*same, *shared, ("stem", stem or None)])
+    # With one number, date and total, a supplier may be misspelt, given by its code, or left out.
+    exact, is_named = [("exact", loose or None, invoice.date, total)], name.isalpha()
+    seeks = keys(exact, [("initial", name[:1]), ("unnamed" if is_named else "anyone",)])
+    leaves = keys(exact, [("initial", name[:1]), ("anyone",), *[("unnamed",)] * (not is_named)])
+    return keys(same), keys(like) + seeks, keys([*same, *shared, ("stem", stem or None)]) + leaves
 
 
 class _History:
@@ -131,11 +144,17 @@ def build_contexts(
     """A context for each invoice that is not among the ledger's `rows` yet."""
     new = sorted((item for item in invoices.items() if item[0] not in rows), key=_age)
     history, today = _History(), datetime.date.today()
-    for row in rows.values() if new else ():
-        invoice, decision = invoice_of(row), row["decision"]
-        history.add(invoice, _keys(invoice)[2], decision, counts=decision != "rejected")
     vendors = reference.vendors or {}
     vendors = {supplier_key(vendor.name): vendor for vendor in vendors.values()} | vendors
+
+    def vendor_of(invoice: Invoice) -> Vendor | None:
+        names = (squash(invoice.supplier), supplier_key(invoice.supplier), squash(invoice.vat_id))
+        return next((vendors[name] for name in names if name and name in vendors), None)
+
+    for row in rows.values() if new else ():
+        invoice, decision = invoice_of(row), row["decision"]
+        keys = _keys(invoice, vendor_of(invoice))[2]
+        history.add(invoice, keys, decision, counts=decision != "rejected")
     bills = {e: (supplier_key(i.supplier), i.number, i.date, i.is_credit) for e, i in new}
     parts = defaultdict[Any, dict[Any, Invoice]](dict)
     for entry, invoice in new:
@@ -144,9 +163,7 @@ def build_contexts(
     contexts = {}
     for entry, invoice in new:
         name, own = bills[entry][0], (invoice.total, invoice.coding)
-        names = (squash(invoice.supplier), name, squash(invoice.vat_id))
-        vendor = next((vendors[key] for key in names if key and key in vendors), None)
-        same_keys, like_keys, own_keys = _keys(invoice)
+        same_keys, like_keys, own_keys = _keys(invoice, vendor := vendor_of(invoice))
         same, similar = history.find(same_keys), history.find(like_keys)
         others = (_earlier(other) for key, other in parts[bills[entry]].items() if key != own)
         last_used = history.accounts.get(name, [])

@@ -25,6 +25,7 @@ class InvoiceState(TaskState, VerificationState):
     paths: NotRequired[list[str]]
     entries: NotRequired[dict[str, dict[str, Any]]]
     """The `source` and the `total` of each invoice in this batch, by its entry in the ledger."""
+    other_rows: NotRequired[int]
     ask_for_review: NotRequired[bool]
     reviews: NotRequired[list[dict[str, str]]]
 
@@ -51,7 +52,11 @@ def build_graph(
         contexts = build_contexts(invoices, rows, reference or Reference())
         tasks = list(job.plan(invoices, contexts, policy, trusted=worker is None))
         entries = {e: {"source": i.source, "total": money(i.total)} for e, i in invoices.items()}
-        return {**add_tasks(state, tasks), "entries": entries}
+        return {
+            **add_tasks(state, tasks),
+            "entries": entries,
+            "other_rows": len(rows.keys() - entries),
+        }
 
     def count(task: Mapping[str, Any]) -> None:
         for entry in task["data"]:
@@ -59,7 +64,7 @@ def build_graph(
 
     def confirm(state: InvoiceState) -> dict[str, Any]:
         """The journal sees only this run's writes, so the batch's rows are also read back."""
-        report = ledger.confirm(state["entries"], known)
+        report = ledger.confirm(state["entries"], known, state["other_rows"])
         return {} if report.passed else {"verification": report.to_dict()}
 
     def needs_review(state: InvoiceState) -> str:

@@ -35,6 +35,8 @@ class Invoice(BaseModel):
     """The file, and for a table the row, as people would name it."""
     supplier: str | None = None
     number: str | None = None
+    reference: str | None = None
+    """The supplier's own number, where `number` is the accounting system's."""
     date: datetime.date | None = None
     due_date: datetime.date | None = None
     currency: str | None = None
@@ -45,7 +47,7 @@ class Invoice(BaseModel):
     total: Decimal | None = None
     """With tax. A credit note's may have either sign."""
     amount_due: Decimal | None = None
-    """What an e-invoice asks to be paid, if that is not its total."""
+    """What is left to pay, if that is not its total."""
     is_credit: bool = False
     vat_id: str | None = None
     iban: str | None = None

@@ -1,5 +1,6 @@
 """The SQL ledger: one decision for each invoice, and what people decided on review."""
 
+import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -54,7 +55,7 @@ _reviews = sql.Table(
     ),
 )
 _Decided = tuple[str, Invoice, Decision, list[Finding]]
-DETAILS = {"due_date", "tax", "amount_due", "description", "coding", "lines"}
+DETAILS = {"due_date", "tax", "amount_due", "description", "coding", "lines", "reference"}
 """What a reviewer needs to see of an invoice, beyond the columns. It is kept as JSON text."""
 
 
@@ -73,7 +74,7 @@ def facts(invoice: Invoice) -> dict[str, Any]:
 
 def invoice_of(row: Mapping[str, Any]) -> Invoice:
     """A recorded invoice, as far as later invoices are compared with it."""
-    values = {name: row[name] for name in _FACTS}
+    values = {name: row[name] for name in _FACTS} | json.loads(row["details"] or "{}")
     return Invoice(**values, order=row["purchase_order"], is_credit=row["kind"] == "credit_note")
 
 
@@ -239,15 +240,19 @@ class Ledger:
                     rows[entry] |= {"decision": decision, "review": review}
         return rows
 
-    def confirm(self, entries: Mapping[str, Any], known: Mapping[str, Decision]) -> Report:
-        """Each entry must have its `total`, and a decision that is `known` or fits its findings."""
+    def confirm(self, entries: Mapping[str, Any], known: Mapping[str, str], others: int) -> Report:
+        """Each entry must have its `total`, and a decision that is `known` or fits its findings.
+
+        There must still be `others` other rows, since a new one was not checked for duplicates.
+        """
         rows, wanted = self.rows(), {}
         for entry, seen in entries.items():
             found = rows[entry]["findings"] if entry in rows and not rows[entry]["review"] else []
             allowed = OneOf(*at_least(decide(Finding(**finding) for finding in found)))
             wanted[entry] = {"total": seen["total"], "decision": known.get(entry, allowed)}
-        state = {"decisions": rows}
-        return verify_state(start=state, final=state, changes={"decisions": wanted})
+        state = {"decisions": rows, "other rows": len(rows.keys() - entries.keys())}
+        changes = {"decisions": wanted, "other rows": others}
+        return verify_state(start=state, final=state, changes=changes)
 
     def row(self, entry: str) -> dict[str, Any] | None:
         return self.rows().get(entry)

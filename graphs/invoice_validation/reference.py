@@ -18,13 +18,14 @@ from .readers.columns import INVOICE_NAMES, Headers, Names
 from .readers.options import ReadOptions
 from .readers.table import read_tables
 
+_RECEIVED = "quantity received, received quantity, qty received, received, delivered"
 _BANK = ("iban", "sort_code", "account_number")
 _VENDOR_NAMES = {name: INVOICE_NAMES[name] for name in ("supplier", "vat_id", *_BANK)}
 _VENDOR_NAMES["supplier"] += ", display name, nombre, nom"
 _VENDOR_NAMES["vat_id"] += ", vat, tax number, tax id"
 _VENDOR_NAMES["code"] = "code, supplier code, vendor code, vendor no, vendor id, a/c, konto"
 _ORDER_NAMES = {f: INVOICE_NAMES[f] for f in ("supplier", "currency", "item", "quantity", "price")}
-_ORDER_NAMES["quantity"] += ", quantity received, received quantity, qty received, received"
+_ORDER_NAMES["quantity"] += ", quantity ordered, ordered, " + _RECEIVED
 _ORDER_NAMES["order"] = INVOICE_NAMES["order"] + ", order reference, order ref, po ref, number"
 _ORDER_NAMES["net"] = ",".join(INVOICE_NAMES[name] for name in ("line_amount", "net", "total"))
 _ORDER_NAMES["net"] += ", order value, order amount, order total, po value, po amount, po total"
@@ -66,10 +67,11 @@ def read_reference(
     read = partial(read_rows, options=options or ReadOptions(), layouts=(layouts := list[str]()))
     if receipts and not orders:
         raise CannotRun("--receipts needs --orders: a receipt is matched through its order.")
-    needs = (_ORDER_NAMES, "order, and amount or quantity", _has_order_columns)
-    known = _orders(read(orders, *needs)) if orders else None
+    needs = ("order, and amount or quantity", _has_order_columns)
+    known = _orders(read(orders, _ORDER_NAMES, *needs)) if orders else None
     if receipts and known is not None:
-        _receive(known, read(receipts, *needs))
+        names = _ORDER_NAMES | {"quantity": f"{_RECEIVED}, {INVOICE_NAMES['quantity']}"}
+        _receive(known, read(receipts, names, *needs))
     listed = read(vendors, _VENDOR_NAMES, "name", lambda f: "supplier" in f) if vendors else None
     return Reference(None if listed is None else _vendors(listed), known, layouts)
 

@@ -97,6 +97,6 @@ def conclude(
     old = (e for e in entries if e in before and (before[e]["run"] != run or before[e]["review"]))
     earlier = {entry for entry in old if before[entry]["decision"] == "approved"}
     if earlier:
-        notices = [f"Earlier runs approved {len(earlier)} of these. Pay none twice.", *notices]
+        notices = [f"Earlier runs approved {len(earlier)} of these. Never pay twice.", *notices]
     paused = bool(reviewer) and any(invoice["decision"] == "review" for invoice in listed)
     return Result(report, listed, unapplied + notices, paused, earlier)

@@ -1,6 +1,7 @@
 """A person decides what the checks sent to review. All that it takes is in the ledger."""
 
 import json
+from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -77,4 +78,9 @@ def settle(ledger: Ledger, entries: Entries | None, reviewer: Reviewer) -> list[
                 + " Send it again, corrected, to have it reviewed."
                 * (row["decision"] == "rejected")
             )
+    approved = [row for row in ledger.rows().values() if row["decision"] == "approved"]
+    counts = Counter((row["supplier"], row["number"], row["kind"]) for row in approved)
+    for row in (rows[review["entry"]] for review in reviews if review["decision"] == "approved"):
+        if row["number"] and counts.pop((row["supplier"], row["number"], row["kind"]), 0) > 1:
+            notices.append(f"{row['supplier']} {row['number']} is now approved more than once.")
     return notices

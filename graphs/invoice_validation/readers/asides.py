@@ -7,7 +7,7 @@ from .columns import AMOUNTS
 from .grid import Row
 from .values import date_readings, text_of
 
-_TOTAL_LABEL = re.compile(
+TOTAL_LABEL = re.compile(
     r"(grand |sub-? ?|sous-)?"
     r"(totals?|totaux|sum|suma|somme|(gesamt|zwischen|end)?summe|gesamt(betrag)?)\b",
     re.I,
@@ -31,9 +31,12 @@ def without_asides(
         words = [text for index, text in row.items() if index not in amounts]
         # A supplier may well be called Total Energies. Only a number or a date can show that.
         if "number" not in columns and "date" not in columns:
-            return any(_TOTAL_LABEL.fullmatch(text.rstrip(":")) for text in words)
-        labels = [t for t in words if _TOTAL_LABEL.match(t) or t.lower().endswith(" total")]
+            return any(TOTAL_LABEL.fullmatch(text.rstrip(":")) for text in words)
+        labels = [t for t in words if TOTAL_LABEL.match(t) or t.lower().endswith(" total")]
         is_unnumbered = field(row, "number") in (None, *labels)
+        is_charged = field(row, "coding") not in (None, *labels) or field(row, "price")
+        if is_charged and {field(row, "description"), field(row, "item")} & {*labels}:
+            return all(map(TOTAL_LABEL.fullmatch, labels))  # "Total station hire" is a line
         return bool(labels) and is_unnumbered and not date_readings(field(row, "date"))
 
     def is_units(row: dict[int, str]) -> bool:

@@ -3,10 +3,12 @@
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
+
+from stdnum import iban
 
 from ..errors import CannotRun
 from ..invoice import squash
@@ -16,11 +18,13 @@ Names = Mapping[str, str]
 """For each field, its headers, separated by commas, the surest first."""
 
 INVOICE_NAMES: Names = tomllib.loads(Path(__file__).with_name("headers.toml").read_text("utf-8"))
-_EXTRAS = ("freight", "discount", "debit", "credit")
+_EXTRAS = ("freight", "discount", "debit", "credit", "amount_due", "paid")
 AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity", *_EXTRAS)
+_Cells = Callable[[int], list[str]]
+_SEVERAL = ("coding", "status", "block")
 _RATE, _WITH_RATE = re.compile(r"\d[\d.,]*\s?%"), 1000
 _FILLER = re.compile("del?|du?|la|of|[ie]n|at|the|sterling|euros?")
-_MONEY = re.compile("(?i)amount|total|gross|net|vat|tax|pay|due|bal|betrag|summe|importe|montant")
+_MONEY = re.compile("(?i)amount|total|gross|net|vat|tax|pay|due|disc|betrag|summe|import|montant")
 
 
 def _key(header: Any) -> str:
@@ -36,6 +40,7 @@ def _key(header: Any) -> str:
 
 class Headers:
     def __init__(self, names: Names, chosen: Mapping[str, str]) -> None:
+        self._names = names
         self._chosen = {squash(header) or header: field for field, header in chosen.items()}
         self.used: set[str] = set()
         """The fields that were found under the header that the user chose."""
@@ -82,7 +87,7 @@ class Headers:
             if rank == _WITH_RATE and rivals[field] > 1:
                 continue  # the tax at one of several rates
             first_rank, first = best.setdefault(field, (rank, index))
-            is_tie = first != index and first_rank == rank and field != "coding"
+            is_tie = first != index and first_rank == rank and field not in _SEVERAL
             if is_tie and cells(index) and cells(first) != cells(index):
                 raise CannotRun(
                     f"{label}: the columns {header[first]!r} and {header[index]!r} could both be "
@@ -90,22 +95,61 @@ class Headers:
                 )
         self.used |= {field for field, (rank, _) in best.items() if rank < 0}
         columns = {field: index for field, (_, index) in best.items()}
-        for field in columns.keys() & _EXTRAS:  # such as "Shipping: by air", or "Discount: 5%"
-            if not all(amount_readings(text) or len(text) < 2 for text in cells(columns[field])):
-                del columns[field]
-        # Alone, "Account number" is as likely a ledger's, and "Credit" need not be a side.
-        for one, other in ("account_number", "sort_code"), ("credit", "debit"), ("debit", "credit"):
-            is_alone = one in columns and other not in columns
-            if is_alone and "bank" not in header[columns[one]].lower():
-                del columns[one]
+        _settle_amounts(columns, cells)
+        self._settle_identifiers(columns, header, cells)
         return columns
+
+    def _settle_identifiers(
+        self, columns: dict[str, int], header: list[Any], cells: _Cells
+    ) -> None:
+        def spare(field: str, word: str) -> list[int]:
+            found = self.columns_of(field, header)
+            return [i for i in found if i not in columns.values() and word in header[i].lower()]
+
+        def is_named(field: str, pattern: str) -> bool:
+            return field in columns and bool(re.search(pattern, header[columns[field]], re.I))
+
+        # Alone, "Account number" is as likely a ledger's.
+        if "sort_code" not in columns and not is_named("account_number", "bank"):
+            columns.pop("account_number", None)
+        if is_named("total", "local") and (local := spare("currency", "local")):
+            columns["currency"] = local[0]
+        # Beside a system's own number for a document, the reference is the supplier's number.
+        if not is_named("number", "inv|bill|rech|fact") and (references := spare("number", "ref")):
+            columns["reference"] = references[0]
+        # No account may go unchecked just because its header is unusual.
+        for index in range(len(header)) if "iban" in self._names.keys() - columns.keys() else ():
+            if index not in columns.values() and any(map(_is_account, cells(index)[:500])):
+                columns.setdefault("iban", index)
+
+
+def _settle_amounts(columns: dict[str, int], cells: _Cells) -> None:
+    has_parts = bool(columns.keys() & {"net", "line_amount", "price"})
+    if "total" in columns and has_parts and not cells(columns["total"]):
+        del columns["total"]
+    # A table may give only what is due, or what was paid.
+    if "total" not in columns and "amount_due" in columns and not columns.keys() >= {"net", "tax"}:
+        columns["total"] = columns.pop("amount_due")
+    elif "total" not in columns and "paid" in columns and not has_parts:
+        columns["total"] = columns.pop("paid")
+    for field in columns.keys() & _EXTRAS:  # such as "Shipping: by air", or "Discount: 5%"
+        if not all(amount_readings(text) or len(text) < 2 for text in cells(columns[field])):
+            del columns[field]
+    if len(sides := columns.keys() & {"debit", "credit"}) == 1:
+        del columns[sides.pop()]
+
+
+def _is_account(text: str) -> bool:
+    return bool(re.fullmatch(r"\d\d-\d\d-\d\d\W+\d{8}", text) or iban.is_valid(text, False))
 
 
 def money_in(header: str, cells: list[Any]) -> list[Decimal | None]:
     """The amounts in a column that no field took, if it is one of money."""
     texts = [text for text in map(text_of, cells) if text and text != "-"]
     has_cents = any(re.search(r"[.,]\d\d?\D*$|[£$€]", text) for text in texts[:200])
-    if re.search("(?i)%|rate|kurs|date", header) or not (has_cents or _MONEY.search(header)):
+    is_rate = re.search(r"(?i)(?<![\d ]) ?%|rate|kurs|date", header)
+    if is_rate or not (has_cents or _MONEY.search(header)):
         return []
-    amounts = [max(amount_readings(cell).values(), key=abs, default=None) for cell in cells]
+    readings = (amount_readings(c.rstrip("% ") if isinstance(c, str) else c) for c in cells)
+    amounts = [max(found.values(), key=abs, default=None) for found in readings]
     return amounts if 2 * (len(cells) - amounts.count(None)) > len(texts) else []

@@ -36,8 +36,13 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
         "BT-3" in terms and facturx.is_credit_note(terms)
     )
     due = _amount(terms.get("BT-115"))
-    message = "It is a credit note with a negative total, which may be a demand for payment."
-    doubt = Finding(rule="sign", severity="review", message=message)
+    means = root.xpath("//*[local-name()='PaymentMeansCode' or contains(name(..), 'PaymentMeans')]")
+    doubts = {
+        ("sign", "It is a credit note with a negative total."): is_credit and (total or 0) < 0,
+        ("document_type", "It is a pro forma invoice."): str(terms.get("BT-3")) == "325",
+        ("direct_debit", "The supplier collects it by direct debit."): not is_credit
+        and any((e.text or "").strip() in ("49", "59") for e in means if e.tag.endswith("Code")),
+    }
     content = [(e.tag, sorted(e.items()), (e.text or "").split()) for e in root.iter("{*}*")]
     return Invoice(
         source=label,
@@ -59,7 +64,9 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
         ),
         lines=[_line(line) for line in terms.get("BG-25", ())],
         required=["supplier", "number", "date", "total"],
-        problems=[doubt] if is_credit and (total or 0) < 0 else [],
+        problems=[
+            Finding(rule=r, severity="review", message=m) for (r, m), so in doubts.items() if so
+        ],
         document=document,
         digest=hashlib.sha256(repr(content).encode()).hexdigest(),
     )

@@ -9,7 +9,9 @@ from .table import Table
 
 # In words, and in the codes of Sage, SAP, Xero and Odoo. The first that fits counts.
 _KINDS = {
-    "other": r"p[padr]|s[icrap]|b[pr]|j[cd]|k[az]|zp|ab|.*(payment|zahlung|pmt|paiement|pago).*|"
+    "unclear": r"ka|.*(cancel|revers|storn|void).*",
+    "other": r"p[padr]|s[icrap]|b[pr]|j[cd]|kz|zp|.*(payment|zahlung|pmt|paiement|pago).*|bacs|"
+    r"directdebit|standingorder|che(que|ck)|.*transfer|lastschrift|"
     r"(accrec|outinv|outref|sales|customer|ausgangs|purchaseorder|quot|proforma|journal|remit).*",
     "credit": r"pc|kg|cr?n|381|.*(credit(?!card|or)|gutschrift|avoir|abono|rectificativa|refund).*",
     "invoice": r"pi|k[rn]|re|inv|380|accpay|(vendor|supplier)?bill|.*(invoice|rechnung|factur).*",
@@ -29,6 +31,7 @@ def payable(
     found = [(_kind(stated, invoice.number), stated, invoice) for stated, invoice in typed]
     signs = Counter((kind, invoice.total > 0) for kind, _, invoice in found if invoice.total)
     has_types = any(kind in ("invoice", "credit") for kind, _, _ in found)
+    has_bills = any(squash(stated) == "bill" for stated, _ in typed)
     has_sides = "side" in table.fields or {"debit", "credit"} <= {*table.fields}
     is_negative = signs["invoice", False] > signs["invoice", True]
     is_negative |= not has_types and "signed" in squash(table.headers.get("total"))
@@ -42,16 +45,16 @@ def payable(
             continue
         if invoice.total and (is_negative or has_sides):
             total = invoice.total = -invoice.total if is_negative else invoice.total
-            invoice.net, invoice.tax = (
-                n and n.copy_sign(total) for n in (invoice.net, invoice.tax)
-            )
+            for name in ("net", "tax", "amount_due"):
+                setattr(invoice, name, (part := getattr(invoice, name)) and part.copy_sign(total))
         invoice.is_credit = kind == "credit" or (invoice.total or 0) < 0
         rule, doubt = "document_type", None
+        is_sale = has_bills and squash(stated) in ("invoice", "creditmemo")  # as in QuickBooks
         if is_unsure:
             rule, doubt = "sign", "Most totals are negative or debits, so invoices may be too."
             doubt += " Say which sign an invoice has with --sign negative or --sign positive."
-        elif kind == "other" or (kind is None and stated and has_types):
-            doubt = f"Its type is {stated}, which may be no invoice."
+        elif kind in ("other", "unclear") or (stated and has_types and not kind) or is_sale:
+            doubt = f"Its type is {stated}, so it may not be a bill to pay."
         elif invoice.is_credit and kind != "credit" and (kind or has_sides):
             doubt = "Its sign or its debit column says that it is a credit note or a payment."
         if doubt:

@@ -134,14 +134,13 @@ def _table(
                 _set(record, name, raw, reading.get(choice))
 
     priced = [name for name in (*AMOUNTS[:4], "debit", "credit") if name in columns]
-    codings = headers.columns_of("coding", header)
+    several = {name: headers.columns_of(name, header) for name in ("coding", "status", "block")}
     for record, cells in sound:
         places = [place for name in priced for place in (cell(cells, name), header[columns[name]])]
-        stated = record.values.get("currency")
-        implied = next(filter(None, map(currency_in, places)), None)
-        record.values["currency"] = (currency_in(stated.upper()) or stated) if stated else implied
-        codes = (text_of(cells[index]) for index in codings if cells[index:])
-        record.values["coding"] = " / ".join(filter(None, codes)) or None
+        _set_currency(record, places, options.currency)
+        for name, indexes in several.items():
+            texts = (text_of(cells[index]) for index in indexes if cells[index:])
+            record.values[name] = " / ".join(filter(None, texts)) or None
         if groups and not record.values.get("supplier"):
             record.values["supplier"] = groups.get(record.line)
         _tidy(record.values)
@@ -158,6 +157,22 @@ def _table(
     chosen = {name for name in columns if headers.columns_of(name, header, chosen=True)}
     fields = {*columns, *["supplier"] * bool(groups), *["total"] * ("credit" in columns)}
     return Table(records, fields, grid, taken, chosen, unused)
+
+
+def _set_currency(record: Record, places: list[Any], given: str | None) -> None:
+    """The currency column's, or else what the amounts and their headers in `places` show."""
+    stated, implied = (
+        record.values.get("currency"),
+        next(filter(None, map(currency_in, places)), None),
+    )
+    code = record.values["currency"] = (
+        (currency_in(stated.upper()) or stated) if stated else implied
+    )
+    if (code or given) in ("GBP", "EUR") and any(re.match(r"\W*\$", str(p)) for p in places):
+        implied = "dollars"
+    if implied not in (None, code):
+        message = f"Its currency is {code or given}, but its amounts are in {implied}."
+        record.problems.append(Finding(rule="currency", severity="review", message=message))
 
 
 def _tidy(values: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Invoices from a table, with one row for each invoice, or for each line or cost centre of one."""
 
+import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from decimal import Decimal
@@ -9,6 +10,7 @@ from typing import Any
 
 from ..errors import CannotRun
 from ..invoice import Finding, Invoice, Line, lines_fit, squash
+from .asides import TOTAL_LABEL
 from .columns import Headers
 from .kinds import payable
 from .options import ReadOptions
@@ -17,12 +19,13 @@ from .totals import line_value, refuse_doubtful_total
 
 _SUMS = ("net", "tax", "total")
 _KEY = ("supplier", "number", "date")
-_HEAD = (*_KEY, "due_date", "currency", "vat_id", "order", "description")
+_HEAD = (*_KEY, "due_date", "currency", "vat_id", "order", "description", "reference")
 _LINE = {"quantity", "price", "line_amount"}
 _MAY_REPEAT = (
     "One may repeat another, or the whole. If rows that share a number are always the parts of one "
     "invoice, use --rows lines."
 )
+_NOT_OWED = re.compile(r"(?i)void|cancel|delet|revers|storn|draft|in.payment|^(fully )?paid|/ paid")
 _CENT = Decimal("0.01")
 
 
@@ -132,6 +135,17 @@ def _sums(rows: list[Record], table: Table, extra: Decimal) -> list[tuple[Any, .
     return sound or ways[:1]
 
 
+def _still_due(rows: list[Record], total: Decimal | None) -> Decimal | None:
+    """What is left to pay, where the table says that this is not the total."""
+    name = "amount_due" if _stated(rows, "amount_due") else "paid"
+    if not total or not (found := _stated(rows, name)):
+        return None
+    is_repeated = len(set(found)) == 1 and (total in _stated(rows, "total") or found[0] == total)
+    figure = abs(Decimal(found[0] if is_repeated else sum(found)))
+    due: Decimal = abs(total) - figure if name == "paid" else figure
+    return None if due == abs(total) else max(due, Decimal(0)).copy_sign(total)
+
+
 def _invoice(
     rows: list[Record], prefix: str, table: Table, options: ReadOptions, is_told: bool
 ) -> Invoice:
@@ -161,9 +175,19 @@ def _invoice(
     if rows[1:] and not is_told and total not in _stated(rows, "total"):
         purposes = {_what(row, *["description"] * bool(lines)) for row in rows}
         filled = ({name for name, value in row.values.items() if value} for row in rows)
-        is_bare = any(names <= {*_SUMS, "line_amount"} for names in filled)  # it may be a subtotal
+        # A row with little more than an amount, or with "Total" in it, may be a subtotal.
+        is_bare = any(
+            names <= {*_SUMS, "line_amount", "description", "currency"} for names in filled
+        )
+        texts = _stated(rows, "description") + _stated(rows, "item")
+        is_bare |= any(map(TOTAL_LABEL.match, texts))
         if others or is_bare or len(purposes) < len(rows):
             doubt("split_invoice", f"Its {len(rows)} rows were added up. {_MAY_REPEAT}")
+    for status in sorted({*_stated(rows, "status")}):
+        if _NOT_OWED.search(status):
+            doubt("status", f"Its status is {status}, so it may not be owed.")
+    if {squash(text) for text in _stated(rows, "block")} - {"", "0", "n", "no", "false"}:
+        doubt("status", "It is marked as blocked, cleared or reversed.")
     return Invoice(
         source=f"{prefix}{rows[0].line}",
         **head,
@@ -171,6 +195,7 @@ def _invoice(
         tax=tax,
         adjustment=extra,
         total=total,
+        amount_due=_still_due(rows, total),
         iban=", ".join(sorted(set(_stated(rows, "iban")))) or None,
         coding=", ".join(sorted(set(_stated(rows, "coding"))))[:500] or None,
         lines=lines,

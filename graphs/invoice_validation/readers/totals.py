@@ -7,7 +7,8 @@ from ..errors import CannotRun
 from .table import Record, Table
 
 _TOTAL = re.compile("total|gross|incl|payable|to pay|due|brut|gesamt|summe|ttc", re.I)
-_TAX = re.compile("vat|tax|gst|hst|steuer|mwst|ust|iva|tva", re.I)
+_TAX = re.compile(r"vat|tax|\b[ghpqu]st\b|steuer|mwst|iva|tva", re.I)
+_EXTRA = re.compile(r"\b([pq]st|cis|irpf)\b|%|disc|rabatt|reten|withh|charge|fee", re.I)
 _NO_TOTAL = re.compile("balance|saldo|limit|ytd|cumul|running|budget|order|local|hausw|basis", re.I)
 
 
@@ -34,11 +35,12 @@ def refuse_doubtful_total(table: Table, label: str) -> None:
         if header:  # a larger column may be this one with its tax
             could_be = is_larger and bool(_TOTAL.search(name) or max(ratios) < Decimal("1.35"))
         else:
-            is_named = _TOTAL.search(name) or (_TAX.search(name) and "tax" not in fields)
+            is_tax = _TAX.search(name) and "tax" not in fields
+            is_named = is_tax or _TOTAL.search(name) or _EXTRA.search(name)
             could_be = is_larger or bool(is_named and set(ratios) - {1})
         if could_be and not _NO_TOTAL.search(name):
             raise CannotRun(
-                f"{label}: the column {name!r} is not used, and could be the total or its tax. "
+                f"{label}: the column {name!r} is not used, and could be the total or part of it. "
                 "Name the right one with --column total=HEADER or --column tax=HEADER. If the "
                 "table has no total, say so with --column net=HEADER."
             )

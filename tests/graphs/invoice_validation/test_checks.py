@@ -98,6 +98,37 @@ def test_a_placeholder_matches_no_vendor(command, filler):
     assert verdicts(document) == ["review unknown_vendor"] * 2 + ["approved"]
 
 
+@pytest.mark.parametrize("first", ["Mueller GmbH", "70001", None])
+def test_one_bill_under_two_forms_of_its_supplier_is_held(command, first):
+    lines = (
+        [HEADER, f"{first},7,2024-01-01,5"] if first else ["Invoice,Date,Total", "7,2024-01-01,5"]
+    )
+    command(write("a.csv", *lines))
+    assert verdicts(command(write("a.csv", HEADER, "Müller,7,2024-01-01,5"))) == [
+        "review near_duplicate"
+    ]
+
+
+def test_an_account_under_an_unknown_header_is_still_checked(command):
+    vendors = write("v.csv", "Name,Bank details", "A,GB82WEST12345698765432")
+    file = write("a.csv", f"{HEADER},Remit to", "A,1,2024-01-01,5,GB33 BUKB 2020 1555 5555 55")
+    assert verdicts(command(file, "--vendors", vendors)) == ["review bank_account_changed"]
+
+
+def test_receipts_count_what_was_received(command):
+    orders = write("o.csv", "Order,Item,Quantity,Price", "P1,Paper,10,5")
+    receipts = write("r.csv", "Order,Item,Quantity,Received", "P1,Paper,10,2")
+    file = write("a.csv", f"{HEADER},PO", "A,1,2024-01-01,50,P1")
+    assert verdicts(command(file, "--orders", orders, "--receipts", receipts)) == [
+        "review over_receipt"
+    ]
+
+
+def test_an_einvoice_that_is_collected_by_direct_debit_is_held(command):
+    file = write("a.xml", re.sub(r"(<cbc:PaymentMeansCode[^>]*>)\d+", r"\g<1>59", UBL))
+    assert verdicts(command(file)) == ["review direct_debit"]
+
+
 def test_uk_accounts(command):
     vendors = write("v.csv", "Name,Sort code,Account number", "A,01-02-03,00123456")
     rows = {

@@ -14,7 +14,7 @@ EXPORTS = {
 Description,Quantity,UnitAmount,LineAmount,AccountCode,TaxAmount,Type
 A,1,28/03/2024,576,96,576,Door,1,240,240,473,48,Bill
 A,1,28/03/2024,576,96,576,Door,1,240,240,473,48,Bill
-B,1,28/03/2024,120,20,0,Lunch,1,100,100,420,20,Bill
+B,1,28/03/2024,120,20,120,Lunch,1,100,100,420,20,Bill
 A,C1,29/03/2024,-96,-16,-96,Hinge,1,-80,-80,473,-16,Bill credit note
 Z,9,29/03/2024,60,10,60,Sold,1,50,50,200,10,Sales invoice""",
     "quickbooks": """Unpaid Bills
@@ -91,6 +91,15 @@ def test_an_export_gives_its_bills_and_nothing_else(command, system):
         ("Qty,Price,Discount,Line amount", ["2,50,10,90"], ["90.00 approved"]),
         ("Type,Total", ["Credit card,5"], ["5.00 approved"]),
         ("Type,Total", ["Payment,5"], ["5.00 review document_type"]),
+        ("Type,Total", ["Direct Debit,5"], ["5.00 review document_type"]),
+        ("Type,Total", ["Stornorechnung,5"], ["5.00 review document_type"]),
+        ("Status,Total", ["Voided,5"], ["5.00 review status"]),
+        ("Status,Payment block,Total", ["Not Paid,,5"], ["5.00 approved"]),
+        ("Payment block,Total", ["A,5"], ["5.00 review status"]),
+        ("Net,VAT,Amount Paid", ["100,20,0"], ["120.00 approved"]),
+        ("Total,Qty,Price", [",2,5"], ["10.00 approved"]),
+        ("Open Balance", ["5"], ["5.00 approved"]),
+        ("Currency,Total (GBP)", ["USD,5"], ["5.00 review currency"]),
         ("Cost centre,Amount", ["N,60", "S,60"], ["120.00 review split_invoice"]),
         ("Cost centre,Amount", ["N,60", "N,70"], ["130.00 review split_invoice"]),
         ("Cost centre,Amount", ["N,60", "N,60"], ["60.00 approved", "60.00 rejected duplicate"]),
@@ -106,6 +115,44 @@ def test_what_an_invoice_comes_to(command, columns, rows, wanted):
     document = command(file)
     totals = [invoice["total"] for invoice in document["invoices"]]
     assert list(map(" ".join, zip(totals, verdicts(document), strict=True))) == wanted
+
+
+@pytest.mark.parametrize("row", ["Carried forward,,300", "Total station hire,20,300"])
+def test_a_row_that_may_be_a_line_or_a_subtotal_holds_its_invoice(command, row):
+    header = "Supplier,Invoice,Date,Description,Cost centre,Amount"
+    document = command(write("a.csv", header, "A,1,2024-01-01,Bolts,10,200", f",,,{row}"))
+    assert verdicts(document) == ["review split_invoice"]
+
+
+@pytest.mark.parametrize(("column", "cell"), [("Amount Due", 200), ("Amount Paid", 400)])
+def test_only_what_is_still_due_is_to_pay(command, column, cell):
+    document = command(write("a.csv", f"{HEADER},{column}", f"A,1,2024-01-01,600,{cell}"))
+    assert [(t["action"], t["amount"]) for t in document["totals"]] == [("pay", "200.00")]
+
+
+@pytest.mark.parametrize("columns", ["MwSt 7%,MwSt 19%", "GST,PST", "IVA,IRPF", "VAT,Discount"])
+def test_a_total_is_not_worked_out_without_one_of_its_parts(command, columns):
+    last = "10%" if "Discount" in columns else "19.00"
+    file = write("a.csv", f"Supplier,Invoice,Net,{columns}", f"A,1,200.00,7.00,{last}")
+    assert "is not used" in command(file, status=2)
+
+
+def test_an_amount_in_local_currency_is_in_that_currency(command):
+    header = "Vendor,Ref,Amount in local currency,Local Currency,Document currency"
+    assert command(write("a.csv", header, "A,1,5,EUR,USD"))["invoices"][0]["currency"] == "EUR"
+
+
+def test_a_quickbooks_invoice_is_a_sale(command):
+    rows = ["A,1,2024-01-01,5,Bill", "Z,2,2024-01-02,9,Invoice"]
+    document = command(write("a.csv", f"{HEADER},Type", *rows))
+    assert verdicts(document) == ["approved", "review document_type"]
+
+
+def test_a_bill_that_is_booked_twice_under_two_document_numbers_is_held(command):
+    header = "Vendor,Document Number,Reference,Date,Amount"
+    command(write("a.csv", header, "A,1900001,INV-77,2024-04-15,500"))
+    again = write("b.csv", header, "A,1900042,INV-77,2024-04-18,500")
+    assert verdicts(command(again)) == ["review near_duplicate"]
 
 
 def test_the_limit_is_for_the_whole_invoice(command):

@@ -116,9 +116,12 @@ def test_an_answer_never_passes_to_the_invoice_that_took_its_row(command, answer
 
 def test_an_answer_that_cannot_be_applied_says_so(command):
     file = write("a.csv", *ROWS, "D,4,soon,1")
-    for changes, cause in [({"total": "2"}, "fits no"), ({"reviewer": "", "reason": ""}, "reason")]:
+    for edit in ({"total": "2"}, {"amount_due": "2"}, {"iban": "GB12"}, {"reason": ""}):
         command(file, "--out", "out.csv")
-        assert cause in command("--answers", fill_in("out.csv", "2", **changes), status=2)
+        error = command("--answers", fill_in("out.csv", "2", **edit), status=2)
+        assert ("give the reviewer" if "reason" in edit else "fits no invoice") in error
+        assert "not applied" in command("--waiting", "--out", "out.csv", status=2)
+        Path("out.csv").unlink()
     command(file, "--out", "out.csv")
     document = command(file, "--answers", fill_in("out.csv", "4"))
     assert "not applied: D 4 (a.csv:5) was rejected" in document["notices"][0]
@@ -128,6 +131,12 @@ def test_an_answer_that_cannot_be_applied_says_so(command):
         "review",
         "rejected",
     ]
+
+
+def test_approving_two_versions_of_one_invoice_is_pointed_out(command):
+    command(write("a.csv", HEADER, "A,1,2024-01-01,100", "A,1,2024-01-01,110"), "--out", "out.csv")
+    notices = command("--answers", fill_in("out.csv", "1"))["notices"]
+    assert notices == ["A 1 is now approved more than once."]
 
 
 def test_the_summary_leads_with_what_to_pay_and_never_says_it_twice(capsys):

@@ -100,6 +100,10 @@ def test_a_row_altered_behind_the_journals_back_fails_this_run_and_the_next(comm
     assert not command("a.csv", status=1)["verified"]
 
 
+def test_an_invoice_that_another_run_records_meanwhile_fails_this_one():
+    assert kinds(run_with(after(COPY))) == {("missing", "other rows")}
+
+
 def test_the_next_run_decides_what_a_worker_skipped(command):
     assert run_with(faulty(stop)).invoices[-1]["decision"] is None
     assert verdicts(command("a.csv")) == ["approved", "approved", "rejected duplicate"]
