@@ -6,6 +6,7 @@ that breaks one says which.
 
 import asyncio
 import copy
+import dataclasses
 import inspect
 import re
 from collections.abc import Callable, Generator, Mapping, Sequence
@@ -244,6 +245,21 @@ def step_memory() -> dict[str, Any]:
     # A function that LangGraph makes for each run of a node, and the only part that has a `vars`.
     memory = vars(scratchpad.get_null_resume).setdefault(__name__, {}) if scratchpad else {}
     return cast(dict[str, Any], memory)
+
+
+def as_numbered_subgraph(
+    config: RunnableConfig, number: int, *, hides_answer: bool
+) -> RunnableConfig:
+    """In a node: the config for a graph whose run is stored under `number`, and not by its order.
+
+    If it `hides_answer`, the graph does not get a resume value that was given without an id.
+    """
+    known = config["configurable"]
+    changes: dict[str, Any] = {"subgraph_counter": lambda: number}
+    if hides_answer:
+        changes["get_null_resume"] = lambda consume=False: None
+    scratchpad = dataclasses.replace(known["__pregel_scratchpad"], **changes)
+    return {"configurable": known | {"__pregel_scratchpad": scratchpad}}
 
 
 def caller_position(config: RunnableConfig) -> list[Any]:
@@ -524,6 +540,11 @@ def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:
 def is_subagent(config: RunnableConfig) -> bool:
     """Whether this runs under the `task` tool of deepagents, which hands on the parent's state."""
     return bool(config.get("configurable", {}).get("ls_agent_type") == "subagent")
+
+
+def has_node(graph: Graph, name: str) -> bool:
+    """Whether the compiled graph has a node of this name."""
+    return name in graph.nodes
 
 
 def only_way_into(graph: Graph, node: str) -> str | None:

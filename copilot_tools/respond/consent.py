@@ -1,24 +1,35 @@
 """The step that has a person approve a call before anything is run."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from langgraph.graph import END
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, Interrupt, interrupt
 
+from .._compat import has_node
 from .response import WorkflowState
+
+CONSENT_NODE = "ask for consent"
+
+
+def may_be_for(pauses: Sequence[Interrupt], graph: Any, tool: str, args: dict[str, Any]) -> bool:
+    """Whether an answer to `pauses` can be meant for this call. Consent is for what was shown."""
+    return not has_node(graph, CONSENT_NODE) or any(p.value == _request(tool, args) for p in pauses)
+
+
+def _request(tool: str, args: dict[str, Any]) -> dict[str, Any]:
+    action = {"name": tool, "args": args, "description": f"The tool {tool} needs your consent."}
+    config = {"action_name": tool, "allowed_decisions": ["approve", "reject"]}
+    return {"action_requests": [action], "review_configs": [config]}
 
 
 def consent_step(tool: str, first: str) -> Callable[[WorkflowState], Command[str]]:
     """A node that asks as LangChain's human-in-the-loop middleware does, then goes to `first`."""
 
     def ask(state: WorkflowState) -> Command[str]:
-        description = f"The tool {tool} needs your consent to run."
-        action = {"name": tool, "args": state.get("prevPayload", {}), "description": description}
-        config = {"action_name": tool, "allowed_decisions": ["approve", "reject"]}
         decision: Mapping[str, Any] = {}
         while decision.get("type") not in ("approve", "reject"):  # any other answer asks again
-            match interrupt({"action_requests": [action], "review_configs": [config]}):
+            match interrupt(_request(tool, state.get("prevPayload", {}))):
                 case {"decisions": [Mapping() as given]}:
                     decision = given
         if decision["type"] == "approve":

@@ -25,7 +25,13 @@ def http_request(configs: Mapping[str, Any], *, timeout: float, max_bytes: int) 
         if not isinstance(value, str):
             given = "null" if value is None else type(value).__name__
             raise ValueError(f"nothing was sent: the header {name} must be a string, not {given}")
-    body = configs.get("body")
+        if not (value.isascii() and value.replace("\t", " ").isprintable()):
+            raise ValueError(
+                f"nothing was sent: the header {name} has a line break, or is not ASCII"
+            )
+    body, parses = configs.get("body"), str(configs.get("parseJson") or False).lower()
+    if parses not in ("true", "false"):
+        raise ValueError(f"nothing was sent: parseJson must be true or false, not {parses!r}")
     deadline = time.monotonic() + timeout
     content = bytearray()
     try:
@@ -55,7 +61,7 @@ def http_request(configs: Mapping[str, Any], *, timeout: float, max_bytes: int) 
     text = content.decode(reply.encoding or "utf-8", errors="replace").removeprefix("\ufeff")
     response = {"statusCode": reply.status_code, "body": text, "json": None}
     problem = None
-    if text and str(configs.get("parseJson")).lower() == "true":
+    if text and parses == "true":
         try:
             response["json"] = json.loads(text)
         except (ValueError, RecursionError):

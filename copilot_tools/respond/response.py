@@ -1,7 +1,7 @@
 """The Response node, and the Success and Failure exits that every workflow step has."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
@@ -67,10 +67,12 @@ def add_step(
     on_success: str | None,
     on_failure: str | None,
     replaces: str | None = None,
+    secrets: Collection[str] = (),
 ) -> None:
     """Add a node that leaves by Success with `action`'s update, or by Failure if it raises.
 
-    The variable that the step `replaces` does not keep its earlier value if the step fails.
+    The variable that the step `replaces` does not keep its earlier value if the step fails. The
+    `secrets` are kept out of its error.
     """
 
     def step(state: Any, _: RunnableConfig) -> Steps[Command[str]]:
@@ -81,6 +83,8 @@ def add_step(
         except Exception as error:
             explained = type(error) in (ValueError, StepFailed)
             cause = str(error) if explained else f"{type(error).__name__}: {error}"
+            for secret in secrets:
+                cause = cause.replace(secret, "<secret>")
             given = error.variables if isinstance(error, StepFailed) else {}
             update = set_variables(state, given) if given or replaces else {}
             if replaces and replaces not in given:

@@ -18,6 +18,7 @@ from .._extras import require
 from .._state import last_words
 from .._steps import Steps, arun_steps, method, run_steps
 from .outcome import Outcome
+from .stored_calls import invoke_as_own_run
 
 # The id of the call being answered and the tool's name. No id means a plain `invoke`.
 _call: ContextVar[tuple[str | None, str]] = ContextVar("call", default=(None, ""))
@@ -134,7 +135,7 @@ def workflow_tool(
     >>> tool.invoke({"name": "world"})
     'Hello, world'
     """
-    return make_tool(graph, name, description, args_schema, sets_state=True)
+    return make_tool(graph, name, description, args_schema, is_loaded=False)
 
 
 def make_tool(
@@ -143,16 +144,16 @@ def make_tool(
     description: str,
     args_schema: type[BaseModel] | Mapping[str, Any],
     *,
-    sets_state: bool,
+    is_loaded: bool,
 ) -> WorkflowTool:
-    """As `workflow_tool`. Unless it `sets_state`, the arguments are `prevPayload` alone."""
+    """As `workflow_tool`. A graph that `is_loaded` from a file gets only `prevPayload`."""
     keys = list(state_channels(graph))
     if "response" not in keys and "verification" not in keys:
         raise ValueError(
             "This graph cannot answer: give it a state that extends WorkflowState and a Response "
             "node, or wrap it with `with_verification`."
         )
-    limit = {"recursion_limit": own_step_limit(graph)}  # or a tool would get LangChain's 25 steps
+    limit: Any = {"recursion_limit": own_step_limit(graph)}  # or it would get LangChain's 25
     validator = _validator(args_schema) if isinstance(args_schema, Mapping) else None
 
     def steps(args: dict[str, Any]) -> Steps[Any]:
@@ -160,9 +161,12 @@ def make_tool(
             problems = "; ".join(f"{error.json_path}: {error.message}" for error in errors[:5])
             return _failure(f"The arguments are not valid, so nothing was run. {problems}")
         start = {"prevPayload": to_jsonable_python(args), "response": None}
-        start = args | start if sets_state else start
         try:
-            state = yield method(graph, "invoke", start, limit, output_keys=keys)
+            if is_loaded:
+                call = [name, _call.get()[0]]
+                state = yield from invoke_as_own_run(graph, start, limit, call, output_keys=keys)
+            else:
+                state = yield method(graph, "invoke", args | start, limit, output_keys=keys)
         except GraphBubbleUp:
             raise
         except Exception as error:
@@ -205,7 +209,8 @@ def _failure(summary: str) -> Any:
 def _result(state: Mapping[str, Any], *, verified: bool) -> Any:
     response = state.get("response") or {}
     if INTERRUPT_KEY in state:
-        return _failure("The workflow paused for a person, and has not finished.")
+        cause = "It can go on only inside a graph that has a checkpointer."
+        return _failure(f"The workflow paused for a person, and has not finished. {cause}")
     if "error" in response:
         return _failure(response["error"])
     if verified:
@@ -222,4 +227,5 @@ def _result(state: Mapping[str, Any], *, verified: bool) -> Any:
         return payload
     is_text = isinstance(payload, str) and payload.strip()
     content = payload if is_text else json.dumps(payload, ensure_ascii=False)
+    content = content.encode(errors="replace").decode()  # JavaScript can cut an emoji in half
     return ToolMessage(content, tool_call_id=call_id, name=name, artifact=payload)

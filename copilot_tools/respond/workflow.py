@@ -6,6 +6,8 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from copy import deepcopy
+from difflib import get_close_matches
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -13,7 +15,7 @@ from langgraph.graph import END, START, StateGraph
 
 from .._documents import read_text
 from .._steps import Steps, call
-from .consent import consent_step
+from .consent import CONSENT_NODE, consent_step
 from .http import SETTINGS, http_request
 from .javascript import Expression
 from .response import Action, WorkflowState, add_step, respond_with, set_variables, variables_of
@@ -29,8 +31,8 @@ _MAX_STEPS = 1000
 _RESERVED = ("prevPayload", "prevError", "vars")
 _PLATFORM_VARIABLES = {"httpResponse", "prevBlobs", "prevMessage", "prevToolCalls"}
 _PLATFORM_VARIABLES |= {"customChannelId", "customMessageId"}
+_PUSH_MESSAGE = ("message", "template", "flush")
 _ABSENT_FUNCTIONS = re.compile(r"(?<![\w.$])(history|historySize|xpathExtract|vecToStr)\s*\(")
-_CONSENT = "ask for consent"
 
 
 def load_workflow(
@@ -84,22 +86,25 @@ def load_workflow(
         builder = _build(spec, chosen, types, _variables(spec, variables or {}))
         first = chosen.handlingProcessor
         if workflow.needs_consent if request_consent is None else request_consent:
-            builder.add_node(_CONSENT, consent_step(name, first), destinations=(first, END))
-            first = _CONSENT
+            builder.add_node(CONSENT_NODE, consent_step(name, first), destinations=(first, END))
+            first = CONSENT_NODE
         graph = builder.add_edge(START, first).compile().with_config(recursion_limit=_MAX_STEPS)
         described = spec.processors[-1].labels.get("description") or f"Run the {name} workflow."
         description = chosen.tooling.description or described
-        tool = make_tool(graph, name, description, _schema(chosen), sets_state=False)
+        tool = make_tool(graph, name, description, _schema(chosen), is_loaded=True)
     except ValueError as error:
         raise ValueError(f"{file.name}: {error}") from None
-    for doubt in _doubts(spec, chosen):
+    for doubt in _doubts(spec, chosen, variables or {}):
         warnings.warn(f"{file.name}: {doubt}", stacklevel=2)
     return tool
 
 
-def _doubts(spec: Spec, entry: Entry) -> Iterator[str]:
+def _doubts(spec: Spec, entry: Entry, given: Collection[str]) -> Iterator[str]:
     """Where the file may behave differently here than on Asgard's platform."""
-    reached = spec.run_by(entry)
+    reached, declared = spec.run_by(entry), [variable.name for variable in spec.variables]
+    for name in given:
+        if name not in declared and (meant := get_close_matches(name, declared, 1, 0.7)):
+            yield f"the file has no variable {name!r}. Is {meant[0]!r} meant?"
     after_request = spec.after([p.name for p in reached if p.type == "http-request"])
     for processor in reached:
         code = "\n".join(str(config.expression) for config in processor.configs)
@@ -110,6 +115,11 @@ def _doubts(spec: Spec, entry: Entry) -> Iterator[str]:
                 "still holds the tool's arguments, and on Asgard it may hold the reply. Copy the "
                 "arguments in an update-context first, and read the reply from httpResponse."
             )
+        for name in sorted({*re.findall(r"\bvars\.(\w+)", code)} - {*declared, *given}):
+            yield f'processor "{processor.name}" reads vars.{name}, which has no value.'
+        names = {config.name for config in processor.configs}
+        if processor.type == "http-request" and "body" in names and "method" not in names:
+            yield f'processor "{processor.name}" has a body and no method, so it sends a GET.'
         if found := _ABSENT_FUNCTIONS.search(code):
             yield f'processor "{processor.name}" calls {found[1]}, which is not built in here.'
 
@@ -137,6 +147,8 @@ def _build(
     spec: Spec, entry: Entry, types: Mapping[str, ProcessorFunction], constants: dict[str, Any]
 ) -> Any:
     builder, links, unset = StateGraph(WorkflowState), spec.links(), set(_PLATFORM_VARIABLES)
+    hidden = (constants[variable.name] for variable in spec.variables if variable.valueFrom)
+    secrets = [value.strip() for value in hidden if isinstance(value, str) and value.strip()]
     for processor in spec.processors:
         unset |= {c.name for c in processor.configs if processor.type == "update-context"}
         unset.add(_result_variable(processor) or "")
@@ -146,7 +158,9 @@ def _build(
             description = str(processor.labels.get("description", ""))
             success, failure = (links.get((processor.name, way)) for way in WAYS_OUT)
             result = _result_variable(processor)
-            add_step(builder, processor.name, action, description, success, failure, result)
+            add_step(
+                builder, processor.name, action, description, success, failure, result, secrets
+            )
         except ValueError as error:
             raise ValueError(f'processor "{processor.name}": {error}') from None
     return builder
@@ -184,6 +198,8 @@ def _action(
             except ValueError as error:
                 if is_request:
                     raise ValueError(f"nothing was sent: `{name}`: {error}") from None
+                if str(error).endswith("gave undefined"):
+                    raise ValueError(f"{error} for `{name}`; end it with `?? null`") from None
                 raise
         return found
 
@@ -203,7 +219,7 @@ def _action(
 
 def _is_idle(config: Config, processor: Processor) -> bool:
     """Asgard's editor writes these on a Response, where they do nothing."""
-    is_default = config.value in ("", False, "false") and config.name in ("message", "flush")
+    is_default = config.value in ("", False, "false") and config.name in _PUSH_MESSAGE
     return processor.type == "push-message" and (is_default or config.name == "isDebug")
 
 
@@ -212,6 +228,9 @@ def _check_configs(kind: str, names: list[str]) -> None:
         raise ValueError(f"the config `{repeated[0]}` appears twice")
     if kind == "update-context" and (reserved := set(names) & set(_RESERVED)):
         raise ValueError(f"`{reserved.pop()}` is set by the workflow and cannot be replaced")
+    for setting, name in product(SETTINGS, names) if kind == "http-request" else ():
+        if name != setting and name.lower().replace("_", "") == setting.lower():
+            raise ValueError(f"`{name}` would be sent as a header. Is `{setting}` meant?")
     if kind == "http-request" and "url" not in names:
         raise ValueError("an http-request needs a `url`")
     if kind == "push-message":

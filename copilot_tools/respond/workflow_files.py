@@ -33,25 +33,23 @@ def read_workflow(text: str, kind: str | None, entry: str | None) -> Workflow:
     workflow, index = _choose(workflows, entry)
     spec, name = read_spec(workflow.get("spec") or {}), _get(workflow, "metadata", "name")
     chosen = spec.entries[index]
-    tools = [
-        tool
-        for document in documents
-        if document.get("kind") == "Toolset"
-        for tool in _items(document, "spec", "tools")
-    ]
+    toolsets = [d for d in documents if str(d.get("kind")).lower() == "toolset"]
+    tools = [tool for toolset in toolsets for tool in _items(toolset, "spec", "tools")]
     ours = [tool for tool in tools if _may_name(tool, name, chosen, spec)]
+    # A flag that stands outside all of the tools counts for each of them.
+    is_asked = any(map(_asks, ours)) or any(_asks(toolset, but="tools") for toolset in toolsets)
     labelled = _label(workflow)
     if labelled and kind and labelled != kind:
         raise ValueError(f"the file's kind is {labelled!r}, but kind={kind!r} was given")
     is_tool = ours or "tooling" in chosen.model_fields_set
     _check_kind(labelled or kind or ("automation_tool" if is_tool else None))
-    if not ours and any(map(_asks, tools)):
+    if not ours and not is_asked and any(map(_asks, tools)):
         warnings.warn(
             f'The Toolset asks for consent, but not for the entry "{chosen.name}" of "{name}". '
             "If it should, correct its `entrypoint`, or pass request_consent=True.",
             stacklevel=3,
         )
-    return Workflow(spec, chosen, any(map(_asks, ours)))
+    return Workflow(spec, chosen, is_asked)
 
 
 def _documents(text: str) -> list[Any]:
@@ -133,10 +131,13 @@ def _may_name(tool: Any, workflow: str | None, entry: Entry, spec: Spec) -> bool
     return is_ours and _get(named, "entry") not in others
 
 
-def _asks(tool: Any) -> bool:
-    fields = tool.items() if isinstance(tool, dict) else ()
+def _asks(part: Any, but: str = "") -> bool:
+    """Whether consent is asked for anywhere in `part`, at whatever depth the flag was written."""
+    fields = part.items() if isinstance(part, dict) else ()
     return any(
-        "consent" in str(key).lower() and str(value).lower() not in ("false", "none", "no")
+        str(value).lower() not in ("false", "none", "no")
+        if str(key).lower().endswith("consent")
+        else key != but and _asks(value, but)
         for key, value in fields
     )
 

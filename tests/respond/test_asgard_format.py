@@ -1,5 +1,7 @@
 """The parts of Asgard's format that its automation tools use. The files are our own."""
 
+import asyncio
+import time
 import warnings
 from datetime import UTC, datetime, timedelta
 from urllib.parse import quote
@@ -154,9 +156,9 @@ def server():
     ("second", "status", "cause"),
     [
         ({"url": "vars.url + '/drop'"}, "unset", "may still have taken effect"),
-        ({"url": "vars.nothing.at.all"}, "unset", "nothing was sent"),
+        ({"url": "prevBlobs.at.all"}, "unset", "nothing was sent"),
         ({"url": "vars.url", "X-N": "null"}, "unset", "X-N must be a string"),
-        ({"url": "vars.url", "X-N": "vars.nothing"}, "unset", "`X-N`"),
+        ({"url": "vars.url", "X-N": "prevBlobs"}, "unset", "`X-N`"),
         ({"url": "vars.url + '/broken'"}, 500, "500"),
     ],
 )
@@ -241,6 +243,96 @@ def test_calls_in_one_message_get_their_own_consent_and_run_once(thread, sender,
         None,
         "z",
     ]
+
+
+@sync_and_async
+def test_an_answer_goes_to_the_call_that_was_shown_whichever_starts_first(run, thread, sender):
+    delays = {"x": [0.1] * 5 + [0], "y": [0] * 5 + [0.1]}  # taken from the end
+
+    def wrap(request, handle):
+        time.sleep(delays[request.tool_call["id"]].pop())
+        return handle(request)
+
+    async def awrap(request, handle):
+        await asyncio.sleep(delays[request.tool_call["id"]].pop())
+        return await handle(request)
+
+    node = ToolNode([sender(toolset())], wrap_tool_call=wrap, awrap_tool_call=awrap)
+    builder = StateGraph(MessagesState).add_node("tools", node).set_entry_point("tools")
+    graph, calls = (
+        builder.compile(InMemorySaver()),
+        [tool_call("flow", to=t) | {"id": t} for t in "xy"],
+    )
+    state = run(graph, {"messages": [AIMessage("", tool_calls=calls)]}, thread)
+    while pauses := state.get("__interrupt__"):
+        shown = pauses[0].value["action_requests"][0]["args"]["to"]
+        state = run(graph, Command(resume=APPROVE if shown == "y" else REJECT), thread)
+    assert sender.sent == ["y"] and [m.status for m in answers(state)] == ["error", "success"]
+
+
+def test_a_call_under_way_ends_before_another_pauses_the_node(thread, load):
+    sent = []
+
+    async def send(configs, _):
+        sent.append(configs["to"])
+        await asyncio.sleep(0.1)
+
+    steps = step("a", "send", to="prevPayload.to"), step("b", payload="1")
+    tool = load(
+        resource(*steps, links=[link("a", "b")]), processors={"send": send}, request_consent=True
+    )
+    builder = StateGraph(MessagesState).add_node("tools", ToolNode([tool])).set_entry_point("tools")
+    graph, calls = (
+        builder.compile(InMemorySaver()),
+        [tool_call("flow", to=t) | {"id": t} for t in "xyz"],
+    )
+
+    async def approve_all():
+        state = await graph.ainvoke({"messages": [AIMessage("", tool_calls=calls)]}, thread)
+        while state.get("__interrupt__"):
+            state = await graph.ainvoke(Command(resume=APPROVE), thread)
+
+    asyncio.run(approve_all())
+    assert sorted(sent) == list("xyz")
+
+
+def test_a_node_that_skips_what_it_has_sent_gets_no_other_calls_result(thread, sender):
+    tool = sender(toolset())
+
+    def node(_):
+        return {"messages": [tool.invoke({"to": to}) for to in "xy" if to not in sender.sent]}
+
+    graph = (
+        StateGraph(MessagesState).add_node(node).set_entry_point("node").compile(InMemorySaver())
+    )
+    graph.invoke({"messages": []}, thread)
+    graph.invoke(Command(resume=APPROVE), thread)
+    assert graph.invoke(Command(resume=APPROVE), thread)["messages"][-1].text == "y"
+    assert sender.sent == ["x", "y"]
+
+
+def test_a_secret_stays_out_of_an_error_and_a_misspelt_name_is_pointed_out(load):
+    secret = [{"name": "apiKey", "valueFrom": {"secretKeyRef": {}}}]
+    document = with_spec(resource(step("a", payload="JSON.parse(vars.apiKey)")), variables=secret)
+    with pytest.warns(UserWarning, match="Is 'apiKey' meant"):
+        tool = load(document, variables={"apiKey": "SEKRET", "apikey": "x"})
+    assert "'<secret>'" in call(tool)[1]
+    with pytest.warns(UserWarning, match="vars.other, which has no value"):
+        load(resource(step("a", payload="vars.other")))
+    with pytest.raises(ValueError, match="Is `method` meant"):
+        load(resource(step("a", "http-request", url="1", Method="1")))
+
+
+@pytest.mark.parametrize(
+    "misplaced",
+    [
+        toolset(False, requestConsent=True),
+        toolset() | {"kind": "ToolSet"},
+        {"kind": "Toolset", "spec": {"requestConsent": True}},
+    ],
+)
+def test_a_misplaced_consent_flag_still_counts(sender, misplaced):
+    assert call(sender(misplaced), to="x")[0] == "error" and not sender.sent
 
 
 def test_consent_is_never_dropped_in_silence(sender):
