@@ -531,6 +531,33 @@ def test_graph_around(thread):
     assert inner.get_state(seen[0]).values == {"n": 5}
 
 
+def test_has_node():
+    graph = StateGraph(Count).add_node("a", print).set_entry_point("a").compile()
+    assert [_compat.has_node(graph, name) for name in "ab"] == [True, False]
+
+
+def test_as_numbered_subgraph(thread):
+    inner, order, answered = chain(Count, lambda state: {"n": interrupt(state["n"])}), [1, 2], {}
+
+    def call_both(state, config):
+        for number in order:
+            own = _compat.as_numbered_subgraph(config, number, hides_answer=number == 2)
+            with suppress(GraphInterrupt):
+                answered[number] = inner.invoke({"n": number}, own)["n"]
+        if not answered:
+            raise GraphInterrupt([])
+
+    graph = chain(Count, call_both, checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread)
+    stored = {
+        saved.config["configurable"]["checkpoint_ns"] for saved in graph.checkpointer.list(None)
+    }
+    assert {name.partition("|")[2] for name in stored} == {"", "1", "2"}
+    order.reverse()
+    graph.invoke(Command(resume=7), thread)
+    assert answered == {1: 7}
+
+
 def test_only_way_into():
     builder = StateGraph(Count).add_sequence([(name, print) for name in "abc"])
     builder.set_entry_point("a").add_node("d", print).add_edge("b", "d")

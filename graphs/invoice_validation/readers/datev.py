@@ -15,7 +15,7 @@ _BANK_OR_CASH = re.compile(r"1[0-36-8]\d\d0*")  # in both standard charts of acc
 def as_documents(grid: Grid) -> Grid:
     """The bookings with a supplier, a type and a whole date each. Another grid stays as it is."""
     first = [text_of(cell) or "" for cell in grid.rows[0][1]]
-    start = first[14] if first[0] in ("EXTF", "DTVF") and first[15:] else ""
+    start = first[14] if first[15:] and first[0] in ("EXTF", "DTVF") else ""
     (line, header), *body = grid.rows[bool(start) :] or grid.rows
     names = [re.sub("ohne.*|kennzeichen|kz", "", squash(text_of(cell))) for cell in header]
     if not set(_NEEDED) <= set(names):

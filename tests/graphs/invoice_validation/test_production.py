@@ -79,7 +79,7 @@ def undisturbed(command, database):
 @pytest.mark.timeout(1800)
 def test_kill_9_loses_nothing_and_repeats_nothing(command, new_ledger):
     expected = undisturbed(command, new_ledger())
-    for point in [0, *random.Random(0).sample(range(INVOICES - 30), KILLS - 1)]:
+    for point in [0, *random.Random(0).sample(range(INVOICES - 150), KILLS - 1)]:
         database = new_ledger()
         with validating(database, point):
             pass

@@ -29,8 +29,8 @@ def test_the_five_real_exports(data, command):
     assert len(manifest) == 5
     for entry in manifest:
         file = folder / entry["file"]
-        whole = command(file, "--db", "whole.db")["invoices"]
-        assert sum(Decimal(invoice["total"]) for invoice in whole) == Decimal(entry["amount_sum"])
+        whole = read_invoices([file]).invoices.values()
+        assert sum(invoice.total for invoice in whole) == Decimal(entry["amount_sum"])
         document = command(file, "--rows", "invoices")
         invoices = document["invoices"]
         assert document["verified"] and len(invoices) == int(entry["row_count"])
