@@ -168,8 +168,10 @@ def _build(
 
 def _result_variable(processor: Processor) -> str | None:
     """The variable that holds this step's result, and so must not outlive its failure."""
-    if processor.type in ("http-request", "update-context"):
-        return "httpResponse" if processor.type == "http-request" else None
+    if processor.type == "http-request":
+        return "httpResponse"
+    if processor.type == "update-context":  # its configs are variables, whatever their names
+        return None
     return next((str(c.value) for c in processor.configs if c.name == "resultField"), None)
 
 

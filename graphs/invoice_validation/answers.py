@@ -1,6 +1,7 @@
 """Files of decisions, and which invoice in the ledger each answer in one was written for."""
 
 import re
+from collections import defaultdict
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +44,16 @@ def file_reviewer(path: Path, ledger: Ledger) -> Reviewer:
 
     def answer(asked: Answers) -> Answers:
         rows, answers = ledger.rows(), []
+        by_number = defaultdict[str, dict[str, Any]](dict)
+        for entry, recorded in rows.items():
+            by_number[_plain(recorded["number"])][entry] = recorded
         for row in written:
             is_signed = row.get("reviewer") or row.get("reason")
             if not is_signed and row["decision"] == "review":
                 continue
-            found = _invoices_for(row, rows, asked)
+            is_by_number = row.get("number") and not row.get("id")
+            among = by_number[_plain(row["number"])] if is_by_number else rows
+            found = _invoices_for(row, among, asked)
             if not is_signed and any(rows[e]["decision"] == row["decision"] for e in found):
                 continue
             name = " ".join(filter(None, map(row.get, ("source", "number")))) or row.get("id")

@@ -52,9 +52,6 @@ class Context(BaseModel):
     invoiced: Decimal | None = None
     """The net billed against the order so far, this invoice included."""
 
-    def under(self, policy: Policy) -> "Context":
-        return self.model_copy(update={"policy": policy})
-
 
 def supplier_key(name: str | None) -> str:
     plain = re.sub(r"[.()]", "", (name or "").casefold().strip())

@@ -28,7 +28,8 @@ def plan(
         data, rules = {}, list[Allow | AtLeast]([AtLeast(len(part), "decisions.*", ops="insert")])
         for entry in part:
             invoice, context = both = invoices[entry], contexts[entry]
-            findings = run_checks(invoice, context.under(policy), official=not trusted)
+            with_policy = context.model_copy(update={"policy": policy})
+            findings = run_checks(invoice, with_policy, official=not trusted)
             row = facts(invoice) | {"decision": OneOf(*at_least(decide(findings)))}
             rules.append(Allow(f"decisions.{entry}", ops="insert", to=row))
             data[entry] = [model.model_dump(mode="json", exclude_defaults=True) for model in both]

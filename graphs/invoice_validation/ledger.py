@@ -198,10 +198,17 @@ class Ledger:
         return run
 
     def record(
-        self, entry: str, invoice: Invoice, decision: Decision, findings: list[Finding], **who: str
+        self,
+        entry: str,
+        invoice: Invoice,
+        decision: Decision,
+        findings: list[Finding],
+        *,
+        decided_by: str,
+        idempotency_key: str | None = None,
     ) -> bool:
-        """Whether it wrote, since the first decision on an entry stands. Give `decided_by`."""
-        return self.record_all([(entry, invoice, decision, findings)], who["decided_by"])
+        """Whether it wrote. The first decision on an entry stands, so it needs no other key."""
+        return self.record_all([(entry, invoice, decision, findings)], decided_by)
 
     def record_all(self, decided: Iterable[_Decided], by: str) -> bool:
         """Record several decisions in one transaction."""

@@ -21,7 +21,8 @@ INVOICE_NAMES: Names = tomllib.loads(Path(__file__).with_name("headers.toml").re
 _EXTRAS = ("freight", "discount", "debit", "credit", "amount_due", "paid")
 AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity", *_EXTRAS)
 _Cells = Callable[[int], list[str]]
-_SEVERAL = ("coding", "status", "block")
+SEVERAL = ("coding", "status", "block")
+"""The fields that are read from every column that has one of their headers."""
 _RATE, _WITH_RATE = re.compile(r"\d[\d.,]*\s?%"), 1000
 _FILLER = re.compile("del?|du?|la|of|[ie]n|at|the|sterling|euros?")
 _MONEY = re.compile("(?i)amount|total|gross|net|vat|tax|pay|due|disc|betrag|summe|import|montant")
@@ -87,7 +88,7 @@ class Headers:
             if rank == _WITH_RATE and rivals[field] > 1:
                 continue  # the tax at one of several rates
             first_rank, first = best.setdefault(field, (rank, index))
-            is_tie = first != index and first_rank == rank and field not in _SEVERAL
+            is_tie = first != index and first_rank == rank and field not in SEVERAL
             if is_tie and cells(index) and cells(first) != cells(index):
                 raise CannotRun(
                     f"{label}: the columns {header[first]!r} and {header[index]!r} could both be "

@@ -17,6 +17,7 @@ from .values import text_of
 
 MAX_XML_BYTES = 30_000_000
 _ACCOUNTS = ("{*}PayeeFinancialAccount", "{*}PayeePartyCreditorFinancialAccount")
+_CII_MEANS = ".//{*}SpecifiedTradeSettlementPaymentMeans/{*}TypeCode"
 _ACCOUNT_NUMBER = "*[contains(local-name(), 'ID')]/text()"
 
 # It reports every blemish of a PDF that it goes on to read perfectly well.
@@ -36,12 +37,12 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
         "BT-3" in terms and facturx.is_credit_note(terms)
     )
     due = _amount(terms.get("BT-115"))
-    means = root.xpath("//*[local-name()='PaymentMeansCode' or contains(name(..), 'PaymentMeans')]")
+    means = [*root.iter("{*}PaymentMeansCode"), *root.iterfind(_CII_MEANS)]
+    is_collected = not is_credit and any(text_of(code.text) in ("49", "59") for code in means)
     doubts = {
         ("sign", "It is a credit note with a negative total."): is_credit and (total or 0) < 0,
         ("document_type", "It is a pro forma invoice."): str(terms.get("BT-3")) == "325",
-        ("direct_debit", "The supplier collects it by direct debit."): not is_credit
-        and any((e.text or "").strip() in ("49", "59") for e in means if e.tag.endswith("Code")),
+        ("direct_debit", "The supplier collects it by direct debit."): is_collected,
     }
     content = [(e.tag, sorted(e.items()), (e.text or "").split()) for e in root.iter("{*}*")]
     return Invoice(

@@ -10,7 +10,7 @@ from ..errors import Unreadable
 from ..invoice import Finding, squash
 from . import grid as grids
 from .asides import without_asides
-from .columns import AMOUNTS, Headers, money_in
+from .columns import AMOUNTS, SEVERAL, Headers, money_in
 from .conventions import Convention
 from .datev import as_documents
 from .grid import HEADER_SEARCH_ROWS, Grid
@@ -134,7 +134,7 @@ def _table(
                 _set(record, name, raw, reading.get(choice))
 
     priced = [name for name in (*AMOUNTS[:4], "debit", "credit") if name in columns]
-    several = {name: headers.columns_of(name, header) for name in ("coding", "status", "block")}
+    several = {name: headers.columns_of(name, header) for name in SEVERAL}
     for record, cells in sound:
         places = [place for name in priced for place in (cell(cells, name), header[columns[name]])]
         _set_currency(record, places, options.currency)
@@ -161,13 +161,10 @@ def _table(
 
 def _set_currency(record: Record, places: list[Any], given: str | None) -> None:
     """The currency column's, or else what the amounts and their headers in `places` show."""
-    stated, implied = (
-        record.values.get("currency"),
-        next(filter(None, map(currency_in, places)), None),
-    )
-    code = record.values["currency"] = (
-        (currency_in(stated.upper()) or stated) if stated else implied
-    )
+    stated = record.values.get("currency")
+    implied = next(filter(None, map(currency_in, places)), None)
+    code = (currency_in(stated.upper()) or stated) if stated else implied
+    record.values["currency"] = code
     if (code or given) in ("GBP", "EUR") and any(re.match(r"\W*\$", str(p)) for p in places):
         implied = "dollars"
     if implied not in (None, code):
