@@ -12,8 +12,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from copilot_tools import Report
-
 from .answers import file_reviewer, read_decisions, refuse_to_overwrite
 from .errors import CannotRun
 from .invoice import squash
@@ -93,7 +91,8 @@ def _review(args: Namespace, ledger: Ledger) -> Result:
     if ledger.is_sqlite and not Path(ledger.name).exists():
         raise CannotRun(f"There is no ledger {ledger.name}. Name yours with --db.")
     with exclusive(ledger):
-        return conclude(ledger, None, Report([]), [], _reviewer(args, ledger))
+        report = ledger.confirm(ledger.rows(), {}, 0)
+        return conclude(ledger, None, report, [], _reviewer(args, ledger))
 
 
 def _use_sample(args: Namespace, stack: ExitStack) -> None:

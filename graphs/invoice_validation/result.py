@@ -93,7 +93,7 @@ def conclude(
         for e in dict.fromkeys([*entries, *answered])
     ]
     # What a run that failed has approved counts as approved by the next one that passes.
-    run = ledger.end_run(counts=report.passed and invoices is not None)
+    run = None if invoices is None else ledger.end_run(counts=report.passed)
     old = (e for e in entries if e in before and (before[e]["run"] != run or before[e]["review"]))
     earlier = {entry for entry in old if before[entry]["decision"] == "approved"}
     if earlier:

@@ -94,6 +94,16 @@ def test_review_needs_only_the_ledger(command):
     assert "no ledger" in command("--waiting", "--db", "typo.db", status=2)
 
 
+def test_listing_what_waits_checks_the_ledger_and_leaves_an_unfinished_run_open(command):
+    command(write("a.csv", *ROWS))
+    ledger = Ledger("invoices.db")
+    ledger.open_run = "unfinished"
+    assert command("--waiting")["verified"] and ledger.open_run == "unfinished"
+    with ledger.engine.begin() as connection:
+        connection.exec_driver_sql("update decisions set decision = 'approved' where number = '2'")
+    assert not command("--waiting", status=1)["verified"]
+
+
 @pytest.mark.parametrize(
     "answers",
     [
