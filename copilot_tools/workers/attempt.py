@@ -26,7 +26,7 @@ from ..verify.recording import Recording, Writer, writing_as
 from ..verify.redaction import Redactor
 from ..verify.spec import Spec
 from .deadline import Straggler, TimedOut, grace_after
-from .endings import of_value, read_ending
+from .endings import of_value, read_doubt, read_ending
 from .neighbours import Neighbours
 from .observer import Observer
 from .pacing import is_retryable
@@ -56,6 +56,12 @@ class Job:
     trouble: Trouble | None = None
     """Set by the attempt, with `error`, if a provider pushed back."""
     error: Exception | None = None
+    doubt: Ending | None = None
+    """Set by the attempt if no check will show the work, and its conversation speaks against it."""
+
+    def unless_doubted(self, ending: Ending) -> Ending:
+        """The attempt's ending, with the doubt in place of a plain finish."""
+        return self.doubt if self.doubt and ending.kind == "finished" else ending
 
 
 class Attempted(NamedTuple):
@@ -126,6 +132,7 @@ class Worker:
             ending = BROKE_OFF
         else:
             ending, added = yield from self._work(job, handed, config, {})
+            ending = job.unless_doubted(ending)
         verdict, untouched = yield from self._verdict(handed, ending, redactor)
         if verdict is None:
             return Attempted(_to_check_later(task, scrubbed(ending, redactor)), added)
@@ -197,7 +204,8 @@ class Worker:
             recording.release()
             raise
         yield call(recording.close)
-        return (yield from after_refusals(self.checker, task, recording, ending)), added
+        ending = yield from after_refusals(self.checker, task, recording, ending)
+        return job.unless_doubted(ending), added
 
     @property
     def _stops_the_run(self) -> tuple[type[BaseException], ...]:
@@ -220,6 +228,8 @@ class Worker:
             with writing_as(scopes) if scopes else nullcontext():
                 returned = yield from self.runner.run(task, prompt, config, observer)
             ending, added = read_ending(task, returned)
+            is_checked = self.checker.check or task.get("changes")
+            job.doubt = None if is_checked else read_doubt(returned)
         except ParentCommand:
             return Ending("unknown", "The worker handed off, and there is nobody to take over."), []
         except TimedOut as error:

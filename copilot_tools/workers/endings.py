@@ -24,6 +24,7 @@ from ..verify.compare import NOTHING_NEEDED
 from ..verify.report import Report, VerificationError
 from ..verify.values import LEAVES
 from .additions import read_additions
+from .doubts import doubtful_ending
 from .outputs import QUEUE_KEYS, output_of
 
 _RESULTS = (str, bytes, int, float, list, tuple, Set, Enum, PurePath, *LEAVES)
@@ -43,6 +44,8 @@ class Returned(NamedTuple):
     tokens: Sequence[tuple[int, int]] = ()
     has_tool: bool = False
     is_remote: bool = False
+    tools: frozenset[str] = frozenset()
+    """The names of its tools, as far as they are known."""
 
 
 def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
@@ -52,9 +55,24 @@ def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[Task
     return ending._replace(output=output_of(value) if ending.kind == "finished" else None), added
 
 
+def read_doubt(returned: Returned) -> Ending | None:
+    """How an attempt that looks finished really ended, if its conversation says otherwise."""
+    value = _unwrapped(returned.value)
+    if returned.has_tool or returned.record or not _is_state(value):
+        return None
+    state = as_dict(value)
+    if _is_proven(state.get("verification")):
+        return None
+    return doubtful_ending(attempt_turns(_messages(state)), returned.tools)
+
+
+def _is_state(value: Any) -> bool:
+    has_fields = isinstance(value, Mapping | BaseModel) or is_dataclass(type(value))
+    return has_fields and not isinstance(value, Outcome | Report)
+
+
 def _ending(task: TaskRecord, value: Any, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
-    is_state = isinstance(value, Mapping | BaseModel) or is_dataclass(type(value))
-    if not is_state or isinstance(value, Outcome | Report):
+    if not _is_state(value):
         return _without_state(value, task, returned), []
     state = as_dict(value)
     items = as_items(state.get("tasks"))
@@ -183,9 +201,7 @@ def _of_state(
         return stops.call_limit_ending(turns) or Ending("finished", latest["result"])
     if INTERRUPT_KEY in state:
         return Ending("stopped", "The worker paused where it cannot be resumed.")
-    is_weak = verification.get("rules_only") or NOTHING_NEEDED in verification.get("warnings", ())
-    is_proven = verification.get("passed") and not is_weak
-    if stop and not is_proven:
+    if stop and not _is_proven(verification):
         return stop
     # A function may have run an agent, which shows that it has the tool only by these signs.
     used_tool = any(is_task_reply(m) or m.name == REMINDER_NAME for m in messages)
@@ -195,6 +211,13 @@ def _of_state(
         kind: Kind = "unknown" if turns and turns[0].answers else "abandoned"
         return Ending(kind, reason or "The worker ended without mark_done.")
     return _reported_failure(state) or _result(state, messages, returned.is_remote)
+
+
+def _is_proven(verification: Any) -> bool:
+    """Whether the worker's own verification shows that it did its work."""
+    report = verification if isinstance(verification, Mapping) else {}
+    is_weak = report.get("rules_only") or NOTHING_NEEDED in report.get("warnings", ())
+    return bool(report.get("passed")) and not is_weak
 
 
 def _messages(state: Mapping[str, Any]) -> list[BaseMessage]:

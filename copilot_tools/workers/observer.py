@@ -40,6 +40,8 @@ class Observer(BaseCallbackHandler):
         """What was said at that stop, by which it is known if a worker returns only the text."""
         self.tokens: list[tuple[int, int]] = []
         """The input and output tokens of each call of a model."""
+        self.tools: set[str] = set()
+        """The names of the tools that its models were offered."""
         self.has_run_tools = False
         self.task: asyncio.Task[Any] | None = None
         """The asyncio task that runs the worker, if one does."""
@@ -48,9 +50,13 @@ class Observer(BaseCallbackHandler):
         self.is_late = False
         """Whether a tool ran to its end after that."""
 
-    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
+    def on_chat_model_start(self, *args: Any, invocation_params: Any = None, **kwargs: Any) -> None:
         if self.is_given_up:
             raise GivenUp
+        for tool in (invocation_params or {}).get("tools") or ():
+            schema = tool.get("function", tool) if isinstance(tool, Mapping) else None
+            if isinstance(schema, Mapping) and "name" in schema:
+                self.tools.add(schema["name"])
 
     def on_tool_start(self, *args: Any, metadata: Any = None, **kwargs: Any) -> None:
         if self.is_given_up:

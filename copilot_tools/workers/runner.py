@@ -57,6 +57,7 @@ class Runner:
         self.resumes = graph is not None and self.executor is None
         """Whether it goes on from its own checkpoint, if the run has a checkpointer."""
         tools = bound_tools(graph) if graph else []
+        self._tools = frozenset(tool.name for tool in tools)
         self._has_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
         if self._has_tool and "tasks" not in state_channels(graph):
             raise missing_keys("A worker that has the task tool needs TaskState.")
@@ -96,7 +97,8 @@ class Runner:
         stop_on: tuple[type[Exception], ...] = (SetupError, *self.stop_on)
         if returned.record and isinstance(returned.value, stop_on):
             raise returned.value
-        return returned._replace(has_tool=self._has_tool, is_remote=self._is_remote)
+        tools = self._tools | returned.tools
+        return returned._replace(has_tool=self._has_tool, is_remote=self._is_remote, tools=tools)
 
     def _in_time(self, steps: Steps[Returned], seconds: float, observer: Observer) -> Steps[Any]:
         worker = Background(steps)
@@ -167,7 +169,8 @@ def _observed(
             raise
         only_words_lost = error is observer.model_error or of_value(error).kind == "cut_short"
         value = None if status == "failed" or only_words_lost else error
-    return Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
+    returned = Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
+    return returned._replace(tools=frozenset(observer.tools))
 
 
 def _run_elsewhere(
