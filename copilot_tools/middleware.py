@@ -15,6 +15,7 @@ from ._compat import delta_channel
 from ._extras import require
 from ._steps import Step, Steps, arun_steps, run_steps
 from .agent import prompt, thinking
+from .agent.history import is_from_user
 from .agent.journalled_calls import run_in_task
 from .agent.reminders import Reminders, after_stop
 from .agent.replies import ToolOptions
@@ -91,6 +92,7 @@ class _State(AgentState[Any]):
     tasks: NotRequired[TaskQueue]
     current_task: NotRequired[CurrentTask]
     task_reminders: NotRequired[Annotated[Reminders, PrivateStateAttr]]
+    tasks_announced: NotRequired[Annotated[list[str], PrivateStateAttr]]
 
 
 class _StateWithTodos(_State):
@@ -151,9 +153,13 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         self._system_prompt, self._auto_advance = system_prompt, auto_advance
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
-        """Start this turn's count of reminders."""
-        reminders = {"sent": 0, "finished": read_queue(state).finished_count}
-        return self._mirrored(state, {"task_reminders": reminders})
+        """Start this turn's count of reminders, and note whether tasks are waiting already."""
+        queue, last = visible_queue(state, ensure_config()), state["messages"][-1:]
+        update: dict[str, Any] = {"task_reminders": {"sent": 0, "finished": queue.finished_count}}
+        if last and is_from_user(last[0]) and last[0].id and not queue.current and queue.ready():
+            # Kept, so that later prompts begin as this one does, and the provider's cache holds.
+            update["tasks_announced"] = [*state.get("tasks_announced", ()), last[0].id]
+        return self._mirrored(state, update)
 
     def _mirrored(self, state: _State, update: dict[str, Any]) -> dict[str, Any]:
         if not self._options.todos:
@@ -183,7 +189,9 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         return response
 
     def _shaped(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        messages = prompt.fold(request.messages) if self._fold_finished else request.messages
+        announced: Any = request.state.get("tasks_announced", ())
+        messages = prompt.with_tasks_announced(request.messages, announced)
+        messages = prompt.fold(messages) if self._fold_finished else messages
         messages = prompt.with_current_task(messages, visible_queue(request.state, ensure_config()))
         messages = prompt.with_turns_taken(messages)
         system = request.system_message

@@ -314,3 +314,28 @@ def test_deepagents(run):
     final = run(with_verification(deep, changes=changes), JOB)
     assert task_lists(final) == lists(done=["alpha", "beta"])
     assert final["verification"]["differences"] == []
+
+
+@pytest.mark.parametrize("state", [None, CompactState])
+def test_waiting_tasks_are_announced_in_a_prompt_that_only_grows(run, thread, state):
+    script = ["Hello.", NEXT, DONE, "end", NEXT, DONE, "end"]
+    graph, prompts = queued(script, state=state, checkpointer=InMemorySaver())
+    run(graph, {"messages": "Hi."}, thread)
+    for title in ("alpha", "beta"):
+        final = run(graph, {"messages": "Go.", "tasks": [title]}, thread)
+    announced = [text(prompt).count("Tasks are waiting in the queue") for prompt in prompts]
+    assert announced == [0, 1, 1, 1, 2, 2, 2] and restarts(prompts) == 0
+    assert "waiting in the queue" not in text(final["messages"]) and "tasks_announced" not in final
+
+
+def test_a_reminder_says_when_a_call_was_only_written_as_text():
+    graph, prompts = queued([NEXT, '{"name": "work", "arguments": {"on": "a"}}', "No.", DONE, "."])
+    graph.invoke({**JOB, "tasks": ["alpha"]})
+    assert ["as text" in prompt[-1].text for prompt in prompts[2:4]] == [True, False]
+
+
+def test_each_reply_of_the_tool_names_the_next_step():
+    graph, _ = queued([NEXT, NEXT, DONE, NEXT, DONE, "end"])
+    steps = [m.text.splitlines()[-1] for m in graph.invoke(JOB)["messages"] if m.type == "tool"]
+    expected = ["Do it now", "mode mark_done", "mode get_next", "Do it now", "no task for you"]
+    assert all(part in step for part, step in zip(expected, steps, strict=True))

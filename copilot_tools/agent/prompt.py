@@ -14,11 +14,23 @@ from .thinking import has_thinking
 # this many tasks, or this many characters about them, have built up.
 FOLD_AFTER_TASKS = 16
 FOLD_AFTER_CHARACTERS = 32_000
+_TASKS_WAITING = "Tasks are waiting in the queue. Call task_management_tool with mode get_next."
 
 
 def note(text: str) -> HumanMessage:
     """A message of ours in the user's place."""
     return HumanMessage(text, name=REMINDER_NAME)
+
+
+def with_tasks_announced(messages: Sequence[AnyMessage], ids: Sequence[str]) -> list[AnyMessage]:
+    """Say, after each of these user messages, that tasks were waiting when it came.
+
+    A small model that is not told so asks which tasks are meant, and never looks.
+    """
+    shaped: list[AnyMessage] = []
+    for message in messages:
+        shaped += [message, note(_TASKS_WAITING)] if message.id in ids else [message]
+    return shaped
 
 
 def fold(messages: Sequence[AnyMessage]) -> list[AnyMessage]:

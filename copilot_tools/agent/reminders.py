@@ -10,18 +10,20 @@ from langchain_core.runnables import ensure_config
 from typing_extensions import TypedDict
 
 from .._steps import Steps
+from .._text import some
 from ..queue import context
 from ..queue.checks import TaskChecker
 from ..queue.records import digest, merge
 from ..queue.transitions import Ending, Stamp
-from ..queue.view import Queue
+from ..queue.view import Queue, titles
 from ..respond.outcome import Outcome
 from . import stops
 from .history import REMINDER_NAME, Turn, attempt_turns
 from .prompt import note
 from .questions import kind_of_question
-from .replies import end_in_conversation
+from .replies import TOOL_NAME, end_in_conversation, next_step
 from .tool import visible_queue
+from .unsent_calls import unsent_calls
 
 _GENERATED_ID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
@@ -56,7 +58,7 @@ def after_stop(state: Mapping[str, Any], checker: TaskChecker, limit: int) -> St
         return update | ({"messages": answers} if answers else {})
     reminders = state.get("task_reminders", {"sent": 0, "finished": 0})
     sent = reminders["sent"] if reminders["finished"] == queue.finished_count else 0
-    return update | _remind_or_close(queue, turns[0].reply, answers, sent, limit)
+    return update | _remind_or_close(queue, turns, answers, sent, limit)
 
 
 def _why_it_stopped(state: Mapping[str, Any], turns: Sequence[Turn]) -> tuple[bool, Ending | None]:
@@ -82,8 +84,9 @@ def _is_by_model(reply: AIMessage) -> bool:
 
 
 def _remind_or_close(
-    queue: Queue, reply: AIMessage, answers: list[AnyMessage], sent: int, limit: int
+    queue: Queue, turns: Sequence[Turn], answers: list[AnyMessage], sent: int, limit: int
 ) -> dict[str, Any]:
+    reply = turns[0].reply
     cut_off = bool(reply.invalid_tool_calls)
     can_work = queue.current is not None or bool(queue.ready())
     # A worker has no user to ask.
@@ -92,11 +95,13 @@ def _remind_or_close(
         return {}
     if (can_work or cut_off) and sent < (min(limit, 1) if question else limit):
         advice = ["Your last tool call was cut off and did not run. Send it again."] * cut_off
-        advice += ["Tasks are still open. Finish each one, or mark it failed."] * can_work
-        if can_work and not queue.assigned:
+        if unsent_calls(turns):
+            advice.append("You wrote a tool call as text, so it did not run. Send it as a call.")
+        advice += _open_tasks(queue) * can_work
+        if question:  # said any sooner, it invites a question that the model did not have
             advice.append("If you cannot go on without the user, ask your question and stop.")
         return {
-            "messages": [*answers, note(f"{' '.join(advice)}\n{queue.summary()}")],
+            "messages": [*answers, note("\n".join(advice))],
             "task_reminders": {"sent": sent + 1, "finished": queue.finished_count},
             "jump_to": "model",
         }
@@ -108,6 +113,15 @@ def _remind_or_close(
         return {}
     text = f"{closing}\n{queue.summary()}" + (f"\n\n{reply.text}" if question else "")
     return {"messages": [*answers, AIMessage(text, name=REMINDER_NAME)]}
+
+
+def _open_tasks(queue: Queue) -> list[str]:
+    """The lines of a reminder. They are few, because a small model copies a summary back."""
+    if queue.current:
+        opening = f"Your current task is still open: {some([queue.current['title']])}."
+    else:
+        opening = f"Tasks are still open: {some(titles(queue.ready()), 3)}."
+    return [opening, next_step(queue, TOOL_NAME)]
 
 
 def _answer_loose_calls(turn: Turn, messages: Sequence[AnyMessage]) -> list[AnyMessage]:

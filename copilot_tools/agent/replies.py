@@ -21,8 +21,10 @@ from ..verify.watch import refuse_recording
 from .history import attempt_turns
 from .stops import call_limit_ending, truncated_call_ending, veto_ending
 
+TOOL_NAME = "task_management_tool"
 MODES = ("add_tasks", "get_next", "mark_done", "mark_failed", "status")
 _USAGE = f"Valid modes: {', '.join(MODES)}. add_tasks needs new_tasks, a list of task titles."
+_OTHER_TOOLS = "To use another tool, call it by its own name."
 _MOST_WRAPPINGS = 6
 
 
@@ -31,7 +33,7 @@ class ToolOptions(NamedTuple):
 
     checker: TaskChecker
     auto_advance: bool
-    name: str = "task_management_tool"
+    name: str = TOOL_NAME
     todos: bool = False
 
 
@@ -64,6 +66,22 @@ class Reply(NamedTuple):
         """This reply with more to say, and perhaps more changes."""
         outcome = Outcome(self.outcome.status, self.outcome.summary + text)
         return Reply(outcome, [*self.changed, *changed])
+
+
+def next_step(queue: Queue, tool: str, *, just_taken: bool = False) -> str:
+    """What the model should do now. Without this, a small model stops to report each reply."""
+    if queue.current is None and queue.ready():
+        call = f"reply with a tool call: {tool} with mode get_next"
+        return f"Tasks are waiting. To take the next, {call}."
+    if queue.current is None:
+        return "There is no task for you to take. Report as done only what was marked as done."
+    if just_taken:
+        return "Do it now, by calling your other tools."
+    # The work may have been done already, so this must not read as an order to do it again.
+    return (
+        f"When the task's work has succeeded, call {tool} with mode mark_done. "
+        "If it cannot be done, use mode mark_failed. Until then, do not say that it is done."
+    )
 
 
 def _refuse(reason: str) -> Reply:
@@ -105,7 +123,7 @@ def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Rep
     mode, note = args.get("mode"), args.get("note")
     note = note if isinstance(note, str | None) else json.dumps(note, default=str)
     if mode not in MODES:
-        return _refuse(f"{shorten(repr(mode), 60)} is not a mode. {_USAGE}")
+        return _refuse(f"{shorten(repr(mode), 60)} is not a mode. {_USAGE} {_OTHER_TOOLS}")
     new = read_titles(args.get("new_tasks"))
     if mode == "add_tasks":
         if new is None:

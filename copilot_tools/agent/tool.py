@@ -22,18 +22,18 @@ from ..queue.records import digest
 from ..queue.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
 from ..queue.todos import as_todos
 from ..queue.view import Queue, titles
-from ..respond.outcome import Outcome
+from ..respond.outcome import Outcome, with_guidance
 from ..verify.paths import Ignore, Redact, Unordered
 from ..verify.rule_files import Rules
 from ..verify.spec import Spec
 from . import history
 from .handoff import HANDOFF_PREFIX, Injected
 from .history import CallPosition, Turn
-from .replies import MODES, CallContext, Reply, ToolOptions, apply
+from .replies import MODES, CallContext, Reply, ToolOptions, apply, next_step
 
 TASK_TOOL_MARK = "copilot_tools_task_tool"
 _DESCRIPTION = """\
-Manage the shared task queue. Modes:
+Keep track of the shared task queue. This tool does none of the tasks' work. Modes:
 add_tasks: append new_tasks.
 get_next: take the next task as your current task.
 mark_done: finish the current task, once its work has really succeeded.
@@ -152,6 +152,7 @@ def _answer(
     source, branch = context.origin(values, config) if adds else "", context.branch(config)
     queue, thread = start, config.get("configurable", {}).get("thread_id")
     reply = Reply(Outcome("failed", "Identical calls share one id. Send them one at a time."))
+    held = None
     can_fail = uses_records(values) or "failed_tasks" in values
     busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
     for step_id, step_args in position.calls_so_far:
@@ -166,6 +167,7 @@ def _answer(
             seen = [*([] if is_new else messages[: this.begin]), this.reply, *own]
         token = digest(this.reply.id if this and this.reply.id else uuid4().hex, claim, thread)
         call = CallContext(tool, can_fail, busy, origin, claim, token, seen)
+        held = queue.current and queue.current["id"]
         reply = yield from apply(queue, step_args, call)
         queue = reply.after(queue)
     if not start.assigned:  # task_workers reports on its own tasks, once it has checked them
@@ -188,6 +190,9 @@ def _answer(
             f"message may be wrong. The queue is now:\n{queue.summary()}"
         )
     message = reply.outcome.to_message(call_id, name=tool.name)
+    just_taken = any(t["status"] == "current" and t["id"] != held for t in reply.changed)
+    step = next_step(queue, tool.name, just_taken=just_taken)
+    message.content = with_guidance(reply.outcome, step)
     _describe(message, args.get("mode"), reply, queue)
     if len(position.siblings) > 1:
         message.artifact["call"] = history.fingerprint(call_id, args)

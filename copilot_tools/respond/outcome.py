@@ -65,9 +65,7 @@ class Outcome:
         return cls("failed", summary, {"differences": found["differences"][:10]})
 
     def __str__(self) -> str:
-        opening, guidance = _WORDING[self.status]
-        data = [] if self.data is None else [to_json(self.data, fallback=str).decode()]
-        return "\n".join([f"{opening}: {self.summary}", *data, guidance])
+        return with_guidance(self, _WORDING[self.status][1])
 
     def to_message(self, tool_call_id: str | None, *, name: str | None = None) -> ToolMessage:
         """Make the `ToolMessage`, whose status is `error` if the outcome is partial or failed.
@@ -87,3 +85,9 @@ class Outcome:
             status="success" if self.status in ("done", "requested") else "error",
             artifact={"outcome": self.status, "summary": self.summary, "data": data},
         )
+
+
+def with_guidance(outcome: Outcome, guidance: str) -> str:
+    """The outcome as a model reads it, with a last line that says what the model should do."""
+    data = [] if outcome.data is None else [to_json(outcome.data, fallback=str).decode()]
+    return "\n".join([f"{_WORDING[outcome.status][0]}: {outcome.summary}", *data, guidance])

@@ -39,7 +39,8 @@ _BOOKKEEPING = {
     "structured_response": "what the agent says of its work",
     "verification": "this report",
 }
-_INTERNAL = {START_KEY, UNDER_WAY, "jump_to", "remaining_steps", "is_last_step", "task_reminders"}
+_INTERNAL = {START_KEY, UNDER_WAY, "jump_to", "remaining_steps", "is_last_step"}
+_INTERNAL |= {"task_reminders", "tasks_announced"}
 _QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
 
 
