@@ -5,6 +5,7 @@ python -m benchmarks.real_model MODEL --url http://127.0.0.1:8080/v1
 """
 
 import argparse
+import hashlib
 import json
 import os
 import re
@@ -145,7 +146,6 @@ def run(model, arm, seed):
 
 def run_missing(model, arms, seeds, folder):
     """Run each job that `folder` has no result for, and return all of the results."""
-    folder.mkdir(parents=True, exist_ok=True)
     results = []
     for arm in arms:  # one arm's prompts begin alike, which a server can cache
         for seed in seeds:
@@ -173,8 +173,25 @@ def report(results):
         row(arm, *(f"{sum(r[key] for r in results if r['arm'] == arm):,}" for key in columns))
 
 
+def json_object(text):
+    if not isinstance(value := json.loads(text), dict):
+        raise ValueError(text)
+    return value
+
+
+def claim_folder(folder, options):
+    """Refuse to add to the results of another model, or of other settings."""
+    # Only a digest is stored, because settings can hold a key.
+    digest = hashlib.sha256(json.dumps(options.settings, sort_keys=True).encode()).hexdigest()
+    file, label = folder / "model.txt", f"{options.model} {digest[:12]}\n"
+    if file.exists() and file.read_text(encoding="utf-8") != label:
+        sys.exit(f"{folder} is for another model or other settings. Name a new folder with --out.")
+    folder.mkdir(parents=True, exist_ok=True)
+    file.write_text(label, encoding="utf-8")
+
+
 def chat_model(options):
-    settings = json.loads(options.settings)
+    settings = options.settings
     if options.url:
         # Not OPENAI_API_KEY, which would be sent to whoever is at the URL.
         key = os.environ.get("MODEL_API_KEY", "none")
@@ -190,13 +207,15 @@ def main(arguments=None):
     add = parser.add_argument
     add("model", help="a name for init_chat_model, or the model's name at --url")
     add("--url", help="an OpenAI-compatible server; its key, if any, is read from MODEL_API_KEY")
-    add("--settings", default="{}", help="the model's keyword arguments, as a JSON object")
+    add("--settings", type=json_object, default={}, help="the model's keyword arguments, as JSON")
     add("--arms", nargs="+", choices=ARMS, default=list(ARMS))
     add("--seeds", nargs="+", type=int, default=range(1, 7), help="a job for each (default: 1-6)")
     add("--out", type=Path, help="the folder for results (default: real_model_runs/MODEL)")
     options = parser.parse_args(arguments)
     folder = options.out or Path("real_model_runs", re.sub(r"[^\w.-]", "_", options.model))
-    report(run_missing(chat_model(options), options.arms, options.seeds, folder))
+    model = chat_model(options)
+    claim_folder(folder, options)
+    report(run_missing(model, options.arms, options.seeds, folder))
 
 
 if __name__ == "__main__":
