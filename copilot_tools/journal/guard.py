@@ -210,5 +210,6 @@ def _one_after_another(earlier: list[Entry], later: list[Entry]) -> list[Entry]:
         return net([*earlier, *later])
     if first.old is None and last.old is None:  # someone else deleted it in between
         return later
-    old = first.old and {**last.row, **{column: first.old[column] for column in first.changed()}}
+    between = last.old or last.row
+    old = first.old and {**between, **{column: first.old[column] for column in first.changed()}}
     return [] if old == last.new else [Entry(first.table, old, last.new)]

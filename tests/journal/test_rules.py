@@ -156,6 +156,15 @@ def test_rules_hold_across_a_scopes_transactions_and_its_reuse(shop):
     assert shop.read("select amount from refunds") == [(40,)]
 
 
+@pytest.mark.parametrize("rule", [Allow("orders.*.status"), AtMost(1, "orders.*.*")], ids=repr)
+def test_a_later_write_to_another_column_of_the_same_row_is_judged(shop, rule):
+    with shop.journal.scope("a", rules=[rule]):
+        shop.write(VOID)
+        with pytest.raises(Refused):
+            shop.write("update orders set refunded = 9 where id = 1")
+    assert [change.path for change in shop.journal.changes("a")] == [("orders", 1, "status")]
+
+
 def test_forbid_covers_a_row_of_the_scopes_own_and_a_delete_that_is_really_an_update(shop):
     with shop.journal.scope(
         "a", rules=[Forbid("refunds", ops="delete"), Forbid("orders", ops="update")]
@@ -396,6 +405,7 @@ def test_a_commit_is_refused_exactly_if_the_result_would_break_a_rule(shop, seed
         "update orders set status = '{1}' where id = {0}",
         "delete from orders where id = {0}",
         "insert into orders (id, status) values ({0}, '{1}') on conflict do nothing",
+        "update orders set refunded = 1 where id = {0}",
     ]
     verdicts = set()
     with shop.journal.scope("a", rules=rules):
