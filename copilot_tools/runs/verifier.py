@@ -178,7 +178,7 @@ class RunVerifier:
             )
         if lists_compared and report.passed and (queue.current or queue.having("pending")):
             warnings.append("Tasks are still open, which this expectation allows.")
-        if len(queue.records) > len(known["finished"]) and not lists_compared:
+        if len(queue.records) > len(known["finished"]) and not lists_compared and not any(goals):
             warnings = [w for w in warnings if w != NOTHING_NEEDED]  # it had to finish the tasks
         by_default: list[dict[str, Any]] = [
             {"pattern": key, "reason": self._reason_to_skip(key), "count": None, "paths": []}

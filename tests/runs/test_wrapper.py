@@ -101,6 +101,13 @@ def test_on_graph_state_the_queue_is_its_lists(layout, goal):
     ]
 
 
+@pytest.mark.parametrize(("changes", "warned"), [({"A17": "refunded"}, True), ({}, False)])
+def test_a_task_does_not_hide_that_the_expected_changes_were_there_already(changes, warned):
+    graph = with_verification(agent([NEXT, DONE, "."]), world={"A17": "refunded"}, changes=changes)
+    report = graph.invoke({"messages": "Go.", "tasks": ["Refund B02"]})["verification"]
+    assert ("did nothing" in str(report["warnings"])) is warned
+
+
 def test_a_tasks_key_of_the_users_own_is_ordinary_state():
     class State(TypedDict):
         tasks: list[str]
