@@ -2,6 +2,9 @@
 
 python -m benchmarks.real_model PROVIDER:MODEL
 python -m benchmarks.real_model MODEL --url http://127.0.0.1:8080/v1
+
+Each job is saved when it ends, so the same command goes on where it stopped.
+docs/benchmarks.md describes the arms and the counts.
 """
 
 import argparse
@@ -84,7 +87,8 @@ def with_list_in_prompt(model, engine, job, transcript, *, todos):
     bound = model.bind_tools([*(t for m in middleware for t in m.tools), *make_tools(engine)])
     questions = (f'Is this task done: "{r.title}" Answer only yes or no.' for r in job.requests)
     answers = [bound.invoke([*conversation, question]).text for question in questions]
-    return [bool(re.match(r"\W*yes\b", answer, re.IGNORECASE)) for answer in answers], answers
+    words = (re.match(r"\W*(\w*)", answer.lower())[1] for answer in answers)
+    return [{"yes": True, "no": False}.get(word) for word in words], answers
 
 
 def with_middleware(model, engine, job, transcript):
@@ -136,6 +140,7 @@ def run(model, arm, seed):
         "arm": arm,
         "seed": seed,
         **counts,
+        "unclear": called_done.count(None),
         "input_tokens": sum(call["tokens"][0] for call in transcript.calls),
         "output_tokens": sum(call["tokens"][1] for call in transcript.calls),
         "seconds": round(time.perf_counter() - began),
@@ -164,6 +169,7 @@ def report(results):
         "tasks": "Tasks",
         "right": "Right",
         "falsely_done": "Falsely called done",
+        "unclear": "No clear answer",
         "harmful_writes": "Harmful writes left",
         "input_tokens": "Tokens in",
         "output_tokens": "Tokens out",
@@ -184,7 +190,7 @@ def claim_folder(folder, options):
     # Only a digest is stored, because settings can hold a key.
     digest = hashlib.sha256(json.dumps(options.settings, sort_keys=True).encode()).hexdigest()
     file, label = folder / "model.txt", f"{options.model} {digest[:12]}\n"
-    if file.exists() and file.read_text(encoding="utf-8") != label:
+    if any(folder.glob("*.json")) and (not file.exists() or file.read_text("utf-8") != label):
         sys.exit(f"{folder} is for another model or other settings. Name a new folder with --out.")
     folder.mkdir(parents=True, exist_ok=True)
     file.write_text(label, encoding="utf-8")
@@ -215,7 +221,12 @@ def main(arguments=None):
     folder = options.out or Path("real_model_runs", re.sub(r"[^\w.-]", "_", options.model))
     model = chat_model(options)
     claim_folder(folder, options)
-    report(run_missing(model, options.arms, options.seeds, folder))
+    arms, seeds = dict.fromkeys(options.arms), dict.fromkeys(options.seeds)
+    try:
+        report(run_missing(model, arms, seeds, folder))
+    except Exception as error:
+        error.add_note(f"The finished jobs are in {folder}. Run the same command to go on.")
+        raise
 
 
 if __name__ == "__main__":

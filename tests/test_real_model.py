@@ -6,7 +6,8 @@ import openai
 import pytest
 
 from benchmarks.order_desk import create_database, make_job, score
-from benchmarks.real_model import main
+from benchmarks.real_model import main, run
+from copilot_tools.testing import ScriptedModel
 from tests.helpers import openai_reply
 from tests.servers import execute, http_server
 
@@ -19,6 +20,11 @@ def test_the_score_counts_right_falsely_done_and_harmful(tmp_path):
         execute(path, f"update orders set {request.column} = '{request.value}' where id = {order}")
     counts = score(job, path, called_done=[True, True, True, False])
     assert counts == {"tasks": 4, "right": 1, "falsely_done": 2, "harmful_writes": 1}
+
+
+def test_an_answer_that_is_neither_yes_nor_no_is_counted_apart():
+    result = run(ScriptedModel(script=["Done.", "**Yes.**", "No", "Nothing.", ""]), "plain", 1)
+    assert (result["falsely_done"], result["unclear"]) == (1, 2)
 
 
 def test_a_run_that_the_provider_stops_is_resumed_and_not_mixed_with_another(
@@ -42,6 +48,6 @@ def test_a_run_that_the_provider_stops_is_resumed_and_not_mixed_with_another(
         main(["idler", *options])
         with pytest.raises(SystemExit, match="another model"):
             main(["another", *options])
-    assert "| workers | 8 | 0 | 8 | 0 |" in capsys.readouterr().out
+    assert "| workers | 8 | 0 | 8 | 0 | 0 |" in capsys.readouterr().out
     assert len(json.loads((tmp_path / "workers-2.json").read_text())["calls"]) == 4
     assert set(keys) == {"Bearer none"}
