@@ -334,6 +334,22 @@ def test_a_reminder_says_when_a_call_was_only_written_as_text():
     assert ["as text" in prompt[-1].text for prompt in prompts[2:4]] == [True, False]
 
 
+@pytest.mark.parametrize(
+    ("script", "worked"),
+    [
+        ([tool_call("work", on="a"), NEXT], True),
+        ([tool_call("work", on="a"), "It is done.", NEXT], True),
+        ([[NEXT, tool_call("work", on="a")]], True),
+        ([NEXT, tool_call("work", on="a"), DONE, NEXT], False),
+    ],
+    ids=["before", "before a reminder", "beside", "for an earlier task"],
+)
+def test_work_that_came_before_its_task_was_taken_is_not_ordered_again(script, worked):
+    graph, _ = queued([*script, *["Stop."] * 4])
+    replies = [m.text for m in graph.invoke(JOB)["messages"] if "Took the next" in m.text]
+    assert ("do not repeat it" in replies[-1], "Do it now" in replies[-1]) == (worked, not worked)
+
+
 def test_each_reply_of_the_tool_names_the_next_step():
     graph, _ = queued([NEXT, NEXT, DONE, NEXT, DONE, "end"])
     steps = [m.text.splitlines()[-1] for m in graph.invoke(JOB)["messages"] if m.type == "tool"]

@@ -68,13 +68,21 @@ class Reply(NamedTuple):
         return Reply(outcome, [*self.changed, *changed])
 
 
-def next_step(queue: Queue, tool: str, *, just_taken: bool = False) -> str:
-    """What the model should do now. Without this, a small model stops to report each reply."""
+def next_step(queue: Queue, tool: str, *, just_taken: bool = False, worked: bool = False) -> str:
+    """What the model should do now. Without this, a small model stops to report each reply.
+
+    `worked` says that it called other tools while it had no task.
+    """
     if queue.current is None and queue.ready():
         call = f"reply with a tool call: {tool} with mode get_next"
         return f"Tasks are waiting. To take the next, {call}."
     if queue.current is None:
         return "There is no task for you to take. Report as done only what was marked as done."
+    if just_taken and worked:
+        return (
+            "You called other tools before you took this task. If they did its work, do not "
+            f"repeat it: call {tool} with mode mark_done. Otherwise do the work that is left."
+        )
     if just_taken:
         return "Do it now, by calling your other tools."
     # The work may have been done already, so this must not read as an order to do it again.
@@ -145,7 +153,7 @@ def _without_adding(queue: Queue, mode: str, note: str | None, call: CallContext
         return (yield from _get_next(queue, call))
     task, stamp = queue.current, Stamp(call.claim, queue.next_order)
     if task is None:
-        return _refuse(f"There is no current task, so {mode} has nothing to mark. Call get_next.")
+        return _refuse(f"There is no current task, so {mode} has nothing to mark.")
     if mode == "mark_failed":
         reply = yield from _mark_failed(task, note, stamp, call)
     else:
@@ -154,7 +162,7 @@ def _without_adding(queue: Queue, mode: str, note: str | None, call: CallContext
     if not call.tool.auto_advance or after.current is not None:
         return reply
     following = yield from _get_next(after, call)
-    return reply.plus(f" {following.outcome.summary}", following.changed)
+    return reply.plus(f"\n{following.outcome.summary}", following.changed)
 
 
 def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:

@@ -99,6 +99,12 @@ def is_veto(answer: ToolMessage) -> bool:
     return marked or re.match(veto, answer.text) is not None
 
 
+def was_invalid(answer: ToolMessage) -> bool:
+    """Whether the call never ran, because it named no tool or had the wrong arguments."""
+    invalid = r"Error invoking tool '|Error: \S+ is not a valid tool"
+    return answer.status == "error" and re.match(invalid, answer.text) is not None
+
+
 def _answered(turn: Turn) -> Iterator[tuple[ToolCall, ToolMessage]]:
     calls = {call["id"]: call for call in turn.calls}
     return ((calls[a.tool_call_id], a) for a in turn.answers if a.tool_call_id in calls)

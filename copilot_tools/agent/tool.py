@@ -191,13 +191,24 @@ def _answer(
         )
     message = reply.outcome.to_message(call_id, name=tool.name)
     just_taken = any(t["status"] == "current" and t["id"] != held for t in reply.changed)
-    step = next_step(queue, tool.name, just_taken=just_taken)
+    worked = just_taken and not start.current and _has_worked(messages, tool.name)
+    step = next_step(queue, tool.name, just_taken=just_taken, worked=worked)
     message.content = with_guidance(reply.outcome, step)
     _describe(message, args.get("mode"), reply, queue)
     if len(position.siblings) > 1:
         message.artifact["call"] = history.fingerprint(call_id, args)
         message.artifact["siblings"] = position.siblings
     return Command(update={**update, "messages": [message]})
+
+
+def _has_worked(messages: Any, name: str) -> bool:
+    """Whether another tool has been called since the last task was finished."""
+    for turn in history.turns_backwards(messages):
+        if any(artifact["finished"] for artifact in turn.artifacts()):
+            break
+        if any(c["name"] != name and not c["name"].startswith(HANDOFF_PREFIX) for c in turn.calls):
+            return True
+    return False
 
 
 def visible_queue(state: Any, config: RunnableConfig) -> Queue:

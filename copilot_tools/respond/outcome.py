@@ -87,6 +87,17 @@ class Outcome:
         )
 
 
+def read_outcome(message: ToolMessage) -> Status | None:
+    """The status of the `Outcome` that a tool returned, also if it is no `outcome_tool`."""
+    artifact, text = message.artifact, message.text
+    if isinstance(artifact, dict) and "summary" in artifact:
+        return artifact.get("outcome")
+    for status, (opening, guidance) in _WORDING.items():
+        if text.startswith(f"{opening}: ") and text.endswith(f"\n{guidance}"):
+            return status
+    return None
+
+
 def with_guidance(outcome: Outcome, guidance: str) -> str:
     """The outcome as a model reads it, with a last line that says what the model should do."""
     data = [] if outcome.data is None else [to_json(outcome.data, fallback=str).decode()]

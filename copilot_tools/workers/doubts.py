@@ -1,36 +1,52 @@
-"""Signs that an agent which ended normally has not done its work."""
+"""What an agent's tool results show, whatever its last words say."""
 
 from collections.abc import Collection, Sequence
-from typing import Any
 
 from langchain_core.messages import ToolMessage
 
 from .._text import shorten
-from ..agent.history import Turn
+from ..agent.history import Turn, is_task_reply
+from ..agent.stops import was_invalid
 from ..agent.unsent_calls import unsent_calls
 from ..queue.transitions import Ending
+from ..respond.outcome import read_outcome
 
 
-def doubtful_ending(turns: Sequence[Turn], tools: Collection[str]) -> Ending | None:
+def doubtful_ending(
+    turns: Sequence[Turn], tools: Collection[str], *, is_structured: bool
+) -> Ending | None:
     """How the attempt ended, if its last words cannot be taken for success.
 
-    `turns` run from the last back, and `tools` are the names of the agent's tools.
+    `turns` run from the last back, and `tools` are the names of the agent's tools. If the response
+    `is_structured`, the last turn may hold it as a tool call.
     """
-    answers = [answer for turn in turns for answer in turn.answers]
-    has_acted = any(a.status != "error" or _outcome(a) == "partial" for a in answers)
-    latest = next((turn.answers for turn in turns if turn.answers), ())
-    failures = [a for a in latest if not has_acted or _outcome(a) in ("failed", "partial")]
-    if name := next((name for name in unsent_calls(turns) if name in tools), None):
+    rounds = [
+        [answer for answer in turn.answers if _is_work(answer, is_structured and turn is turns[0])]
+        for turn in turns
+    ]
+    answers = [answer for each in rounds for answer in each]
+    has_acted = any(a.status != "error" and read_outcome(a) != "failed" for a in answers)
+    latest = next(filter(None, rounds), ())
+    failures = [a for a in latest if not has_acted or read_outcome(a) in ("failed", "partial")]
+    if name := next((name for name in unsent_calls(turns, tools) if name in tools), None):
         reason = f"The model wrote a call of {name} as text, so it did not run."
     elif failures:
-        said = failures[-1].artifact["summary"] if _outcome(failures[-1]) else failures[-1].text
+        text = failures[-1].text
+        said = text.rpartition("\n")[0] if read_outcome(failures[-1]) else text
         reason = f"The worker ended after a tool call had failed: {shorten(said, 500)}"
     else:
         return None
     # Even a tool that failed may have had its effect, as a request that timed out can.
-    return Ending("unknown" if answers else "cut_short", reason)
+    return Ending("cut_short" if all(map(was_invalid, answers)) else "unknown", reason)
 
 
-def _outcome(answer: ToolMessage) -> Any:
-    is_ours = isinstance(answer.artifact, dict) and "summary" in answer.artifact
-    return answer.artifact.get("outcome") if is_ours else None
+def has_work_under_way(turns: Sequence[Turn]) -> bool:
+    """Whether a tool said that its action was requested or partly done."""
+    answers = (answer for turn in turns for answer in turn.answers if not is_task_reply(answer))
+    return any(read_outcome(answer) in ("requested", "partial") for answer in answers)
+
+
+def _is_work(answer: ToolMessage, may_be_response: bool) -> bool:
+    if answer.name == "write_todos":
+        return False
+    return not may_be_response or answer.status == "error" or read_outcome(answer) is not None

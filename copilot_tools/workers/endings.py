@@ -19,12 +19,12 @@ from ..agent import stops
 from ..agent.history import REMINDER_NAME, Turn, attempt_turns, is_task_reply
 from ..queue.records import TaskRecord, as_items, is_record
 from ..queue.transitions import Ending, Kind
-from ..respond.outcome import Outcome
+from ..respond.outcome import Outcome, read_outcome
 from ..verify.compare import NOTHING_NEEDED
 from ..verify.report import Report, VerificationError
 from ..verify.values import LEAVES
 from .additions import read_additions
-from .doubts import doubtful_ending
+from .doubts import doubtful_ending, has_work_under_way
 from .outputs import QUEUE_KEYS, output_of
 
 _RESULTS = (str, bytes, int, float, list, tuple, Set, Enum, PurePath, *LEAVES)
@@ -63,7 +63,8 @@ def read_doubt(returned: Returned) -> Ending | None:
     state = as_dict(value)
     if _is_proven(state.get("verification")):
         return None
-    return doubtful_ending(attempt_turns(_messages(state)), returned.tools)
+    turns, is_structured = attempt_turns(_messages(state)), "structured_response" in state
+    return doubtful_ending(turns, returned.tools, is_structured=is_structured)
 
 
 def _is_state(value: Any) -> bool:
@@ -88,7 +89,9 @@ def _ending(task: TaskRecord, value: Any, returned: Returned) -> tuple[Ending, l
         return Ending("stopped", f"The worker ran, but its `tasks` cannot be added: {error}"), []
     copies = [*own, *([returned.record] if returned.record else [])]
     latest = max(copies, key=lambda record: record["revision"], default=task)
-    return _of_state(state, task, latest, returned), added
+    ending = _of_state(state, task, latest, returned)
+    is_under_way = has_work_under_way(attempt_turns(_messages(state)))
+    return ending._replace(retry="unsafe") if is_under_way else ending, added
 
 
 def _unwrapped(value: Any) -> Any:
@@ -242,11 +245,11 @@ def _stop(messages: list[BaseMessage], turns: list[Turn], returned: Returned) ->
         return Ending("cut_short", "The worker ended with a tool call that did not run.")
     last = messages[-1] if messages else None
     if isinstance(last, ToolMessage):  # as from a `return_direct` tool
-        outcome = last.artifact.get("outcome") if isinstance(last.artifact, dict) else None
-        if outcome in ("requested", "partial", "failed"):
+        if (outcome := read_outcome(last)) in ("requested", "partial", "failed"):
             return _of_outcome(outcome, last.text)
         if last.status == "error":
-            return Ending("cut_short", shorten(last.text, 500))
+            kind: Kind = "cut_short" if stops.was_invalid(last) else "unknown"
+            return Ending(kind, shorten(last.text, 500))
     elif len(turns) == 1 and not turns[0].reply.content:
         return Ending("cut_short", "The model's reply was empty.")
     return stops.call_limit_ending(turns)

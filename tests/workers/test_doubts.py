@@ -1,14 +1,17 @@
 """A worker with no task tool and no check, whose conversation shows that it did not succeed."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
+from langchain.agents.middleware import TodoListMiddleware
+from langchain.agents.structured_output import ToolStrategy
 from langchain_core.tools import StructuredTool, ToolException
 
 from copilot_tools import Outcome, Task, task_workers
 from copilot_tools.respond import outcome_tool
 from copilot_tools.testing import tool_call
-from tests.helpers import agent, by_turn
+from tests.helpers import Total, agent, by_turn
 from tests.run_modes import sync_and_async
 
 FIND, REFUND = tool_call("find"), tool_call("refund", order=7)
@@ -16,7 +19,7 @@ MISSING = tool_call("refund", order=99)
 WRITTEN = '{"name": "refund", "arguments": {"order": 7}}'
 
 
-def work(run, *script, task="Refund order 7", **options):
+def work(run, *script, task="Refund order 7", agent_options=None, **options):
     """The task's record, and the orders that the refund tool was called for."""
     calls = []
 
@@ -36,8 +39,13 @@ def work(run, *script, task="Refund order 7", **options):
         """Pay."""
         return Outcome(status, "The bank answered.")
 
-    tools = [StructuredTool.from_function(refund, handle_tool_error=True), find, pay]
-    graph = task_workers(agent(by_turn(*script), tools, None), **options)
+    def plain_pay(status: str) -> Outcome:
+        """Pay, without `outcome_tool`."""
+        return Outcome(status, "The bank answered.")
+
+    as_tool = partial(StructuredTool.from_function, refund, handle_tool_error=True)
+    tools = [as_tool(), as_tool(name="direct", return_direct=True), find, pay, plain_pay]
+    graph = task_workers(agent(by_turn(*script), tools, None, **agent_options or {}), **options)
     return run(graph, {"tasks": [task]})["tasks"][0], calls
 
 
@@ -56,6 +64,11 @@ def invoke(graph, job):
         '<function=refund>{"order": 7}</function>',
         '<invoke name="refund"><parameter name="order">7</parameter></invoke>',
         '[TOOL_CALLS]refund[ARGS]{"order": 7}',
+        '{"name": "refund", "args": {"order": 7}}',
+        '{"arguments": {"order": 7}, "name": "refund"}',
+        "[refund(order=7)]",
+        "```tool_code\nrefund(order=7)\n```",
+        'Action: refund\nAction Input: {"order": 7}',
     ],
 )
 def test_a_call_that_is_only_written_as_text_is_tried_again_and_never_done(text):
@@ -80,8 +93,9 @@ def test_after_other_calls_it_is_not_tried_again(run):
         [tool_call("pay", status="failed"), tool_call("pay", status="done"), "Paid."],
         [FIND, MISSING, "Order 7 is the only one."],
         ["No tool was needed."],
+        [REFUND, "I ran this:\nrefund(order=7)"],
     ],
-    ids=["quoted", "data", "no tool of its", "corrected", "paid later", "partly", "no calls"],
+    ids=["quoted", "data", "not its", "corrected", "paid later", "partly", "no calls", "recap"],
 )
 def test_these_are_still_done(script):
     assert work(invoke, *script)[0]["status"] == "done"
@@ -95,9 +109,10 @@ def test_a_worker_whose_every_call_failed_is_not_done_and_not_run_again(run):
 
 
 @pytest.mark.parametrize("status", ["failed", "partial"])
-def test_a_last_outcome_that_says_no_is_not_done(status):
+@pytest.mark.parametrize("tool", ["pay", "plain_pay"])
+def test_a_last_outcome_that_says_no_is_not_done(status, tool):
     with ThreadPoolExecutor(1) as pool:
-        task, _ = work(invoke, FIND, tool_call("pay", status=status), "Paid.", executor=pool)
+        task, _ = work(invoke, FIND, tool_call(tool, status=status), "Paid.", executor=pool)
     assert (task["status"], task["attempts"]) == ("failed", 1)
     assert "The bank answered." in task["result"]
 
@@ -108,3 +123,35 @@ def test_a_check_decides_in_place_of_the_doubt():
     checked = Task("Refund order 7", changes={7: "refunded"})
     task, _ = work(invoke, FIND, WRITTEN, task=checked, world={7: "paid"})
     assert (task["status"], task["attempts"]) == ("failed", 3)
+
+
+@pytest.mark.parametrize(("call", "status"), [(MISSING, "failed"), (REFUND, "done")])
+def test_a_structured_response_or_a_todo_list_is_not_work(call, status):
+    respond = tool_call("Total", **dict.fromkeys(Total.model_fields, 1))
+    options = {"response_format": ToolStrategy(Total), "middleware": [TodoListMiddleware()]}
+    plan = tool_call("write_todos", todos=[])
+    assert work(invoke, plan, call, respond, agent_options=options)[0]["status"] == status
+
+
+def test_a_return_direct_tool_that_fails_is_not_run_again():
+    task, calls = work(invoke, tool_call("direct", order=99))
+    assert (task["status"], calls) == ("failed", [99])
+
+
+@pytest.mark.parametrize("name", ["refund", "direct", "no_such_tool"])
+def test_a_call_that_was_invalid_is_tried_again(name):
+    task, calls = work(invoke, tool_call(name, number=7), "Refunded.")
+    assert (task["status"], task["attempts"], calls) == ("failed", 3, [])
+
+
+@pytest.mark.parametrize(("status", "attempts"), [("requested", 1), ("partial", 1), ("failed", 3)])
+def test_after_a_failed_check_work_that_is_under_way_is_not_repeated(status, attempts):
+    checked = Task("Pay", changes={7: "paid"})
+    script = tool_call("pay", status=status), FIND, "Paid."
+    task, _ = work(invoke, *script, task=checked, world={7: "due"})
+    assert (task["status"], task["attempts"]) == ("failed", attempts)
+
+
+def test_a_check_that_passes_makes_a_task_done_after_a_request():
+    task, _ = work(invoke, tool_call("pay", status="requested"), "Asked.", check=lambda task: True)
+    assert task["status"] == "done" and "landed" not in task
