@@ -1,3 +1,4 @@
+import gc
 import os
 import uuid
 from pathlib import Path
@@ -11,6 +12,11 @@ from tests.servers import SCHEMA, Postgres, execute
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    """Keep the garbage collector from walking every imported module and test, again and again."""
+    gc.freeze()
 
 
 def unavailable(reason):
