@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 from langchain_core.messages import ToolMessage
 from pydantic_core import to_json, to_jsonable_python
@@ -90,8 +90,8 @@ class Outcome:
 def read_outcome(message: ToolMessage) -> Status | None:
     """The status of the `Outcome` that a tool returned, also if it is no `outcome_tool`."""
     artifact, text = message.artifact, message.text
-    if isinstance(artifact, dict) and "summary" in artifact:
-        return artifact.get("outcome")
+    if isinstance(artifact, dict) and "outcome" in artifact:
+        return cast(Status, artifact["outcome"])
     for status, (opening, guidance) in _WORDING.items():
         if text.startswith(f"{opening}: ") and text.endswith(f"\n{guidance}"):
             return status

@@ -32,7 +32,7 @@ def doubtful_ending(
         reason = f"The model wrote a call of {name} as text, so it did not run."
     elif failures:
         text = failures[-1].text
-        said = text.rpartition("\n")[0] if read_outcome(failures[-1]) else text
+        said = text.rsplit("\n", 1)[0] if read_outcome(failures[-1]) else text
         reason = f"The worker ended after a tool call had failed: {shorten(said, 500)}"
     else:
         return None

@@ -155,3 +155,13 @@ def test_after_a_failed_check_work_that_is_under_way_is_not_repeated(status, att
 def test_a_check_that_passes_makes_a_task_done_after_a_request():
     task, _ = work(invoke, tool_call("pay", status="requested"), "Asked.", check=lambda task: True)
     assert task["status"] == "done" and "landed" not in task
+
+
+def test_an_outcome_in_an_artifact_of_the_users_own_counts():
+    direct = {"return_direct": True, "response_format": "content_and_artifact"}
+    pay = StructuredTool.from_function(
+        lambda: ("Declined.", {"outcome": "failed"}), name="pay", description="Pay.", **direct
+    )
+    graph = task_workers(agent([tool_call("pay")], [pay], None))
+    (task,) = graph.invoke({"tasks": ["Pay"]})["tasks"]
+    assert (task["status"], task["result"]) == ("failed", "Declined.")
