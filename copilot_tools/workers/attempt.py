@@ -59,9 +59,10 @@ class Job:
     doubt: Ending | None = None
     """Set by the attempt if no check will show the work, and its conversation speaks against it."""
 
-    def unless_doubted(self, ending: Ending) -> Ending:
-        """The attempt's ending, with the doubt in place of a plain finish."""
-        return self.doubt if self.doubt and ending.kind == "finished" else ending
+    def with_doubts(self, ending: Ending) -> Ending:
+        """The ending, with any doubt in place of a plain finish, and no retry of work under way."""
+        ending = self.doubt if self.doubt and ending.kind == "finished" else ending
+        return ending._replace(retry="unsafe") if self.observer.has_work_under_way else ending
 
 
 class Attempted(NamedTuple):
@@ -132,7 +133,7 @@ class Worker:
             ending = BROKE_OFF
         else:
             ending, added = yield from self._work(job, handed, config, {})
-            ending = job.unless_doubted(ending)
+            ending = job.with_doubts(ending)
         verdict, untouched = yield from self._verdict(handed, ending, redactor)
         if verdict is None:
             return Attempted(_to_check_later(task, scrubbed(ending, redactor)), added)
@@ -182,7 +183,8 @@ class Worker:
             outcome = scrubbed(ending, redactor), verdict
         strayed = outcome[1].other_task
         is_blameless = outcome[0].kind == "finished" and neighbours.was_there(strayed, began)
-        if strayed and is_blameless and not (yield call(recording.undo)):
+        may_repeat = is_blameless and outcome[0].retry != "unsafe"
+        if strayed and may_repeat and not (yield call(recording.undo)):
             return Attempted(revised(without(task, "unchecked")), after=[strayed])
         task = yield from settle(task, recording, outcome, checker.max_attempts, stamp, redactor)
         return _announced(task, added, outcome[0])
@@ -205,7 +207,7 @@ class Worker:
             raise
         yield call(recording.close)
         ending = yield from after_refusals(self.checker, task, recording, ending)
-        return job.unless_doubted(ending), added
+        return job.with_doubts(ending), added
 
     @property
     def _stops_the_run(self) -> tuple[type[BaseException], ...]:

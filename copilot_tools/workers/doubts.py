@@ -9,7 +9,7 @@ from ..agent.history import Turn, is_task_reply
 from ..agent.stops import was_invalid
 from ..agent.unsent_calls import unsent_calls
 from ..queue.transitions import Ending
-from ..respond.outcome import read_outcome
+from ..respond.outcome import Outcome, read_outcome
 
 
 def doubtful_ending(
@@ -41,9 +41,15 @@ def doubtful_ending(
 
 
 def has_work_under_way(turns: Sequence[Turn]) -> bool:
-    """Whether a tool said that its action was requested or partly done."""
-    answers = (answer for turn in turns for answer in turn.answers if not is_task_reply(answer))
-    return any(read_outcome(answer) in ("requested", "partial") for answer in answers)
+    """Whether any tool's result in these turns is under way."""
+    return any(is_under_way(answer) for turn in turns for answer in turn.answers)
+
+
+def is_under_way(result: object) -> bool:
+    """Whether a tool's result says that its action was requested or partly done."""
+    if isinstance(result, ToolMessage) and not is_task_reply(result):
+        return read_outcome(result) in ("requested", "partial")
+    return isinstance(result, Outcome) and result.status in ("requested", "partial")
 
 
 def _is_work(answer: ToolMessage, may_be_response: bool) -> bool:

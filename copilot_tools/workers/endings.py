@@ -46,6 +46,7 @@ class Returned(NamedTuple):
     is_remote: bool = False
     tools: frozenset[str] = frozenset()
     """The names of its tools, as far as they are known."""
+    has_work_under_way: bool = False
 
 
 def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
@@ -90,6 +91,7 @@ def _ending(task: TaskRecord, value: Any, returned: Returned) -> tuple[Ending, l
     copies = [*own, *([returned.record] if returned.record else [])]
     latest = max(copies, key=lambda record: record["revision"], default=task)
     ending = _of_state(state, task, latest, returned)
+    # The observer does not see a remote graph's tools.
     is_under_way = has_work_under_way(attempt_turns(_messages(state)))
     return ending._replace(retry="unsafe") if is_under_way else ending, added
 

@@ -83,8 +83,13 @@ class Runner:
         scope = context.Scope(node_namespace(config), task["idempotency_key"])
         returned: Returned
         if self.executor is not None:
-            returned = yield from self._on_executor(self.executor, state, scope)
+            try:
+                returned = yield from self._on_executor(self.executor, state, scope)
+            except _RaisedMidway as midway:
+                observer.has_work_under_way = True
+                raise midway.args[0] from midway.args[0].__cause__
             observer.tokens += returned.tokens
+            observer.has_work_under_way = returned.has_work_under_way
         else:
             steps = (
                 _remote(body, state)
@@ -180,8 +185,24 @@ def _run_elsewhere(
     fresh = Context()
     fresh.run(writers.set, {world: writer.arrive() for world, writer in scopes.items()})
     observer = Observer(scope.key)
-    returned = fresh.run(run_steps, _observed(body, state, scope, None, observer))
-    return returned._replace(tokens=observer.tokens)
+    try:
+        returned = fresh.run(run_steps, _observed(body, state, scope, None, observer))
+    except Exception as error:
+        if observer.has_work_under_way:
+            raise _RaisedMidway(error) from error
+        raise
+    return returned._replace(tokens=observer.tokens, has_work_under_way=observer.has_work_under_way)
+
+
+class _RaisedMidway(Exception):
+    """Carries an error back from an executor, from a worker that has work under way."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        (error,) = self.args
+        try:
+            return type(self), (pickle.loads(pickle.dumps(error)),)
+        except Exception:  # the fact must arrive even if the error cannot
+            return type(self), (RuntimeError(repr(error)),)
 
 
 def _run_without_raising(*args: Any) -> Returned | Exception:

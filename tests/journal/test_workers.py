@@ -15,9 +15,17 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command, interrupt
 from sqlalchemy import NullPool, create_engine, text
 
-from copilot_tools import SetupError, Task, get_current_task, task_workers, with_verification
+from copilot_tools import (
+    Outcome,
+    SetupError,
+    Task,
+    get_current_task,
+    task_workers,
+    with_verification,
+)
 from copilot_tools.journal import Refused
 from copilot_tools.middleware import TaskQueueMiddleware
+from copilot_tools.respond import outcome_tool
 from copilot_tools.testing import ScriptedModel, tool_call
 from copilot_tools.verify import ABSENT, NewRecords
 from tests.helpers import DONE, by_turn
@@ -481,3 +489,31 @@ def test_an_attempt_that_an_executor_runs_twice_commits_once(shop):
 
     assert outcomes(work(shop, lambda _: shop.refund(1), executor=Twice())) == [("done", 0)]
     assert shop.refunds() == [1]
+
+
+def test_a_task_that_met_a_stray_write_is_not_run_again_if_its_request_is_out(shop):
+    strayed, finished, requests = threading.Event(), threading.Event(), []
+
+    @outcome_tool
+    def ask_bank() -> Outcome:
+        """Ask the bank to pay."""
+        requests.append(1)
+        return Outcome("requested", "Asked.")
+
+    def refund(state):
+        order, attempt = order_and_attempt(state)
+        if order == 2:
+            strayed.wait(10)
+            ask_bank.invoke({})
+            shop.refund(2)
+            finished.set()
+        elif attempt:
+            shop.refund(1)
+        else:
+            shop.refund(2)
+            strayed.set()
+            finished.wait(10)
+
+    state = work(shop, refund, refund_task(1), refund_task(2), concurrency=2)
+    assert [task["status"] for task in state["tasks"]] == ["done", "failed"]
+    assert (requests, shop.refunds()) == ([1], [1])
