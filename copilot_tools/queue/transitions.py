@@ -42,8 +42,11 @@ class Ending(NamedTuple):
     text: str | None = None
     raised: bool = False
     """Whether `text` is an exception's, which is not shown to the next attempt's model."""
-    retry: Literal["counted", "free", "never", "unsafe"] = "counted"
-    """A free retry uses up no attempt. It is unsafe if the work may be out there already."""
+    retry: Literal["counted", "free", "never", "unsafe", "under way"] = "counted"
+    """A free retry uses up no attempt. It is unsafe if the work may have been done already.
+
+    Work that is under way, such as a request to a bank, stays so even if the writes are undone.
+    """
     output: Any = None
 
 
@@ -84,7 +87,7 @@ def end_attempt(
         result = ending.text if finished else f"Its check passed, despite this: {ending.text}"
         task = task if ending.output is None else {**task, "output": ending.output}
         return _finish(task, "done", result, stamp)
-    has_landed = not verdict.repeatable or ending.retry == "unsafe"
+    has_landed = not verdict.repeatable or ending.retry in ("unsafe", "under way")
     task = {**task, "landed": True} if has_landed else task
     if ending.kind == "stopped":
         return _finish(task, "failed", ending.text, stamp)

@@ -62,7 +62,7 @@ class Job:
     def with_doubts(self, ending: Ending) -> Ending:
         """The ending, with any doubt in place of a plain finish, and no retry of work under way."""
         ending = self.doubt if self.doubt and ending.kind == "finished" else ending
-        return ending._replace(retry="unsafe") if self.observer.has_work_under_way else ending
+        return ending._replace(retry="under way") if self.observer.has_work_under_way else ending
 
 
 class Attempted(NamedTuple):
@@ -183,7 +183,7 @@ class Worker:
             outcome = scrubbed(ending, redactor), verdict
         strayed = outcome[1].other_task
         is_blameless = outcome[0].kind == "finished" and neighbours.was_there(strayed, began)
-        may_repeat = is_blameless and outcome[0].retry != "unsafe"
+        may_repeat = is_blameless and outcome[0].retry != "under way"
         if strayed and may_repeat and not (yield call(recording.undo)):
             return Attempted(revised(without(task, "unchecked")), after=[strayed])
         task = yield from settle(task, recording, outcome, checker.max_attempts, stamp, redactor)

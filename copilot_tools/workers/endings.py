@@ -93,7 +93,7 @@ def _ending(task: TaskRecord, value: Any, returned: Returned) -> tuple[Ending, l
     ending = _of_state(state, task, latest, returned)
     # The observer does not see a remote graph's tools.
     is_under_way = has_work_under_way(attempt_turns(_messages(state)))
-    return ending._replace(retry="unsafe") if is_under_way else ending, added
+    return ending._replace(retry="under way") if is_under_way else ending, added
 
 
 def _unwrapped(value: Any) -> Any:
@@ -160,7 +160,8 @@ def of_value(value: Any) -> Ending:
 
 def _of_outcome(status: str, text: str) -> Ending:
     # Unless it failed outright, a request or a part of the work is already out there.
-    return Ending("stopped", text.split("\n")[0], retry="never" if status == "failed" else "unsafe")
+    ending = Ending("stopped", text.split("\n")[0])
+    return ending._replace(retry="never" if status == "failed" else "under way")
 
 
 def _is_failure(item: Any) -> bool:

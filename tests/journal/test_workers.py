@@ -17,6 +17,7 @@ from sqlalchemy import NullPool, create_engine, text
 
 from copilot_tools import (
     Outcome,
+    QueueControl,
     SetupError,
     Task,
     get_current_task,
@@ -517,3 +518,25 @@ def test_a_task_that_met_a_stray_write_is_not_run_again_if_its_request_is_out(sh
     state = work(shop, refund, refund_task(1), refund_task(2), concurrency=2)
     assert [task["status"] for task in state["tasks"]] == ["done", "failed"]
     assert (requests, shop.refunds()) == ([1], [1])
+
+
+@pytest.mark.parametrize("ending", ["raises", "returns the outcome"])
+def test_undoing_the_writes_does_not_make_a_request_safe_to_retry(shop, thread, ending):
+    @outcome_tool
+    def ask_bank() -> Outcome:
+        """Ask the bank to pay."""
+        return Outcome("requested", "Asked.")
+
+    def refund(state):
+        order, _ = order_and_attempt(state)
+        shop.refund(order)
+        if order == 1 and ending == "returns the outcome":
+            return Outcome("requested", "Asked.")
+        if order == 1:
+            ask_bank.invoke({})
+        raise OSError("The mail server is down.")
+
+    graph = task_workers(refund, world=shop.journal, checkpointer=InMemorySaver())
+    graph.invoke({"tasks": [refund_task(1), refund_task(2)]}, thread)
+    assert shop.refunds() == []
+    assert [task["title"] for task in QueueControl(graph, thread).retry()] == [refund_task(2).title]
