@@ -89,6 +89,8 @@ class TaskRecord(TypedDict):
     """From `get_current_task`: the `output`, or else the `result`, of each task it depends on."""
     usage: NotRequired[Usage]
     """The tokens and seconds of all of a worker's attempts."""
+    requested: NotRequired[bool]
+    """Set if its worker had a `requested` or `partial` outcome, which no undo can take back."""
 
 
 class Task(dict[str, Any]):

@@ -124,7 +124,7 @@ def settle(
     if conflict := (yield call(recording.undo)):
         note, stuck = redactor.scrub(conflict), verdict._replace(passed=False, repeatable=False)
         ended = end_attempt(task, ending, stuck, max_attempts, stamp)
-    elif note and ending.retry != "under way":
+    elif note:
         ended = without(ended, "landed")
     if note in (ended["result"] or ""):
         return ended

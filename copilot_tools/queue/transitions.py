@@ -125,7 +125,8 @@ def reopen(task: TaskRecord) -> TaskRecord:
     """
     result = task["result"] if task["status"] == "failed" else None
     again = {"status": "pending", "attempts": 0, "retries": task.get("retries", 0) + 1}
-    return revised(without(task, "landed", "resent", "inherited"), result=result, **again)
+    task = without(task, "landed", "requested", "resent", "inherited")
+    return revised(task, result=result, **again)
 
 
 def _claimed(task: TaskRecord, act: str, claim: str) -> list[str]:

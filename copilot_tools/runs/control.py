@@ -213,12 +213,16 @@ def _add(tasks: Iterable[str | Task], stored: StoredQueue) -> list[TaskRecord]:
     return admitted
 
 
+def _is_safe_to_retry(task: TaskRecord) -> bool:
+    # One with no rank was refused when it was added, and has lost its dependencies.
+    return "finished" in task and "landed" not in task and "requested" not in task
+
+
 def _retry(ids: Iterable[str] | None, stored: StoredQueue) -> list[TaskRecord]:
     if ids is None:
         failed = [task for task in stored.records if task["status"] == "failed"]
-        # One with no rank was refused when it was added, and has lost its dependencies.
-        tasks = [task for task in failed if "landed" not in task and "finished" in task]
-        if left := [task for task in failed if "landed" in task or "finished" not in task]:
+        tasks = list(filter(_is_safe_to_retry, failed))
+        if left := [task for task in failed if not _is_safe_to_retry(task)]:
             warnings.warn(
                 f"These tasks stay failed, because a retry could do harm: {some(titles(left))}. "
                 "Read their results, and name them to retry them all the same.",

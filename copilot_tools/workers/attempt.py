@@ -35,6 +35,7 @@ from .runner import Runner, first_message
 
 logger = logging.getLogger(__name__)
 _STILL_RUNNING = "Its worker is still running, and cannot be stopped. It may yet do the work."
+_BROKE_OFF_MIDWAY = "The run broke off after a tool's action had been requested or partly done."
 
 
 @dataclass
@@ -222,6 +223,9 @@ class Worker:
         reruns: Reruns | None = None,
     ) -> Steps[tuple[Ending, list[TaskRecord]]]:
         """Run the worker, and give how it ended and the tasks that it added."""
+        goes_on = "requested" not in task and (job.paused or self.runner.is_stored(config))
+        if job.observer.has_work_under_way and not goes_on:
+            return Ending("cut_short", _BROKE_OFF_MIDWAY), []
         context.announce([task], "started")
         prompt, observer = first_message(task, job.inputs), job.observer
         try:
@@ -230,6 +234,7 @@ class Worker:
             with writing_as(scopes) if scopes else nullcontext():
                 returned = yield from self.runner.run(task, prompt, config, observer)
             ending, added = read_ending(task, returned)
+            observer.has_work_under_way |= ending.retry == "under way"
             is_checked = self.checker.check or task.get("changes")
             job.doubt = None if is_checked else read_doubt(returned)
         except ParentCommand:

@@ -286,6 +286,7 @@ class Batch:
 
     def _job(self, task_id: str) -> Job:
         task, assignment = self.backlog.records[task_id], self.reserve.assignments[task_id]
+        is_requested = "requested" in task or "requested" in assignment
         return Job(
             task,
             assignment["order"],
@@ -296,7 +297,7 @@ class Batch:
             may_retry_freely=self._failures[task_id] < FREE_RETRIES,
             redactor=Redactor([], self._redactor),
             neighbours=self._neighbours,
-            observer=Observer(context.idempotency_key(task)),
+            observer=Observer(context.idempotency_key(task), has_work_under_way=is_requested),
             has_thread=self._has_thread,
         )
 
@@ -327,6 +328,8 @@ class Batch:
         before, task_id = running.job.task, attempted.task["id"]
         usage = running.usage_after(before.get("usage"), running.assignment.get("usage"))
         task: TaskRecord = {**attempted.task, "usage": usage}
+        if running.job.observer.has_work_under_way:
+            task["requested"] = True
         self.backlog.update(task)
         self.reserve.release(task_id)
         self._neighbours.leave(running.job.observer.task_key)
@@ -349,6 +352,8 @@ class Batch:
         """The attempt has not ended, so its task stays handed out."""
         task_id, assignment = running.job.task["id"], running.assignment.copy()
         assignment["usage"] = running.usage_after(assignment.get("usage"))
+        if running.job.observer.has_work_under_way:
+            assignment["requested"] = True
         if answers := running.node.answers:
             assignment["answers"] = answers
         if isinstance(error, GraphInterrupt | GraphDrained | Postponed):

@@ -1,6 +1,6 @@
 """What an agent's tool results show, whatever its last words say."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from langchain_core.messages import ToolMessage
 
@@ -10,6 +10,8 @@ from ..agent.stops import was_invalid
 from ..agent.unsent_calls import unsent_calls
 from ..queue.transitions import Ending
 from ..respond.outcome import Outcome, read_outcome
+
+_UNDER_WAY = ("requested", "partial")
 
 
 def doubtful_ending(
@@ -48,8 +50,14 @@ def has_work_under_way(turns: Sequence[Turn]) -> bool:
 def is_under_way(result: object) -> bool:
     """Whether a tool's result says that its action was requested or partly done."""
     if isinstance(result, ToolMessage) and not is_task_reply(result):
-        return read_outcome(result) in ("requested", "partial")
-    return isinstance(result, Outcome) and result.status in ("requested", "partial")
+        return read_outcome(result) in _UNDER_WAY or is_under_way(result.artifact)
+    return isinstance(result, Outcome) and result.status in _UNDER_WAY
+
+
+def is_response_under_way(response: object) -> bool:
+    """The same for the state that a `Response` step writes."""
+    outcome = response.get("outcome") if isinstance(response, Mapping) else None
+    return isinstance(outcome, Mapping) and outcome.get("status") in _UNDER_WAY
 
 
 def _is_work(answer: ToolMessage, may_be_response: bool) -> bool:

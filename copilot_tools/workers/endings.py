@@ -49,6 +49,12 @@ class Returned(NamedTuple):
     has_work_under_way: bool = False
 
 
+class Unsendable(NamedTuple):
+    """Stands in for a result that could not be sent back from another process."""
+
+    reason: str
+
+
 def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[TaskRecord]]:
     """How the attempt ended, and the tasks that it added."""
     value = _unwrapped(returned.value)
@@ -131,6 +137,8 @@ def _without_state(value: Any, task: TaskRecord, returned: Returned) -> Ending:
 
 def of_value(value: Any) -> Ending:
     """How an attempt ended that gave, or raised, a value which is not a state."""
+    if isinstance(value, Unsendable):
+        return Ending("unknown", f"The worker's result could not be sent back: {value.reason}")
     if isinstance(value, VerificationError):
         value = value.report
     if isinstance(value, Outcome):

@@ -1,8 +1,7 @@
 """Notice what a worker's return value may not show, such as a guardrail's jump or a rejection."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any
 
@@ -10,18 +9,15 @@ from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
-from langgraph.config import get_config
 from langgraph.types import Command
 
-from .._compat import read_state
 from .._state import last_words
 from .._text import shorten
 from ..agent import stops
-from ..agent.history import attempt_turns
 from ..agent.tool import TASK_TOOL_MARK
 from ..queue.records import TaskRecord, as_items, is_record
 from ..queue.transitions import Ending
-from .doubts import has_work_under_way, is_under_way
+from .doubts import is_response_under_way, is_under_way
 
 
 class GivenUp(BaseException):
@@ -33,7 +29,7 @@ class Observer(BaseCallbackHandler):
 
     run_inline = True
 
-    def __init__(self, task_key: str) -> None:
+    def __init__(self, task_key: str, *, has_work_under_way: bool = False) -> None:
         self.task_key = task_key
         self.record: TaskRecord | None = None
         """The task as the worker's own tool last wrote it."""
@@ -48,9 +44,8 @@ class Observer(BaseCallbackHandler):
         self.tools: set[str] = set()
         """The names of the tools that its models were offered."""
         self.has_run_tools = False
-        self.has_work_under_way = False
+        self.has_work_under_way = has_work_under_way
         """Whether a tool has said that its action was requested or partly done."""
-        self._has_begun = False
         self.task: asyncio.Task[Any] | None = None
         """The asyncio task that runs the worker, if one does."""
         self.is_given_up = False
@@ -58,18 +53,9 @@ class Observer(BaseCallbackHandler):
         self.is_late = False
         """Whether a tool ran to its end after that."""
 
-    def _recall(self, messages: Sequence[Any]) -> None:
-        """A worker that goes on from a checkpoint has results from before this observer."""
-        self._has_begun = True
-        self.has_work_under_way |= has_work_under_way(attempt_turns(messages))
-
-    def on_chat_model_start(
-        self, serialized: Any, messages: Any, *, invocation_params: Any = None, **kwargs: Any
-    ) -> None:
+    def on_chat_model_start(self, *args: Any, invocation_params: Any = None, **kwargs: Any) -> None:
         if self.is_given_up:
             raise GivenUp
-        if not self._has_begun:
-            self._recall(messages[0])
         for tool in (invocation_params or {}).get("tools") or ():
             schema = tool.get("function", tool) if isinstance(tool, Mapping) else None
             if isinstance(schema, Mapping) and "name" in schema:
@@ -78,9 +64,6 @@ class Observer(BaseCallbackHandler):
     def on_tool_start(self, *args: Any, metadata: Any = None, **kwargs: Any) -> None:
         if self.is_given_up:
             raise GivenUp
-        if not self._has_begun:
-            with suppress(RuntimeError, KeyError):  # it is in no graph, or one without messages
-                self._recall(as_items(read_state(get_config(), "messages")))
         self.has_run_tools |= TASK_TOOL_MARK not in (metadata or {})
 
     def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
@@ -111,6 +94,8 @@ class Observer(BaseCallbackHandler):
         update = outputs.update if isinstance(outputs, Command) else outputs
         if not isinstance(update, Mapping):
             return
+        # A workflow's later step or its verification can fail after its Response has been made.
+        self.has_work_under_way |= is_response_under_way(update.get("response"))
         messages = as_items(update.get("messages"))
         # A node's own update starts with a reply or a result. A whole conversation does not.
         for message in (

@@ -39,6 +39,8 @@ class Assignment(TypedDict):
     answers: NotRequired[list[Any]]
     """What the worker's own calls of `interrupt` have been told so far."""
     usage: NotRequired[Usage]
+    requested: NotRequired[bool]
+    """Whether the attempt so far has had a `requested` or `partial` outcome."""
 
 
 def _apply(held: Mapping[str, Assignment], writes: Sequence[Any]) -> dict[str, Assignment]:

@@ -32,7 +32,7 @@ from ..queue.records import TaskRecord, copy_of
 from ..queue.state import missing_keys
 from ..verify.recording import Writer, writers
 from .deadline import within
-from .endings import Returned, of_value
+from .endings import Returned, Unsendable, of_value
 from .observer import Observer, current_observer
 
 WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
@@ -89,7 +89,7 @@ class Runner:
                 observer.has_work_under_way = True
                 raise midway.args[0] from midway.args[0].__cause__
             observer.tokens += returned.tokens
-            observer.has_work_under_way = returned.has_work_under_way
+            observer.has_work_under_way |= returned.has_work_under_way
         else:
             steps = (
                 _remote(body, state)
@@ -116,6 +116,7 @@ class Runner:
         # Others, such as Dask's, say that they have cancelled what is still running.
         is_standard = isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)
         run = _run_elsewhere if is_standard else _run_without_raising
+        run = _run_in_process if isinstance(executor, ProcessPoolExecutor) else run
         future = executor.submit(run, self.body, state, scope, dict(writers.get()))
         if self.timeout is None:
             returned = yield wait(future)
@@ -203,6 +204,16 @@ class _RaisedMidway(Exception):
             return type(self), (pickle.loads(pickle.dumps(error)),)
         except Exception:  # the fact must arrive even if the error cannot
             return type(self), (RuntimeError(repr(error)),)
+
+
+def _run_in_process(*args: Any) -> Returned:
+    """A result that cannot be sent back must not look like a crash, which would be tried again."""
+    returned = _run_elsewhere(*args)
+    try:
+        pickle.dumps(returned)
+    except Exception as error:
+        return returned._replace(value=Unsendable(str(error)))
+    return returned
 
 
 def _run_without_raising(*args: Any) -> Returned | Exception:

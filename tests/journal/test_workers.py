@@ -37,6 +37,7 @@ from tests.journal.shop import (
     refund_statements,
     refund_task,
 )
+from tests.workers.test_work_under_way import request
 
 
 class Crash(Exception):
@@ -522,21 +523,52 @@ def test_a_task_that_met_a_stray_write_is_not_run_again_if_its_request_is_out(sh
 
 @pytest.mark.parametrize("ending", ["raises", "returns the outcome"])
 def test_undoing_the_writes_does_not_make_a_request_safe_to_retry(shop, thread, ending):
-    @outcome_tool
-    def ask_bank() -> Outcome:
-        """Ask the bank to pay."""
-        return Outcome("requested", "Asked.")
-
     def refund(state):
         order, _ = order_and_attempt(state)
-        shop.refund(order)
+        shop.refund(order, 3)  # the wrong amount
         if order == 1 and ending == "returns the outcome":
             return Outcome("requested", "Asked.")
         if order == 1:
-            ask_bank.invoke({})
+            request.invoke({})
         raise OSError("The mail server is down.")
 
     graph = task_workers(refund, world=shop.journal, checkpointer=InMemorySaver())
     graph.invoke({"tasks": [refund_task(1), refund_task(2)]}, thread)
     assert shop.refunds() == []
-    assert [task["title"] for task in QueueControl(graph, thread).retry()] == [refund_task(2).title]
+    with pytest.warns(UserWarning, match="Refund 1"):
+        assert [task["title"] for task in QueueControl(graph, thread).retry()] == ["Refund 2"]
+
+
+def test_a_request_is_remembered_when_the_whole_run_is_undone(shop, thread):
+    def refund(state):
+        if order_and_attempt(state)[0] == 1:
+            request.invoke({})
+            shop.refund(1)
+
+    workers = task_workers(refund, world=shop.journal, checkpointer=InMemorySaver())
+    graph = with_verification(workers, world=shop.journal, on_failure="undo")
+    state = graph.invoke({"tasks": [refund_task(1), refund_task(2)]}, thread)
+    assert ([task["status"] for task in state["tasks"]], shop.refunds()) == (["failed"] * 2, [])
+    with pytest.warns(UserWarning, match="Refund 1"):
+        assert [task["title"] for task in QueueControl(graph, thread).retry()] == ["Refund 2"]
+
+
+def test_a_resume_that_undoes_an_agents_writes_does_not_repeat_its_request(shop, thread):
+    ran = []
+
+    def write() -> None:
+        """Write a wrong refund."""
+        ran.append(shop.refund(1, 3))
+
+    def broken() -> None:
+        """Stop the run."""
+        raise KeyError("down")
+
+    script = by_turn(*map(tool_call, ["write", "request", "broken"]))
+    worker = create_agent(ScriptedModel(script=script), [write, request, broken])
+    options = {"world": shop.journal, "checkpointer": InMemorySaver(), "stop_on": (KeyError,)}
+    graph = task_workers(worker, **options)
+    with pytest.raises(KeyError):
+        graph.invoke({"tasks": [refund_task(1)]}, thread)
+    (task,) = graph.invoke(None, thread)["tasks"]
+    assert (task["status"], len(ran), shop.refunds()) == ("failed", 1, [])

@@ -6,13 +6,15 @@ from multiprocessing import get_context
 
 import pytest
 from langchain.agents.middleware import HumanInTheLoopMiddleware, ModelRetryMiddleware
+from langchain_core.tools import StructuredTool
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import StateGraph
 from langgraph.types import Command, interrupt
 
-from copilot_tools import Outcome, Task, task_workers
-from copilot_tools.respond import outcome_tool
+from copilot_tools import Outcome, QueueControl, Task, task_workers, with_verification
+from copilot_tools.respond import Response, WorkflowState, outcome_tool, workflow_tool
 from copilot_tools.testing import tool_call
-from tests.helpers import agent
+from tests.helpers import agent, by_turn
 from tests.run_modes import sync_and_async
 from tests.workers.test_waiting import http_error
 
@@ -127,6 +129,67 @@ def test_a_request_from_before_a_pause_is_remembered(run, thread, step):
     assert len(paid) == 1
 
 
+@sync_and_async
+def test_a_subagents_request_is_remembered_by_a_new_graph_after_a_pause(run, thread):
+    paid, saver = [], InMemorySaver()
+
+    def billing() -> str:
+        """Have a subagent pay."""
+        return payer(paid, "Asked.").invoke({"messages": "Pay"})["messages"][-1].text
+
+    def ask() -> str:
+        """Ask a person."""
+        return interrupt("Go on?")
+
+    def build():
+        worker = agent(by_turn(tool_call("billing"), tool_call("ask"), "Ok."), [billing, ask], None)
+        return task_workers(worker, check=lambda task: "Not paid.", checkpointer=saver)
+
+    run(build(), {"tasks": ["Pay"]}, thread)
+    assert_failed_at_once(run(build(), Command(resume="yes"), thread), "Not paid.")
+    assert len(paid) == 1
+
+
+@sync_and_async
+def test_a_function_that_stopped_the_run_starts_again_only_if_it_is_named(run, thread):
+    requests = []
+
+    def pay(state):
+        requests.append(request.invoke({}))
+        if len(requests) == 1:
+            raise KeyError("down")
+
+    graph = task_workers(pay, stop_on=(KeyError,), checkpointer=InMemorySaver())
+    with pytest.raises(KeyError):
+        run(graph, {"tasks": ["Pay"]}, thread)
+    assert_failed_at_once(run(graph, None, thread), "broke off")
+    assert len(requests) == 1
+    QueueControl(graph, thread).retry(["Pay"])
+    assert (run(graph, None, thread)["tasks"][0]["status"], len(requests)) == ("done", 2)
+
+
+def verified_workflow(pay):
+    builder = StateGraph(WorkflowState).set_entry_point("answer")
+    Response("answer", payload=lambda variables: pay()).add_to(builder)
+    graph = with_verification(builder.compile(), world={7: "due"}, changes={7: "paid"})
+    return workflow_tool(graph, name="pay", description="Pay.", args_schema={"type": "object"})
+
+
+def with_artifact(pay):
+    options = {"name": "pay", "description": "Pay.", "response_format": "content_and_artifact"}
+    return StructuredTool.from_function(lambda: ("Asked.", pay()), **options)
+
+
+@pytest.mark.parametrize("as_tool", [verified_workflow, with_artifact])
+def test_a_request_counts_even_if_the_tools_message_does_not_say_so(as_tool):
+    paid = []
+    pay = as_tool(lambda: paid.append(1) or Outcome("requested", "Asked."))
+    worker = agent(by_turn(tool_call("pay"), "Paid."), [pay], None)
+    graph = task_workers(worker, check=lambda task: "Not paid.")
+    assert_failed_at_once(graph.invoke({"tasks": ["Pay"]}), "Not paid.")
+    assert len(paid) == 1
+
+
 class TwoPartError(Exception):
     """Like many providers' errors, it cannot be unpickled."""
 
@@ -158,3 +221,13 @@ def test_it_holds_on_an_executor(pool):
         stopping = task_workers(request_and_then, executor=executor, stop_on=(OSError,))
         with pytest.raises(OSError, match="Down"):
             stopping.invoke({"tasks": ["raise"]})
+
+
+def return_a_lock(state):
+    return {"lock": threading.Lock()}
+
+
+def test_a_worker_whose_result_cannot_leave_its_process_is_not_run_again():
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
+        state = task_workers(return_a_lock, executor=executor).invoke({"tasks": ["Pay"]})
+    assert_failed_at_once(state, "could not be sent back: cannot pickle")
