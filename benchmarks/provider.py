@@ -6,8 +6,8 @@ from langchain.agents import create_agent
 from langchain_openai import ChatOpenAI
 
 from copilot_tools import task_lists, task_workers
+from tests.scheduler.provider import Provider
 from tests.servers import http_server
-from tests.workers.provider import Provider
 
 from .common import header, row, seconds
 

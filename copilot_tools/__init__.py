@@ -3,20 +3,20 @@
 from ._errors import SetupError
 from .agent.handoff import make_handoff_tool
 from .agent.tool import make_task_tool, task_management_tool
-from .queue.helpers import add_tasks, get_current_task, task_table
-from .queue.records import Task, TaskRecord
-from .queue.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
-from .queue.view import TaskLists
 from .respond.outcome import Outcome
 from .runs.control import QueueControl
 from .runs.evaluator import verification_evaluator
 from .runs.node import VerificationNode, VerificationState, verification_node
 from .runs.trials import Trials, pass_hat_k, run_trials
 from .runs.wrapper import with_verification
+from .scheduler.graph import task_workers
+from .tasks.helpers import add_tasks, get_current_task, task_table
+from .tasks.records import Task, TaskRecord
+from .tasks.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
+from .tasks.view import TaskLists
 from .verify.compare import assert_state, verify_state
-from .verify.diff import Difference
-from .verify.report import Report, VerificationError
-from .workers.dispatch import task_workers
+from .verify.diff.differ import Difference
+from .verify.report.result import Report, VerificationError
 
 __all__ = [
     "CurrentTask",

@@ -11,22 +11,22 @@ from langchain_core.runnables import ensure_config
 from langgraph.graph import add_messages
 from langgraph.types import Command
 
-from ._compat import delta_channel
 from ._extras import require
+from ._langgraph.channels import delta_channel
 from ._steps import Step, Steps, arun_steps, run_steps
 from .agent import prompt, thinking
-from .agent.history import is_from_user
 from .agent.journalled_calls import run_in_task
 from .agent.reminders import Reminders, after_stop
 from .agent.replies import ToolOptions
 from .agent.review import rejections_to_record, with_calls_disabled
 from .agent.tool import build_task_tool, visible_queue
-from .queue.checks import Check, TaskChecker
-from .queue.records import digest, merge
-from .queue.state import CurrentTask, TaskQueue, read_queue
-from .queue.todos import Todos, as_todos
-from .verify.paths import Ignore, Redact, Unordered
-from .verify.rule_files import Rules
+from .attempts.checks import Check, TaskChecker
+from .attempts.history import is_from_user
+from .tasks.records import digest, merge
+from .tasks.state import CurrentTask, TaskQueue, read_queue
+from .tasks.todos import Todos, as_todos
+from .verify.diff.paths import Ignore, Redact, Unordered
+from .verify.rules.files import Rules
 from .verify.spec import Spec
 
 require("langchain", "agents")

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-from copilot_tools.workers import pacing
+from copilot_tools.scheduler import pacing
 from tests.run_modes import RUN_MODES
 from tests.servers import SCHEMA, Postgres, execute
 

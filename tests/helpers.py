@@ -12,7 +12,7 @@ from pydantic import BaseModel
 
 from copilot_tools import TaskState, task_management_tool, verify_state
 from copilot_tools.testing import ScriptedModel, task_call
-from copilot_tools.verify.encoding import pack, unpack
+from copilot_tools.verify.expect.encoding import pack, unpack
 
 NEXT, DONE, STATUS = task_call("get_next"), task_call("mark_done"), task_call("status")
 

@@ -20,9 +20,10 @@ ROOT = Path(__file__).parents[1]
 LAYERS = [
     "middleware",
     "runs",
-    "workers",
+    "scheduler",
     "agent",
-    "queue",
+    "attempts",
+    "tasks",
     "journal",
     "verify",
     "respond",
@@ -72,7 +73,7 @@ def test_there_is_no_import_circle():
 
 def test_a_module_that_is_gone_fails_the_checks_that_name_it():
     with pytest.raises(AssertionError, match="no module"):
-        imported_by("copilot_tools.tasks")
+        imported_by("copilot_tools.queue")
 
 
 def test_every_layer_is_listed():
@@ -97,14 +98,14 @@ def test_only_the_middleware_imports_langchain():
 
 
 @pytest.mark.parametrize(
-    "pure", ["verify", "queue.records", "queue.view", "queue.transitions", "agent.replies"]
+    "pure", ["verify", "tasks.records", "tasks.view", "tasks.transitions", "agent.replies"]
 )
 def test_the_rules_do_not_import_langgraph(pure):
-    shells = importers_of("langgraph") | importers_of("copilot_tools._compat")
+    shells = importers_of("langgraph") | importers_of("copilot_tools._langgraph")
     assert not shells & set(under(f"copilot_tools.{pure}"))
 
 
-def test_only_compat_leans_on_langgraphs_internals():
+def test_only_one_package_leans_on_langgraphs_internals():
     attributes = {"builder", "channels", "nodes", "schemas", "bound", "subgraphs", "tools_by_name"}
 
     def is_internal(node):
@@ -114,7 +115,7 @@ def test_only_compat_leans_on_langgraphs_internals():
 
     found = {m for m in under("copilot_tools") if any(map(is_internal, ast.walk(TREES[m])))}
     found |= importers_of("langgraph.pregel") | importers_of("langgraph._internal")
-    assert found == {"copilot_tools._compat"}
+    assert found and found <= set(under("copilot_tools._langgraph"))
 
 
 def test_neighbours_are_not_named_one_letter_apart():

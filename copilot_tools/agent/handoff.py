@@ -10,11 +10,11 @@ from langgraph.types import Command
 from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
-from .._compat import HANDOFF_DESTINATION
+from .._langgraph.graphs import HANDOFF_DESTINATION
 from .._state import as_dict
-from ..queue.state import LIST_KEYS, uses_records
+from ..attempts.history import turns_backwards
 from ..respond.outcome import Outcome
-from .history import turns_backwards
+from ..tasks.state import LIST_KEYS, uses_records
 from .prompt import note
 from .thinking import has_thinking, without_thinking
 

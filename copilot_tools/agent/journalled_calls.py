@@ -6,15 +6,17 @@ from typing import Any
 from langchain_core.messages import ToolCall
 from langchain_core.runnables import ensure_config
 
-from .._compat import checkpointer_of, earlier_pause, has_inner_checkpoint, node_namespace
+from .._langgraph.checkpoints import checkpointer_of, has_inner_checkpoint
+from .._langgraph.interrupts import earlier_pause
+from .._langgraph.nodes import node_namespace
 from .._state import as_dict
 from .._steps import Step, Steps, call
-from ..queue.checks import TaskChecker
-from ..queue.context import redactor_for
-from ..queue.records import TaskRecord, digest
+from ..attempts.checks import TaskChecker
+from ..attempts.history import REMINDER_NAME, turns_backwards
 from ..respond.outcome import Outcome
-from ..verify.recording import Recording, RecordingWorld, writing_as
-from .history import REMINDER_NAME, turns_backwards
+from ..tasks.context import redactor_for
+from ..tasks.records import TaskRecord, digest
+from ..verify.worlds.recording import Recording, RecordingWorld, writing_as
 from .replies import ToolOptions
 from .tool import visible_queue
 

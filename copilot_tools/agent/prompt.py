@@ -6,8 +6,8 @@ from itertools import zip_longest
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
 from .._text import plural
-from ..queue.view import Queue
-from .history import REMINDER_NAME, Turn, is_task_reply, turns_backwards
+from ..attempts.history import REMINDER_NAME, Turn, is_task_reply, turns_backwards
+from ..tasks.view import Queue
 from .thinking import has_thinking
 
 # Each fold changes the prompt's start, which a provider must then cache anew. So it waits until

@@ -11,19 +11,19 @@ from typing_extensions import TypedDict
 
 from .._steps import Steps
 from .._text import some
-from ..queue import context
-from ..queue.checks import TaskChecker
-from ..queue.records import digest, merge
-from ..queue.transitions import Ending, Stamp
-from ..queue.view import Queue, titles
+from ..attempts import stops
+from ..attempts.checks import TaskChecker
+from ..attempts.history import REMINDER_NAME, Turn, attempt_turns
+from ..attempts.unsent_calls import unsent_calls
 from ..respond.outcome import Outcome
-from . import stops
-from .history import REMINDER_NAME, Turn, attempt_turns
+from ..tasks import context
+from ..tasks.records import digest, merge
+from ..tasks.transitions import Ending, Stamp
+from ..tasks.view import Queue, titles
 from .prompt import note
 from .questions import kind_of_question
 from .replies import TOOL_NAME, end_in_conversation, next_step
 from .tool import visible_queue
-from .unsent_calls import unsent_calls
 
 _GENERATED_ID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 

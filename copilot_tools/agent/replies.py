@@ -11,15 +11,15 @@ from typing import Any, NamedTuple
 from .._steps import Steps
 from .._steps import call as blocking
 from .._text import plural, printable, shorten, some
-from ..queue.checks import TaskChecker, scrubbed
-from ..queue.records import TaskRecord, create, digest, merge
-from ..queue.settlement import after_refusals, begin_recording, recover, settle
-from ..queue.transitions import Ending, Stamp, end_attempt, take
-from ..queue.view import Queue, titles
+from ..attempts.checks import TaskChecker, scrubbed
+from ..attempts.history import attempt_turns
+from ..attempts.settlement import after_refusals, begin_recording, recover, settle
+from ..attempts.stops import call_limit_ending, truncated_call_ending, veto_ending
 from ..respond.outcome import Outcome
-from ..verify.watch import refuse_recording
-from .history import attempt_turns
-from .stops import call_limit_ending, truncated_call_ending, veto_ending
+from ..tasks.records import TaskRecord, create, digest, merge
+from ..tasks.transitions import Ending, Stamp, end_attempt, take
+from ..tasks.view import Queue, titles
+from ..verify.worlds.watch import refuse_recording
 
 TOOL_NAME = "task_management_tool"
 MODES = ("add_tasks", "get_next", "mark_done", "mark_failed", "status")

@@ -9,11 +9,11 @@ from langchain_core.messages import AIMessage
 from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.runnables import ensure_config
 
-from ..queue.records import TaskRecord, revised
-from ..queue.state import read_queue, uses_records
-from ..queue.transitions import Stamp, Verdict, end_attempt
-from . import stops
-from .history import attempt_turns, before_next_task, is_task_reply, turns_backwards
+from ..attempts import stops
+from ..attempts.history import attempt_turns, before_next_task, is_task_reply, turns_backwards
+from ..tasks.records import TaskRecord, revised
+from ..tasks.state import read_queue, uses_records
+from ..tasks.transitions import Stamp, Verdict, end_attempt
 from .tool import visible_queue
 
 

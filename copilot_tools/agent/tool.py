@@ -12,23 +12,23 @@ from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
 from pydantic import Field, WithJsonSchema, model_validator
 
-from .._compat import checkpointer_of
 from .._errors import SetupError
+from .._langgraph.checkpoints import checkpointer_of
 from .._state import as_dict
 from .._steps import Steps, arun_steps, run_steps
-from ..queue import context
-from ..queue.checks import Check, TaskChecker
-from ..queue.records import digest
-from ..queue.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
-from ..queue.todos import as_todos
-from ..queue.view import Queue, titles
+from ..attempts import history
+from ..attempts.checks import Check, TaskChecker
+from ..attempts.history import CallPosition, Turn
 from ..respond.outcome import Outcome, with_guidance
-from ..verify.paths import Ignore, Redact, Unordered
-from ..verify.rule_files import Rules
+from ..tasks import context
+from ..tasks.records import digest
+from ..tasks.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
+from ..tasks.todos import as_todos
+from ..tasks.view import Queue, titles
+from ..verify.diff.paths import Ignore, Redact, Unordered
+from ..verify.rules.files import Rules
 from ..verify.spec import Spec
-from . import history
 from .handoff import HANDOFF_PREFIX, Injected
-from .history import CallPosition, Turn
 from .replies import MODES, CallContext, Reply, ToolOptions, apply, next_step
 
 TASK_TOOL_MARK = "copilot_tools_task_tool"

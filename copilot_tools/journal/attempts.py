@@ -3,10 +3,10 @@
 import json
 from typing import Any, NamedTuple
 
-from ..verify.recording import State
+from ..verify.worlds.recording import State
+from .capture.scopes import segment
 from .errors import GIVEN_UP, Refused
 from .rows import Entry
-from .scopes import segment
 from .store import Store
 
 UNSETTLED = "state in ('open', 'paused', 'closed', 'failing')"

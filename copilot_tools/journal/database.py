@@ -15,9 +15,9 @@ from sqlalchemy.exc import DBAPIError
 from sqlalchemy.util import greenlet_spawn
 
 from ..verify.worlds.postgres import sqlstate
-from .capture import DIALECTS, Capture
-from .postgres_store import PostgresStore
-from .sqlite_store import SqliteStore
+from .capture.engine import DIALECTS, Capture
+from .postgres.store import PostgresStore
+from .sqlite.store import SqliteStore
 from .store import Store
 
 T = TypeVar("T")

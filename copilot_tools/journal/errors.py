@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from .._compat import ErrorForTheModel
-from ..verify.paths import Path
+from .._langgraph.errors import ErrorForTheModel
+from ..verify.diff.paths import Path
 
 REFUSAL_MARK = "The journal refuses "
 """Every refusal starts with this, also one that a trigger raises."""

@@ -5,17 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from ..verify.changes import Change, with_key
-from ..verify.diff import Differ
-from ..verify.paths import Path, show_path
-from ..verify.recording import Doubt, Observation
+from ..verify.diff.differ import Differ
+from ..verify.diff.paths import Path, show_path
+from ..verify.diff.values import ABSENT, Bag
+from ..verify.expect.changes import Change, with_key
 from ..verify.spec import Spec
-from ..verify.values import ABSENT, Bag
+from ..verify.worlds.recording import Doubt, Observation
 from . import attempts
+from .capture.scopes import APPROVED
 from .goals import Goals, fingerprint, value_at
 from .net import net
 from .rows import Entry, Table, by_table
-from .scopes import APPROVED
 from .store import Store
 
 # A transaction that is committed after an attempt began may have written this long before.

@@ -6,12 +6,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from .._errors import SetupError
-from ..verify.changes import parts_of
-from ..verify.details import SCHEMA
-from ..verify.matchers import NewRecords
-from ..verify.paths import Path
+from ..verify.diff.details import SCHEMA
+from ..verify.diff.paths import Path
+from ..verify.diff.values import ABSENT, opened
+from ..verify.expect.changes import parts_of
+from ..verify.expect.matchers import NewRecords
 from ..verify.spec import Spec
-from ..verify.values import ABSENT, opened
 from .rows import Row, Table
 from .store import Store
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from itertools import pairwise
 from typing import Any
 
-from ..verify.values import ABSENT
+from ..verify.diff.values import ABSENT
 from .rows import Cell, Entry, Row, Table, by_table
 
 

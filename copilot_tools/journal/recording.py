@@ -10,18 +10,19 @@ from typing import Any, TypeVar, cast
 from sqlalchemy.exc import IntegrityError
 
 from .._errors import SetupError
-from ..verify.recording import Doubt, Observation, Recording, Refusal, State, Writer, writers
 from ..verify.spec import Spec
-from . import attempts, notes
+from ..verify.worlds.recording import Doubt, Observation, Recording, Refusal, State, Writer, writers
+from . import attempts
+from .approval import notes
+from .approval.rule_check import Guard, forget_all
 from .attempts import UNSETTLED, Attempt
-from .capture import give_up
+from .capture.engine import give_up
+from .capture.scopes import Scope, segment
 from .database import Database
 from .errors import UndoConflict
 from .evidence import Evidence
 from .goals import Goals
-from .guard import Guard, forget_all
 from .net import net
-from .scopes import Scope, segment
 from .store import Store, TableChanged
 from .undo import Conflicted, Undo, overwritten
 

@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 from sqlalchemy import Connection
 
 from .._errors import SetupError, refuse_newer
-from ..verify.paths import Path
-from ..verify.rule_names import Columns, check_against_schema
-from ..verify.rules import RuleSet
+from ..verify.diff.paths import Path
+from ..verify.rules.kinds import RuleSet
+from ..verify.rules.names import Columns, check_against_schema
 from ..verify.worlds.tables import is_excluded, quote
 from .rows import Cell, Entry, ForeignKey, Row, Table
 

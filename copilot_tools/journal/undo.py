@@ -14,14 +14,14 @@ from uuid import uuid4
 from sqlalchemy.exc import DBAPIError
 
 from .._text import plural, printable
-from ..verify.paths import Path, show_path
+from ..verify.diff.paths import Path, show_path
 from ..verify.worlds.tables import quote
+from .capture.recorder import Recorder
+from .capture.scopes import Scope
 from .database import is_passing
 from .errors import UndoConflict
 from .net import net
-from .recorder import Recorder
 from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
-from .scopes import Scope
 from .store import NOWHERE, Store
 
 _MOST_ROUNDS = 10

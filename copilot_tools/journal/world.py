@@ -7,26 +7,26 @@ from datetime import timedelta
 from typing import Any
 
 from .._errors import SetupError
-from ..verify.changes import Change
 from ..verify.compare import build_report
-from ..verify.paths import Ignore
-from ..verify.recording import Recording, RecordingWorld, writing_as
-from ..verify.report import VerificationError
-from ..verify.rule_files import Rules
-from ..verify.rule_names import Columns, check_against_schema
-from ..verify.rules import AtLeast, Require
+from ..verify.diff.paths import Ignore
+from ..verify.expect.changes import Change
+from ..verify.report.result import VerificationError
+from ..verify.rules.files import Rules
+from ..verify.rules.kinds import AtLeast, Require
+from ..verify.rules.names import Columns, check_against_schema
 from ..verify.spec import Spec
 from ..verify.worlds.base import World
+from ..verify.worlds.recording import Recording, RecordingWorld, writing_as
 from ..verify.worlds.sql import SqlWorld
 from . import attempts
 from .attempts import UNSETTLED
+from .capture.dbapi import JournalConnection
+from .capture.scopes import segment
 from .database import Database
-from .dbapi import JournalConnection
 from .errors import UndoConflict
 from .evidence import Evidence, changes_of
 from .recording import JournalRecording, enclosing, guarded, undo_entries, write_undoing
-from .scopes import segment
-from .sqlite_recorder import SqliteRecorder
+from .sqlite.recorder import SqliteRecorder
 from .store import Store
 
 

@@ -6,7 +6,7 @@ from typing import Any
 from langgraph.graph import END
 from langgraph.types import Command, Interrupt, interrupt
 
-from .._compat import has_node
+from .._langgraph.graphs import has_node
 from .response import WorkflowState
 
 CONSENT_NODE = "ask for consent"

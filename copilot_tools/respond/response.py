@@ -11,7 +11,8 @@ from langgraph.types import Command
 from pydantic_core import to_jsonable_python
 from typing_extensions import TypedDict
 
-from .._compat import Builder, state_channels
+from .._langgraph.channels import state_channels
+from .._langgraph.graphs import Builder
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call
 from .javascript import Expression

@@ -10,7 +10,9 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.errors import GraphInterrupt
 
-from .. import _compat
+from .._langgraph.checkpoints import checkpointer_of
+from .._langgraph.interrupts import earlier_pause, is_answered
+from .._langgraph.nodes import as_numbered_subgraph, is_nested, step_memory
 from .._steps import Steps, is_async, method, wait
 from .consent import may_be_for
 
@@ -32,9 +34,9 @@ def invoke_as_own_run(
     LangGraph would match the stored runs to the calls by the order in which they start.
     """
     node = ensure_config()
-    if not _compat.is_nested(node) or not _compat.checkpointer_of(node):
+    if not is_nested(node) or not checkpointer_of(node):
         return (yield method(graph, "invoke", start, config, **options))
-    calls: _Calls = _compat.step_memory().setdefault(__name__, _Calls())
+    calls: _Calls = step_memory().setdefault(__name__, _Calls())
     if calls.pause and (yield is_async()):
         raise calls.pause  # the graph has stopped, and would not store what this call did
     calls.ended.append(ended := Future[None]())
@@ -43,9 +45,9 @@ def invoke_as_own_run(
         name = ascii([call, sorted(start["prevPayload"].items())])
         number = int(sha256(f"{name} {next(calls.repeats[name])}".encode()).hexdigest()[:15], 16)
         # A node shows one pause at a time, and an answer without an id is for that one.
-        pause = (yield from _compat.earlier_pause(node)) if _compat.is_answered() else None
+        pause = (yield from earlier_pause(node)) if is_answered() else None
         is_for_another = pause and not may_be_for(pause[0], graph, call[0], start["prevPayload"])
-        own = _compat.as_numbered_subgraph(node, number, hides_answer=bool(is_for_another))
+        own = as_numbered_subgraph(node, number, hides_answer=bool(is_for_another))
         return (yield method(graph, "invoke", start, config | own, **options))
     except GraphInterrupt as interrupt:
         calls.pause = interrupt

@@ -13,8 +13,10 @@ from langgraph.errors import GraphBubbleUp
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from .._compat import INTERRUPT_KEY, Graph, own_step_limit, state_channels
 from .._extras import require
+from .._langgraph.channels import state_channels
+from .._langgraph.graphs import Graph, own_step_limit
+from .._langgraph.interrupts import INTERRUPT_KEY
 from .._state import last_words
 from .._steps import Steps, arun_steps, method, run_steps
 from .outcome import Outcome

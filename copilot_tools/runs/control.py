@@ -8,15 +8,17 @@ from uuid import uuid4
 
 from langchain_core.runnables import RunnableConfig
 
-from .._compat import Graph, checkpointer_of, state_channels
 from .._errors import SetupError
+from .._langgraph.channels import state_channels
+from .._langgraph.checkpoints import checkpointer_of
+from .._langgraph.graphs import Graph
 from .._steps import Steps, arun_steps, run_steps
 from .._text import some
-from ..queue.lease import Lease
-from ..queue.records import FAILED, Task, TaskRecord, admit, copy_of, create
-from ..queue.state import is_queue_channel
-from ..queue.transitions import cancel, reopen
-from ..queue.view import Queue, titles
+from ..scheduler.lease import Lease
+from ..tasks.records import FAILED, Task, TaskRecord, admit, copy_of, create
+from ..tasks.state import is_queue_channel
+from ..tasks.transitions import cancel, reopen
+from ..tasks.view import Queue, titles
 from .stored_queue import StoredQueue
 
 _CANCELLED = "It was cancelled."

@@ -6,7 +6,7 @@ from typing import Any
 from langgraph.types import GraphOutput
 
 from .._state import as_dict
-from ..verify.report import Report
+from ..verify.report.result import Report
 
 _NO_REPORT = (
     "The output holds no verification report. The run paused or raised, or its graph is not "

@@ -9,17 +9,18 @@ from langchain_core.runnables import ensure_config
 from langgraph.types import interrupt
 from typing_extensions import TypedDict
 
-from .._compat import checkpointer_of, delta_channel
 from .._errors import SetupError
+from .._langgraph.channels import delta_channel
+from .._langgraph.checkpoints import checkpointer_of
 from .._state import as_dict
-from ..queue.context import refuse_shallow
-from ..queue.records import revised, without
-from ..queue.state import has_lists, no_task
-from ..queue.transitions import revoke
-from ..queue.view import titles
-from ..verify.paths import Ignore, Redact, Unordered
-from ..verify.report import VerificationError
-from ..verify.rule_files import Rules
+from ..tasks.context import refuse_shallow
+from ..tasks.records import revised, without
+from ..tasks.state import has_lists, no_task
+from ..tasks.transitions import revoke
+from ..tasks.view import titles
+from ..verify.diff.paths import Ignore, Redact, Unordered
+from ..verify.report.result import VerificationError
+from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from .verifier import START_KEY, RunVerifier, queue_in, without_reopened
 

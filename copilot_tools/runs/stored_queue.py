@@ -7,17 +7,19 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.graph import END, START
 from langgraph.types import StateSnapshot
 
-from .. import _compat
-from .._compat import Graph
 from .._errors import SetupError
+from .._langgraph.channels import state_channels
+from .._langgraph.checkpoints import checkpointer_of, stored_run, stored_sends
+from .._langgraph.graphs import Graph, local_graph, only_way_into
+from .._langgraph.intercepted import update_unguarded
 from .._steps import Steps, method
-from ..queue.guard import unfinished
-from ..queue.records import TaskRecord, merge
-from ..queue.state import UNDER_WAY
-from ..queue.todos import as_todos
-from ..workers.recovery import WorkersGraph, before_dispatch
-from ..workers.reserve import Assignment, whole_queue
-from .guard import VerifiedGraph
+from ..scheduler.assignments import Assignment, whole_queue
+from ..scheduler.guarded_graph import unfinished
+from ..scheduler.recovery import WorkersGraph, before_dispatch
+from ..tasks.records import TaskRecord, merge
+from ..tasks.state import UNDER_WAY
+from ..tasks.todos import as_todos
+from .verified_graph import VerifiedGraph
 from .verifier import START_KEY, queue_in
 
 
@@ -42,7 +44,7 @@ class StoredQueue:
 
     @classmethod
     def read(cls, graph: Graph, saver: Any, thread_id: Any) -> Steps["StoredQueue"]:
-        config = _compat.stored_run({"configurable": {"thread_id": thread_id}}, saver)
+        config = stored_run({"configurable": {"thread_id": thread_id}}, saver)
         levels = [_Level(graph, config, (yield method(graph, "get_state", config)))]
         for outer in levels:
             # What is inside a worker is that worker's own.
@@ -51,8 +53,8 @@ class StoredQueue:
             )
             for task in (task for task in outer.state.tasks if task.name in inside):
                 inner: Any = inside[task.name]
-                config = _compat.stored_run(outer.config, saver, f"{task.name}:{task.id}")
-                if _compat.local_graph(inner) and task.name in outer.state.next:
+                config = stored_run(outer.config, saver, f"{task.name}:{task.id}")
+                if local_graph(inner) and task.name in outer.state.next:
                     level = _Level(inner, config, (yield method(inner, "get_state", config)))
                     levels += [level] if _shares_queue(level, outer) else []
         return cls(levels)
@@ -61,8 +63,8 @@ class StoredQueue:
         """Store the queue with these records in it. It raises where that could lose work."""
         graph, config, state = self._levels[-1]
         if isinstance(graph, WorkersGraph):
-            saved = yield method(_compat.checkpointer_of(config), "get_tuple", config)
-            is_from_earlier_release = saved and _compat.stored_sends(saved)
+            saved = yield method(checkpointer_of(config), "get_tuple", config)
+            is_from_earlier_release = saved and stored_sends(saved)
             is_one_of_several = any(len(level.state.next) > 1 for level in self._levels[:-1])
             update = whole_queue(records := merge(self.records, changed), self.assignments)
             update |= {"todos": as_todos(records)} if "todos" in state.values else {}
@@ -73,7 +75,7 @@ class StoredQueue:
             updates = yield from self._updates_between_runs(changed)
         if not updates:
             raise unfinished("A change to the queue", self._levels[0].state)
-        yield _compat.update_unguarded(graph, config, *updates)
+        yield update_unguarded(graph, config, *updates)
 
     def _updates_between_runs(self, changed: list[TaskRecord]) -> Steps[list[tuple[Any, str]]]:
         """How to store a change while no workers are under way. There may be no way."""
@@ -128,7 +130,7 @@ def _start_of_unsettled_turn(level: _Level) -> Steps[dict[str, Any] | None]:
 def _count_workers(graph: Any) -> int:
     if isinstance(graph, WorkersGraph):
         return 1
-    inside = (inner for _, inner in graph.get_subgraphs() if _compat.local_graph(inner))
+    inside = (inner for _, inner in graph.get_subgraphs() if local_graph(inner))
     return sum(map(_count_workers, inside))
 
 
@@ -151,6 +153,6 @@ def _way_to_workers(graph: Graph) -> str | None:
         inner: Any = dict(graph.get_subgraphs()).get("run")
         is_first = isinstance(inner, WorkersGraph) or (inner and _way_to_workers(inner) == START)
         return START if is_first else None
-    source = (node := _workers_node(graph)) and _compat.only_way_into(graph, node)
+    source = (node := _workers_node(graph)) and only_way_into(graph, node)
     # A verification's own first node would be passed over.
-    return source if source == START or START_KEY not in _compat.state_channels(graph) else None
+    return source if source == START or START_KEY not in state_channels(graph) else None

@@ -10,16 +10,16 @@ from statistics import fmean
 from typing import Any
 from uuid import uuid4
 
-from .._compat import Graph, bound_tools
+from .._langgraph.graphs import Graph, bound_tools
 from .._text import printable
-from ..verify.diff import Difference, Kind
-from ..verify.paths import Ignore, Path, Redact, Unordered, show_path
-from ..verify.redaction import Redactor
+from ..verify.diff.differ import Difference, Kind
+from ..verify.diff.paths import Ignore, Path, Redact, Unordered, show_path
+from ..verify.diff.values import ABSENT
 from ..verify.replays import MakeTools, with_reference
-from ..verify.report import Report, VerificationError, redacted
-from ..verify.rule_files import Rules
+from ..verify.report.redaction import Redactor
+from ..verify.report.result import Report, VerificationError, redacted
+from ..verify.rules.files import Rules
 from ..verify.spec import Spec
-from ..verify.values import ABSENT
 from ..verify.worlds import as_world
 from .verifier import RunVerifier
 from .wrapper import wrap

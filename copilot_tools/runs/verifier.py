@@ -9,27 +9,27 @@ from uuid import uuid4
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
 from .._text import plural, shorten, some
-from ..agent.history import open_tasks_reported
-from ..queue.context import redactor_for
-from ..queue.records import FINISHED, TaskRecord, digest
-from ..queue.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
-from ..queue.view import Queue, titles
+from ..attempts.history import open_tasks_reported
+from ..tasks.context import redactor_for
+from ..tasks.records import FINISHED, TaskRecord, digest
+from ..tasks.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
+from ..tasks.view import Queue, titles
 from ..verify.compare import NOTHING_NEEDED, build_report
-from ..verify.diff import Differ, Difference
-from ..verify.encoding import NotStorable, decode, pack, unpack
-from ..verify.paths import show_path
-from ..verify.recording import Recording, RecordingWorld, Refusal
-from ..verify.redaction import Redactor, reveal
-from ..verify.report import Report
-from ..verify.rule_files import from_data
-from ..verify.rule_names import check_against_snapshot
-from ..verify.rules import Allow, Ask
-from ..verify.sequence import combine
+from ..verify.diff.differ import Differ, Difference
+from ..verify.diff.paths import show_path
+from ..verify.diff.values import ABSENT, opened
+from ..verify.expect.encoding import NotStorable, decode, pack, unpack
+from ..verify.expect.sequence import combine
+from ..verify.report.redaction import Redactor, reveal
+from ..verify.report.result import Report
+from ..verify.rules.files import from_data
+from ..verify.rules.kinds import Allow, Ask
+from ..verify.rules.names import check_against_snapshot
 from ..verify.spec import Spec
-from ..verify.values import ABSENT, opened
-from ..verify.watch import Watch, load_recording, load_watch, save_recording
 from ..verify.worlds import as_world
 from ..verify.worlds.objects import ObjectWorld
+from ..verify.worlds.recording import Recording, RecordingWorld, Refusal
+from ..verify.worlds.watch import Watch, load_recording, load_watch, save_recording
 
 START_KEY = "verification_start"
 START_VERSION = 2

@@ -14,21 +14,29 @@ from langgraph.types import Command
 from pydantic import BaseModel
 from typing_extensions import TypedDict
 
-from .. import _compat
-from .._compat import Graph, overwrite
 from .._errors import SetupError
+from .._langgraph.channels import (
+    ROOT_KEY,
+    lasts_one_step,
+    overwrite,
+    private_keys,
+    state_channels,
+    state_schemas,
+)
+from .._langgraph.checkpoints import checkpointer_of
+from .._langgraph.graphs import Graph, as_open_subgraph, declare_subgraph
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call, method
-from ..queue import context
-from ..queue.guard import with_world
-from ..queue.reruns import Reruns
-from ..queue.todos import MIRROR, is_mirror
-from ..verify.paths import Ignore, Redact, Unordered
-from ..verify.recording import Recording, writing_as
-from ..verify.rule_files import Rules
+from ..attempts.reruns import Reruns
+from ..scheduler.guarded_graph import with_world
+from ..tasks import context
+from ..tasks.todos import MIRROR, is_mirror
+from ..verify.diff.paths import Ignore, Redact, Unordered
+from ..verify.rules.files import Rules
 from ..verify.spec import Spec
-from .guard import VerifiedGraph
+from ..verify.worlds.recording import Recording, writing_as
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
+from .verified_graph import VerifiedGraph
 from .verifier import START_KEY, RunVerifier
 
 _OURS = get_type_hints(VerificationState, include_extras=True)
@@ -84,7 +92,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     """Build the graph that records the start, runs `graph` as a subgraph, and verifies."""
     if not isinstance(graph, CompiledStateGraph):
         raise TypeError(f"Only a compiled StateGraph can be verified, not {type(graph).__name__}.")
-    channels = _compat.state_channels(graph)
+    channels = state_channels(graph)
     if START_KEY in channels:
         raise ValueError(
             "This graph is verified already, or its state extends VerificationState. A second "
@@ -96,17 +104,17 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             "it, or remove it if it is meant for the report: the wrapper adds that key."
         )
     context.refuse_shallow(graph.checkpointer)
-    if _compat.ROOT_KEY in channels:
+    if ROOT_KEY in channels:
         raise TypeError("with_verification needs a state with named keys, to hold its report.")
     if on_failure == "repair" and "messages" not in channels:
         raise ValueError("on_failure='repair' needs a state with `messages`, to say what is wrong.")
-    state_schema, input_keys, output_keys = _compat.state_schemas(graph)
-    ephemeral = [key for key, channel in channels.items() if _compat.lasts_one_step(channel)]
+    state_schema, input_keys, output_keys = state_schemas(graph)
+    ephemeral = [key for key, channel in channels.items() if lasts_one_step(channel)]
     verifier.defaults = _defaults(state_schema)
     verifier.bookkeeping |= _bookkeeping(state_schema)
     verifier.bookkeeping |= dict.fromkeys(ephemeral, "it lasts for one step")
     verify = VerificationNode(verifier, on_failure, max_repairs)
-    inner = _compat.as_open_subgraph(graph)
+    inner = as_open_subgraph(graph)
 
     def open_scope(recording: Recording, state: dict[str, Any]) -> Any:
         spec = verifier.spec_for(state[START_KEY]) if verifier.spec.rules else verifier.spec
@@ -132,7 +140,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             return replace(command, graph=Command.PARENT, update=carried | {"verification": report})
         except (Exception, CancelledError, KeyboardInterrupt) as error:
             # With a checkpointer the run can be resumed, and is verified when it ends.
-            can_go_on = isinstance(error, GraphBubbleUp) or _compat.checkpointer_of(config)
+            can_go_on = isinstance(error, GraphBubbleUp) or checkpointer_of(config)
             if recording and not can_go_on:
                 yield call(recording.close)
                 if on_failure != "undo":
@@ -162,7 +170,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         exits = ["run", END]
         outer.add_conditional_edges("verify", lambda s: "run" if s[START_KEY] else END, exits)
     whole = outer.compile(graph.checkpointer, store=graph.store, cache=graph.cache, name=graph.name)
-    _compat.declare_subgraph(whole, "run", inner)
+    declare_subgraph(whole, "run", inner)
     return VerifiedGraph.of(whole, with_world(graph.config, verifier.world))
 
 
@@ -176,7 +184,7 @@ def _defaults(schema: Any) -> dict[str, Any]:
 
 
 def _bookkeeping(schema: Any) -> dict[str, str]:
-    keys = dict.fromkeys(_compat.private_keys(schema), "a middleware's private state")
+    keys = dict.fromkeys(private_keys(schema), "a middleware's private state")
     if is_mirror(get_type_hints(schema, include_extras=True).get("todos")):
         keys["todos"] = MIRROR
     if {"response", "prevError"} <= get_type_hints(schema).keys():

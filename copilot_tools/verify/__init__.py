@@ -1,11 +1,11 @@
 """Matchers, rules, worlds and replay: the parts of verification that go beyond `verify_state`."""
 
-from .changes import Change
-from .matchers import Anything, Approx, Matcher, NewRecords, Number, OneOf, Regex, Where
+from .diff.values import ABSENT
+from .expect.changes import Change
+from .expect.matchers import Anything, Approx, Matcher, NewRecords, Number, OneOf, Regex, Where
 from .replays import replay
-from .rules import Allow, Ask, AtLeast, AtMost, Forbid, Require
-from .suggestions import SuggestedRules, suggest_rules
-from .values import ABSENT
+from .rules.kinds import Allow, Ask, AtLeast, AtMost, Forbid, Require
+from .rules.suggestions import SuggestedRules, suggest_rules
 from .worlds import as_world
 from .worlds.base import World
 from .worlds.sql import SqlWorld

@@ -12,7 +12,7 @@ from typing import Any
 from .._text import printable
 from .compare import build_report
 from .files import read_state
-from .rule_files import rule_set
+from .rules.files import rule_set
 from .spec import Spec
 
 

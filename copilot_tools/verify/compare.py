@@ -3,17 +3,9 @@
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from .broken_rules import judge_run
-from .changes import overlay
-from .diff import Differ, Difference, Kind
-from .paths import Ignore, Path, Redact, Selector, Unordered, show_path
-from .redaction import Redactor
-from .report import Report, VerificationError, redacted
-from .rule_files import Rules
-from .rule_names import warnings_of_typos
-from .rules import AtLeast
-from .spec import Spec
-from .values import (
+from .diff.differ import Differ, Difference, Kind
+from .diff.paths import Ignore, Path, Redact, Selector, Unordered, show_path
+from .diff.values import (
     ABSENT,
     ATTRIBUTES,
     MAX_DEPTH,
@@ -23,6 +15,14 @@ from .values import (
     opened,
     with_plain_keys,
 )
+from .expect.changes import overlay
+from .report.redaction import Redactor
+from .report.result import Report, VerificationError, redacted
+from .rules.broken import judge_run
+from .rules.files import Rules
+from .rules.kinds import AtLeast
+from .rules.names import warnings_of_typos
+from .spec import Spec
 
 NOTHING_NEEDED = "A run that did nothing would meet this expectation."
 

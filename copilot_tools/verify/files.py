@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from .._documents import MAX_BYTES, read_document, unique_keys
-from .values import Bag, details_of, plain, with_details
+from .diff.values import Bag, details_of, plain, with_details
 from .worlds import as_world
 
 

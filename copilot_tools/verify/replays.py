@@ -12,14 +12,14 @@ from langchain_core.tools import BaseTool
 from .._state import last_words
 from .._steps import call
 from .compare import build_report
-from .diff import Differ
-from .paths import Ignore, Redact, Unordered
-from .report import Report
-from .rule_files import Rules
+from .diff.differ import Differ
+from .diff.paths import Ignore, Redact, Unordered
+from .report.result import Report
+from .rules.files import Rules
 from .spec import Spec
-from .watch import Watch
 from .worlds import as_world
 from .worlds.base import World
+from .worlds.watch import Watch
 
 MakeTools: TypeAlias = Callable[[Any], Iterable[BaseTool | Callable[..., Any]]]
 _UNKNOWN_TOOL = "is not among the tools. If it is a real one, supply it or name it in `skip`."

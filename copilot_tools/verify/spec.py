@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from .._errors import SetupError
-from .paths import Ignore, Path, Redact, Selector, Unordered, path_text, selectors
-from .rule_files import Rules, rule_set
-from .rules import Allow, PathRule, Rule, RuleSet
+from .diff.paths import Ignore, Path, Redact, Selector, Unordered, path_text, selectors
+from .rules.files import Rules, rule_set
+from .rules.kinds import Allow, PathRule, Rule, RuleSet
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,8 @@ from sqlalchemy import text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from copilot_tools import SetupError, TaskState, task_workers, verify_state, with_verification
-from copilot_tools.journal import Journal, fingerprints
+from copilot_tools.journal import Journal
+from copilot_tools.journal.approval import fingerprints
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.verify import Allow, Ask, Forbid, Number
 from tests.helpers import DONE, NEXT, agent, answers, by_turn, chain, found, tool_node_graph

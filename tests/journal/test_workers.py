@@ -37,7 +37,7 @@ from tests.journal.shop import (
     refund_statements,
     refund_task,
 )
-from tests.workers.test_work_under_way import request
+from tests.scheduler.test_work_under_way import request
 
 
 class Crash(Exception):

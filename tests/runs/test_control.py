@@ -28,7 +28,7 @@ from copilot_tools import (
     task_workers,
     with_verification,
 )
-from copilot_tools.queue import lease
+from copilot_tools.scheduler import lease
 from tests.helpers import NEXT, agent, chain, found, lists, statuses, wait_until
 
 SHAPES = ["alone", "verified", "a node", "a verified node"]

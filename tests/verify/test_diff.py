@@ -17,7 +17,7 @@ from pydantic import BaseModel
 
 from copilot_tools import verify_state
 from copilot_tools.verify import ABSENT, Anything, NewRecords, OneOf
-from copilot_tools.verify.encoding import pack, unpack
+from copilot_tools.verify.expect.encoding import pack, unpack
 from tests.helpers import found
 
 NAN = float("nan")

@@ -7,7 +7,7 @@ from dirty_equals import IsFloat, IsStr
 
 from copilot_tools import Report, Task, VerificationError, assert_state, verify_state
 from copilot_tools.verify import ABSENT, Anything, Approx, NewRecords, OneOf, Regex, Where
-from copilot_tools.verify.encoding import decode, pack, unpack
+from copilot_tools.verify.expect.encoding import decode, pack, unpack
 from tests.helpers import found
 
 START = {"orders": {"A": {"status": "paid", "at": 1}}, "refunds": {1: {"id": 1, "order": "Z"}}}

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ..values import opened
+from ..diff.values import opened
 from .base import World
 from .folders import FolderWorld
 from .objects import FunctionWorld, ObjectWorld

@@ -10,8 +10,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from ..details import MODES
-from ..values import with_details
+from ..diff.details import MODES
+from ..diff.values import with_details
 from .base import World
 
 _MAX_TEXT_BYTES = 1_000_000

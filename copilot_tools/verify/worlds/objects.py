@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
-from ..values import snapshot_of
+from ..diff.values import snapshot_of
 from .base import World
 
 

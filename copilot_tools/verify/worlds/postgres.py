@@ -12,7 +12,7 @@ from uuid import UUID, uuid4
 
 from ..._documents import exact_number
 from ..._extras import require
-from ..values import SCALARS, plain
+from ..diff.values import SCALARS, plain
 from .tables import JOURNAL, Reader, Table, quote, unreadable
 
 # The system catalog, unlike information_schema, also lists what we may not read. A partition is

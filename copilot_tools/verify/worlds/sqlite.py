@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
-from ..details import ROWIDS
+from ..diff.details import ROWIDS
 from .tables import Reader, Table, quote, unreadable
 
 # The tables in which SQLite's own virtual tables keep their indexes.

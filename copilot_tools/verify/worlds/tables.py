@@ -7,10 +7,10 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from ..._errors import SetupError
-from ..changes import parts_of
-from ..details import SCHEMA
-from ..matchers import NewRecords
-from ..values import Bag, with_details
+from ..diff.details import SCHEMA
+from ..diff.values import Bag, with_details
+from ..expect.changes import parts_of
+from ..expect.matchers import NewRecords
 
 JOURNAL = "copilot_tools_journal"
 """The name of the journal's schema and triggers, and the start of its tables' names in SQLite."""

@@ -1,0 +1,100 @@
+"""What the code in a running node can learn from its config."""
+
+import dataclasses
+from typing import Any, cast
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+
+from .checkpoints import checkpointer_of
+
+
+def node_namespace(config: RunnableConfig) -> str:
+    """The running node and those around it, as `name:id|name:id`. A resume keeps the ids."""
+    return str(config.get("metadata", {}).get("langgraph_checkpoint_ns", ""))
+
+
+def running_node() -> str:
+    """The `node_namespace` of the code that calls this. It is quick, and empty outside a graph."""
+    return node_namespace(var_child_runnable_config.get() or {})
+
+
+def running_tool_call() -> str | None:
+    """The id of the tool call that the code which calls this is in."""
+    metadata = (var_child_runnable_config.get() or {}).get("metadata", {})
+    return cast(str | None, metadata.get("lc_tool_call_id"))
+
+
+def _scratchpad() -> Any:
+    return (
+        (var_child_runnable_config.get() or {}).get("configurable", {}).get("__pregel_scratchpad")
+    )
+
+
+def node_id(config: RunnableConfig) -> str:
+    """In a node: the id of this run of it, which a resume keeps."""
+    return cast(str, config["configurable"]["__pregel_task_id"])
+
+
+def read_state(config: RunnableConfig, key: str) -> Any:
+    """In a node: a value of the graph's state that is not in the node's input."""
+    return config["configurable"]["__pregel_read"](key)
+
+
+def run_control(config: RunnableConfig) -> Any:
+    """In a node: the `RunControl` through which the run may be asked to drain."""
+    return config["configurable"]["__pregel_runtime"].control
+
+
+def stores_each_step(config: RunnableConfig) -> bool:
+    """In a node: whether the next step waits until this one has been stored."""
+    is_sync = config["configurable"].get("__pregel_durability") == "sync"
+    return is_sync and checkpointer_of(config) is not None
+
+
+def is_replay(config: RunnableConfig) -> bool:
+    """In a node: whether the run has gone back to a checkpoint, to take another way from there."""
+    return config["configurable"].get("__pregel_replay_state") is not None
+
+
+def step_memory() -> dict[str, Any]:
+    """A dict that the threads of the running node share. It is new each time that the node runs."""
+    scratchpad = _scratchpad()
+    # A function that LangGraph makes for each run of a node, and the only part that has a `vars`.
+    memory = vars(scratchpad.get_null_resume).setdefault(__name__, {}) if scratchpad else {}
+    return cast(dict[str, Any], memory)
+
+
+def as_numbered_subgraph(
+    config: RunnableConfig, number: int, *, hides_answer: bool
+) -> RunnableConfig:
+    """In a node: the config for a graph whose run is stored under `number`, and not by its order.
+
+    If it `hides_answer`, the graph does not get a resume value that was given without an id.
+    """
+    known = config["configurable"]
+    changes: dict[str, Any] = {"subgraph_counter": lambda: number}
+    if hides_answer:
+        changes["get_null_resume"] = lambda consume=False: None
+    scratchpad = dataclasses.replace(known["__pregel_scratchpad"], **changes)
+    return {"configurable": known | {"__pregel_scratchpad": scratchpad}}
+
+
+def caller_position(config: RunnableConfig) -> list[Any]:
+    """What tells apart the `Send`s to one node, and the calls in one `ToolNode`."""
+    return [config["metadata"].get(key) for key in ("langgraph_path", "lc_tool_call_id")]
+
+
+def node_step(config: RunnableConfig) -> Any:
+    """The number of the step in which the running node was started."""
+    return config["metadata"].get("langgraph_step")
+
+
+def is_nested(config: RunnableConfig) -> bool:
+    """Whether a graph that is called with this config is a subgraph."""
+    return "__pregel_task_id" in config.get("configurable", {})
+
+
+def is_subagent(config: RunnableConfig) -> bool:
+    """Whether this runs under the `task` tool of deepagents, which hands on the parent's state."""
+    return bool(config.get("configurable", {}).get("ls_agent_type") == "subagent")

@@ -1,0 +1,1 @@
+"""One attempt at a task: run the worker, check what it did, and settle the task."""

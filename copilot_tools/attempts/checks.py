@@ -1,0 +1,265 @@
+"""Check a task: compare the world with its `changes`, and call the user's own check."""
+
+import time
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, TypeAlias
+
+from langgraph.errors import GraphBubbleUp
+
+from .._errors import SetupError
+from .._steps import Steps, call
+from .._text import printable
+from ..tasks.context import idempotency_key, redactor_for
+from ..tasks.records import TaskRecord
+from ..tasks.transitions import RULES, Ending, Proof, Verdict
+from ..verify.compare import NOTHING_NEEDED, build_report
+from ..verify.diff.differ import Differ
+from ..verify.diff.values import opened
+from ..verify.expect.changes import overlay
+from ..verify.expect.encoding import decode
+from ..verify.expect.footprint import Claims
+from ..verify.report.redaction import Redactor
+from ..verify.report.result import Report, redacted
+from ..verify.rules.files import from_data
+from ..verify.rules.names import MATCHED_NOTHING, check_against_snapshot
+from ..verify.spec import Spec
+from ..verify.worlds import as_world
+from ..verify.worlds.recording import Doubt, Recording, RecordingWorld, Writer
+from ..verify.worlds.watch import Watch, is_strict, load_recording, load_watch
+
+Check: TypeAlias = Callable[[TaskRecord], Any]
+
+CHECK_BROKE = "This was raised by a task's check, after the work."
+"""A note on such an exception, so that a pool of workers does not take it for the worker's."""
+_WAITS_BEFORE_CHECKING_AGAIN = (0.05, 0.25, 1)
+
+
+class TaskChecker:
+    """How the tasks of one tool or one pool of workers are checked, and how often they may fail."""
+
+    def __init__(self, world: Any, check: Check | None, spec: Spec, max_attempts: int) -> None:
+        if max_attempts < 1:
+            raise ValueError(f"max_attempts must be at least 1, not {max_attempts}.")
+        if check is not None and not callable(check):
+            raise TypeError(f"check must be a function of the task, not {check!r}.")
+        self.world = None if world is None else as_world(world)
+        self.check, self.spec, self.max_attempts = check, spec, max_attempts
+        self.records = isinstance(self.world, RecordingWorld)
+        """Whether the world is a journal."""
+        if spec.rules and self.world is None:
+            raise SetupError("`rules` need a `world`, in which to see what a task changed.")
+        if not self.records:
+            spec.rules.refuse_ask()
+
+    def has_rules(self, task: TaskRecord) -> bool:
+        return bool(self.spec.rules or task.get("rules"))
+
+    def require_world(self, task: TaskRecord) -> None:
+        """Raise if the task has `changes` or rules that this checker cannot judge."""
+        if self.world is None and ("changes" in task or task.get("rules")):
+            raise SetupError(
+                f"Task {task['title']!r} has `{'changes' if 'changes' in task else 'rules'}`, but "
+                "nothing can check them. Pass `world=` to make_task_tool, TaskQueueMiddleware or "
+                "task_workers."
+            )
+        if task.get("rules") and not self.records:
+            self.spec_of(task).rules.refuse_ask()
+
+    def recording(self, task: TaskRecord) -> Recording | None:
+        """The task's recording, if it was begun on this checker's journal."""
+        return load_recording(self.world, task.get("baseline", ""))
+
+    def watches(self, task: TaskRecord) -> bool:
+        """Whether the task is checked against the world."""
+        is_named = "changes" in task or "baseline" in task
+        return self.world is not None and (is_named or self.has_rules(task))
+
+    def applies_to(self, task: TaskRecord) -> bool:
+        """Whether the task is checked at all."""
+        return self.check is not None or self.watches(task)
+
+    def redactor(self) -> Steps[Redactor]:
+        """What hides redacted values, this checker's and those of a verified run around it."""
+        redactor = redactor_for(self.spec)
+        if self.spec.redacted and self.world is not None and not self.records:
+            redactor.learn((yield call(self.world.snapshot)))
+        return redactor
+
+    def begin_alone(self, task: TaskRecord) -> Steps[TaskRecord]:
+        """The task with a watch on the whole world as its `baseline`. A retry keeps its own."""
+        if self.world is None or "baseline" in task:
+            return task
+        watch = yield call(Watch.begin, self.world)
+        if self.has_rules(task):
+            check_against_snapshot(self.spec_of(task).rules, watch.start)
+        return self._with_baseline(task, watch)
+
+    def begin_together(self, tasks: list[TaskRecord]) -> Steps[list[TaskRecord]]:
+        """Those tasks that can work side by side, each watching only the paths that it names.
+
+        Tasks whose paths overlap take turns, or each would be judged by the other's work.
+        """
+        specs = {task["id"]: self.spec_of(task) for task in tasks if "changes" in task}
+        if self.world is None or not specs:
+            return tasks
+        claims = Claims(new_records=not self.records)
+        tasks = [t for t in tasks if t["id"] not in specs or claims.add(specs[t["id"]].changes)]
+        if self.records:  # each attempt begins a recording of its own
+            return tasks
+        saved = {t["id"]: t.get("baseline") for t in tasks if t["id"] in specs}
+        new = [task_id for task_id, baseline in saved.items() if not baseline]
+        begun = (yield call(Watch.begin_each, self.world, [specs[i] for i in new])) if new else []
+        watches = {i: Watch.load(self.world, baseline) for i, baseline in saved.items() if baseline}
+        watches |= zip(new, begun, strict=True)
+        # Once more, now that it is known which paths are lists, whose items can move.
+        claims, together = Claims(), []
+        for task in tasks:
+            if (watch := watches.get(task["id"])) is None:
+                together.append(task)
+            elif claims.add(specs[task["id"]].changes, watch.start):
+                together.append(task if "baseline" in task else self._with_baseline(task, watch))
+        return together
+
+    def _with_baseline(self, task: TaskRecord, watch: Watch) -> TaskRecord:
+        return {**task, "baseline": watch.save(redactor_for(self.spec))}
+
+    def spec_of(self, task: TaskRecord) -> Spec:
+        """This checker's spec, with the task's own `changes` and rules."""
+        spec = self.spec.with_rules(from_data(task["rules"])) if "rules" in task else self.spec
+        return replace(spec, changes=decode(task.get("changes", None if spec.rules else {})))
+
+    def open(self, task: TaskRecord, recording: Recording) -> Mapping[str, Writer]:
+        """Let the task commit what keeps to its rules."""
+        spec = self.spec_of(task)
+        return recording.open(replace(spec, redacted=redactor_for(spec).patterns))
+
+    def verdict(
+        self,
+        task: TaskRecord,
+        ending: Ending,
+        redactor: Redactor,
+        give_up_on: tuple[type[BaseException], ...] = (),
+    ) -> Steps[tuple[Verdict, bool]]:
+        """Check an attempt. It also says whether the watched world is just as it began.
+
+        A check that raises is tried again a few times, and then its exception is raised.
+        """
+        if ending.kind == "stopped" or not self.applies_to(task):
+            return Verdict(), False
+        waits = iter(_WAITS_BEFORE_CHECKING_AGAIN)
+        while True:
+            try:
+                return (yield from self._check_once(task, ending, redactor))
+            except Exception as error:
+                wait = next(waits, None)
+                if wait is None or isinstance(error, (GraphBubbleUp, SetupError, *give_up_on)):
+                    error.add_note(CHECK_BROKE)
+                    raise
+            yield call(time.sleep, wait)
+
+    def _check_once(
+        self, task: TaskRecord, ending: Ending, redactor: Redactor
+    ) -> Steps[tuple[Verdict, bool]]:
+        verdict, untouched = Verdict(), False
+        if self.watches(task):
+            verdict, untouched = yield call(self.compare, task, redactor)
+        done_on = RULES[ending.kind].done_on
+        if self.check is None or not verdict.passed or (verdict.proof or "check") not in done_on:
+            return verdict, untouched
+        result = ending.text if ending.kind == "finished" else ""
+        scope = {"idempotency_key": idempotency_key(task)} if self.records else {}
+        own = _read_answer((yield call(self.check, {**task, **scope, "result": result})), redactor)
+        proof, repeatable = verdict.proof or own.proof, verdict.repeatable and own.repeatable
+        return own._replace(proof=proof, repeatable=repeatable), untouched
+
+    def compare(self, task: TaskRecord, redactor: Redactor) -> tuple[Verdict, bool]:
+        """Compare the world with the task's `changes`. The user's own check is not run."""
+        if self.world is None or "baseline" not in task:
+            raise SetupError(
+                f"Task {task['title']!r} was taken by a tool that has no world, so its start "
+                "is not known. Give every agent the same make_task_tool(world=…)."
+            )
+        spec = replace(self.spec_of(task), redacted=redactor.patterns)
+        watch = load_watch(self.world, task["baseline"])
+        before, after, doubts, _, approved = watch.observe(spec, spec.goals)
+        redactor.learn(before)
+        redactor.learn(after)
+        must_be_idle = "changes" not in task and not spec.rules
+        if must_be_idle and not is_strict(task["baseline"]):
+            return Verdict(), False
+        report = build_report(before, after, spec, approved=approved)
+        can_undo, untouched = isinstance(watch, Recording), NOTHING_NEEDED in report.warnings
+        is_shown, differ = not untouched, Differ(spec)
+        if spec.rules:  # they are limits, and do not show that the work is complete
+            for typo in (w for w in report.warnings if w.endswith(MATCHED_NOTHING)):
+                warnings.warn(typo, stacklevel=1)
+            untouched = differ.matches(before, after, start=before)
+            is_shown = not differ.matches(
+                overlay(before, spec.changes or {}, spec), before, (), before
+            )
+        if report.passed and not doubts:
+            proof: Proof = "changes" if is_shown else None
+            return Verdict(proof=proof, repeatable=untouched or can_undo), untouched
+        verdict = _read_answer(report, redactor)
+        if spec.rules and not untouched:  # nothing would notice if an allowed change were repeated
+            verdict = verdict._replace(repeatable=False)
+        if must_be_idle:
+            hint = "The task names no `changes`, so it must leave the world as it was."
+            verdict = verdict._replace(reason=f"{hint}\n{verdict.reason}")
+        if can_undo:
+            return _with_doubts(verdict._replace(repeatable=True), report, doubts, redactor), False
+        return verdict, differ.matches(before, after, start=before)
+
+
+def _with_doubts(
+    verdict: Verdict, report: Report, doubts: Sequence[Doubt], redactor: Redactor
+) -> Verdict:
+    if not doubts:
+        return verdict
+    lasting = [doubt for doubt in doubts if doubt.other_task is None]
+    reason = redactor.scrub(printable((lasting or doubts)[0].reason))
+    if lasting:
+        return Verdict(False, reason, repeatable=False, repairable=False)
+    doubted = {doubt.path for doubt in doubts}
+    if any(d.kind == "side_effect" and d.path not in doubted for d in report.differences):
+        return verdict
+    return Verdict(False, reason, other_task=doubts[0].other_task)
+
+
+def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
+    if hasattr(type(answer), "tolist"):  # such as a NumPy boolean
+        answer = opened(answer)
+    if answer is None or answer is True or (isinstance(answer, Report) and answer.passed):
+        return Verdict(proof="check")
+    if isinstance(answer, Report):
+        text = redacted(replace(answer, ignored=[], warnings=[]), redactor).to_text(limit=10)
+        # With only side effects, all that was asked for has happened, and a retry would repeat it.
+        repeatable = any(difference.kind != "side_effect" for difference in answer.differences)
+        return Verdict(False, text, repeatable=repeatable)
+    if answer is False or isinstance(answer, str):
+        return Verdict(False, redactor.scrub(answer or "The check did not pass."))
+    raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")
+
+
+def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
+    """The ending with no redacted value in its text or its output."""
+    if not redactor:
+        return ending
+    text = ending.text and redactor.scrub(ending.text)
+    return ending._replace(text=text, output=_scrubbed_data(ending.output, redactor))
+
+
+def _scrubbed_data(value: Any, redactor: Redactor) -> Any:
+    if isinstance(value, dict):
+        return {redactor.scrub(key): _scrubbed_data(item, redactor) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_scrubbed_data(item, redactor) for item in value]
+    text = redactor.scrub(str(value))
+    return value if text == str(value) else text
+
+
+def check_broke(error: BaseException) -> str:
+    """The reason that a task fails with when its check keeps raising."""
+    return f"The work may have been done, but its check raised {type(error).__name__}: {error}"

@@ -1,0 +1,215 @@
+"""Judge one transaction by the rules of one scope, in the light of what that scope did before."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from ...verify.diff.differ import Differ
+from ...verify.diff.paths import Path
+from ...verify.diff.values import ABSENT, SCALARS, leaf_identity
+from ...verify.expect.changes import Change
+from ...verify.report.redaction import reveal
+from ...verify.rules.broken import changes_between, the_count
+from ...verify.rules.judge import Judge, change_at, makes
+from ...verify.spec import Spec
+from ..evidence import Written, as_values
+from ..net import net
+from ..rows import Cell, Entry, Table, by_table
+from ..store import Store
+
+RowId = tuple[Table, tuple[Cell, ...]]
+_up_to_date: WeakValueDictionary[str, "Guard"] = WeakValueDictionary()
+"""For each path, the guard whose memory of it can be trusted: the last one that judged it."""
+_numbers = count()
+
+
+def forget_all() -> None:
+    """Make each guard read its scope again, after an undo or a commit that failed."""
+    _up_to_date.clear()
+
+
+class _Row(NamedTuple):
+    """All that a scope has done to one row, and the paths that each `AtMost` counts for it."""
+
+    entries: list[Entry]
+    counted: list[tuple[int, Path]]
+
+
+@dataclass
+class Finding:
+    """What a guard makes of a transaction."""
+
+    guard: "Guard"
+    broken: dict[str, list[Change]] = field(default_factory=dict)
+    """Each broken rule in words, with the changes that break it."""
+    asked: dict[Path, str] = field(default_factory=dict)
+    """Each change that needs approval, with the rule in words."""
+    rows: dict[RowId, _Row] = field(default_factory=dict)
+
+
+class Guard:
+    """The rules of one scope.
+
+    It remembers the scope's writes, so that a commit costs the same however many came before. The
+    database lets one guarded transaction commit at a time, which also protects that memory.
+    """
+
+    def __init__(self, path: str, spec: Spec, undo: Callable[[str], None] | None = None) -> None:
+        """`undo` undoes the entries that meet an SQL condition."""
+        self.path, self.undo = path, undo
+        self.spec = replace(spec, rules=spec.rules.before_commit())
+        self._is_shared = False
+        self._rows: dict[RowId, _Row] = {}
+        self._counts: list[Counter[Path]] = []
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Once it goes to another process, no copy sees every write, and none may remember."""
+        self._is_shared = True
+        return {**vars(self), "undo": None, "_rows": {}, "_counts": []}
+
+    def catch_up(self, store: Store, own_mark: str) -> None:
+        """Read what the scope committed before the transaction whose paths hold `own_mark`."""
+        if not self._is_shared and _up_to_date.get(self.path) is self:
+            return
+        _up_to_date[self.path] = self
+        self._rows, self._counts = {}, [Counter() for _ in self.spec.rules.at_most]
+        others = f"{store.under(self.path)} and {store.position}(scope, '{own_mark}') = 0"
+        earlier = net(entry for _, entry in store.entries_with_scopes(others, strict=False))
+        judge = Judge(self.spec, None)
+        rows = {name: _Row(entries, []) for name, entries in _by_row(earlier).items()}
+        if self.spec.rules.at_most:
+            for entry, _, changes in self._read(store, earlier, {}):
+                rows[entry.table.identity(entry.row)].counted.extend(self._counted(judge, changes))
+        self.remember(rows)
+
+    def remember(self, rows: dict[RowId, _Row]) -> None:
+        for name, row in rows.items():
+            for number, path in self._rows[name].counted if name in self._rows else ():
+                counts = self._counts[number]
+                counts[path] -= 1
+                if not counts[path]:
+                    del counts[path]
+            for number, path in row.counted:
+                self._counts[number][path] += 1
+            self._rows[name] = row
+
+    def judge(self, store: Store, own: list[Entry], task_changes: Sequence[Any]) -> Finding:
+        """`own` is the transaction's net entries, and `task_changes` those of the tasks in it."""
+        finding, rules, final = Finding(self), self.spec.rules, dict[str, Any]()
+        latest, again = _by_row(own), []
+        for name, entries in latest.items():
+            if name in self._rows and (earlier := self._rows[name].entries):
+                again += entries
+                entries = _one_after_another(earlier, entries)
+            finding.rows[name] = _Row(entries, [])
+        whole = [entry for row in finding.rows.values() for entry in row.entries]
+        # Others saw the earlier writes, so `Forbid` and `Ask` also cover what is done to those.
+        alone = list(self._read(store, again, final)) if rules.forbid or rules.ask else []
+        in_all = list(self._read(store, whole, final))
+        judge = Judge(self.spec, final)
+        for _, _, changes in alone:
+            for change in changes:
+                self._is_stopped(judge, change, finding)
+        for entry, _, changes in in_all:
+            name = entry.table.identity(entry.row)
+            finding.rows[name].counted.extend(self._counted(judge, changes))
+            for change in changes:
+                if (
+                    again
+                    and len(change.path) > 2
+                    and change.path[2] not in latest[name][0].changed()
+                ):
+                    continue
+                if self._is_stopped(judge, change, finding) or not rules.allow:
+                    continue
+                if not judge.allows(change) and not self._is_expected(change, task_changes):
+                    finding.broken.setdefault(rules.not_allowed(), []).append(change)
+        self._check_counts(finding)
+        return finding
+
+    def _is_stopped(self, judge: Judge, change: Change, finding: Finding) -> bool:
+        if forbid := judge.forbidding(change):
+            changes = finding.broken.setdefault(str(forbid), [])
+            changes += [change] * (change not in changes[:10])
+        elif ask := judge.asking(change):
+            finding.asked[change.path] = str(ask)
+        else:
+            return False
+        return True
+
+    def _is_expected(self, change: Change, task_changes: Sequence[Any]) -> bool:
+        spec = self.spec
+        goals = [
+            reveal(g, change.after) if spec.redacted else g for g in spec.goals or task_changes
+        ]
+        return any(makes(g, change, spec, is_whole=spec.expected is not None) for g in goals)
+
+    def _counted(self, judge: Judge, changes: Sequence[Change]) -> list[tuple[int, Path]]:
+        return [
+            (number, path)
+            for number, rule in enumerate(self.spec.rules.at_most)
+            for change in changes
+            for path in judge.counted(rule, change)
+        ]
+
+    def _check_counts(self, finding: Finding) -> None:
+        steps: defaultdict[int, dict[Path, int]] = defaultdict(dict)
+        for name, row in finding.rows.items():
+            earlier = self._rows[name].counted if name in self._rows else ()
+            for step, counted in ((-1, earlier), (1, row.counted)):
+                for number, path in counted:
+                    steps[number][path] = steps[number].get(path, 0) + step
+        for number, own in steps.items():
+            rule, counts = self.spec.rules.at_most[number], self._counts[number]
+            growth = sum(bool(counts[path] + step) - (path in counts) for path, step in own.items())
+            if growth > 0 and len(counts) + growth > rule.n:
+                paths = [p for p in {**counts, **own} if counts[p] + own.get(p, 0)]
+                finding.broken[f"{rule} {the_count(paths, 'would be')}"] = []
+
+    def _read(
+        self, store: Store, entries: Sequence[Entry], final: dict[str, Any]
+    ) -> Iterator[tuple[Entry, Written, list[Change]]]:
+        """Each entry's changes. The rows as they are left are added to `final`."""
+        for table, own in by_table(entries).items():
+            for entry, written in zip(own, as_values(store, table, own), strict=True):
+                key = written.key if table.key else f"<row {next(_numbers)}>"
+                final.setdefault(table.label, {})[key] = written.after
+                yield entry, written, changes_in((table.label, key), written, self.spec)
+
+
+def changes_in(path: Path, row: Written, spec: Spec) -> list[Change]:
+    """The changes to the row at `path`, as a comparison of two snapshots would give them."""
+    if spec.ignored and spec.hides(path):
+        return []
+    if row.before is ABSENT or row.after is ABSENT:
+        return [change_at(path, row.before, row.after)]
+    changes = []
+    for column in row.columns:
+        here, before, after = (*path, column), row.before[column], row.after[column]
+        if spec.ignored or type(before) not in SCALARS or type(after) not in SCALARS:
+            changes += changes_between(Differ(spec), before, after, here)
+        elif leaf_identity(before) != leaf_identity(after):
+            changes.append(Change(here, "update", before, after))
+    return changes
+
+
+def _by_row(entries: Iterable[Entry]) -> dict[RowId, list[Entry]]:
+    rows: dict[RowId, list[Entry]] = {}
+    for entry in entries:
+        rows.setdefault(entry.table.identity(entry.row), []).append(entry)
+    return rows
+
+
+def _one_after_another(earlier: list[Entry], later: list[Entry]) -> list[Entry]:
+    """The net of two transactions' entries for one row. Unlike in `net`, their order is certain."""
+    first, last = earlier[0], later[0]
+    if not first.table.key:
+        return net([*earlier, *later])
+    if first.old is None and last.old is None:  # someone else deleted it in between
+        return later
+    between = last.old or last.row
+    old = first.old and {**between, **{column: first.old[column] for column in first.changed()}}
+    return [] if old == last.new else [Entry(first.table, old, last.new)]

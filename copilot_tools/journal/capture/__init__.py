@@ -1,0 +1,1 @@
+"""Attribute each write of an engine to the scope that made it."""

@@ -1,0 +1,184 @@
+"""Pass the running scope to each connection of an engine."""
+
+import os
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import nullcontext, suppress
+from functools import partial
+from typing import Any, cast
+from weakref import WeakSet
+
+from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection, StaticPool, event
+
+from ...verify.worlds.recording import writers
+from ..approval.commits import GuardedCommit
+from ..errors import not_recordable, raise_if_refusal
+from ..postgres.recorder import PostgresRecorder
+from ..sqlite.recorder import SqliteRecorder
+from .recorder import Recorder
+from .scopes import Scope
+from .statements import read_statement
+
+DIALECTS = ("sqlite", "postgresql")
+_CAPTURE, _RECORDER = "copilot_tools_capture", "copilot_tools_recorder"
+_NO_INFO: Mapping[str, Any] = {}
+_lock = threading.RLock()
+_engines: WeakSet[Engine] = WeakSet()
+_recorders: WeakSet[Recorder] = WeakSet()
+
+
+class Capture:
+    """Stands between one engine and its driver. It does nothing outside a scope.
+
+    It wraps methods of the engine's dialect, through which every statement and commit goes.
+    SQLAlchemy's connection events would do, but they slow every user of the engine by up to half.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.installation: str | None = None
+        """The id of the journal in the engine's database, once it is known."""
+        self._dialect = dialect
+        wrappers: dict[str, Callable[..., None]] = {
+            **dict.fromkeys(["do_execute", "do_executemany"], self._execute),
+            "do_execute_no_params": self._execute_without_parameters,
+            "do_begin": self._begin,
+            "do_begin_twophase": self._begin_two_phases,
+            "do_commit": self._commit,
+            "do_rollback": self._rollback,
+        }
+        for name, wrapper in wrappers.items():
+            setattr(dialect, name, partial(wrapper, getattr(dialect, name)))
+
+    @classmethod
+    def of(cls, engine: Engine) -> "Capture":
+        """The engine's capture, which it shares with the copies that `execution_options` makes."""
+        with _lock:
+            if _CAPTURE not in vars(engine.dialect):
+                setattr(engine.dialect, _CAPTURE, cls(engine.dialect))
+            _engines.add(engine)
+            return cast(Capture, getattr(engine.dialect, _CAPTURE))
+
+    def recorder(self, pooled: PoolProxiedConnection) -> Recorder:
+        recorder: Recorder | None = pooled.info.get(_RECORDER)
+        if recorder is None:
+            connection = pooled.dbapi_connection
+            driver = self._dialect.get_driver_connection(connection)  # type: ignore[arg-type]
+            if self._dialect.name == "sqlite":
+                recorder = SqliteRecorder(connection, driver)
+            else:
+                recorder = PostgresRecorder(connection, driver, self._dialect.default_schema_name)
+            pooled.info[_RECORDER] = recorder
+            with _lock:
+                _recorders.add(recorder)
+        return recorder
+
+    def _scope(self, recorder: Recorder) -> Scope | None:
+        running = writers.get()
+        if running and self.installation not in running and not recorder.has_looked:
+            self.installation, recorder.has_looked = recorder.installation(), True
+        if scope := cast(Scope | None, running.get(self.installation or "")):
+            return scope.in_running_node()
+        # A transaction that is handed to a plain thread stays in the scope that began it.
+        return recorder.scope if recorder.scope and not recorder.scope.ended else None
+
+    def _recorder_in_use(self, pooled: PoolProxiedConnection) -> Recorder | None:
+        recorder: Recorder | None = (info := _info(pooled)).get(_RECORDER)
+        if recorder is None:
+            return self.recorder(pooled) if writers.get() and info is not _NO_INFO else None
+        is_in_use = (writers.get() or recorder.is_in_use()) and not recorder.is_journals_own
+        return recorder if is_in_use else None
+
+    def before_statement(self, pooled: PoolProxiedConnection, sql: str) -> None:
+        if recorder := self._recorder_in_use(pooled):
+            statement = read_statement(sql, self._dialect.name)
+            recorder.before_statement(statement, self._scope(recorder))
+
+    def _execute(
+        self, run: Callable[..., None], cursor: Any, sql: str, parameters: Any, context: Any = None
+    ) -> None:
+        if context is not None:
+            self.before_statement(context.root_connection.connection, sql)
+        try:
+            run(cursor, sql, parameters, context)
+        except Exception as error:
+            raise_if_refusal(error)
+            raise
+
+    def _execute_without_parameters(
+        self, run: Callable[..., None], cursor: Any, sql: str, context: Any = None
+    ) -> None:
+        self._execute(lambda *_: run(cursor, sql, context), cursor, sql, None, context)
+
+    def _begin(self, begin: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        """Marking now covers a tool that goes on with the driver's own cursor."""
+        begin(pooled)
+        if recorder := self._recorder_in_use(pooled):
+            recorder.begin(self._scope(recorder))
+
+    def _begin_two_phases(self, begin: Callable[..., None], *args: Any) -> None:
+        if writers.get():
+            raise not_recordable("a two-phase commit")
+        begin(*args)
+
+    def _commit(self, commit: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        recorder = _info(pooled).get(_RECORDER)
+        has_written = recorder and recorder.wrote
+        guarded = GuardedCommit(recorder, self._dialect) if recorder and recorder.guarded else None
+        with guarded or nullcontext():
+            if recorder:
+                recorder.before_commit(guarded and guarded.check)
+            try:
+                commit(pooled)
+            except Exception as error:
+                if has_written:  # SQLite keeps the transaction, for the pool's next user to commit
+                    with suppress(Exception):
+                        pooled.rollback()
+                raise_if_refusal(error)
+                raise
+
+    def _rollback(self, rollback: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        if recorder := _info(pooled).get(_RECORDER):
+            recorder.end_transaction()
+        rollback(pooled)
+
+
+def _info(pooled: PoolProxiedConnection) -> Mapping[str, Any]:
+    try:
+        return pooled.info
+    except (NotImplementedError, AttributeError):  # the first connection, while it is being set up
+        return _NO_INFO
+
+
+def give_up(path: str) -> None:
+    """Roll back this process's transactions that wrote under `path` and were left open."""
+    with _lock:
+        recorders = list(_recorders)
+    for recorder in recorders:
+        recorder.give_up(path)
+
+
+def _capture_if_in_scope(connection: Connection) -> None:
+    if writers.get() and connection.dialect.name in DIALECTS:
+        Capture.of(connection.engine)
+
+
+def _capture_every_engine() -> None:
+    """A worker in another process makes its own engine, and need not make a `Journal` for it."""
+    with _lock:
+        if not event.contains(Engine, "engine_connect", _capture_if_in_scope):
+            event.listen(Engine, "engine_connect", _capture_if_in_scope)
+
+
+def _after_fork() -> None:
+    """A forked worker must not use the connections that the journal left in its parent's pool."""
+    global _lock
+    _lock = threading.RLock()
+    _recorders.clear()
+    for engine in list(_engines):
+        if not isinstance(engine.pool, StaticPool):
+            engine.dispose(close=False)
+
+
+Scope.on_arrival = staticmethod(_capture_every_engine)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

@@ -1,0 +1,245 @@
+"""The journal's own work in PostgreSQL. A row's image is its text form, which is exact."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
+from datetime import date, datetime, time
+from decimal import Decimal
+from functools import cache, cached_property
+from typing import Any
+from uuid import UUID, uuid4
+
+from ...verify.worlds.postgres import as_value, exact_cursor
+from ...verify.worlds.tables import JOURNAL, is_excluded
+from ..rows import Cell, ForeignKey, Row, Table
+from ..store import JOURNAL_VERSION, Store
+from .schema import IS_RECORDED, NOW, SETTING, STATEMENTS
+
+_TABLES = f"""
+select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
+  coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
+  exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and condeferrable),
+  (select json_agg(json_build_array(attname, case when typtype = 'd'
+      then format_type(typbasetype, typtypmod) else format_type(atttypid, atttypmod) end,
+      attgenerated <> '',
+      (select array_position(conkey, attnum) from pg_constraint
+       where conrelid = c.oid and contype = 'p')) order by attnum)::text
+   from pg_attribute join pg_type t on t.oid = atttypid
+   where attrelid = c.oid and attnum > 0 and not attisdropped)
+from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where c.oid >= 16384 and c.relkind in ('r', 'p', 'f', 'v', 'm') and n.nspname !~ '^pg_'
+  and n.nspname not in ('information_schema', '{JOURNAL}') order by 1, 2"""
+_COLUMN_NAMES = """(select json_agg(attname order by array_position({0}key, attnum))::text
+  from pg_attribute where attrelid = {0}relid and attnum = any({0}key))"""
+_FOREIGN_KEYS = f"""
+select confrelid::bigint, conrelid::bigint, {_COLUMN_NAMES.format("con")},
+  {_COLUMN_NAMES.format("conf")}
+from pg_constraint where contype = 'f' and conparentid = 0"""
+_FIELD = re.compile(r'(?:"((?:[^"\\]|""|\\.)*+)"|([^,]*)),', re.S)
+_ESCAPE = re.compile(r'"(")|\\(.)', re.S)
+_SEARCHED_BY: dict[str, tuple[type, ...]] = {
+    **dict.fromkeys(["smallint", "integer", "bigint", "numeric"], (int, Decimal, float)),
+    **dict.fromkeys(["text", "character", "citext"], (str,)),
+    **dict.fromkeys(["date", "timestamp"], (date,)),
+    "time": (time,),
+    "uuid": (UUID,),
+    "boolean": (bool,),
+    "bytea": (bytes,),
+}
+_READERS: dict[str, Callable[[str], Any]] = {
+    **dict.fromkeys(["smallint", "integer", "bigint"], int),
+    **dict.fromkeys(["text", "character"], str),
+    "numeric": Decimal,
+    "double": float,
+    "boolean": "t".__eq__,
+    "uuid": UUID,
+    "date": date.fromisoformat,
+    "timestamp": datetime.fromisoformat,
+}
+
+
+def text(value: str | None) -> str:
+    if value is None:
+        return "null"
+    return "E'{}'".format(value.replace("\\", "\\\\").replace("'", "''").replace("\0", ""))
+
+
+def _family(kind: str) -> str:
+    return "" if kind.endswith("]") else re.split(r"[ (]", kind)[0]
+
+
+@cache
+def _reader(kind: str) -> Callable[[str], Any]:
+    """Only the driver knows which time zone to give a time in."""
+    return _READERS["" if "with time zone" in kind else _family(kind)]
+
+
+class PostgresStore(Store):
+    entries_table, attempts_table = f"{JOURNAL}.entries", f"{JOURNAL}.attempts"
+    about_table, now, locking = f"{JOURNAL}.about", NOW, "for update"
+    entry_order, last_entry = "written_at", NOW
+    row_address, position = "tableoid::text || ' ' || ctid::text", "strpos"
+
+    def begin(self, *, write: bool) -> None:
+        level = "READ COMMITTED" if write else "REPEATABLE READ"
+        self.connection.execution_options(isolation_level=level)
+        if write:  # a lock that we wait for makes the user's own statements queue up behind us
+            self.execute("set local lock_timeout = '2s'")
+
+    def is_installed(self) -> bool:
+        return bool(self.query(f"select to_regclass('{JOURNAL}.about') is not null")[0][0])
+
+    def install_statements(self) -> list[str]:
+        self.query(f"select pg_advisory_xact_lock(hashtext('{JOURNAL}'))::text")
+        about = f"insert into {JOURNAL}.about values ({JOURNAL_VERSION}, '{uuid4().hex}')"
+        statements = [] if self.is_installed() else [*STATEMENTS, about]
+        lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
+        for table in (table for oid, table in self._by_oid.items() if oid in lacking):
+            if not is_excluded(table.label, table.schema, self.exclude):
+                statements += [
+                    f"create or replace trigger {JOURNAL} after insert or update or delete"
+                    f" on {table.quoted}\n  for each row"
+                    f" when (current_setting('{SETTING}', true) <> '')"
+                    f"\n  execute function {JOURNAL}.record()",
+                    f"alter table {table.quoted} enable always trigger {JOURNAL}",
+                ]
+        return statements
+
+    def uninstall(self) -> None:
+        self.execute(f"drop schema if exists {JOURNAL} cascade")
+
+    @cached_property
+    def _listed(self) -> list[Any]:
+        return self.query(_TABLES)
+
+    def _label(self, schema: str, name: str) -> str:
+        return name if schema == self.connection.dialect.default_schema_name else f"{schema}.{name}"
+
+    @cached_property
+    def _by_oid(self) -> dict[int, Table]:
+        found = {}
+        for schema, name, oid, kind, root, _, is_deferrable, columns in self._listed:
+            if oid == root and kind in "rpf" and columns:
+                listed = json.loads(columns)
+                types = {column: kind for column, kind, _, _ in listed}
+                key = [column for _, column in sorted((c[3], c[0]) for c in listed if c[3])]
+                # As in a snapshot, an array or a JSON value cannot name a row.
+                key = [] if any(_family(types[c]) in ("", "jsonb") for c in key) else key
+                generated = {column for column, _, is_generated, _ in listed if is_generated}
+                facts = (types, key, generated, kind == "p", is_deferrable)
+                found[oid] = Table(self._label(schema, name), schema, name, *facts)
+        return found
+
+    def _catalog(self) -> dict[tuple[str, str], Table]:
+        """A partition stands for the table that it is a part of."""
+        roots = {(schema, name): root for schema, name, _, _, root, *_ in self._listed}
+        return {name: self._by_oid[root] for name, root in roots.items() if root in self._by_oid}
+
+    def unrecorded_tables(self) -> Collection[str]:
+        return [self._label(*row[:2]) for row in self._listed if row[2] not in self._by_oid]
+
+    @cached_property
+    def _foreign_keys(self) -> list[Any]:
+        tables = {oid: self._by_oid.get(root) for _, _, oid, _, root, *_ in self._listed}
+        return [
+            (tables.get(parent), ForeignKey(table, *map(json.loads, columns)))
+            for parent, child, *columns in self.query(_FOREIGN_KEYS)
+            if (table := tables.get(child))
+        ]
+
+    def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
+        return [key for parent, key in self._foreign_keys if parent == table]
+
+    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
+        # A transaction keeps a lock on each sequence that it has drawn from.
+        has_drawn = """exists (select from pg_locks join pg_class c on c.oid = relation
+          where pid = pg_backend_pid() and relkind = 'S')"""
+        is_possible = has_drawn if any(type(key) is int for key in keys) else "true"
+        return bool(
+            self.query(
+                f"select 1 from pg_attribute where attrelid = {text(table.quoted)}::regclass and"
+                f" attname = {text(table.key[0])} and (atthasdef or attidentity <> '')"
+                f" and {is_possible}"
+            )
+        )
+
+    def text(self, value: str | None) -> str:
+        return text(value)
+
+    def literal(self, cell: Cell) -> str:
+        return text(cell)
+
+    def cell(self, value: Any, kind: str) -> Cell:
+        family = _family(kind)
+        if not issubclass(type(value), _SEARCHED_BY.get(family, ())):
+            return None
+        if isinstance(value, bytes):
+            return f"\\x{value.hex()}"
+        bits = {"smallint": 15, "integer": 31, "bigint": 63}.get(family)
+        if bits or family == "numeric":
+            if isinstance(value, bool) or not Decimal(value).is_finite():
+                return None
+            if bits:
+                return str(int(value)) if -(2**bits) <= value < 2**bits else None
+        return str(value).encode(errors="replace").decode()
+
+    def is_comparable(self, kind: str) -> bool:
+        return _family(kind) in _SEARCHED_BY
+
+    def source(self, table: Table) -> str:
+        return table.quoted if table.is_partitioned else f"only {table.quoted}"
+
+    def insert(self, table: Table, columns: str, values: str) -> str:
+        return f"insert into {table.quoted} ({columns}) overriding system value values ({values})"
+
+    def at_address(self, address: Any) -> str:
+        table, place = address.split(" ")
+        return f"tableoid = {table} and ctid = '{place}'"
+
+    def image(self, table: Table) -> str:
+        return f"{JOURNAL}.image(t.*)"
+
+    def cells(self, image: str) -> list[Cell]:
+        return [
+            found[2] or None if found[1] is None else _ESCAPE.sub(r"\1\2", found[1])
+            for found in _FIELD.finditer(f"{image[1:-1]},")
+        ]
+
+    @cached_property
+    def _cursor(self) -> Any:
+        cursor = exact_cursor(self.connection)
+        if getattr(cursor, "row_factory", None):  # the user's may give anything
+            cursor.row_factory = lambda _: tuple
+        return cursor
+
+    def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        """The server turns the text back into values, so they are what the driver usually gives."""
+        with suppress(KeyError, ValueError):  # a round trip is saved if all of the types are plain
+            return [
+                {
+                    column: None if cell is None else _reader(table.types[column])(cell)
+                    for column, cell in row.items()
+                }
+                for row in rows
+            ]
+        columns = list({column: None for row in rows for column in row})
+        casts = ", ".join(f"(r ->> {n})::{table.types[c]}" for n, c in enumerate(columns))
+        cells = json.dumps([[row.get(c) for c in columns] for row in rows], ensure_ascii=False)
+        self._cursor.execute(f"select {casts} from json_array_elements({text(cells)}) as r")
+        return [
+            {c: as_value(value) for c, value in zip(columns, found, strict=True) if c in row}
+            for row, found in zip(rows, self._cursor.fetchall(), strict=True)
+        ]
+
+    def mark(self, table: Table) -> int:
+        return int(self.query("select txid_snapshot_xmin(txid_current_snapshot())")[0][0]) % 2**32
+
+    def written_since(self, table: Table, mark: int) -> str:
+        return f"age(xmin) <= age('{mark}'::xid)" if mark else "1 = 1"
+
+    def defer_constraints(self) -> None:
+        self.execute("set constraints all deferred")
+
+    def check_constraints(self) -> None:
+        self.execute("set constraints all immediate")

@@ -1,0 +1,244 @@
+"""The journal's tables in SQLite, and how a row is written down there.
+
+An image is its cells with commas between them. A cell is empty for NULL, and otherwise a letter
+and the value: `i` an integer, `r` a real in hexadecimal, `t` text and `b` a blob as hex bytes.
+"""
+
+import re
+from collections.abc import Collection, Sequence
+from functools import cached_property
+from typing import Any
+from uuid import uuid4
+
+from ...verify.worlds.sqlite import shadow_tables
+from ...verify.worlds.tables import JOURNAL, quote
+from ..rows import Cell, ForeignKey, Row, Table
+from ..store import JOURNAL_VERSION, Query, Store
+
+ENTRIES, ATTEMPTS = f"{JOURNAL}_entries", f"{JOURNAL}_attempts"
+NOW = "((julianday('now') - 2440587.5) * 86400)"
+REAL = f"{JOURNAL}_real"
+"""A function of ours between a real and its cell. SQLite's own conversions can round."""
+_TABLES = [
+    f"create table {JOURNAL} (version integer not null, id text not null)",
+    f"""create table {ENTRIES} (
+  id integer primary key, scope text not null, table_schema text not null,
+  table_name text not null, columns text not null, old_row text, new_row text,
+  written_at real not null, undone_at real)""",
+    f"create index {ENTRIES}_scope on {ENTRIES} (scope)",
+    f"""create table {ATTEMPTS} (
+  name text primary key, scope text not null, token text not null unique, kind text not null,
+  state text not null, baseline text not null, result text, changed_at real not null)""",
+    f"create index {ATTEMPTS}_scope on {ATTEMPTS} (scope)",
+    f"create index {ATTEMPTS}_state on {ATTEMPTS} (state)",
+]
+
+
+def convert_real(value: float | str) -> float | str:
+    return float.fromhex(value[1:]) if isinstance(value, str) else f"r{float(value).hex()}"
+
+
+def commit_mode(driver: Any) -> Any:
+    """The `autocommit` of Python 3.12. With `True`, `commit()` and `rollback()` do nothing."""
+    return getattr(getattr(driver, "_conn", driver), "autocommit", None)
+
+
+def text(value: str | None) -> str:
+    return "null" if value is None else "'{}'".format(value.replace("'", "''").replace("\0", ""))
+
+
+def image(columns: Collection[str], row: str) -> str:
+    """SQL for the image of `row`, which is a table's name, `old` or `new`."""
+    parts = [
+        f"case typeof({cell}) when 'text' then 't' || hex({cell}) when 'integer' then 'i' || {cell}"
+        f" when 'real' then {REAL}({cell}) when 'blob' then 'b' || hex({cell}) else '' end"
+        for cell in (f"{row}.{quote(column)}" for column in columns)
+    ]
+    while len(parts) > 1:  # in groups, since SQLite limits the depth of an expression
+        groups = (parts[start : start + 40] for start in range(0, len(parts), 40))
+        parts = ["({})".format(" || ',' || ".join(group)) for group in groups]
+    return parts[0]
+
+
+def schema_names(query: Query) -> list[str]:
+    """The main database and those attached to it."""
+    return [name for _, name, _ in query("pragma database_list") if name != "temp"]
+
+
+def has_rowid(query: Query, table: Table) -> bool:
+    """A table without rowids is its own index, and so is listed as one."""
+    return not query(f"pragma {quote(table.schema)}.index_xinfo({quote(table.name)})")
+
+
+def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]:
+    """The ordinary tables, and the label, name and type of each view and each other table."""
+    tables, others = [], []
+    for schema in schema_names(query):
+        master = f"{quote(schema)}.sqlite_master"
+        listed = query(f"select name, type, sql from {master} where type in ('table', 'view')")
+        special = {shadow for name, _, sql in listed for shadow in shadow_tables(name, sql)}
+        for name, kind, sql in listed:
+            label = name if schema == "main" else f"{schema}.{name}"
+            is_own = name in special or name.startswith(("sqlite_", JOURNAL))
+            if is_own or kind == "view" or re.match(r"create\s+virtual", sql, re.I):
+                others.append((label, name, kind))
+                continue
+            columns = query(f"pragma {quote(schema)}.table_xinfo({quote(name)})")
+            key = [c[1] for c in sorted(columns, key=lambda c: c[5]) if c[5]]
+            generated = {c[1] for c in columns if c[6]}
+            types = {c[1]: c[2] for c in columns}
+            tables.append(Table(label, schema, name, types, key, generated))
+    return tables, others
+
+
+class SqliteStore(Store):
+    entries_table, attempts_table, about_table = ENTRIES, ATTEMPTS, JOURNAL
+    entry_order, last_entry = "id", f"coalesce(max(id), 0) from {ENTRIES}"
+    now, locking, row_address, position = NOW, "", "_rowid_", "instr"
+
+    def begin(self, *, write: bool) -> None:
+        self.connection.begin()
+        if write and self.in_transaction():  # the engine began one, which holds no lock
+            self.execute("rollback")
+        if not self.in_transaction():
+            self.execute("begin immediate" if write else "begin")
+
+    @cached_property
+    def _driver(self) -> Any:
+        return self.connection.connection.driver_connection
+
+    def in_transaction(self) -> bool:
+        return not self.connection.invalidated and bool(self._driver.in_transaction)
+
+    def commit(self) -> None:
+        if commit_mode(self._driver) is True:
+            self.execute("commit")
+        super().commit()
+
+    def end(self) -> None:
+        if self.in_transaction() and commit_mode(self._driver) is True:
+            self.execute("rollback")
+        super().end()
+        # After a failed commit SQLAlchemy takes the transaction for ended, and SQLite does not.
+        if self.in_transaction():
+            self.connection.connection.rollback()
+
+    def is_installed(self) -> bool:
+        return bool(self.query(f"select 1 from sqlite_master where name = '{JOURNAL}'"))
+
+    def install_statements(self) -> list[str]:
+        about = f"insert into {JOURNAL} values ({JOURNAL_VERSION}, '{uuid4().hex}')"
+        return [] if self.is_installed() else [*_TABLES, about]
+
+    def uninstall(self) -> None:
+        for table in (ENTRIES, ATTEMPTS, JOURNAL):
+            self.execute(f"drop table if exists {table}")
+
+    @cached_property
+    def _listed(self) -> tuple[list[Table], list[tuple[str, str, str]]]:
+        return read_catalog(self.query)
+
+    def _catalog(self) -> dict[tuple[str, str], Table]:
+        return {(table.schema, table.name): table for table in self._listed[0]}
+
+    def unrecorded_tables(self) -> Collection[str]:
+        return [label for label, _, _ in self._listed[1]]
+
+    @cached_property
+    def _foreign_keys(self) -> list[tuple[str, ForeignKey]]:
+        found = []
+        for child in self.catalog.values():
+            listed = self.query(
+                f"pragma {quote(child.schema)}.foreign_key_list({quote(child.name)})"
+            )
+            for number in {row[0] for row in listed}:
+                _, _, parents, columns, referred, *_ = zip(
+                    *(row for row in listed if row[0] == number), strict=True
+                )
+                found.append((parents[0].lower(), ForeignKey(child, columns, referred)))
+        return found
+
+    def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
+        # A foreign key may leave out the parent's columns, or spell them in another case.
+        names = {column.lower(): column for column in table.types}
+        found = []
+        for parent, key in self._foreign_keys:
+            if parent == table.name.lower() and key.child.schema == table.schema:
+                columns = [names[c.lower()] for c in key.parent_columns if c and c.lower() in names]
+                if len(columns or table.key) == len(key.columns):
+                    found.append(key._replace(parent_columns=columns or table.key))
+        return found
+
+    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
+        listed = self.query(f"pragma {quote(table.schema)}.table_info({quote(table.name)})")
+        if any(is_key and default is not None for *_, default, is_key in listed):
+            return True
+        if table.types[table.key[0]].lower() != "integer" or not has_rowid(self.query, table):
+            return False
+        if not keys:
+            return True
+        # SQLite counts on from the highest key. Any other key was chosen.
+        below, above = (
+            self.query(f"select max(_rowid_) from {table.quoted} where {condition}")[0][0] or 0
+            for condition in (f"_rowid_ < {min(keys)}", "1")
+        )
+        return sorted(keys) == list(range(below + 1, below + 1 + len(keys))) and above == max(keys)
+
+    def text(self, value: str | None) -> str:
+        return text(value)
+
+    def literal(self, cell: Cell) -> str:
+        if cell is None:
+            return "null"
+        kind, value = cell[0], cell[1:]
+        if kind == "t":  # without the `||`, the cast would turn a column's numbers into text too
+            return f"(cast(x'{value}' as text) || '')"
+        return {"i": value, "b": f"x'{value}'", "r": f"{REAL}('{cell}')"}[kind]
+
+    @cached_property
+    def _encoding(self) -> str:
+        return str(self.query("pragma encoding")[0][0])
+
+    def cell(self, value: Any, kind: str) -> Cell:
+        if type(value) is str:
+            return f"t{value.encode(self._encoding, 'surrogateescape').hex().upper()}"
+        if type(value) is bytes:
+            return f"b{value.hex().upper()}"
+        if type(value) is float:
+            return f"r{value.hex()}"
+        return f"i{value}" if type(value) is int and abs(value) <= 2**63 else None
+
+    def is_comparable(self, kind: str) -> bool:
+        return True
+
+    def image(self, table: Table) -> str:
+        return image(table.types, "t")
+
+    def cells(self, image: str) -> list[Cell]:
+        return [cell or None for cell in image.split(",")]
+
+    def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
+        return [{column: self._value(cell) for column, cell in row.items()} for row in rows]
+
+    def _value(self, cell: Cell) -> Any:
+        if cell is None:
+            return None
+        if cell[0] in "ir":
+            return int(cell[1:]) if cell[0] == "i" else convert_real(cell)
+        data = bytes.fromhex(cell[1:])
+        return data if cell[0] == "b" else data.decode(self._encoding, "surrogateescape")
+
+    def mark(self, table: Table) -> int:
+        last = has_rowid(self.query, table) and self.query(
+            f"select max(_rowid_) from {table.quoted}"
+        )
+        return int(last[0][0] or 0) if last else 0
+
+    def written_since(self, table: Table, mark: int) -> str:
+        return f"_rowid_ > {mark}" if mark else "1 = 1"
+
+    def defer_constraints(self) -> None:
+        self.execute("pragma defer_foreign_keys = on")
+
+    def check_constraints(self) -> None:
+        """SQLite has no deferred triggers, and checks foreign keys at the commit."""

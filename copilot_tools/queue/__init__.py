@@ -1,1 +1,0 @@
-"""The queue: task records, their transitions and checks, and the state layouts."""

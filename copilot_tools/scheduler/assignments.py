@@ -1,0 +1,171 @@
+"""Hand out tasks ahead of time, so that a free worker need not wait for a checkpoint.
+
+No attempt starts before an earlier step has stored its assignment and its task's baseline. So
+after a crash it is known which tasks may have run, and where their subgraphs' checkpoints are.
+"""
+
+import time
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+from math import inf
+from typing import Annotated, Any, NotRequired, TypeAlias
+from uuid import uuid4
+
+from langgraph.types import Interrupt
+from typing_extensions import TypedDict
+
+from .._langgraph.channels import delta_channel, overwrite
+from .._steps import Steps
+from ..attempts.checks import TaskChecker
+from ..tasks.records import FINISHED, TaskRecord, Usage, revised, without
+from ..tasks.state import UNDER_WAY
+from ..tasks.view import Queue
+from .backlog import Backlog
+
+_TASKS_PER_WORKER, _FEWEST, _MOST = 16, 64, 1024
+
+
+class Assignment(TypedDict):
+    """What is stored about a task from when it is handed out until its attempt has ended."""
+
+    node: str
+    """The id in the attempt's namespace."""
+    order: int
+    """The task's rank among the finished, so that this does not depend on timing."""
+    started: NotRequired[bool]
+    paused: NotRequired[bool]
+    """Whether the worker stopped of its own accord, and so must go on whatever it has changed."""
+    interrupts: NotRequired[list[Interrupt]]
+    answers: NotRequired[list[Any]]
+    """What the worker's own calls of `interrupt` have been told so far."""
+    usage: NotRequired[Usage]
+    requested: NotRequired[bool]
+    """Whether the attempt so far has had a `requested` or `partial` outcome."""
+
+
+def _apply(held: Mapping[str, Assignment], writes: Sequence[Any]) -> dict[str, Assignment]:
+    merged = dict(held)
+    for write in writes:
+        merged |= write
+    return {task_id: assignment for task_id, assignment in merged.items() if assignment}
+
+
+Assignments: TypeAlias = Annotated[dict[str, Any], delta_channel(_apply)]
+"""The assignments by task id. A write holds those that changed, with `None` for one that ended."""
+
+
+def whole_queue(
+    records: Iterable[TaskRecord], assignments: Mapping[str, Assignment]
+) -> dict[str, Any]:
+    """An update that replaces the queue, and so does not depend on which writes were stored."""
+    values = {"tasks": list(records), UNDER_WAY: dict(assignments)}
+    return {key: overwrite(delta_channel(_apply), value, {}, key) for key, value in values.items()}
+
+
+class Reserve:
+    """The tasks that have been handed out: waiting for a worker, running or paused."""
+
+    def __init__(
+        self, backlog: Backlog, stored: Mapping[str, Assignment], checker: TaskChecker, width: int
+    ) -> None:
+        self._backlog, self._checker, self._width = backlog, checker, width
+        self._size = max(width, min(_MOST, max(_FEWEST, _TASKS_PER_WORKER * width)))
+        self.assignments = dict(sorted(stored.items(), key=lambda item: item[1]["order"]))
+        self.changed: dict[str, Assignment | None] = {}
+        """What has yet to be written to the state."""
+        self.next = deque(self.assignments)
+        """The ids of those that wait for a worker."""
+        self.resumed = set(self.assignments)
+        """Those that an earlier run, or an earlier part of this attempt, may have worked on."""
+        self.begun = set[str]()
+        """Those that came with a baseline, and so may have changed the world before."""
+        orders = (assignment["order"] + 1 for assignment in stored.values())
+        self._next_order = max([Queue(list(backlog.records.values())).next_order, *orders])
+        self._refill_at, self._search_at = 0.0, 0.0
+
+    def note(self, task_id: str, assignment: Assignment) -> None:
+        self.assignments[task_id] = self.changed[task_id] = assignment
+
+    def mark_started(self, task_id: str) -> None:
+        """Its questions go, since it may get past them. An answer must not go to the next one."""
+        assignment = self.assignments[task_id].copy()
+        assignment.pop("interrupts", None)
+        self.note(task_id, {**assignment, "started": True})
+
+    def renew(self) -> None:
+        """On a fork, start in new namespaces. The old ones hold what came after that point."""
+        for task_id, assignment in list(self.assignments.items()):
+            self.note(task_id, {"node": str(uuid4()), "order": assignment["order"]})
+
+    def release(self, task_id: str) -> None:
+        """End an assignment."""
+        del self.assignments[task_id]
+        self.changed[task_id] = None
+        self.resumed.discard(task_id)
+        self.begun.discard(task_id)
+        self.look_again()
+
+    def give_back(self, task_ids: list[str]) -> None:
+        """Take back tasks that never started. Their baselines would be stale by the next run."""
+        for task_id in (i for i in task_ids if i not in self.resumed):
+            if "baseline" in (task := self._backlog.records[task_id]) and task_id not in self.begun:
+                self._backlog.update(revised(without(task, "baseline")))
+            self.release(task_id)
+
+    def look_again(self) -> None:
+        """Say that a task may have become free to hand out."""
+        self._refill_at = 0.0
+
+    @property
+    def refill_at(self) -> float:
+        """When `refill` may next find something."""
+        return self._refill_at if self._backlog else inf
+
+    def refill(self) -> Steps[None]:
+        """Hand out ready tasks that can work beside all that are handed out already."""
+        began, taken, count = time.monotonic(), list[TaskRecord](), len(self.next)
+        # Most often the first few will do. A search of all the rest gets a tenth of the time.
+        is_search, backlog = began >= self._search_at, self._backlog
+        is_lone = self._width == 1 and self._checker.world and not self._checker.records
+        try:
+            while tasks := backlog.take(1 if is_lone else self._size):
+                taken += tasks
+                for task in (yield from self._begin(tasks)):
+                    self._hand_out(task)
+                if is_lone or not is_search or len(self.next) - count >= self._size:
+                    break
+        finally:
+            is_all = is_lone or not backlog
+            passed_over = [task["id"] for task in taken if task["id"] not in self.assignments]
+            for task_id in passed_over:
+                backlog.make_ready(task_id)
+        if is_search:
+            self._search_at = began + 10 * (time.monotonic() - began)
+        self._refill_at = 0.0 if not passed_over else inf if is_all else self._search_at
+
+    def _hand_out(self, task: TaskRecord) -> None:
+        before = self._backlog.records[task["id"]]
+        if "baseline" in before:
+            self.begun.add(task["id"])
+        elif "baseline" in task:
+            self._backlog.update(revised(task))
+        self.note(task["id"], {"node": str(uuid4()), "order": self._next_order})
+        self.next.append(task["id"])
+        self._next_order += 1
+
+    def _begin(self, tasks: list[TaskRecord]) -> Steps[list[TaskRecord]]:
+        """Those of `tasks` that may begin now, each with its baseline if it needs one."""
+        checker, records = self._checker, self._backlog.records
+        if checker.world is None:
+            return tasks
+        others = {task["id"]: task for task in self._backlog.waiting_with_baseline()}
+        others |= {i: records[i] for i in self.assignments if records[i]["status"] not in FINISHED}
+        if not checker.records:
+            # With nobody else at work, a task answers for the whole world, as rules need it to.
+            if not others and (self._width == 1 or checker.has_rules(tasks[0])):
+                return [(yield from checker.begin_alone(tasks[0]))]
+            if self._width == 1 or any(map(checker.has_rules, others.values())):
+                return []
+            tasks = [task for task in tasks if not checker.has_rules(task)]
+        together = yield from checker.begin_together([*others.values(), *tasks])
+        return [task for task in together if task["id"] not in others]

@@ -1,0 +1,231 @@
+"""The graph that hands a queue's tasks to workers."""
+
+from concurrent.futures import Executor
+from datetime import timedelta
+from math import inf
+from typing import Annotated, Any, NotRequired
+
+from langchain_core.messages import AIMessage
+from langchain_core.rate_limiters import BaseRateLimiter
+from langchain_core.runnables import RunnableConfig
+from langgraph.channels import Topic
+from langgraph.graph import END, START, StateGraph
+from langgraph.store.base import BaseStore
+from langgraph.types import Checkpointer, Command, RetryPolicy
+from typing_extensions import TypedDict
+
+from .._errors import SetupError
+from .._extras import require
+from .._langgraph.checkpoints import checkpointer_of, graph_around
+from .._langgraph.graphs import Graph, declare_subgraph, local_graph, own_step_limit
+from .._langgraph.interrupts import earlier_pause, take_bare_answer
+from .._langgraph.nodes import node_id, read_state
+from .._steps import Steps, StepsNode
+from .._text import plural
+from ..attempts.additions import admit_additions
+from ..attempts.checks import Check, TaskChecker
+from ..attempts.pipeline import Worker
+from ..attempts.runner import Runner, WorkerLike
+from ..tasks import context
+from ..tasks.records import TaskRecord, revised
+from ..tasks.state import UNDER_WAY, TaskState, read_queue
+from ..tasks.todos import Todos, as_todos
+from ..verify.diff.paths import Ignore, Redact, Unordered
+from ..verify.rules.files import Rules
+from ..verify.spec import Spec
+from ..verify.worlds.recording import RecordingWorld
+from . import pacing
+from .assignments import Assignment, Assignments
+from .guarded_graph import with_world
+from .loop import Batch, Pool
+from .recovery import QUEUE_PATH, Run, WorkersGraph
+
+_NO_STEP_LIMIT = 200_003
+"""Stands for a `recursion_limit` that nobody has set, also in a graph that wraps this one."""
+
+
+class _Input(TaskState):
+    tasks_to_process: NotRequired[list[str]]
+    """Declared so that it can be refused. LangGraph would silently drop an unknown key."""
+
+
+class _UnderWay(TypedDict):
+    tasks_under_way: NotRequired[Assignments]
+
+
+class _State(_Input, _UnderWay):
+    added: Annotated[list[TaskRecord], Topic]
+    """The additions of workers that an earlier release ran."""
+
+
+class _OutputWithTodos(TaskState):
+    todos: NotRequired[Todos]
+
+
+class _StateWithTodos(_State, _OutputWithTodos): ...
+
+
+class _Nodes:
+    """`dispatch` begins a batch and sums it up. In between, `work` takes all of the steps."""
+
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
+
+    def dispatch(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
+        if state.pop("tasks_to_process", None):
+            raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
+        run, queue, update = Run.of(config), read_queue(state), dict[str, Any]()
+        if run.batch is None:
+            run.batch = batch = self._batch(list(queue.records), state[UNDER_WAY], config)
+            batch.backlog.add(admit_additions(queue, state.get("added") or []))
+            yield from batch.begin(config, run.bare_answer)
+            update = yield from batch.update()
+            if not batch.is_finished or "tasks" in update:
+                return Command(update=update, goto="work")
+        run.batch.is_at_rest = True
+        summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
+        update |= {"todos": as_todos(queue.records)} if self._pool.todos else {}
+        update |= {"messages": [AIMessage(summary)], "current_task": None}
+        return Command(update=update, goto=END)
+
+    def work(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
+        run = Run.of(config)
+        if "task" in state:
+            return (yield from _adopt(state, config))
+        if run.batch is None:
+            queue = read_queue({"tasks": read_state(config, "tasks")})
+            run.batch = self._batch(list(queue.records), state[UNDER_WAY], config)
+            yield from run.batch.begin(config, None)
+        yield from run.batch.step(config)
+        update = yield from run.batch.update()
+        return Command(update=update, goto="dispatch" if run.batch.is_finished else "work")
+
+    def _batch(self, records: list[TaskRecord], stored: Any, config: RunnableConfig) -> Batch:
+        run = Run.of(config)
+        run.stored_at = graph_around(config) if checkpointer_of(config) else None
+        limit = run.step_limit
+        if limit == _NO_STEP_LIMIT:
+            limit = own_step_limit(local_graph(self._pool.worker.runner.body))
+        return Batch(self._pool, records, stored, config, limit)
+
+
+def _adopt(sent: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
+    """Turn a `Send` that an earlier release stored into an assignment with the same namespace."""
+    task, assignment = sent["task"], Assignment(node=node_id(config), order=sent["order"])
+    if pause := (yield from earlier_pause(config)):
+        assignment |= {"paused": True, "interrupts": pause[0], "answers": pause[1]}
+        if (answer := take_bare_answer(config)) is not None:
+            Run.of(config).bare_answer = answer
+    tasks = [revised(task)] if "baseline" in task else []
+    return Command(update={"tasks": tasks, UNDER_WAY: {task["id"]: assignment}}, goto="dispatch")
+
+
+class _Builder(StateGraph[Any, Any, Any, Any]):
+    """The nodes need a `WorkersGraph` around them, also if a user compiles the builder again."""
+
+    worker: Any
+    defaults: RunnableConfig
+
+    def compile(self, *args: Any, **kwargs: Any) -> Graph:
+        graph = super().compile(*args, **kwargs)
+        declare_subgraph(graph, "work", self.worker)
+        return WorkersGraph.of(graph, self.defaults)
+
+
+def task_workers(
+    worker: WorkerLike,
+    *,
+    concurrency: int = 1,
+    world: Any = None,
+    check: Check | None = None,
+    ignore: Ignore | None = None,
+    max_attempts: int = 3,
+    stop_on: tuple[type[Exception], ...] = (),
+    executor: Executor | None = None,
+    checkpointer: Checkpointer = None,
+    store: BaseStore | None = None,
+    name: str = "task_workers",
+    unordered: Unordered | None = None,
+    redact: Redact = (),
+    rules: Rules = (),
+    timeout: float | timedelta | None = None,
+    retry_policy: RetryPolicy | None = None,
+    rate_limiter: BaseRateLimiter | None = None,
+    progress: bool = False,
+    todos: bool = False,
+) -> Graph:
+    """Make a graph over `TaskState` that runs `worker` once for each task.
+
+    Args:
+        worker: An agent, a graph, or a plain or async function of the state. Its state holds
+            its own task and one user message with the title. If it has the task tool it must call
+            `mark_done`; otherwise ending normally completes the task.
+        concurrency: How many tasks run at once.
+        world: Where to look for a task's `changes` when its worker has finished. With a
+            concurrency of 1, a task must also leave all the rest as it was. With a `Journal`
+            each task answers for all of its own writes, and an attempt that fails is undone.
+        check: A further check on each task, as in `make_task_tool`.
+        ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
+        rules: Limits on what each task may change, as in `verify_state`.
+        max_attempts: A task fails after this many exceptions or failed checks.
+        stop_on: Exceptions that are no fault of one task, such as a database that is down. They
+            end the run and leave the task open, so that it can be resumed.
+        executor: Runs the worker elsewhere, such as in a process pool or on a Dask cluster.
+        checkpointer, store, name: As in `StateGraph.compile`.
+        timeout: The seconds that the worker has for one attempt.
+        retry_policy: Which exceptions are tried again, and after what wait. By default all are,
+            after half a second and then twice as long each time.
+        rate_limiter: Asked before each attempt starts.
+        progress: Show a progress bar. It needs the extra `progress`.
+        todos: Mirror the queue in `state["todos"]`, in the shape of LangChain's `write_todos`.
+
+    >>> graph = task_workers(lambda state: state["current_task"].upper(), concurrency=4)
+    >>> [task["result"] for task in graph.invoke({"tasks": ["a", "b"]})["tasks"]]
+    ['A', 'B']
+    """
+    if not isinstance(concurrency, int) or concurrency < 1:
+        raise ValueError(f"concurrency must be a whole number of at least 1, not {concurrency!r}.")
+    if not isinstance(rate_limiter, BaseRateLimiter | None):
+        raise TypeError(f"rate_limiter must be a LangChain BaseRateLimiter, not {rate_limiter!r}.")
+    if not pacing.are_exception_classes(stop_on):
+        raise TypeError(f"stop_on must be a tuple of exception classes, not {stop_on!r}.")
+    if progress:
+        require("tqdm", "progress")
+    policy = pacing.checked_policy(retry_policy)
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
+    # Either may say how many attempts there are. If both do, the lower number holds.
+    counts = {max_attempts, policy.max_attempts} - {pacing.DEFAULT_POLICY.max_attempts}
+    checker = TaskChecker(world, check, spec, min(counts, default=max_attempts))
+    if isinstance(checker.world, RecordingWorld):
+        checker.world._check_concurrency(concurrency)
+    runner = Runner(worker, executor, stop_on, _seconds(timeout))
+    nodes = _Nodes(
+        Pool(Worker(runner, checker, policy), concurrency, rate_limiter, progress, todos)
+    )
+    context.refuse_shallow(checkpointer)
+    builder = _Builder(
+        _StateWithTodos if todos else _State,
+        getattr(local_graph(worker), "context_schema", None),
+        input_schema=_Input,
+        output_schema=_OutputWithTodos if todos else TaskState,
+    )
+    builder.add_node("dispatch", StepsNode(nodes.dispatch, "dispatch"), destinations=("work", END))
+    builder.add_node(
+        "work",
+        StepsNode(nodes.work, "work"),
+        input_schema=_UnderWay,
+        metadata={QUEUE_PATH: ""},
+        destinations=("work", "dispatch"),
+    )
+    builder.add_edge(START, "dispatch")
+    # Workers inherit the first, and would otherwise run few of a message's tool calls at once.
+    limits = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
+    builder.worker, builder.defaults = worker, with_world(limits, checker.world)
+    return builder.compile(checkpointer, store=store, name=name)
+
+
+def _seconds(timeout: Any) -> float | None:
+    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
+    if seconds is not None and not (type(seconds) in (int, float) and seconds > 0):
+        raise ValueError(f"timeout must be a number of seconds above 0, not {timeout!r}.")
+    return None if seconds in (None, inf) else float(seconds)

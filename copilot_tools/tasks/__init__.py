@@ -1,0 +1,1 @@
+"""Task records, their transitions, and the state layouts that hold them."""

@@ -1,0 +1,333 @@
+"""Task records: how they are made, and how two copies of a queue merge."""
+
+import hashlib
+import json
+from bisect import bisect_left
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from graphlib import CycleError, TopologicalSorter
+from operator import itemgetter
+from typing import Any, Literal, NotRequired, cast
+
+from typing_extensions import TypedDict
+
+from .._errors import refuse_newer
+from ..verify.expect.encoding import NotStorable, encode
+from ..verify.rules.files import Rules, from_data, rule_set, to_data
+
+RECORD_VERSION = 2
+MAX_DATA_DEPTH = 200
+TASK_FIELDS: dict[str, type] = {
+    "title": str,
+    "id": str,
+    "priority": int,
+    "depends_on": list,
+    "data": object,
+    "changes": dict,
+    "rules": list,
+}
+FAILED = ("failed", "cancelled")
+FINISHED = ("done", *FAILED)
+_sort_key = itemgetter("position", "id")
+
+
+class Usage(TypedDict):
+    """What the attempts at a task have cost."""
+
+    input_tokens: int
+    output_tokens: int
+    seconds: float
+
+
+class TaskRecord(TypedDict):
+    """One task as `state["tasks"]` holds it. Read these; the tool and the workers write them.
+
+    >>> def check(task: TaskRecord) -> str | None:
+    ...     return None if task["result"] else "Say in the note what you did."
+    >>> from copilot_tools import task_workers
+    >>> workers = task_workers(lambda state: "Paid.", check=check)
+    >>> (task,) = workers.invoke({"tasks": ["Pay"]})["tasks"]
+    >>> task["title"], task["status"], task["result"]
+    ('Pay', 'done', 'Paid.')
+    """
+
+    version: int
+    id: str
+    title: str
+    status: Literal["pending", "current", "done", "failed", "cancelled"]
+    position: int
+    revision: int
+    attempts: int
+    """How many attempts have failed."""
+    result: str | None
+    """The note of a done task, or why the last attempt failed."""
+    priority: NotRequired[int]
+    depends_on: NotRequired[list[str]]
+    data: NotRequired[Any]
+    idempotency_key: NotRequired[str]
+    """Set on the record that `get_current_task` returns."""
+    # Bookkeeping, which docs/architecture.md explains.
+    named: NotRequired[bool]
+    crashed: NotRequired[bool]
+    changes: NotRequired[Any]
+    baseline: NotRequired[str]
+    finished: NotRequired[int]
+    claims: NotRequired[list[str]]
+    assigned: NotRequired[Literal["checked_here", "checked_later"]]
+    unchecked: NotRequired[list[Any]]
+    rejected: NotRequired[str]
+    resent: NotRequired[bool]
+    subagent: NotRequired[str]
+    inherited: NotRequired[bool]
+    rules: NotRequired[list[dict[str, Any]]]
+    landed: NotRequired[bool]
+    retries: NotRequired[int]
+    # Results. They come last so that the fields above keep their places.
+    output: NotRequired[Any]
+    """What a worker returned, as JSON data, if that was more than text."""
+    inputs: NotRequired[dict[str, Any]]
+    """From `get_current_task`: the `output`, or else the `result`, of each task it depends on."""
+    usage: NotRequired[Usage]
+    """The tokens and seconds of all of a worker's attempts."""
+    requested: NotRequired[bool]
+    """Set if its worker had a `requested` or `partial` outcome, which no undo can take back."""
+
+
+class Task(dict[str, Any]):
+    """A task with more than a title, for graph input or `add_tasks`. It is plain JSON data.
+
+    Args:
+        title: What is to be done. This is all that the model sees.
+        id: A name for `depends_on` to use. Adding the same id again runs nothing.
+        priority: Of the ready tasks, the highest goes first.
+        depends_on: Ids or titles of the tasks that must be done before this one.
+        data: JSON data for your own code. The model does not see it.
+        changes: What the task should change in the world. It is not done until that is so.
+        rules: Limits on what it may change. They are added to those of the tool or the workers.
+
+    >>> Task("Email the customer", depends_on=["Refund A17"], data={"order": "A17"})["title"]
+    'Email the customer'
+    """
+
+    def __init__(
+        self,
+        title: str,
+        *,
+        id: str | None = None,
+        priority: int = 0,
+        depends_on: Sequence[str] = (),
+        data: Any = None,
+        changes: Mapping[Any, Any] | None = None,
+        rules: Rules = (),
+    ) -> None:
+        try:
+            stored = None if changes is None else encode(changes, goal=True)
+        except NotStorable as error:
+            raise TypeError(f"Task {title!r}: {error} Use `check=` instead.") from None
+        try:
+            own_rules = to_data(rule_set(rules))
+        except NotStorable as error:
+            advice = "Give such a rule to task_workers, the middleware or make_task_tool."
+            raise TypeError(f"Task {title!r}: {error} {advice}") from None
+        needs = [depends_on] if isinstance(depends_on, str) else list(depends_on)
+        optional: dict[str, Any] = {
+            "id": id,
+            "priority": priority or None,
+            "depends_on": needs or None,
+        }
+        optional |= {"data": data, "changes": stored, "rules": own_rules or None}
+        super().__init__(title=title, **{k: v for k, v in optional.items() if v is not None})
+        _fields(self)
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of JSON-like values, the same in every process."""
+    text = json.dumps(parts, sort_keys=True, default=str)
+    return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
+
+
+def is_record(item: Any) -> bool:
+    """Whether `item` is a stored task, as opposed to a title or a `Task`."""
+    return isinstance(item, dict) and "revision" in item and "version" in item and "title" in item
+
+
+def revised(record: TaskRecord, **changes: Any) -> TaskRecord:
+    """The next revision of a record, which wins over this one in a merge."""
+    counters = {"version": RECORD_VERSION, "revision": record["revision"] + 1}
+    return cast(TaskRecord, {**record, **changes, **counters})
+
+
+def without(record: TaskRecord, *keys: str) -> TaskRecord:
+    return cast(TaskRecord, {key: value for key, value in record.items() if key not in keys})
+
+
+def _fields(task: Any) -> dict[str, Any]:
+    fields = {"title": task} if isinstance(task, str) else task
+    title = fields.get("title") if isinstance(fields, Mapping) else None
+    if not isinstance(title, str) or not title.strip():
+        raise ValueError(f"A task is a title or a Task with a title, not {task!r}.")
+    for name, value in fields.items():
+        if name not in TASK_FIELDS:
+            raise ValueError(f"Task {title!r} has {name!r}; the fields are {list(TASK_FIELDS)}.")
+        if not isinstance(value, TASK_FIELDS[name]):
+            kind = TASK_FIELDS[name].__name__
+            raise TypeError(f"Task {title!r}: {name} must be {kind}, not {value!r}.")
+    try:
+        text = json.dumps(dict(fields), allow_nan=False, ensure_ascii=False)
+        text.encode()  # a checkpointer would replace a lone surrogate, and so change the task
+        # The copy is what a checkpoint would give back, and the caller cannot change it later.
+        copied: dict[str, Any] = json.loads(text)
+        if len(text) > 2 * MAX_DATA_DEPTH and depth_of(copied.get("data")) > MAX_DATA_DEPTH:
+            raise RecursionError
+    except UnicodeError:
+        raise ValueError(f"Task {title!r} holds text that is not valid Unicode.") from None
+    except RecursionError:
+        raise ValueError(f"Task {title!r}: data is over {MAX_DATA_DEPTH} levels deep.") from None
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"Task {title!r}: data must be plain JSON. {error}") from None
+    try:
+        from_data(copied.get("rules", ()))
+    except ValueError as error:
+        raise ValueError(f"Task {title!r}, {error}.") from None
+    return copied
+
+
+def depth_of(data: Any) -> int:
+    depth, level = 0, [data]
+    while level := [item for item in level if isinstance(item, dict | list)]:
+        level = [part for it in level for part in (it.values() if isinstance(it, dict) else it)]
+        depth += 1
+    return depth
+
+
+def copy_of(record: TaskRecord) -> TaskRecord:
+    """A deep copy, for code of the user's that might change it."""
+    return cast(TaskRecord, json.loads(json.dumps(record)))
+
+
+def outcome_of(record: TaskRecord) -> Any:
+    """What the tasks that depend on this one are given."""
+    return record.get("output", record["result"])
+
+
+def next_position(queue: Sequence[TaskRecord]) -> int:
+    return queue[-1]["position"] + 1 if queue else 0
+
+
+def new_record(task_id: str, position: int, fields: Mapping[str, Any]) -> TaskRecord:
+    """A record at its first revision. It is pending unless `fields` says otherwise."""
+    new = {"version": RECORD_VERSION, "id": task_id, "status": "pending", "position": position}
+    return cast(TaskRecord, {**new, "revision": 0, "attempts": 0, "result": None, **fields})
+
+
+def create(queue: Sequence[TaskRecord], tasks: Iterable[Any], origin: str) -> list[TaskRecord]:
+    """Records for new tasks. `origin` tells parallel branches apart, and position repeats."""
+    records = []
+    for position, task in enumerate(tasks, next_position(queue)):
+        fields = _fields(task)
+        named = {"named": True} if "id" in fields else {}
+        task_id = fields.get("id") or digest(origin, position, fields)
+        records.append(new_record(task_id, position, fields | named))
+    return records
+
+
+def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRecord]:
+    """The records of `new` that the queue lacks, with dependencies checked and turned into ids.
+
+    A finished task does not run again. If sending it again asks for something that was not done,
+    its record is marked `resent`, so that the turn's verification fails.
+    """
+    titles = {record["id"]: record["title"] for record in queue}
+    fresh, repeated = [], {}
+    for record in new:
+        if record["id"] not in titles:
+            titles[record["id"]] = record["title"]
+            fresh.append(record)
+        elif titles[record["id"]] != record["title"]:
+            raise ValueError(
+                f"Task {record['title']!r} has the id {record['id']!r}, "
+                f"which belongs to {titles[record['id']]!r}."
+            )
+        else:
+            repeated[record["id"]] = record
+    twins = ((old, repeated[old["id"]]) for old in queue if old["id"] in repeated)
+    resent = (
+        [revised(old, resent=True) for old, twin in twins if _is_unmet(twin, old)]
+        if repeated
+        else []
+    )
+    if not any("depends_on" in record for record in fresh):
+        return [*resent, *fresh]
+    ids = defaultdict(list)
+    for task_id, title in titles.items():
+        ids[title].append(task_id)
+
+    def resolve(record: TaskRecord, name: str) -> str:
+        found = [name] if name in titles else ids[name]
+        if len(found) != 1:
+            problem = "is the title of several tasks; give them ids" if found else "is not a task"
+            raise ValueError(f"Task {record['title']!r} depends on {name!r}, which {problem}.")
+        return found[0]
+
+    needs = {r["id"]: [resolve(r, name) for name in r.get("depends_on", ())] for r in fresh}
+    try:
+        TopologicalSorter(needs).prepare()
+    except CycleError as error:
+        cycle = " -> ".join(repr(titles[task_id]) for task_id in reversed(error.args[1]))
+        raise ValueError(f"These tasks depend on each other in a cycle: {cycle}.") from None
+    fresh = [{**r, "depends_on": needs[r["id"]]} if needs[r["id"]] else r for r in fresh]
+    return [*resent, *fresh]
+
+
+def _is_unmet(request: TaskRecord, old: TaskRecord) -> bool:
+    differs = any(request.get(field) != old.get(field) for field in ("data", "changes", "rules"))
+    return old["status"] in FAILED or (old["status"] == "done" and differs)
+
+
+def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:
+    """The same answer in any order. Claims are pooled, so that a double claim stays in sight."""
+    if ours == theirs:
+        return ours
+    tied = ours["revision"] == theirs["revision"]
+    winner = max(ours, theirs, key=_tie_break if tied else itemgetter("revision"))
+    claims = sorted({*ours.get("claims", ()), *theirs.get("claims", ())})
+    return {**winner, "claims": claims} if claims else winner
+
+
+def _tie_break(record: TaskRecord) -> tuple[int, int, str]:
+    progress = ("pending", "current", "cancelled", "failed", "done").index(record["status"])
+    return progress, -record["position"], json.dumps(without(record, "claims"), sort_keys=True)
+
+
+def merge(queue: Sequence[TaskRecord], records: Iterable[TaskRecord]) -> list[TaskRecord]:
+    """A new queue, in order of position, with the newer record for each id."""
+    merged, unplaced = list(queue), []
+    for record in records:
+        refuse_newer("A task record", record["version"], RECORD_VERSION)
+        index = bisect_left(merged, _sort_key(record), key=_sort_key)
+        if index < len(merged) and merged[index]["id"] == record["id"]:
+            merged[index] = _newer(merged[index], record)
+        else:
+            unplaced.append(record)
+    if not unplaced:
+        return merged
+    by_id = {record["id"]: record for record in merged}
+    for record in unplaced:
+        by_id[record["id"]] = _newer(by_id.get(record["id"], record), record)
+    return sorted(by_id.values(), key=_sort_key)
+
+
+def as_items(write: Any) -> Sequence[Any]:
+    return write if isinstance(write, list | tuple) else [] if write is None else [write]
+
+
+def reduce_tasks(queue: Sequence[TaskRecord], writes: Sequence[Any]) -> list[TaskRecord]:
+    """The reducer of `tasks`. A write holds changed records, titles or `Task`s."""
+    # Records are gathered and merged together, since each merge copies the queue.
+    records: list[TaskRecord] = []
+    for items in map(as_items, writes):
+        records += filter(is_record, items)
+        if new := [item for item in items if not is_record(item)]:
+            queue = merge(queue, records)
+            records = admit(queue, create(queue, new, origin=""))
+    return merge(queue, records)

@@ -1,0 +1,1 @@
+"""Find where two states differ."""

@@ -1,0 +1,1 @@
+"""Say what a state should be: changes, matchers, and their stored form."""

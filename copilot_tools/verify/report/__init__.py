@@ -1,0 +1,1 @@
+"""The result of a verification, and how it is shown."""

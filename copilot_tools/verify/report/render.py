@@ -1,0 +1,162 @@
+"""Reports as terminal text and as HTML."""
+
+import reprlib
+from collections import Counter
+from collections.abc import Iterator
+from html import escape
+from typing import Any, NamedTuple
+from unicodedata import normalize
+
+from ..._text import html_table, printable, shorten
+from ..diff.differ import Difference, Kind
+from ..diff.paths import Path, show_path
+from ..diff.values import ABSENT, Expectation
+
+_KINDS: dict[Kind, tuple[str, str]] = {
+    "missing": ("Missing", "should have changed, and did not"),
+    "wrong": ("Wrong", "changed, but not as expected"),
+    "side_effect": ("Side effects", "changed, and should not have"),
+}
+_WIDTH = 120
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = _WIDTH
+_short.maxdict = _short.maxlist = 12
+
+
+class Outline(NamedTuple):
+    """What a report shows, in either form."""
+
+    passed: bool
+    headline: str
+    said: str
+    groups: dict[Kind, dict[Path, list[Difference]]]
+    notes: list[str]
+
+
+def show_value(value: Any) -> str:
+    return "(absent)" if value is ABSENT else printable(shorten(_short.repr(value), _WIDTH))
+
+
+def _values(d: Difference) -> list[str]:
+    """Start, expected and actual. Long texts are shown from where they part."""
+    values = [d.start, d.expected, d.actual]
+    if isinstance(d.expected, str) and isinstance(d.actual, str) and len(d.actual) > _WIDTH:
+        pairs = enumerate(zip(d.expected, d.actual, strict=False))
+        parting = next((i for i, (a, b) in pairs if a != b), min(map(len, values[1:])))
+        skip = max(0, parting - 20)
+        lead = "…" if skip else ""
+        values = [lead + shorten(v[skip:], 80) if isinstance(v, str) else v for v in values]
+    shown = [show_value(value) for value in values]
+    if shown[1] != shown[2] and len({normalize("NFKC", text) for text in shown[1:]}) == 1:
+        return [text.encode("ascii", "backslashreplace").decode() for text in shown]  # look alike
+    return shown
+
+
+def grouped(
+    differences: list[Difference], records: dict[Path, Kind], limit: int
+) -> dict[Kind, dict[Path, list[Difference]]]:
+    """At most `limit` differences, shared out so that one kind cannot crowd out another."""
+    seen: Counter[Kind] = Counter()
+    ranked = []
+    for index, d in enumerate(differences):
+        seen[d.kind] += 1
+        ranked.append((seen[d.kind], index))
+    groups: dict[Kind, dict[Path, list[Difference]]] = {kind: {} for kind in _KINDS}
+    for index in sorted(index for _, index in sorted(ranked)[:limit]):
+        d = differences[index]
+        prefixes = (d.path[:length] for length in range(len(d.path)))
+        record = next((prefix for prefix in prefixes if prefix in records), d.path)
+        groups[d.kind].setdefault(record, []).append(d)
+    return {kind: found for kind, found in groups.items() if found}
+
+
+def _line(d: Difference) -> str:
+    start, expected, actual = _values(d)
+    if d.kind == "missing":
+        return f"expected {expected}, still {actual}"
+    if d.kind == "wrong" or (expected != start and isinstance(d.expected, Expectation | str)):
+        return f"was {start}, expected {expected}, now {actual}"
+    return f"was {start}, now {actual}"
+
+
+def _has_values(d: Difference) -> bool:
+    """A count or a `Require` has only its rule to show."""
+    return not d.rule or d.start is not ABSENT or d.actual is not ABSENT
+
+
+def _by_rule(
+    records: dict[Path, list[Difference]],
+) -> dict[str | None, dict[Path, list[Difference]]]:
+    """The differences that break no rule, and then those under each rule."""
+    groups: dict[str | None, dict[Path, list[Difference]]] = {None: {}}
+    for record, found in records.items():
+        for d in found:
+            group = groups.setdefault(d.rule, {})
+            if _has_values(d):
+                group.setdefault(record, []).append(d)
+    return groups
+
+
+def _lines(records: dict[Path, list[Difference]]) -> Iterator[str]:
+    """The differences of one kind as indented lines."""
+    for rule, group in _by_rule(records).items():
+        indent = "    " if rule else "  "
+        if rule:
+            yield f"  Broken rule: {rule}"
+        for record, found in group.items():
+            if len(found) == 1:
+                yield f"{indent}{shorten(show_path(found[0].path), _WIDTH)}: {_line(found[0])}"
+                continue
+            yield f"{indent}{shorten(show_path(record), _WIDTH)}"
+            for d in found:
+                yield f"{indent}  {shorten(show_path(d.path[len(record) :]), _WIDTH)}: {_line(d)}"
+
+
+def text(report: Outline) -> str:
+    lines = [report.headline]
+    if report.said:
+        lines.append(f'The agent said: "{shorten(report.said, 300)}"')
+    for kind, records in report.groups.items():
+        lines.append("{} ({}):".format(*_KINDS[kind]))
+        lines += _lines(records)
+    return "\n".join(map(printable, [*lines, *report.notes]))
+
+
+def fragment(report: Outline) -> str:
+    changed = ""
+    for kind, records in report.groups.items():
+        changed += '<p style="margin:10px 0 2px"><b>{}</b>: {}</p>'.format(*_KINDS[kind])
+        for rule, group in _by_rule(records).items():
+            if rule:
+                changed += f'<p style="margin:6px 0 2px">Broken rule: {escape(printable(rule))}</p>'
+            rows = [
+                [show_path(row), show_path(d.path[len(row) :]) * (d.path != row), *_values(d)]
+                for row, found in group.items()
+                for d in found
+            ]
+            if rows:
+                changed += html_table(["Record", "Field", "Start", "Expected", "Actual"], rows)
+    said = ""
+    if report.said:
+        words = escape(printable(shorten(report.said, 1000)))
+        width = "15em" if changed else "auto"
+        said = f'<p style="flex:0 1 {width};margin:10px 0"><b>The agent said</b><br>“{words}”</p>'
+    note = '<p style="margin:6px 0;opacity:.75">{}</p>'
+    notes = "".join(note.format(escape(printable(text))) for text in report.notes)
+    colour = "#1f9d55" if report.passed else "#d64545"
+    return (
+        '<div class="tex2jax_ignore mathjax_ignore" style="font:14px system-ui,sans-serif;'
+        f'border-left:4px solid {colour};padding:4px 14px;margin:8px 0">'
+        f'<b style="color:{colour}">{report.headline}</b>'
+        f'<div style="display:flex;flex-wrap:wrap;gap:0 28px">{said}'
+        f'<div style="flex:1 1 26em">{changed}</div></div>{notes}</div>'
+    )
+
+
+def page(report: Outline) -> str:
+    return (
+        '<!doctype html><html lang="en"><meta charset="utf-8">'
+        '<meta name="viewport" content="width=device-width,initial-scale=1">'
+        "<title>Verification report</title>"
+        f'<body style="max-width:70em;margin:2em auto">{fragment(report)}</body></html>'
+    )

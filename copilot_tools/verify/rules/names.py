@@ -1,0 +1,156 @@
+"""Find the typos in rules, since a rule that matches nothing stops nothing."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any, NamedTuple
+
+from ..._errors import SetupError
+from ..._text import some
+from ..diff.details import SCHEMA
+from ..diff.paths import Path, Selector, path_text
+from ..diff.values import ATTRIBUTES, MAX_DEPTH, SCALARS, details_of
+from ..expect.changes import as_table
+from ..expect.matchers import OneOf
+from ..spec import Spec
+from .kinds import PathRule, RuleSet, ValueRule
+
+
+class Columns(NamedTuple):
+    """What is known of one table."""
+
+    names: Sequence[str]
+    nested: Sequence[str]
+    """The columns whose values can have parts, such as JSON in PostgreSQL."""
+    has_number_keys: bool
+    has_key: bool
+
+    @classmethod
+    def of(
+        cls, types: Mapping[str, str], has_number_keys: bool, has_key: bool, *, is_sqlite: bool
+    ) -> "Columns":
+        nested = [name for name, kind in types.items() if re.match(r"json|hstore|\S.*\[\]", kind)]
+        return cls(list(types), [] if is_sqlite else nested, has_number_keys, has_key)
+
+
+def check_against_schema(rules: RuleSet, tables: Mapping[str, Columns]) -> None:
+    """Raise for a rule that names a table or a column that is not among `tables`."""
+    for rule in rules.of_kind(PathRule):
+        if problem := _problem(rule, tables):
+            raise SetupError(f"The rule {rule!r} can never apply: {problem}")
+
+
+def _problem(rule: PathRule, tables: Mapping[str, Columns]) -> str | None:
+    keys = rule.selector.keys
+    if keys[0] == SCHEMA:
+        return None
+    problems = [
+        _problem_in_table(rule, label, columns, rest)
+        for label, columns in tables.items()
+        for rest in _after(label, keys, rule.selector)
+    ]
+    if not problems:
+        return f"no table that is watched goes by that name. They are {some(list(tables), 30)}."
+    return None if None in problems else problems[0]
+
+
+def _after(name: str, keys: Sequence[str], selector: Selector) -> Iterator[Sequence[str]]:
+    """What is left of a pattern's `keys`, for each way in which they can start with `name`."""
+    if keys[0] == "**":
+        yield keys
+        yield from _after(name, keys[1:], selector) if keys[1:] else ()
+        return
+    for length in range(1, name.count(".") + 2 if isinstance(selector.pattern, str) else 2):
+        if fnmatchcase(name, re.sub(r"[\[?]", r"[\g<0>]", ".".join(keys[:length]))):
+            yield keys[length:]
+
+
+def _problem_in_table(
+    rule: PathRule, label: str, columns: Columns, keys: Sequence[str]
+) -> str | None:
+    if not columns.has_key and rule.ops == ("update",):
+        return f"{label!r} has no primary key, so an update there is a delete and an insert."
+    listed = f"The columns of {label!r} are {some(columns.names, 50)}."
+    if keys and "*" not in (row := keys[0]):
+        if row in columns.names or (columns.has_number_keys and not re.fullmatch(r"-?\d+", row)):
+            return f"{row!r} stands where a row's key goes. A column is '{label}.*.{row}'."
+        while (
+            len(keys) > 2 and keys[1] not in [*columns.names, "*"] and not columns.has_number_keys
+        ):
+            keys = keys[1:]  # a key with dots in it
+    if not (rest := keys[1:]):
+        unknown = [field for field in _fields(rule) if field not in columns.names]
+        return f"`to` names {unknown[0]!r}, which is no column. {listed}" if unknown else None
+    found = [(c, left) for c in columns.names for left in _after(c, rest, rule.selector)]
+    if keys[0] == "**" and columns.nested:
+        return None
+    if not found:
+        return f"{rest[0]!r} is no column. {listed}"
+    has_parts = bool(_fields(rule))
+    if any(c in columns.nested or not (has_parts or set(left) - {"**"}) for c, left in found):
+        return None
+    return f"the column {found[0][0]!r} is compared as one value, which has no parts."
+
+
+def _fields(rule: PathRule) -> list[Any]:
+    to = rule.to if isinstance(rule, ValueRule) else None
+    options = to.options if isinstance(to, OneOf) else [to]
+    return [field for option in options if isinstance(option, Mapping) for field in option]
+
+
+def check_against_snapshot(rules: RuleSet, state: Any) -> bool:
+    """As `check_against_schema`, if `state` is a database's snapshot. It says whether it is one."""
+    if (schema := details_of(state).get(SCHEMA)) is None:
+        return False
+    tables = {}
+    for label, rows in state.items():
+        key, row = next(iter(rows.items() if isinstance(rows, dict) else ()), (None, {}))
+        # By the row, since the keys of a file's state are text.
+        has_number_keys = any(type(cell) is int and str(cell) == str(key) for cell in row.values())
+        types, is_sqlite = schema.get(label, {}).get("columns", {}), "<user_version>" in schema
+        has_key = isinstance(rows, dict)
+        tables[label] = Columns.of(types, has_number_keys, has_key, is_sqlite=is_sqlite)
+    check_against_schema(rules, tables)
+    return True
+
+
+MATCHED_NOTHING = "matched nothing. Check its spelling."
+
+
+def warnings_of_typos(spec: Spec, start: Any, final: Any) -> list[str]:
+    """Check the rules against a database's schema, or else warn of those that match nothing."""
+    if check_against_snapshot(spec.rules, start):
+        return []
+    return [
+        f"The rule {rule!r} {MATCHED_NOTHING}"
+        for rule in spec.rules.of_kind(PathRule)
+        if not any(_could_apply(rule.selector, spec, state, ()) for state in (final, start))
+    ]
+
+
+def _could_apply(selector: Selector, spec: Spec, value: Any, path: Path) -> bool:
+    """Whether the pattern selects something, or would in a table that is empty for now."""
+    if selector.selects(path):
+        return True
+    if type(value) in SCALARS or len(path) >= MAX_DEPTH or spec.ignoring(path):
+        return False
+    value = as_table(value, spec, path)
+    if not isinstance(value, dict | list):
+        return False
+    if not value and selector.keys[len(path) : len(path) + 1] in (["*"], ["**"]):
+        return True
+    is_field = selector.keys[len(path) : -1] == ["*"] and selector.depth
+    if is_field and isinstance(value, dict):
+        first = next(iter(value.values()), None)
+        if type(first) is dict and selector.keys[-1] in first:
+            return True
+        if set(map(type, value.values())) == {dict}:
+            value = {"*": dict.fromkeys(set().union(*value.values()))}  # one row with every field
+    details = details_of(value)
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    return any(
+        _could_apply(selector, spec, item, here)
+        for group in (items, details.items(), details.get(ATTRIBUTES, {}).items())
+        for key, item in group
+        if selector.leads_on(path_text(here := (*path, key)))
+    )

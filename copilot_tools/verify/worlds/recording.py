@@ -1,0 +1,180 @@
+"""Watch a world that records who wrote what, and can undo it. The journal is one."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
+
+from ..diff.paths import Path
+from ..spec import Spec
+from .base import World
+
+State: TypeAlias = Literal["open", "paused", "closed", "failing", "done", "undone", "stuck"]
+"""Only an open recording can commit. A failing one waits for its undo. A stuck one gave up."""
+
+
+class Doubt(NamedTuple):
+    """A reason not to believe what was observed at `path`."""
+
+    path: Path
+    reason: str
+    other_task: str | None = None
+    """The idempotency key of a task whose unchecked write is in the way, if that is the cause."""
+
+
+class Observation(NamedTuple):
+    """A world before and after some work."""
+
+    before: Any
+    after: Any
+    doubts: Sequence[Doubt] = ()
+    unread: Sequence[Path] = ()
+    """Examples of the paths that exist, where the two states hold only a part of the world."""
+    approved: Collection[Path] | None = None
+    """From a journal: the rows, and the tables with no key, whose change a person approved."""
+
+
+class Refusal(NamedTuple):
+    """A transaction that a rule refused, that a person rejected, or that led to a question."""
+
+    kind: Literal["refusal", "rejection", "question"]
+    text: str
+    is_last: bool
+    """Whether nothing was committed after it."""
+
+
+class Writer(Protocol):
+    """Says whose the writes to one world are. It is plain data, and can be pickled."""
+
+    def arrive(self) -> "Writer":
+        """Get ready to write from an executor, which may be another process."""
+
+
+writers: ContextVar[Mapping[str, Writer]] = ContextVar("writers", default=MappingProxyType({}))
+"""Whose writes the running code makes, by the id of each world that records them."""
+
+
+@contextmanager
+def writing_as(more: Mapping[str, Writer]) -> Iterator[None]:
+    """Attribute the writes of this block, and of the threads that LangChain starts in it."""
+    token = writers.set({**writers.get(), **more})
+    try:
+        yield
+    finally:
+        writers.reset(token)
+
+
+def node_name(namespace: str) -> str:
+    """A short name for one run of a graph's node, which a resume keeps."""
+    return f"node-{hashlib.blake2b(namespace.encode(), digest_size=8).hexdigest()}"
+
+
+class Recording(ABC):
+    """The writes of one attempt at a task, or of one run. It outlives the process."""
+
+    earlier: State | None = None
+    """The state in which an earlier run left these writes, if this one has taken them over."""
+    result: str | None = None
+    output: Any = None
+    """With `result`, what the earlier run gave to `keep`."""
+    is_inherited = False
+    """Whether the earlier run finished them, and they are no part of the run around this code."""
+    is_taken = False
+    """Whether the name belongs to some other work. Nothing was begun, and nothing may be done."""
+
+    @abstractmethod
+    def save(self) -> dict[str, Any]:
+        """What `RecordingWorld._resume` needs, as JSON data with no value of the world in it."""
+
+    @abstractmethod
+    def open(self, spec: Spec) -> Mapping[str, Writer]:
+        """Allow the commits that keep to the spec's rules, as part of the run around this code.
+
+        Give the result to `writing_as`.
+        """
+
+    @abstractmethod
+    def reopen(self) -> None:
+        """Let a run that has ended be opened again, with all that it has written."""
+
+    @abstractmethod
+    def refusals(self, spec: Spec) -> list[Refusal]:
+        """What the spec's rules, or those around this code, have held back. Oldest first."""
+
+    @abstractmethod
+    def close(self, *, paused: bool = False) -> None:
+        """Allow no further commit, from any thread or process."""
+
+    @abstractmethod
+    def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
+        """What these writes changed, and how all else that `goals` name is now."""
+
+    @abstractmethod
+    def has_writes(self) -> bool:
+        """Whether what was committed, and has not been undone, comes to any change."""
+
+    @abstractmethod
+    def still_stands(self) -> bool:
+        """Whether nobody has changed the written values since."""
+
+    @abstractmethod
+    def keep(self, result: str | None = None, output: Any = None) -> None:
+        """Record that the writes are final."""
+
+    @abstractmethod
+    def undo(self) -> str | None:
+        """Undo all of the writes. If that cannot be done, change nothing and give the reason."""
+
+    @abstractmethod
+    def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
+        """Begin anew after `undo`."""
+
+    @abstractmethod
+    def part(self, name: str) -> "Recording":
+        """The writes of one tool call, or those of the node with this `node_name`."""
+
+    @abstractmethod
+    def nodes_that_wrote(self) -> set[str]:
+        """The `node_name` of each node with writes here, apart from those of tasks inside."""
+
+    @abstractmethod
+    def release(self) -> None:
+        """Say that this process has stopped working on it, although it is not settled."""
+
+
+class RecordingWorld(World):
+    """A world that is watched by a `Recording`, in place of snapshots."""
+
+    @abstractmethod
+    def _begin(
+        self,
+        name: str,
+        token: str,
+        spec: Spec,
+        goals: Sequence[Any],
+        work: str,
+        kind: Literal["run", "task", "task without a thread"],
+    ) -> Recording:
+        """Begin to record, or take over what an earlier run recorded under `name`.
+
+        `token` names this attempt. Beginning again with the same token, before any write, is safe.
+        `work` is a digest of what is to be done.
+        """
+
+    @abstractmethod
+    def _resume(self, saved: Mapping[str, Any]) -> Recording:
+        """Go on with a recording from its `save`."""
+
+    @abstractmethod
+    def _scope(self, name: str, spec: Spec) -> AbstractContextManager[None]:
+        """Record a block's writes under `name`, and refuse those that break the spec's rules."""
+
+    @abstractmethod
+    def _check_rules(self, spec: Spec) -> None:
+        """Raise for a rule that names a table or a column which is not recorded."""
+
+    def _check_concurrency(self, concurrency: int) -> None:
+        """Raise if that many tasks cannot write at once."""

@@ -1,1 +1,0 @@
-"""Many workers on one queue: dispatch, one attempt, and how it ended."""
