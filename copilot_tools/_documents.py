@@ -66,7 +66,9 @@ def read_yaml_documents(text: str, *, exact: bool = False) -> list[Any]:
     """Parse each document of a YAML file. There is at least one."""
     yaml = require("yaml", "yaml")
     try:
-        loader, documents, size = _loader(exact)(text), [], 0
+        loader = _loader(exact)(text)
+        documents = []
+        size = 0
         while loader.check_node():
             size += _measure(root := loader.get_node(), {})
             if size > _MAX_YAML_VALUES:

@@ -74,7 +74,8 @@ def wait_at_most(future: Future[Any], seconds: float) -> Step:
     """Wait until the future is done or the time is up. Neither raises or cancels anything."""
 
     async def arun() -> None:
-        loop, done = asyncio.get_running_loop(), asyncio.Event()
+        loop = asyncio.get_running_loop()
+        done = asyncio.Event()
 
         def wake(_: object) -> None:
             with suppress(RuntimeError):  # the loop has been closed
@@ -98,7 +99,8 @@ class Threads:
 
     def __init__(self) -> None:
         self._work = SimpleQueue[Callable[[], None] | None]()
-        self._idle, self._count = threading.Semaphore(0), 0
+        self._idle = threading.Semaphore(0)
+        self._count = 0
 
     def submit(self, function: Callable[[], None]) -> None:
         self._work.put(function)
@@ -122,7 +124,8 @@ class Background:
     """A body that runs beside its caller. `future` gets what it returns or raises."""
 
     def __init__(self, steps: Steps[Any], context: Context | None = None) -> None:
-        self._steps, self._context = steps, copy_context() if context is None else context
+        self._steps = steps
+        self._context = copy_context() if context is None else context
         self._task: asyncio.Task[Any] | None = None
         self.future = Future[Any]()
         self.future.set_running_or_notify_cancel()  # so that no waiter can cancel it
@@ -229,7 +232,8 @@ class StepsNode(Runnable[Any, Any]):
     """
 
     def __init__(self, body: Callable[[Any, RunnableConfig], Steps[Any]], name: str) -> None:
-        self._body, self.name = body, name
+        self._body = body
+        self.name = name
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         return run_steps(self._body(input, config or {}))

@@ -64,7 +64,8 @@ def _add_all_messages(messages: Any, writes: Sequence[Any]) -> Any:
         if not any(isinstance(message, RemoveMessage) or not message.id for message in batch):
             gathered += batch
             continue
-        messages, gathered = add_messages(messages, gathered), []
+        messages = add_messages(messages, gathered)
+        gathered = []
         # The writes are replayed on every read, so a missing id must not be a random one.
         seed = digest(messages[-1].id if messages else None, [message.content for message in batch])
         ids = (str(uuid5(NAMESPACE_OID, f"{seed}{index}")) for index in range(len(batch)))
@@ -149,12 +150,15 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         if todos:
             self.state_schema = _StateWithTodos
         self.tools = [build_task_tool(self._options)]
-        self._max_reminders, self._fold_finished = max_reminders, fold_finished
-        self._system_prompt, self._auto_advance = system_prompt, auto_advance
+        self._max_reminders = max_reminders
+        self._fold_finished = fold_finished
+        self._system_prompt = system_prompt
+        self._auto_advance = auto_advance
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         """Start this turn's count of reminders, and note whether tasks are waiting already."""
-        queue, last = visible_queue(state, ensure_config()), state["messages"][-1:]
+        queue = visible_queue(state, ensure_config())
+        last = state["messages"][-1:]
         update: dict[str, Any] = {"task_reminders": {"sent": 0, "finished": queue.finished_count}}
         if last and is_from_user(last[0]) and last[0].id and not queue.current and queue.ready():
             # Kept, so that later prompts begin as this one does, and the provider's cache holds.

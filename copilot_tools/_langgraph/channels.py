@@ -28,7 +28,8 @@ def state_channels(graph: Any) -> dict[str, Channel]:
 def state_schemas(graph: Graph) -> tuple[Any, list[str], list[str]]:
     """The class of a graph's state, the keys of its input, and the keys of its output."""
     builder = graph.builder
-    given, returned = builder.schemas[builder.input_schema], builder.schemas[builder.output_schema]
+    given = builder.schemas[builder.input_schema]
+    returned = builder.schemas[builder.output_schema]
     return builder.state_schema, list(given), list(returned)
 
 

@@ -53,7 +53,8 @@ def stored_sends(saved: CheckpointTuple) -> list[Any]:
 
 def earlier_subgraph_run(config: RunnableConfig, metadata: dict[str, Any]) -> Steps[Any]:
     """In a node: the config of the thread's last earlier run with this metadata, or `None`."""
-    saver, known = checkpointer_of(config), config["configurable"]
+    saver = checkpointer_of(config)
+    known = config["configurable"]
     thread: Any = {"thread_id": known["thread_id"]}
     before = {"configurable": {"checkpoint_id": max(known["checkpoint_map"].values())}}
     # Each run has one input checkpoint, unless it stores nothing until it ends.
@@ -73,6 +74,7 @@ def earlier_subgraph_run(config: RunnableConfig, metadata: dict[str, Any]) -> St
 
 def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:
     """In a node: whether an earlier run of it called a graph, which would now go on from there."""
-    known, saver = config.get("configurable", {}), checkpointer_of(config)
+    known = config.get("configurable", {})
+    saver = checkpointer_of(config)
     inner = {key: known.get(key) for key in ("thread_id", "checkpoint_ns")}
     return bool(saver and (yield method(saver, "get_tuple", {"configurable": inner})))

@@ -26,7 +26,8 @@ class DetachedNode:
         known = config["configurable"]
         namespace = f"{known['checkpoint_ns'].rpartition(':')[0]}:{own_id}"
         self.config = _as_node(config, namespace, own_id, resumes)
-        self._known, self._writes = self.config["configurable"], list[tuple[str, Any]]()
+        self._known = self.config["configurable"]
+        self._writes = list[tuple[str, Any]]()
         self._known |= {"__pregel_send": self._writes.extend, "__pregel_call": self._call}
         self._resumes = resumes
         self.answer((), None, None)
@@ -36,7 +37,8 @@ class DetachedNode:
         known = self._known
         by_id = config["configurable"].get("__pregel_resume_map") if config else None
         known["__pregel_resume_map"] = by_id
-        own_id, steps = known["__pregel_task_id"], known["__pregel_scratchpad"]
+        own_id = known["__pregel_task_id"]
+        steps = known["__pregel_scratchpad"]
         stored = [(own_id, "__resume__", list(earlier))]
         stored += [] if bare is None else [(_NO_TASK, "__resume__", bare)]
         known["__pregel_scratchpad"] = _algo._scratchpad(

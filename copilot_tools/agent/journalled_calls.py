@@ -23,7 +23,8 @@ from .tool import visible_queue
 
 def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -> Steps[Any]:
     """Run a call of any tool but the task tool, and give its result."""
-    config, checker = ensure_config(), tool.checker
+    config = ensure_config()
+    checker = tool.checker
     queue = visible_queue(state, config)
     if queue.assigned:  # a pool of workers has a scope around the whole agent
         return (yield run)
@@ -61,7 +62,8 @@ def _outside_tasks(checker: TaskChecker, state: Any, run: Step) -> Steps[Any]:
 def _instead_of_repeating(
     checker: TaskChecker, task: TaskRecord, own: Recording
 ) -> Steps[Outcome | None]:
-    config, redactor = ensure_config(), redactor_for(checker.spec)
+    config = ensure_config()
+    redactor = redactor_for(checker.spec)
     if not (checkpointer_of(config) and (yield from earlier_pause(config))):
         verdict, _ = yield call(checker.compare, task, redactor)
         if verdict.passed and verdict.proof:

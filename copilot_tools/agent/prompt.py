@@ -39,7 +39,10 @@ def fold(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     Where it folds depends only on the messages before that point, so it stays put as more come.
     """
     foldable: list[Turn] = []
-    last, on_task, tasks, characters = None, False, 0, 0
+    last = None
+    on_task = False
+    tasks = 0
+    characters = 0
     for turn in reversed(list(turns_backwards(messages))):
         artifacts = turn.artifacts()
         finished = sum(len(artifact["finished"]) for artifact in artifacts)
@@ -50,7 +53,9 @@ def fold(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
         on_task = artifacts[-1]["current_task"] is not None if artifacts else on_task
         tasks += finished
         if finished and (tasks >= FOLD_AFTER_TASKS or characters >= FOLD_AFTER_CHARACTERS):
-            last, tasks, characters = turn, 0, 0
+            last = turn
+            tasks = 0
+            characters = 0
     if last is None:
         return list(messages)
     counts = last.artifacts()[-1]["counts"]

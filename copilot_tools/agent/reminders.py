@@ -37,8 +37,10 @@ class Reminders(TypedDict):
 
 def after_stop(state: Mapping[str, Any], checker: TaskChecker, limit: int) -> Steps[dict[str, Any]]:
     """The state update for an agent that has stopped, with at most `limit` reminders in a row."""
-    config, messages = ensure_config(), state["messages"]
-    queue, turns = visible_queue(state, config), attempt_turns(messages)
+    config = ensure_config()
+    messages = state["messages"]
+    queue = visible_queue(state, config)
+    turns = attempt_turns(messages)
     imposed, ending = _why_it_stopped(state, turns)
     update: dict[str, Any] = {}
     # If the model has not run in this turn, no attempt was made that could have ended.

@@ -128,7 +128,8 @@ def _parsed(text: str) -> Any:
 
 def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Reply]:
     """Work out the reply to one call, whatever arguments the model sent."""
-    mode, note = args.get("mode"), args.get("note")
+    mode = args.get("mode")
+    note = args.get("note")
     note = note if isinstance(note, str | None) else json.dumps(note, default=str)
     if mode not in MODES:
         return _refuse(f"{shorten(repr(mode), 60)} is not a mode. {_USAGE} {_OTHER_TOOLS}")
@@ -151,7 +152,8 @@ def _without_adding(queue: Queue, mode: str, note: str | None, call: CallContext
         return Reply(Outcome("done", f"Read the queue.\n{queue.summary()}"))
     if mode == "get_next":
         return (yield from _get_next(queue, call))
-    task, stamp = queue.current, Stamp(call.claim, queue.next_order)
+    task = queue.current
+    stamp = Stamp(call.claim, queue.next_order)
     if task is None:
         return _refuse(f"There is no current task, so {mode} has nothing to mark.")
     if mode == "mark_failed":
@@ -194,7 +196,8 @@ def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:
 
 def _begin_on_journal(task: TaskRecord, stamp: Stamp, call: CallContext) -> Steps[TaskRecord]:
     checker = call.tool.checker
-    token, redactor = digest(call.token, task["id"]), (yield from checker.redactor())
+    token = digest(call.token, task["id"])
+    redactor = yield from checker.redactor()
     task, recording = yield from begin_recording(checker, task, token, strict=False)
     if outcome := (yield from recover(checker, task, recording, redactor, is_resume=False)):
         return (yield from settle(task, recording, outcome, 1, stamp, redactor))
@@ -217,7 +220,8 @@ def _mark_failed(
 
 
 def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallContext) -> Steps[Reply]:
-    checker, checked_later = call.tool.checker, task.get("assigned") == "checked_later"
+    checker = call.tool.checker
+    checked_later = task.get("assigned") == "checked_later"
     if not checked_later:
         checker.require_world(task)
     if checker.applies_to(task) and call.beside_work:

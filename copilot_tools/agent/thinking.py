@@ -42,7 +42,8 @@ def keep_valid(setup: Any, messages: Sequence[AnyMessage]) -> tuple[list[AnyMess
 
     `setup` stands for the system prompt and the tools.
     """
-    running, kept = hashlib.blake2b(json.dumps(setup).encode(), digest_size=8), []
+    running = hashlib.blake2b(json.dumps(setup).encode(), digest_size=8)
+    kept = []
     for message in messages:
         stamp = message.response_metadata.get(PROMPT_DIGEST)
         if has_thinking(message) and stamp != running.hexdigest():

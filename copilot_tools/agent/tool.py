@@ -138,8 +138,10 @@ def _answer(
     state: Any, call_id: str, args: Mapping[str, Any], tool: ToolOptions
 ) -> Steps[Command[Any]]:
     """Calls in one message all see the same state, so each first plays those before it."""
-    values, config = as_dict(state), ensure_config()
-    start, messages = visible_queue(state, config), values.get("messages") or []
+    values = as_dict(state)
+    config = ensure_config()
+    start = visible_queue(state, config)
+    messages = values.get("messages") or []
     this, previous = _turns(messages, call_id)
     tampered = previous is not None and history.was_tampered_with(previous)
     _check_layout(state, start, None if tampered else previous, tool.checker)
@@ -149,14 +151,17 @@ def _answer(
         return Command(update={"messages": [refusal.to_message(call_id, name=tool.name)]})
     position = CallPosition.of(this, tool.name, call_id, args)
     adds = any(step_args.get("mode") == "add_tasks" for _, step_args in position.calls_so_far)
-    source, branch = context.origin(values, config) if adds else "", context.branch(config)
-    queue, thread = start, config.get("configurable", {}).get("thread_id")
+    source = context.origin(values, config) if adds else ""
+    branch = context.branch(config)
+    queue = start
+    thread = config.get("configurable", {}).get("thread_id")
     reply = Reply(Outcome("failed", "Identical calls share one id. Send them one at a time."))
     held = None
     can_fail = uses_records(values) or "failed_tasks" in values
     busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
     for step_id, step_args in position.calls_so_far:
-        origin, claim = digest(source, step_id), digest(branch, step_id)
+        origin = digest(source, step_id)
+        claim = digest(branch, step_id)
         # What came before this message has no bearing on a task that is taken in it.
         is_new = not (
             queue.current and start.current and queue.current["id"] == start.current["id"]
@@ -213,7 +218,8 @@ def _has_worked(messages: Any, name: str) -> bool:
 
 def visible_queue(state: Any, config: RunnableConfig) -> Queue:
     """The queue as the agent that is running may work it."""
-    queue, subagent = read_queue(state), context.subagent(config)
+    queue = read_queue(state)
+    subagent = context.subagent(config)
     if uses_records(as_dict(state)):
         context.refuse_shallow(checkpointer_of(config))
     return replace(queue, subagent=subagent) if subagent else queue
@@ -250,7 +256,8 @@ def _check_layout(state: Any, queue: Queue, previous: Turn | None, checker: Task
 
 def _changed_lists(state: Any, before: Queue, after: Queue) -> dict[str, Any]:
     """Unset keys are written too. The next call then sees which of them the state declares."""
-    values, old = as_dict(state), dict(before.lists())
+    values = as_dict(state)
+    old = dict(before.lists())
     return {
         key: no_task(state) if new is None else new
         for key, new in after.lists().items()

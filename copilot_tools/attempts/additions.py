@@ -11,7 +11,9 @@ from ..tasks.view import Queue
 
 def read_additions(parent: TaskRecord, items: list[Any]) -> list[TaskRecord]:
     """New tasks, with ids that are the same if the worker adds them again on a retry."""
-    added, seen, renamed = [], Counter[str](), dict[str, str]()
+    added = []
+    seen = Counter[str]()
+    renamed = dict[str, str]()
     for item in items:
         fields = item
         if is_record(item):

@@ -45,7 +45,9 @@ class TaskChecker:
         if check is not None and not callable(check):
             raise TypeError(f"check must be a function of the task, not {check!r}.")
         self.world = None if world is None else as_world(world)
-        self.check, self.spec, self.max_attempts = check, spec, max_attempts
+        self.check = check
+        self.spec = spec
+        self.max_attempts = max_attempts
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
         if spec.rules and self.world is None:
@@ -114,7 +116,8 @@ class TaskChecker:
         watches = {i: Watch.load(self.world, baseline) for i, baseline in saved.items() if baseline}
         watches |= zip(new, begun, strict=True)
         # Once more, now that it is known which paths are lists, whose items can move.
-        claims, together = Claims(), []
+        claims = Claims()
+        together = []
         for task in tasks:
             if (watch := watches.get(task["id"])) is None:
                 together.append(task)
@@ -162,7 +165,8 @@ class TaskChecker:
     def _check_once(
         self, task: TaskRecord, ending: Ending, redactor: Redactor
     ) -> Steps[tuple[Verdict, bool]]:
-        verdict, untouched = Verdict(), False
+        verdict = Verdict()
+        untouched = False
         if self.watches(task):
             verdict, untouched = yield call(self.compare, task, redactor)
         done_on = RULES[ending.kind].done_on
@@ -171,7 +175,8 @@ class TaskChecker:
         result = ending.text if ending.kind == "finished" else ""
         scope = {"idempotency_key": idempotency_key(task)} if self.records else {}
         own = _read_answer((yield call(self.check, {**task, **scope, "result": result})), redactor)
-        proof, repeatable = verdict.proof or own.proof, verdict.repeatable and own.repeatable
+        proof = verdict.proof or own.proof
+        repeatable = verdict.repeatable and own.repeatable
         return own._replace(proof=proof, repeatable=repeatable), untouched
 
     def compare(self, task: TaskRecord, redactor: Redactor) -> tuple[Verdict, bool]:
@@ -190,8 +195,10 @@ class TaskChecker:
         if must_be_idle and not is_strict(task["baseline"]):
             return Verdict(), False
         report = build_report(before, after, spec, approved=approved)
-        can_undo, untouched = isinstance(watch, Recording), NOTHING_NEEDED in report.warnings
-        is_shown, differ = not untouched, Differ(spec)
+        can_undo = isinstance(watch, Recording)
+        untouched = NOTHING_NEEDED in report.warnings
+        is_shown = not untouched
+        differ = Differ(spec)
         if spec.rules:  # they are limits, and do not show that the work is complete
             for typo in (w for w in report.warnings if w.endswith(MATCHED_NOTHING)):
                 warnings.warn(typo, stacklevel=1)

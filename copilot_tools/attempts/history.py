@@ -64,7 +64,8 @@ def is_from_user(message: Any) -> bool:
 
 def attempt_turns(messages: Sequence[Any], task: TaskRecord | None = None) -> list[Turn]:
     """The turns since the user last spoke, and since `task` was taken, from the last one back."""
-    turns, end = list[Turn](), len(messages)
+    turns = list[Turn]()
+    end = len(messages)
     for turn in turns_backwards(messages):
         if any(map(is_from_user, messages[turn.end : end])):
             break
@@ -93,7 +94,8 @@ def _after_taking(turn: Turn, task: TaskRecord) -> Turn | None:
 
 def before_next_task(turn: Turn, call_id: str | None, auto_advance: bool) -> list[ToolMessage]:
     """The answers in a turn, without those to calls that come after its next task is taken."""
-    ids, modes = [c["id"] for c in turn.calls], [c["args"].get("mode") for c in turn.calls]
+    ids = [c["id"] for c in turn.calls]
+    modes = [c["args"].get("mode") for c in turn.calls]
     at = ids.index(call_id) if call_id in ids else len(ids)
     if not auto_advance:
         at = modes.index("get_next", at) if "get_next" in modes[at:] else len(ids)
@@ -120,7 +122,8 @@ class CallPosition:
         others = [call["name"] for call in running if call["name"] != name]
         calls = [(call["id"], call["args"]) for call in running if call["name"] == name]
         prints = [fingerprint(*call) for call in calls]
-        repeats, own = Counter(prints), fingerprint(call_id, args)
+        repeats = Counter(prints)
+        own = fingerprint(call_id, args)
         # Identical calls under one id cannot tell which of them they are, so none of them runs.
         if repeats[own] > 1:
             return cls([], False, [], others)

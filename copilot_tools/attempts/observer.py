@@ -77,7 +77,8 @@ class Observer(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, **kwargs: Any) -> None:
         ending = stops.error_ending(error)
         self.ending = ending if ending.kind == "stopped" else ending._replace(kind="cut_short")
-        self.text, self.model_error = None, error
+        self.text = None
+        self.model_error = error
 
     def on_tool_end(self, output: Any, **kwargs: Any) -> None:
         self.is_late = self.is_given_up

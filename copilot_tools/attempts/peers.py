@@ -7,13 +7,15 @@ from .._errors import SetupError
 from ..verify.worlds.recording import Recording
 
 
-class Neighbours:
+class Peers:
     """The attempts of one run, by their tasks' idempotency keys. Threads may share it."""
 
     def __init__(self) -> None:
         self.open: dict[str, Recording | None] = {}
         """Those that are running or paused. One from an earlier run has no recording yet."""
-        self._clock, self._left_at, self._last_left = count(), dict[str, int](), -1
+        self._clock = count()
+        self._left_at = dict[str, int]()
+        self._last_left = -1
 
     def join(self, key: str, recording: Recording | None = None) -> int:
         """Count an attempt in, and give the moment of that."""
@@ -28,7 +30,7 @@ class Neighbours:
     def was_there(self, key: str | None, since: int) -> bool:
         return key in self.open or self._left_at.get(key or "", -1) > since
 
-    def had_company(self, since: int) -> bool:
+    def overlapped(self, since: int) -> bool:
         return len(self.open) > 1 or self._last_left > since
 
     def writing(self) -> list[str]:

@@ -27,8 +27,8 @@ from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording, Writer, writing_as
 from .checks import TaskChecker, check_broke, scrubbed
 from .observer import Observer
-from .peers import Neighbours
-from .provider_errors import Trouble, trouble_in
+from .peers import Peers
+from .provider_errors import ProviderFailure, provider_failure
 from .reruns import Reruns
 from .results import of_value, read_doubt, read_ending
 from .runner import Runner, first_message
@@ -53,10 +53,10 @@ class Job:
     has_baseline_from_before: bool
     may_retry_freely: bool
     redactor: Redactor
-    neighbours: Neighbours
+    neighbours: Peers
     observer: Observer
     has_thread: bool
-    trouble: Trouble | None = None
+    trouble: ProviderFailure | None = None
     """Set by the attempt, with `error`, if a provider pushed back."""
     error: Exception | None = None
     doubt: Ending | None = None
@@ -112,7 +112,8 @@ class Worker:
 
     def attempt(self, job: Job, config: RunnableConfig) -> Steps[Attempted]:
         """Make one attempt at the job's task."""
-        task, checker = job.task, self.checker
+        task = job.task
+        checker = self.checker
         stamp = Stamp(digest(context.branch(config)), job.order)
         is_checked = checker.applies_to(task) or checker.records
         handed: TaskRecord = {
@@ -148,12 +149,18 @@ class Worker:
     def _on_journal(
         self, job: Job, handed: TaskRecord, stamp: Stamp, config: RunnableConfig
     ) -> Steps[Attempted]:
-        checker, task, added = self.checker, without(job.task, "baseline"), list[TaskRecord]()
-        redactor, neighbours, key = job.redactor, job.neighbours, handed["idempotency_key"]
-        strict, token = checker.check is None, uuid4().hex[:16]
+        checker = self.checker
+        task = without(job.task, "baseline")
+        added = list[TaskRecord]()
+        redactor = job.redactor
+        neighbours = job.neighbours
+        key = handed["idempotency_key"]
+        strict = checker.check is None
+        token = uuid4().hex[:16]
         handed, recording = yield from begin_recording(checker, handed, token, strict=strict)
         began = neighbours.join(key, recording)
-        outcome, is_midway = None, recording.earlier and (yield from has_inner_checkpoint(config))
+        outcome = None
+        is_midway = recording.earlier and (yield from has_inner_checkpoint(config))
         # A graph that paused, or that broke off before any write, goes on from its checkpoint.
         goes_on = is_midway and (
             recording.earlier == "paused"
@@ -171,11 +178,12 @@ class Worker:
             if is_checked_now:
                 ending = Ending(*task["unchecked"])
             else:
-                task, handed = without(task, "unchecked"), without(handed, "unchecked")
+                task = without(task, "unchecked")
+                handed = without(handed, "unchecked")
                 ending, added = yield from self._recorded(job, handed, recording, config)
             verdict, _ = yield from self._verdict(handed, ending, redactor)
             # If it wrote nothing, its check may have passed on another task's stray write.
-            is_unsure = verdict and verdict.proof == "check" and neighbours.had_company(began)
+            is_unsure = verdict and verdict.proof == "check" and neighbours.overlapped(began)
             is_unsure = is_unsure and "changes" not in task and not is_checked_now
             if verdict is None or (is_unsure and not (yield call(recording.has_writes))):
                 recording.release()
@@ -229,7 +237,8 @@ class Worker:
         if job.observer.has_work_under_way and not goes_on:
             return Ending("cut_short", _BROKE_OFF_MIDWAY), []
         context.announce([task], "started")
-        prompt, observer = first_message(task, job.inputs), job.observer
+        prompt = first_message(task, job.inputs)
+        observer = job.observer
         try:
             if reruns:  # a function around the graph starts again from its top
                 yield call(reruns.before_node, node_namespace(config))
@@ -249,7 +258,11 @@ class Worker:
             # A traceback could quote a redacted value.
             logger.info("Task %r raised", task["title"], exc_info=None if job.redactor else error)
             return self._after_error(job, of_value(error), error, config, bool(scopes)), []
-        if ending.kind == "cut_short" and observer.ending and trouble_in(observer.model_error):
+        if (
+            ending.kind == "cut_short"
+            and observer.ending
+            and provider_failure(observer.model_error)
+        ):
             # A middleware has turned the provider's error into a message.
             ending = self._after_error(job, ending, observer.model_error, None, bool(scopes))
         return ending, added
@@ -260,7 +273,9 @@ class Worker:
         """Decide how the task is tried again. With a `config`, the worker itself raised."""
         if ending.kind == "stopped":
             return ending
-        ending, job.trouble, job.error = ending._replace(raised=True), trouble_in(error), error
+        ending = ending._replace(raised=True)
+        job.trouble = provider_failure(error)
+        job.error = error
         if not is_retryable(self.retry_policy, error, job.trouble):
             return ending._replace(retry="never")
         if not (job.trouble and job.may_retry_freely and self.checker.max_attempts > 1):
@@ -273,7 +288,8 @@ class Worker:
         return ending if may_repeat else ending._replace(retry="free")
 
     def _after_timeout(self, job: Job, error: TimedOut, *, is_fenced: bool) -> Steps[Ending]:
-        straggler, ending = error.straggler, Ending("cut_short", str(error), raised=True)
+        straggler = error.straggler
+        ending = Ending("cut_short", str(error), raised=True)
         if is_fenced:
             return ending
         self.leave_running(job, straggler)

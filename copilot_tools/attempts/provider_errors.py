@@ -11,7 +11,7 @@ _UNAVAILABLE = {"ModelAPIError", "ModelConnectionError", "APIConnectionError", "
 _NO_ANSWER = {"ModelTimeoutError", "APITimeoutError", "TransportError", "ConnectionError"}
 
 
-class Trouble(NamedTuple):
+class ProviderFailure(NamedTuple):
     """A sign that other tasks would fail now too."""
 
     kind: Literal["rate limit", "unavailable", "no answer"]
@@ -19,7 +19,7 @@ class Trouble(NamedTuple):
     retry_after: float | None = None
 
 
-def trouble_in(error: BaseException | None) -> Trouble | None:
+def provider_failure(error: BaseException | None) -> ProviderFailure | None:
     """Read an error of LangChain, OpenAI, Anthropic, Google, httpx or requests, or its cause."""
     for _ in range(5):
         if error is None:
@@ -30,7 +30,7 @@ def trouble_in(error: BaseException | None) -> Trouble | None:
     return None
 
 
-def _read(error: BaseException) -> Trouble | None:
+def _read(error: BaseException) -> ProviderFailure | None:
     names = {kind.__name__ for kind in type(error).__mro__}
     response = getattr(error, "response", None)
     codes = [getattr(holder, "status_code", None) for holder in (error, response)]
@@ -41,12 +41,12 @@ def _read(error: BaseException) -> Trouble | None:
     waits = (_retry_after(getattr(reply, "headers", None)) for reply in replies)
     wait = next((wait for wait in waits if wait is not None), None)
     if status == 429 or names & _RATE_LIMITED:
-        return Trouble("rate limit", wait)
+        return ProviderFailure("rate limit", wait)
     if status in (408, 504) or names & {"ModelTimeoutError", "APITimeoutError"}:
-        return Trouble("no answer", wait)
+        return ProviderFailure("no answer", wait)
     if status in (500, 502, 503, 529) or names & _UNAVAILABLE:
-        return Trouble("unavailable", wait)
-    return Trouble("no answer") if names & _NO_ANSWER else None
+        return ProviderFailure("unavailable", wait)
+    return ProviderFailure("no answer") if names & _NO_ANSWER else None
 
 
 def _retry_after(headers: Any) -> float | None:

@@ -18,7 +18,8 @@ class Reruns(BaseCallbackHandler):
     raise_error = True
 
     def __init__(self, recording: Recording) -> None:
-        self._recording, self._nodes = recording, recording.nodes_that_wrote()
+        self._recording = recording
+        self._nodes = recording.nodes_that_wrote()
 
     def before_node(self, namespace: str) -> None:
         if (node := node_name(namespace)) in self._nodes:

@@ -70,7 +70,8 @@ def read_doubt(returned: Returned) -> Ending | None:
     state = as_dict(value)
     if _is_proven(state.get("verification")):
         return None
-    turns, is_structured = attempt_turns(_messages(state)), "structured_response" in state
+    turns = attempt_turns(_messages(state))
+    is_structured = "structured_response" in state
     return doubtful_ending(turns, returned.tools, is_structured=is_structured)
 
 
@@ -196,7 +197,8 @@ def _of_state(
 ) -> Ending:
     if latest["status"] == "failed":
         return Ending("stopped", latest["result"])
-    messages, marked = _messages(state), latest["status"] == "done"
+    messages = _messages(state)
+    marked = latest["status"] == "done"
     turns = attempt_turns(messages)
     stop = None if marked or "messages" not in state else _stop(messages, turns, returned)
     doubt = stops.veto_ending(turns, returned.rejection) or stops.truncated_call_ending(turns)
@@ -280,7 +282,8 @@ def _of_response(response: Any) -> Ending | None:
 
 def _reported_failure(state: Mapping[str, Any]) -> Ending | None:
     """The usual ways in which an API's reply says no. How far the work got is not known."""
-    status, error = state.get("status"), state.get("error")
+    status = state.get("status")
+    error = state.get("error")
     if (
         (error and (error is True or not isinstance(error, int | float)))  # a number is a measure
         or any(state.get(key) is False for key in ("ok", "success"))

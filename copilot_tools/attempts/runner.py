@@ -49,7 +49,8 @@ class Runner:
             raise TypeError(f"A worker is a graph, an agent or a function, not {self.body!r}.")
         if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
             raise TypeError("A worker must return its result. With `yield`, it would never run.")
-        graph, self._is_remote = local_graph(self.body), is_remote(self.body)
+        graph = local_graph(self.body)
+        self._is_remote = is_remote(self.body)
         self.resumes = graph is not None and self.executor is None
         """Whether it goes on from its own checkpoint, if the run has a checkpointer."""
         tools = bound_tools(graph) if graph else []
@@ -74,7 +75,8 @@ class Runner:
         self, task: TaskRecord, prompt: str, config: RunnableConfig, observer: Observer
     ) -> Steps[Returned]:
         """Give it the task, and return what came of that."""
-        body, messages = self.body, [HumanMessage(prompt)]
+        body = self.body
+        messages = [HumanMessage(prompt)]
         state = {"messages": messages, "tasks": [copy_of(task)], "current_task": task["title"]}
         scope = context.Scope(node_namespace(config), task["idempotency_key"])
         returned: Returned

@@ -33,7 +33,8 @@ def begin_recording(
     assert isinstance(checker.world, RecordingWorld)
     has_thread = ensure_config().get("configurable", {}).get("thread_id") is not None
     kind = "task" if has_thread else "task without a thread"
-    spec, key = checker.spec_of(task), context.idempotency_key(task)
+    spec = checker.spec_of(task)
+    key = context.idempotency_key(task)
     work = digest(task["title"], task.get("data"), task.get("changes"), *task.get("rules", ()))
     recording = yield call(checker.world._begin, key, token, spec, spec.goals, work, kind)
     return {**task, "baseline": save_recording(recording, strict=strict)}, recording
@@ -122,7 +123,8 @@ def settle(
         return ended
     note = _UNDONE if (yield call(recording.has_writes)) else ""
     if conflict := (yield call(recording.undo)):
-        note, stuck = redactor.scrub(conflict), verdict._replace(passed=False, repeatable=False)
+        note = redactor.scrub(conflict)
+        stuck = verdict._replace(passed=False, repeatable=False)
         ended = end_attempt(task, ending, stuck, max_attempts, stamp)
     elif note:
         ended = without(ended, "landed")

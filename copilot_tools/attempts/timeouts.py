@@ -12,7 +12,8 @@ from typing import Any
 from .._steps import Steps, wait_at_most
 from .observer import Observer, current_observer
 
-SHORTEST_GRACE, LONGEST_GRACE = 2.0, 30.0
+SHORTEST_GRACE = 2.0
+LONGEST_GRACE = 30.0
 
 
 class TimedOut(Exception):
@@ -27,7 +28,8 @@ class Straggler:
     """What is left of a worker that is given up on. Make it before the worker is cancelled."""
 
     def __init__(self, future: Future[Any], observer: Observer | None) -> None:
-        self._future, self._observer = future, observer
+        self._future = future
+        self._observer = observer
         self._contexts: list[Context] | None = None
         self._left_a_thread = False
         self._started = _started_by(observer) if observer else []
@@ -82,7 +84,8 @@ def _started_by(observer: Observer) -> list[Any]:
 
     tasks = asyncio.all_tasks(observer.task.get_loop()) if observer.task else ()
     found: list[Any] = [task for task in tasks if any(map(is_ours, gc.get_referents(task)))]
-    parts, seen = gc.get_referents(*found), set[int]()
+    parts = gc.get_referents(*found)
+    seen = set[int]()
     for part in parts:
         if id(part) in seen or isinstance(part, asyncio.Task):
             continue
@@ -105,7 +108,8 @@ def within(
     seconds: float, future: Future[Any], cancel: Callable[[], object], observer: Observer | None
 ) -> Steps[Any]:
     """The result of a worker that is under way. It raises `TimedOut` if that comes too late."""
-    deadline, ended = time.monotonic() + seconds, list[float]()
+    deadline = time.monotonic() + seconds
+    ended = list[float]()
     future.add_done_callback(lambda _: ended.append(time.monotonic()))
     try:
         yield wait_at_most(future, seconds)

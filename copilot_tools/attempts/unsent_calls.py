@@ -25,7 +25,8 @@ def unsent_calls(turns: Sequence[Turn], tools: Collection[str] = ()) -> list[str
     `turns` run from the last back. A line of Python counts only if it calls one of `tools`.
     """
     made = [(call["name"], call["args"]) for turn in turns for call in turn.calls]
-    text, unused = turns[0].reply.text if turns else "", set(tools) - {name for name, _ in made}
+    text = turns[0].reply.text if turns else ""
+    unused = set(tools) - {name for name, _ in made}
     in_python = [name for name in _PYTHON_CALL.findall(text) if name in unused]
     return [name for name, args in _calls_in(text) if (name, args) not in made] + in_python
 

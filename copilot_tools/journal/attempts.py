@@ -41,7 +41,8 @@ def _literals(store: Store, attempt: Attempt) -> dict[str, str]:
 
 def add(store: Store, attempt: Attempt) -> None:
     """Add a row, in place of any undone one. It raises `IntegrityError` if the name is in use."""
-    table, values = store.attempts_table, _literals(store, attempt)
+    table = store.attempts_table
+    values = _literals(store, attempt)
     store.execute(f"delete from {table} where name = {values['name']} and state = 'undone'")
     store.execute(
         f"insert into {table} ({', '.join(values)}) values ({', '.join(values.values())})"

@@ -46,7 +46,8 @@ class Database:
         if engine.dialect.name not in DIALECTS:
             raise ValueError(f"A journal needs SQLite or PostgreSQL, not {engine.dialect.name}.")
         self.exclude = frozenset([exclude] if isinstance(exclude, str) else exclude)
-        self.engine, self.capture = engine, Capture.of(engine)
+        self.engine = engine
+        self.capture = Capture.of(engine)
         self.is_sqlite = engine.dialect.name == "sqlite"
         self.has_one_connection = isinstance(engine.pool, StaticPool)
         # SQLite lets writers poll for its one lock, so the fewer that compete, the better.

@@ -83,7 +83,9 @@ class Evidence:
     def __init__(
         self, store: Store, attempt: attempts.Attempt, spec: Spec, goals: Sequence[Any]
     ) -> None:
-        self._store, self._attempt, self._spec = store, attempt, spec
+        self._store = store
+        self._attempt = attempt
+        self._spec = spec
         self._goals = Goals(store, spec, goals)
         written = list(store.entries_with_scopes(store.under(attempt.scope)))
         self._entries = by_table(net(entry for _, entry in written))
@@ -109,12 +111,14 @@ class Evidence:
         """The named and the written rows. Both sides hold the same in all that we did not write."""
         state: dict[str, Any] = {}
         for table in {**dict.fromkeys(self._goals.tables.values()), **self._own}:
-            rows, own = dict(self._present.get(table.label, {})), self._own.get(table, [])
+            rows = dict(self._present.get(table.label, {}))
+            own = self._own.get(table, [])
             if not table.key:
                 state[table.label] = _keyless(list(rows.values()), own, side, bool(rows))
                 continue
             for written in own:
-                row, now = getattr(written, side), rows.pop(written.key, None)
+                row = getattr(written, side)
+                now = rows.pop(written.key, None)
                 if now and written.before is not ABSENT and written.after is not ABSENT:
                     row = now | {column: row[column] for column in written.columns}
                 if row is not ABSENT:
@@ -126,7 +130,8 @@ class Evidence:
         baseline = self._attempt.baseline["values"]
         own = {(t.label, w.key): w for t, written in self._own.items() for w in written}
         for path in self._goals.paths:
-            table, now = self._goals.tables[path[0]], value_at(self._present, path)
+            table = self._goals.tables[path[0]]
+            now = value_at(self._present, path)
             mine = (
                 own.get(path[:2]) if len(path) > 1 else next(iter(self._own.get(table, ())), None)
             )
@@ -150,7 +155,8 @@ class Evidence:
     @cached_property
     def _unchecked(self) -> dict[Path, list[tuple[str, Written]]]:
         """What other tasks, which may yet be undone, wrote to the named tables."""
-        store, found = self._store, dict[Path, list[tuple[str, Written]]]()
+        store = self._store
+        found = dict[Path, list[tuple[str, Written]]]()
         for other in attempts.other_tasks(store, self._attempt.scope):
             for table, own in by_table(p for e in other.entries for p in e.by_key()).items():
                 for written in as_values(store, table, self._among_named(table, own)):

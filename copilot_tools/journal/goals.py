@@ -64,7 +64,8 @@ class Goals:
 
     def read(self) -> dict[Table, list[Row]]:
         """The named rows as they are now."""
-        store, keys = self._store, defaultdict[str, dict[Any, None]](dict)
+        store = self._store
+        keys = defaultdict[str, dict[Any, None]](dict)
         for path in self.paths:
             keys[path[0]][path[1] if len(path) > 1 else ABSENT] = None
         found = {}

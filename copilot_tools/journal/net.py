@@ -71,12 +71,15 @@ def _merged(table: Table, history: list[Entry]) -> Entry:
 
 def _ends(steps: list[tuple[Any, Any]]) -> tuple[Any, Any, bool]:
     """A value's first and last state, and whether someone else changed it in between."""
-    first, last = steps[0][0], steps[-1][1]
+    first = steps[0][0]
+    last = steps[-1][1]
     if all(one[1] == following[0] for one, following in pairwise(steps)):
         return first, last, False
     # The write of a trigger can be recorded before the write that fired it.
-    olds, news = Counter(old for old, _ in steps), Counter(new for _, new in steps)
-    went, came = list((olds - news).elements()), list((news - olds).elements())
+    olds = Counter(old for old, _ in steps)
+    news = Counter(new for _, new in steps)
+    went = list((olds - news).elements())
+    came = list((news - olds).elements())
     if not went:
         return first, first, False
     return (went[0], came[0], False) if len(went) == 1 else (first, last, True)

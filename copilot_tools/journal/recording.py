@@ -81,7 +81,10 @@ class JournalRecording(Recording):
     """A row of the table of attempts, as long as it holds `token`."""
 
     def __init__(self, database: Database, name: str, token: str, part: str = "") -> None:
-        self._database, self._name, self._token, self._part = database, name, token, part
+        self._database = database
+        self._name = name
+        self._token = token
+        self._part = part
         self._parent = enclosing(database)
         self._path: str | None = None
 
@@ -124,7 +127,9 @@ class JournalRecording(Recording):
         attempts.add(store, Attempt(self._name, path, self._token, kind, state, baseline, None))
 
     def _take_over(self, store: Store, old: Attempt) -> None:
-        self.earlier, self.result, self.output = old.state, old.result, old.baseline.get("output")
+        self.earlier = old.state
+        self.result = old.result
+        self.output = old.baseline.get("output")
         self.is_inherited = old.state == "done" and self._path_here(old) != old.scope
         state: State = old.state if old.state in ("done", "paused") else "closed"
         attempts.put(store, old._replace(token=self._token, state=state))
@@ -279,7 +284,8 @@ class JournalRecording(Recording):
 
     def _undo_when_free(self) -> str | None:
         give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._part)
-        deadline, pause = time.monotonic() + WAIT_FOR_OTHER_TASKS, 0.01
+        deadline = time.monotonic() + WAIT_FOR_OTHER_TASKS
+        pause = 0.01
         along: set[str] = set()
 
         def undo(store: Store) -> None:

@@ -53,7 +53,8 @@ class Store(ABC):
         self, connection: Connection, exclude: Collection[str], query: Query | None = None
     ) -> None:
         """With the driver's own `query`, it works inside a transaction of the user's."""
-        self.connection, self.exclude = connection, exclude
+        self.connection = connection
+        self.exclude = exclude
         self.query = query or self._query
         self._column_lists: dict[str, list[str]] = {}
 

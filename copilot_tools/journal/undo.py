@@ -80,7 +80,9 @@ class Undo:
     """Undoes `entries`, or raises `UndoConflict`. The caller then rolls back."""
 
     def __init__(self, store: Store, recorder: Recorder, entries: Sequence[Entry]) -> None:
-        self._store, self._recorder, self._entries = store, recorder, entries
+        self._store = store
+        self._recorder = recorder
+        self._entries = entries
         self._changes = net(entries)
         self._scope = Scope(f"/#undo-{uuid4().hex}/", frozenset(store.exclude))
         self._stamps: defaultdict[tuple[Table, tuple[Cell, ...]], set[str]] = defaultdict(set)
@@ -88,7 +90,8 @@ class Undo:
         self._errors: dict[tuple[Table, tuple[Cell, ...]], str] = {}
 
     def run(self) -> None:
-        store, changes = self._store, self._changes
+        store = self._store
+        changes = self._changes
         conflicts = list(overwritten(store, changes, store.locking))
         # A value that a trigger sets on every write is no conflict. Only trying can show that.
         updated = {c.table.identity(c.row) for c in changes if c.old and c.new}
@@ -113,7 +116,8 @@ class Undo:
 
     def _dependants(self) -> tuple[dict[int, list[Entry]], list[Conflict]]:
         """For each change, ours that must be undone before it. Also others' rows that need it."""
-        store, tables = self._store, by_table(self._changes)
+        store = self._store
+        tables = by_table(self._changes)
         ours = {c.table.identity(c.new): c for c in self._changes if c.new}
         children: dict[int, list[Entry]] = defaultdict(list)
         strangers = []
@@ -188,12 +192,14 @@ class Undo:
         return [c for c in change.changed() if c not in change.table.generated and c not in stamps]
 
     def _revert(self, change: Entry, place: str | None = None) -> bool:
-        store, (table, old, new, _) = self._store, change
+        store = self._store
+        (table, old, new, _) = change
         if not (columns := self._settable(change)):
             return True
         values = {column: old[column] for column in columns} if old else {}
         if new is None:
-            names, literals = map(quote, values), map(store.literal, values.values())
+            names = map(quote, values)
+            literals = map(store.literal, values.values())
             sql = store.insert(table, ", ".join(names), ", ".join(literals))
         elif old is None:
             sql = f"delete from {store.source(table)} where {place or store.locate(table, new)}"
@@ -238,7 +244,9 @@ class Undo:
 
         One that forbids a value, alters it, or sets it only on some condition, is no stamp.
         """
-        store, table, seen = self._store, change.table, [row]
+        store = self._store
+        table = change.table
+        seen = [row]
         store.execute("savepoint probe")
         for is_idle in (False, True):
             cell = seen[-1][column] if is_idle else wanted[column]

@@ -134,7 +134,8 @@ class Journal(RecordingWorld):
         >>> journal.changes("idle")
         []
         """
-        spec, path = Spec.of(ignore=ignore, rules=rules), enclosing(self._database).path
+        spec = Spec.of(ignore=ignore, rules=rules)
+        path = enclosing(self._database).path
         with self._scope(name, spec):
             yield
         if any(isinstance(rule, AtLeast | Require) for rule in spec.rules):
@@ -149,7 +150,8 @@ class Journal(RecordingWorld):
     @contextmanager
     def _scope(self, name: str, spec: Spec) -> Iterator[None]:
         self._check_rules(spec)
-        database, around = self._database, enclosing(self._database)
+        database = self._database
+        around = enclosing(self._database)
         path = around.path + _segment(name)
         guards = guarded(database, around, path, spec)
         scope = replace(around, path=path, exclude=database.exclude, ended=[], guards=guards)
@@ -227,7 +229,8 @@ class Journal(RecordingWorld):
 
         def prune(store: Store) -> int:
             store.installation()
-            entries, tasks = store.entries_table, store.attempts_table
+            entries = store.entries_table
+            tasks = store.attempts_table
             root = f"substr(scope, 1, 1 + {store.position}(substr(scope, 2), '/'))"
             cutoff = f"{store.now} - {older_than.total_seconds()}"
             in_use = (

@@ -29,7 +29,8 @@ def http_request(configs: Mapping[str, Any], *, timeout: float, max_bytes: int) 
             raise ValueError(
                 f"nothing was sent: the header {name} has a line break, or is not ASCII"
             )
-    body, parses = configs.get("body"), str(configs.get("parseJson") or False).lower()
+    body = configs.get("body")
+    parses = str(configs.get("parseJson") or False).lower()
     if parses not in ("true", "false"):
         raise ValueError(f"nothing was sent: parseJson must be true or false, not {parses!r}")
     deadline = time.monotonic() + timeout

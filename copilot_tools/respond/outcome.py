@@ -89,7 +89,8 @@ class Outcome:
 
 def read_outcome(message: ToolMessage) -> Status | None:
     """The status of the `Outcome` that a tool returned, also if it is no `outcome_tool`."""
-    artifact, text = message.artifact, message.text
+    artifact = message.artifact
+    text = message.text
     if isinstance(artifact, dict) and "outcome" in artifact:
         return cast(Status, artifact["outcome"])
     for status, (opening, guidance) in _WORDING.items():

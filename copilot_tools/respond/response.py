@@ -144,7 +144,9 @@ class Response:
                 raise ValueError(f'The payload of the Response "{name}": {error}') from None
         if not callable(payload):
             raise TypeError(f'The Response "{name}" needs a payload: a function or JavaScript.')
-        self.name, self.description, self.payload = name, description, payload
+        self.name = name
+        self.description = description
+        self.payload = payload
 
     def add_to(
         self, builder: Builder, *, on_success: str | None = None, on_failure: str | None = None

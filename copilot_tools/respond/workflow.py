@@ -80,7 +80,8 @@ def load_workflow(
     }
     try:
         workflow = read_workflow(read_text(file, _MAX_FILE_BYTES), kind, entry)
-        spec, chosen = workflow.spec, workflow.entry
+        spec = workflow.spec
+        chosen = workflow.entry
         check_spec(spec, chosen, ["push-message", "update-context", *types])
         name = chosen.tooling.name or re.sub(r"[^A-Za-z0-9_-]", "_", file.stem)
         builder = _build(spec, chosen, types, _variables(spec, variables or {}))
@@ -101,7 +102,8 @@ def load_workflow(
 
 def _doubts(spec: Spec, entry: Entry, given: Collection[str]) -> Iterator[str]:
     """Where the file may behave differently here than on Asgard's platform."""
-    reached, declared = spec.run_by(entry), [variable.name for variable in spec.variables]
+    reached = spec.run_by(entry)
+    declared = [variable.name for variable in spec.variables]
     for name in given:
         if name not in declared and (meant := get_close_matches(name, declared, 1, 0.7)):
             yield f"the file has no variable {name!r}. Is {meant[0]!r} meant?"
@@ -146,7 +148,9 @@ def _variables(spec: Spec, given: Mapping[str, Any]) -> dict[str, Any]:
 def _build(
     spec: Spec, entry: Entry, types: Mapping[str, ProcessorFunction], constants: dict[str, Any]
 ) -> Any:
-    builder, links, unset = StateGraph(WorkflowState), spec.links(), set(_PLATFORM_VARIABLES)
+    builder = StateGraph(WorkflowState)
+    links = spec.links()
+    unset = set(_PLATFORM_VARIABLES)
     hidden = (constants[variable.name] for variable in spec.variables if variable.valueFrom)
     secrets = [value.strip() for value in hidden if isinstance(value, str) and value.strip()]
     for processor in spec.processors:

@@ -31,7 +31,8 @@ def read_workflow(text: str, kind: str | None, entry: str | None) -> Workflow:
     if not workflows:
         raise ValueError("expected a resource of `kind: Workflow`, or a list of processors")
     workflow, index = _choose(workflows, entry)
-    spec, name = read_spec(workflow.get("spec") or {}), _get(workflow, "metadata", "name")
+    spec = read_spec(workflow.get("spec") or {})
+    name = _get(workflow, "metadata", "name")
     chosen = spec.entries[index]
     toolsets = [d for d in documents if str(d.get("kind")).lower() == "toolset"]
     tools = [tool for toolset in toolsets for tool in _items(toolset, "spec", "tools")]
@@ -111,7 +112,9 @@ def _in_sequence(processors: list[Any]) -> dict[str, Any]:
 def _choose(workflows: list[dict[str, Any]], wanted: str | None) -> tuple[dict[str, Any], int]:
     """The workflow, and the entry's place in it. Only that workflow has to be one we can run."""
     workflows = [w for w in workflows if _label(w) != "bot"] or workflows
-    by_name, by_tool, choices = [], [], []
+    by_name = []
+    by_tool = []
+    choices = []
     for workflow in workflows:
         for index, entry in enumerate(_items(workflow, "spec", "entries") or [{}]):
             name = str(_get(entry, "name") or "main")
@@ -126,7 +129,8 @@ def _choose(workflows: list[dict[str, Any]], wanted: str | None) -> tuple[dict[s
 
 def _may_name(tool: Any, workflow: str | None, entry: Entry, spec: Spec) -> bool:
     """Whether a Toolset's tool is this entry. In doubt it is, so that no consent is lost."""
-    named, others = _get(tool, "entrypoint"), [e.name for e in spec.entries if e.name != entry.name]
+    named = _get(tool, "entrypoint")
+    others = [e.name for e in spec.entries if e.name != entry.name]
     is_ours = workflow is None or _get(named, "workflow") in (None, workflow)
     return is_ours and _get(named, "entry") not in others
 

@@ -115,7 +115,8 @@ class Spec(_Part):
             following.setdefault(link.source.processor, []).extend(
                 filter(None, [link.to.processor])
             )
-        seen, waiting = set[str](), list(names)
+        seen = set[str]()
+        waiting = list(names)
         while waiting:
             new = set(following.get(waiting.pop(), ())) - seen
             seen |= new
@@ -135,7 +136,8 @@ def read_spec(data: Any) -> Spec:
 
 
 def _explain(data: Any, error: Any) -> str:
-    location, owner = error["loc"], ""
+    location = error["loc"]
+    owner = ""
     if len(location) > 2 and location[0] == "processors":
         owner = f'processor "{data["processors"][location[1]].get("name")}": '
     return f"{owner}{'.'.join(map(str, ('spec', *location)))}: {error['msg']}"
@@ -169,7 +171,8 @@ def check_spec(spec: Spec, entry: Entry, types: Collection[str]) -> None:
 
 
 def _check_processor(processor: Processor, types: Collection[str]) -> None:
-    owner, kind = f'processor "{processor.name}"', processor.type
+    owner = f'processor "{processor.name}"'
+    kind = processor.type
     if kind not in types:
         advice = (
             "A router's branches cannot be supplied: build this workflow as a graph, and give "
@@ -184,9 +187,12 @@ def _check_processor(processor: Processor, types: Collection[str]) -> None:
 
 
 def _check_links(spec: Spec, names: Collection[str], reached: Collection[str]) -> None:
-    exits, used = {end.name: end for end in spec.exits}, set()
+    exits = {end.name: end for end in spec.exits}
+    used = set()
     for link in spec.relationships:
-        source, way, target = link.source.processor, link.source.relationName, link.to
+        source = link.source.processor
+        way = link.source.relationName
+        target = link.to
         owner = f'the link from "{source}" to "{target.processor or target.exit}"'
         if source not in names:
             raise ValueError(f'{owner}: no processor "{source}"')

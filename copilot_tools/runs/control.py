@@ -56,7 +56,8 @@ class QueueControl:
             raise TypeError(
                 f"config is a dict with the `thread_id` in `configurable`, not {config!r}."
             )
-        self._graph, self._saver = graph, checkpointer_of(config, graph)
+        self._graph = graph
+        self._saver = checkpointer_of(config, graph)
         self._thread_id = config.get("configurable", {}).get("thread_id")
         if self._saver is None or self._thread_id is None:
             raise SetupError("QueueControl needs a graph with a checkpointer, and a `thread_id`.")
@@ -253,7 +254,8 @@ def _cancel(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:
 
 
 def _named(ids: Any, stored: StoredQueue, statuses: tuple[str, ...], rule: str) -> list[TaskRecord]:
-    by_id, found = {task["id"]: task for task in stored.records}, dict[str, TaskRecord]()
+    by_id = {task["id"]: task for task in stored.records}
+    found = dict[str, TaskRecord]()
     for name in ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]:
         if not isinstance(name, str):
             raise TypeError(f"A task is named by its id or its title, not by {name!r}.")

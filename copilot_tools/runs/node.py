@@ -59,7 +59,9 @@ class VerificationNode:
 
     def __init__(self, verifier: RunVerifier, on_failure: str, max_repairs: int = 0) -> None:
         self.__name__ = "verify"
-        self._verifier, self._on_failure, self._max_repairs = verifier, on_failure, max_repairs
+        self._verifier = verifier
+        self._on_failure = on_failure
+        self._max_repairs = max_repairs
 
     def start(self, state: Any) -> dict[str, Any]:
         """Record the start of a turn in `state`. Add this as a node before any work.
@@ -119,7 +121,8 @@ def _after_undo(state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
     """The update that takes back the turn's tasks which were done or under way."""
     values = as_dict(state)
     queue = queue_in(values)
-    done, earlier = queue.having("done"), set(without_reopened(start, queue)["finished"])
+    done = queue.having("done")
+    earlier = set(without_reopened(start, queue)["finished"])
     new = (
         done[start["done"] :]
         if has_lists(values)

@@ -88,7 +88,8 @@ class StoredQueue:
                 "This graph has several `task_workers`, and none is under way, so it is not known "
                 "which should take the tasks. Nothing was changed. Send them as new input."
             )
-        source, no_report = _way_to_workers(graph), {"verification": None}
+        source = _way_to_workers(graph)
+        no_report = {"verification": None}
         # A pass does not speak for the changed queue.
         report = isinstance(graph, VerifiedGraph) and state.values.get("verification")
         first = [(no_report, "verify")] if report and report["passed"] else []

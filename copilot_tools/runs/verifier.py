@@ -48,7 +48,8 @@ class RunVerifier:
     """Verifies each turn of a graph against one spec. With no world, it compares graph state."""
 
     def __init__(self, world: Any, spec: Spec) -> None:
-        self.world, self.spec = None if world is None else as_world(world), spec
+        self.world = None if world is None else as_world(world)
+        self.spec = spec
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
         if not self.records:
@@ -61,7 +62,8 @@ class RunVerifier:
     def record_start(self, state: Any) -> dict[str, Any]:
         """Begin to watch the world, and give what must be stored until the turn ends."""
         values = self._values(state)
-        queue, redactor = queue_in(values), redactor_for(self.spec)
+        queue = queue_in(values)
+        redactor = redactor_for(self.spec)
         finished = [task["id"] for task in queue.records if task["status"] in FINISHED]
         start: dict[str, Any] = {
             "version": START_VERSION,
@@ -87,7 +89,8 @@ class RunVerifier:
             except NotStorable:
                 start["input"] = deepcopy(values)
         if isinstance(self.world, RecordingWorld):
-            goals, token = _task_changes(queue, finished) if goal is None else [goal], uuid4().hex
+            goals = _task_changes(queue, finished) if goal is None else [goal]
+            token = uuid4().hex
             recording = self.world._begin(
                 f"run-{token[:16]}", token[16:], self.spec, goals, "", "run"
             )
@@ -160,7 +163,8 @@ class RunVerifier:
             before, after, goal = self._aligned(before, after, goal, lists_compared)
         spec = _with_goal(spec, None if has_only_rules else goal)
         paths = [(key,) for key in (*skipped, *(_QUEUE_KEYS if queue.records else ()))]
-        said, notes = last_words(values.get("messages")), [doubt.reason for doubt in doubts[:3]]
+        said = last_words(values.get("messages"))
+        notes = [doubt.reason for doubt in doubts[:3]]
         if isinstance(watch, Recording):
             notes += _refusal_notes(watch.refusals(spec))
         report = build_report(before, after, spec, said, others, paths, notes, unread, approved)

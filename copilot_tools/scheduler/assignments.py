@@ -22,7 +22,9 @@ from ..tasks.state import UNDER_WAY
 from ..tasks.view import Queue
 from .backlog import Backlog
 
-_TASKS_PER_WORKER, _FEWEST, _MOST = 16, 64, 1024
+_TASKS_PER_WORKER = 16
+_FEWEST = 64
+_MOST = 1024
 
 
 class Assignment(TypedDict):
@@ -62,13 +64,15 @@ def whole_queue(
     return {key: overwrite(delta_channel(_apply), value, {}, key) for key, value in values.items()}
 
 
-class Reserve:
+class Prefetcher:
     """The tasks that have been handed out: waiting for a worker, running or paused."""
 
     def __init__(
         self, backlog: Backlog, stored: Mapping[str, Assignment], checker: TaskChecker, width: int
     ) -> None:
-        self._backlog, self._checker, self._width = backlog, checker, width
+        self._backlog = backlog
+        self._checker = checker
+        self._width = width
         self._size = max(width, min(_MOST, max(_FEWEST, _TASKS_PER_WORKER * width)))
         self.assignments = dict(sorted(stored.items(), key=lambda item: item[1]["order"]))
         self.changed: dict[str, Assignment | None] = {}
@@ -81,7 +85,8 @@ class Reserve:
         """Those that came with a baseline, and so may have changed the world before."""
         orders = (assignment["order"] + 1 for assignment in stored.values())
         self._next_order = max([Queue(list(backlog.records.values())).next_order, *orders])
-        self._refill_at, self._search_at = 0.0, 0.0
+        self._refill_at = 0.0
+        self._search_at = 0.0
 
     def note(self, task_id: str, assignment: Assignment) -> None:
         self.assignments[task_id] = self.changed[task_id] = assignment
@@ -123,9 +128,12 @@ class Reserve:
 
     def refill(self) -> Steps[None]:
         """Hand out ready tasks that can work beside all that are handed out already."""
-        began, taken, count = time.monotonic(), list[TaskRecord](), len(self.next)
+        began = time.monotonic()
+        taken = list[TaskRecord]()
+        count = len(self.next)
         # Most often the first few will do. A search of all the rest gets a tenth of the time.
-        is_search, backlog = began >= self._search_at, self._backlog
+        is_search = began >= self._search_at
+        backlog = self._backlog
         is_lone = self._width == 1 and self._checker.world and not self._checker.records
         try:
             while tasks := backlog.take(1 if is_lone else self._size):
@@ -155,7 +163,8 @@ class Reserve:
 
     def _begin(self, tasks: list[TaskRecord]) -> Steps[list[TaskRecord]]:
         """Those of `tasks` that may begin now, each with its baseline if it needs one."""
-        checker, records = self._checker, self._backlog.records
+        checker = self._checker
+        records = self._backlog.records
         if checker.world is None:
             return tasks
         others = {task["id"]: task for task in self._backlog.waiting_with_baseline()}

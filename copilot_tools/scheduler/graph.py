@@ -74,7 +74,9 @@ class _Nodes:
     def dispatch(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
         if state.pop("tasks_to_process", None):
             raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
-        run, queue, update = Run.of(config), read_queue(state), dict[str, Any]()
+        run = Run.of(config)
+        queue = read_queue(state)
+        update = dict[str, Any]()
         if run.batch is None:
             run.batch = batch = self._batch(list(queue.records), state[UNDER_WAY], config)
             batch.backlog.add(admit_additions(queue, state.get("added") or []))
@@ -111,7 +113,8 @@ class _Nodes:
 
 def _adopt(sent: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
     """Turn a `Send` that an earlier release stored into an assignment with the same namespace."""
-    task, assignment = sent["task"], Assignment(node=node_id(config), order=sent["order"])
+    task = sent["task"]
+    assignment = Assignment(node=node_id(config), order=sent["order"])
     if pause := (yield from earlier_pause(config)):
         assignment |= {"paused": True, "interrupts": pause[0], "answers": pause[1]}
         if (answer := take_bare_answer(config)) is not None:
@@ -220,7 +223,8 @@ def task_workers(
     builder.add_edge(START, "dispatch")
     # Workers inherit the first, and would otherwise run few of a message's tool calls at once.
     limits = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
-    builder.worker, builder.defaults = worker, with_world(limits, checker.world)
+    builder.worker = worker
+    builder.defaults = with_world(limits, checker.world)
     return builder.compile(checkpointer, store=store, name=name)
 
 

@@ -23,18 +23,20 @@ from .lease import Lease
 from .stop import Stop
 
 _HAS_WORLD = "__watches_world"
-_OVERSIGHT, _OWNS = "__queue_oversight", "__owns_queue_oversight"
+_OVERSIGHT = "__queue_oversight"
+_OWNS = "__owns_queue_oversight"
 
 
-class Oversight:
+class RunContext:
     """What the outermost of our graphs shares with those inside it, for one run."""
 
     def __init__(self, lease: Lease | None) -> None:
-        self.lease, self.stop = lease, Stop()
+        self.lease = lease
+        self.stop = Stop()
 
     @staticmethod
-    def of(config: RunnableConfig) -> "Oversight":
-        return cast(Oversight, config["configurable"][_OVERSIGHT])
+    def of(config: RunnableConfig) -> "RunContext":
+        return cast(RunContext, config["configurable"][_OVERSIGHT])
 
 
 class GuardedGraph(InterceptedGraph):
@@ -74,30 +76,31 @@ class GuardedGraph(InterceptedGraph):
         return input, config
 
     def _overseen(self, config: Any, full: RunnableConfig) -> RunnableConfig:
-        known, saver = full.get("configurable", {}), checkpointer_of(full, self)
+        known = full.get("configurable", {})
+        saver = checkpointer_of(full, self)
         if is_nested(full) and _OVERSIGHT in known:
             return with_configurable(config, {_OVERSIGHT: known[_OVERSIGHT], _OWNS: False})
         is_stored = saver and known.get("thread_id") is not None and self.has_queue()
         lease = Lease(saver, known["thread_id"], "run") if is_stored else None
-        return with_configurable(config, {_OVERSIGHT: Oversight(lease), _OWNS: True})
+        return with_configurable(config, {_OVERSIGHT: RunContext(lease), _OWNS: True})
 
     def begin_run(self, config: Any) -> Steps[None]:
-        if config["configurable"][_OWNS] and (lease := Oversight.of(config).lease):
+        if config["configurable"][_OWNS] and (lease := RunContext.of(config).lease):
             yield from lease.acquire()
 
     def around_chunks(
         self, chunks: Generator[Any, None, None], config: Any
     ) -> Generator[Any, None, None]:
-        return Oversight.of(config).stop.watch(chunks) if config["configurable"][_OWNS] else chunks
+        return RunContext.of(config).stop.watch(chunks) if config["configurable"][_OWNS] else chunks
 
     def on_reader_gone(self, config: Any) -> None:
         if config["configurable"][_OWNS]:
-            Oversight.of(config).stop.reader_has_gone()
+            RunContext.of(config).stop.reader_has_gone()
 
     def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
         if error is None:
             context.end_private_queue(config)
-        if config["configurable"][_OWNS] and (lease := Oversight.of(config).lease):
+        if config["configurable"][_OWNS] and (lease := RunContext.of(config).lease):
             yield from lease.release()
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:

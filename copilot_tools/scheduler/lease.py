@@ -31,10 +31,13 @@ class Lease:
     """A run's claim on a thread, or a change's. A change shares the thread with nothing else."""
 
     def __init__(self, saver: Any, thread_id: Any, kind: Literal["run", "change"]) -> None:
-        self._saver, self._kind = saver, kind
+        self._saver = saver
+        self._kind = kind
         self._config = {"configurable": {"thread_id": str(thread_id), "checkpoint_ns": NAMESPACE}}
-        self._checkpoint, self._until = empty_checkpoint(), 0.0
-        self._released, self._renewal = Future[None](), Future[None]()
+        self._checkpoint = empty_checkpoint()
+        self._until = 0.0
+        self._released = Future[None]()
+        self._renewal = Future[None]()
         self._is_stored = self._is_lost = False
         self._renewal.set_result(None)
 
@@ -44,7 +47,8 @@ class Lease:
         while True:
             # A change looks first, so that refusals do not bury the run's lease under their own.
             if self._kind == "run" or not (yield from self._must_wait()):
-                self._checkpoint, self._is_stored = empty_checkpoint(), True
+                self._checkpoint = empty_checkpoint()
+                self._is_stored = True
                 _held_here.add(self._checkpoint["id"])
                 yield from self._store(time.time() + LIFETIME)
                 if not (yield from self._must_wait()):
@@ -88,7 +92,8 @@ class Lease:
                 yield from self._renew()
 
     def _renew(self) -> Steps[None]:
-        old, new = self._until, time.time() + LIFETIME
+        old = self._until
+        new = time.time() + LIFETIME
         yield method(self._saver, "put", self._config, self._checkpoint, self._metadata(new), {})
         if time.time() > old:
             later = (yield from self._others()).items()

@@ -21,7 +21,7 @@ from .._langgraph.nodes import is_replay, node_namespace, run_control, stores_ea
 from .._steps import Steps, is_async, method
 from ..attempts.additions import admit_additions
 from ..attempts.observer import Observer
-from ..attempts.peers import Neighbours
+from ..attempts.peers import Peers
 from ..attempts.pipeline import Attempted, Job, Postponed, Worker
 from ..attempts.timeouts import Straggler
 from ..tasks import context
@@ -30,9 +30,9 @@ from ..tasks.state import UNDER_WAY
 from ..tasks.todos import as_todos
 from ..tasks.view import Queue
 from ..verify.report.redaction import Redactor
-from .assignments import Assignment, Reserve, whole_queue
+from .assignments import Assignment, Prefetcher, whole_queue
 from .backlog import Backlog
-from .guarded_graph import Oversight
+from .guarded_graph import RunContext
 from .pacing import FREE_RETRIES, Pacer, backoff
 from .pool import Crew
 from .progress import ProgressBar
@@ -42,7 +42,8 @@ _WINDOW = 0.02
 """For how many seconds after a step has begun it gathers results, to store them together."""
 _WINDOW_WITH_OWN_CHECKPOINTS = 0.5
 """The same for a graph's successes. After a crash, its own checkpoint gives such a result again."""
-_LOOK_UP_EVERY, _ASK_LIMITER_EVERY = 0.1, 0.005
+_LOOK_UP_EVERY = 0.1
+_ASK_LIMITER_EVERY = 0.005
 
 
 class Pool(NamedTuple):
@@ -66,20 +67,25 @@ class Batch:
         config: RunnableConfig,
         step_limit: int,
     ) -> None:
-        self._pool, self._worker, self._step_limit = pool, pool.worker, step_limit
-        self._oversight, self._control = Oversight.of(config), run_control(config)
+        self._pool = pool
+        self._worker = pool.worker
+        self._step_limit = step_limit
+        self._oversight = RunContext.of(config)
+        self._control = run_control(config)
         self._width = min(pool.concurrency, config.get("max_concurrency") or pool.concurrency)
         self._has_thread = config["configurable"].get("thread_id") is not None
         self.backlog = Backlog(records, stored)
-        self.reserve = Reserve(self.backlog, stored, self._worker.checker, pool.concurrency)
+        self.reserve = Prefetcher(self.backlog, stored, self._worker.checker, pool.concurrency)
         self._pacer = Pacer(self._worker.retry_policy, time.monotonic())
-        self._neighbours, self._redactor = Neighbours(), Redactor([])
+        self._neighbours = Peers()
+        self._redactor = Redactor([])
         self._crew = Crew(self._worker)
         self._due: list[str] = []
         self._paused: list[str] = []
         self._after: dict[str, set[str]] = {}
         self._added: list[TaskRecord] = []
-        self._failures, self._generations = Counter[str](), Counter[str]()
+        self._failures = Counter[str]()
+        self._generations = Counter[str]()
         self._to_answer = {i: None for i, a in stored.items() if a.get("paused")}
         self._error: BaseException | None = None
         self._bar: ProgressBar | None = None
@@ -91,7 +97,9 @@ class Batch:
 
     def begin(self, config: RunnableConfig, bare_answer: Any) -> Steps[None]:
         """Take over what an earlier run had handed out. The answer is for its one question."""
-        reserve, checker, records = self.reserve, self._worker.checker, self.backlog.records
+        reserve = self.reserve
+        checker = self._worker.checker
+        records = self.backlog.records
         for task in (task for task in records.values() if task["status"] not in FINISHED):
             self._worker.require_support(task)
         asking = [i for i, given in reserve.assignments.items() if given.get("interrupts")]
@@ -135,7 +143,8 @@ class Batch:
         """Work until there is something to store. It raises if the run must pause or stop."""
         if lease := self._oversight.lease:
             yield from lease.confirm()
-        began, self._are_all_done = time.monotonic(), True
+        began = time.monotonic()
+        self._are_all_done = True
         self._look_up(config)
         # What has only just been handed out must be stored before it starts.
         if not self._has_news:
@@ -147,7 +156,8 @@ class Batch:
         while True:
             self._collect(config)
             self._look_up(config)
-            now, window = time.monotonic(), began + self._window(config)
+            now = time.monotonic()
+            window = began + self._window(config)
             if now < window:
                 yield from self._choose()
                 yield from self._start(config, may_block=False)
@@ -176,8 +186,10 @@ class Batch:
         return self._changes()
 
     def _changes(self) -> dict[str, Any]:
-        tasks, self.backlog.changed = self.backlog.changed, {}
-        assignments, self.reserve.changed = self.reserve.changed, {}
+        tasks = self.backlog.changed
+        self.backlog.changed = {}
+        assignments = self.reserve.changed
+        self.reserve.changed = {}
         update: dict[str, Any] = {"tasks": list(tasks.values())} if tasks else {}
         update |= {UNDER_WAY: assignments} if assignments else {}
         if self._pool.todos:
@@ -244,7 +256,8 @@ class Batch:
 
     def _choose(self) -> Steps[None]:
         """Pick the tasks that start next, as far as the free workers and the pace allow."""
-        reserve, limiter = self.reserve, self._pool.rate_limiter
+        reserve = self.reserve
+        limiter = self._pool.rate_limiter
         while reserve.next and self._free_workers > 0:
             if (now := time.monotonic()) < max(self._pacer.next_start, self._ask_limiter_at):
                 return
@@ -287,7 +300,8 @@ class Batch:
             yield from self._crew.start(running, in_this_thread=is_alone)
 
     def _job(self, task_id: str) -> Job:
-        task, assignment = self.backlog.records[task_id], self.reserve.assignments[task_id]
+        task = self.backlog.records[task_id]
+        assignment = self.reserve.assignments[task_id]
         is_requested = "requested" in task or "requested" in assignment
         return Job(
             task,
@@ -306,7 +320,8 @@ class Batch:
     def _collect(self, config: RunnableConfig | None) -> None:
         """Take in the attempts that have ended."""
         for running in self._crew.take_ended():
-            job, future = running.job, running.background.future
+            job = running.job
+            future = running.background.future
             if config:
                 running.node.forward_writes(config)
             error = future.exception()
@@ -327,7 +342,8 @@ class Batch:
                 self._make_ready(task_id)
 
     def _record(self, running: Running, attempted: Attempted) -> None:
-        before, task_id = running.job.task, attempted.task["id"]
+        before = running.job.task
+        task_id = attempted.task["id"]
         usage = running.usage_after(before.get("usage"), running.assignment.get("usage"))
         task: TaskRecord = {**attempted.task, "usage": usage}
         if running.job.observer.has_work_under_way:
@@ -352,7 +368,8 @@ class Batch:
 
     def _hold(self, running: Running, error: BaseException) -> None:
         """The attempt has not ended, so its task stays handed out."""
-        task_id, assignment = running.job.task["id"], running.assignment.copy()
+        task_id = running.job.task["id"]
+        assignment = running.assignment.copy()
         assignment["usage"] = running.usage_after(assignment.get("usage"))
         if running.job.observer.has_work_under_way:
             assignment["requested"] = True
@@ -373,7 +390,8 @@ class Batch:
         self.reserve.resumed.add(task_id)
 
     def _back_off(self, running: Running) -> None:
-        task_id, trouble = running.job.task["id"], running.job.trouble
+        task_id = running.job.task["id"]
+        trouble = running.job.trouble
         self._failures[task_id] += 1
         seconds = backoff(self._worker.retry_policy, self._failures[task_id], trouble)
         self.backlog.wait(task_id, running.ended + seconds)

@@ -8,7 +8,7 @@ from math import inf
 from langgraph.types import RetryPolicy
 
 from .._langgraph.errors import is_retried
-from ..attempts.provider_errors import Trouble
+from ..attempts.provider_errors import ProviderFailure
 
 DEFAULT_POLICY = RetryPolicy(retry_on=Exception)
 LONGEST_OUTAGE = 3600.0
@@ -17,7 +17,10 @@ FREE_RETRIES = 8
 """How often one task may meet a provider's error before that counts as an attempt."""
 _ERRORS_IN_AN_OUTAGE = 3
 _LONGEST_BETWEEN_PROBES = 30.0
-_FASTEST_PACE, _CUT, _QUICK_GROWTH, _CAREFUL_GROWTH = 1000.0, 0.88, 1.25, 1.002
+_FASTEST_PACE = 1000.0
+_CUT = 0.88
+_QUICK_GROWTH = 1.25
+_CAREFUL_GROWTH = 1.002
 
 
 def checked_policy(policy: RetryPolicy | None) -> RetryPolicy:
@@ -41,18 +44,18 @@ def are_exception_classes(given: object) -> bool:
     )
 
 
-def is_retryable(policy: RetryPolicy, error: Exception, trouble: Trouble | None) -> bool:
+def is_retryable(policy: RetryPolicy, error: Exception, failure: ProviderFailure | None) -> bool:
     """LangGraph's default for `retry_on` leaves out some providers' errors, such as httpx's 429."""
     is_default = policy.retry_on is RetryPolicy().retry_on
-    return bool(trouble and is_default) or is_retried(policy, error)
+    return bool(failure and is_default) or is_retried(policy, error)
 
 
-def backoff(policy: RetryPolicy, failures: int, trouble: Trouble | None) -> float:
+def backoff(policy: RetryPolicy, failures: int, failure: ProviderFailure | None) -> float:
     """How many seconds a task waits after this many failures."""
     growth = policy.backoff_factor ** min(failures - 1, 64)
     seconds = min(policy.max_interval, policy.initial_interval * growth)
     seconds *= random.uniform(1, 1.5) if policy.jitter else 1
-    return max(seconds, (trouble and trouble.retry_after) or 0)
+    return max(seconds, (failure and failure.retry_after) or 0)
 
 
 class Pacer:
@@ -61,11 +64,15 @@ class Pacer:
     def __init__(self, policy: RetryPolicy, now: float) -> None:
         self._shortest = max(min(policy.initial_interval, policy.max_interval), 0.001)
         self._longest = max(self._shortest, min(policy.max_interval, _LONGEST_BETWEEN_PROBES))
-        self._rate, self._ceiling, self._slowed_at = inf, inf, -inf
+        self._rate = inf
+        self._ceiling = inf
+        self._slowed_at = -inf
         self._paced = self._paused_until = self._last_start = self._last_error = -inf
-        self._gaps, self._last_success = deque[float](maxlen=100), now
+        self._gaps = deque[float](maxlen=100)
+        self._last_success = now
         """The seconds between the latest successes."""
-        self._errors, self._first_error = 0, inf
+        self._errors = 0
+        self._first_error = inf
 
     @property
     def next_start(self) -> float:
@@ -88,22 +95,26 @@ class Pacer:
             self._paced = max(self._paced, now - 0.05) + 1 / self._rate
 
     def got_through(self, now: float) -> None:
-        """An attempt has ended without trouble from a provider."""
+        """An attempt has ended without failure from a provider."""
         if self._last_error - self._first_error < 4 * self._shortest:  # or else it was an outage
             self._gaps.append(max(0, now - self._last_success))
-        self._errors, self._first_error, self._last_success = 0, inf, now
+        self._errors = 0
+        self._first_error = inf
+        self._last_success = now
         if self._rate < inf:
             # Quickly up to just under the rate that was too much, and then with care.
             quick = min(self._rate * _QUICK_GROWTH, _CUT * self._ceiling)
             self._rate = max(quick, self._rate * _CAREFUL_GROWTH)
             self._rate = inf if self._rate > _FASTEST_PACE else self._rate
 
-    def was_refused(self, trouble: Trouble, began: float, now: float) -> None:
-        """An attempt that started at `began` has met trouble."""
-        self._errors, self._first_error = self._errors + 1, min(self._first_error, now)
-        self._last_error, is_limit = now, trouble.kind == "rate limit"
-        if trouble.retry_after and (is_limit or self._errors >= _ERRORS_IN_AN_OUTAGE):
-            self._paused_until = max(self._paused_until, now + trouble.retry_after)
+    def was_refused(self, failure: ProviderFailure, began: float, now: float) -> None:
+        """An attempt that started at `began` has met failure."""
+        self._errors = self._errors + 1
+        self._first_error = min(self._first_error, now)
+        self._last_error = now
+        is_limit = failure.kind == "rate limit"
+        if failure.retry_after and (is_limit or self._errors >= _ERRORS_IN_AN_OUTAGE):
+            self._paused_until = max(self._paused_until, now + failure.retry_after)
         # Once for each burst. What was started before the last cut says nothing about the new rate.
         if is_limit and min(began, self._last_success) > self._slowed_at + 2 * self._shortest:
             self._slowed_at = now

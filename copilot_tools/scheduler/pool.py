@@ -14,9 +14,11 @@ class Crew:
     """Starts attempts in the background, and hands them back when they have ended."""
 
     def __init__(self, worker: Worker) -> None:
-        self._worker, self._threads = worker, Threads()
+        self._worker = worker
+        self._threads = Threads()
         self._running: dict[str, Running] = {}
-        self._ended, self._bell = deque[Running](), Future[None]()
+        self._ended = deque[Running]()
+        self._bell = Future[None]()
         self.has_started = False
 
     def __len__(self) -> int:
@@ -33,7 +35,8 @@ class Crew:
 
         background = yield from running.prepare(self._worker)
         background.future.add_done_callback(ring)
-        self._running[running.job.task["id"]], self.has_started = running, True
+        self._running[running.job.task["id"]] = running
+        self.has_started = True
         if in_this_thread:
             background.run_here()
         else:

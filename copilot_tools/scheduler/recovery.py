@@ -19,7 +19,7 @@ from ..tasks import context
 from ..tasks.records import FINISHED, TaskRecord, is_record, merge, revised
 from ..tasks.state import UNDER_WAY
 from ..tasks.view import Queue
-from .guarded_graph import GuardedGraph, Oversight, tasks_in, with_configurable
+from .guarded_graph import GuardedGraph, RunContext, tasks_in, with_configurable
 from .loop import Batch
 
 logger = logging.getLogger(__name__)
@@ -77,7 +77,8 @@ class WorkersGraph(GuardedGraph):
         ended = {task["id"] for task in state.values["tasks"] if task["status"] in FINISHED}
         # While the run is going, an answer would start a second run beside it.
         can_answer = state.interrupts or (state.metadata or {}).get("source") == "update"
-        worker, tasks = dict(self.get_subgraphs()).get("work"), []
+        worker = dict(self.get_subgraphs()).get("work")
+        tasks = []
         for assignment in (
             a for i, a in sorted(started, key=lambda p: p[1]["order"]) if i not in ended
         ):
@@ -111,7 +112,7 @@ class WorkersGraph(GuardedGraph):
         """Store the results of attempts that outlasted the graph's steps."""
         if stored_at := Run.of(config).stored_at:
             try:
-                if lease := Oversight.of(config).lease:
+                if lease := RunContext.of(config).lease:
                     yield from lease.confirm()
                 yield update_unguarded(self, stored_at, before_dispatch(update))
             except Exception as error:  # the run's own error is on its way, and says more
@@ -123,7 +124,8 @@ class WorkersGraph(GuardedGraph):
         That happens on new input or `update_state`, which a subgraph has no way to refuse.
         """
         input, config = yield from super().before_run(input, config)
-        full, given = effective_config(self, config), tasks_in(input)
+        full = effective_config(self, config)
+        given = tasks_in(input)
         run = Run(full["recursion_limit"])
         config = {**with_configurable(config, {_RUN: run}), "recursion_limit": _ENDLESS}
         is_stored = is_nested(full) and checkpointer_of(full, self)

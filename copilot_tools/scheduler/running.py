@@ -20,19 +20,23 @@ class Running:
     """One attempt, from its start until its result is collected."""
 
     def __init__(self, job: Job, assignment: Assignment, config: RunnableConfig) -> None:
-        self.job, self.assignment = job, assignment
+        self.job = job
+        self.assignment = assignment
         self.node = DetachedNode(config, assignment["node"], resumes=job.resumed)
         self.node.config["metadata"] |= {"task_id": job.task["id"], "task_title": job.task["title"]}
         self.began = self.ended = time.monotonic()
 
     def prepare(self, worker: Worker) -> Steps[Background]:
         """Open the attempt's trace, while the step's own is open, and give it ready to start."""
-        task, config, trace = self.job.task, self.node.config, None
+        task = self.job.task
+        config = self.node.config
+        trace = None
         manager: Any = config.get("callbacks")
         if manager and manager.handlers:
             manager = manager.copy()
             manager.add_metadata(config["metadata"])
-            name, given = shorten(task["title"], 80), {"id": task["id"], "title": task["title"]}
+            name = shorten(task["title"], 80)
+            given = {"id": task["id"], "title": task["title"]}
             trace = yield _either(manager.on_chain_start, None, given, name=name)
             config["callbacks"] = trace.get_child()
         self.background = Background(self._attempt(worker, trace), self.node.context())
@@ -51,14 +55,16 @@ class Running:
             if trace:
                 yield _either(trace.on_chain_error, error)
             raise
-        self.ended, task = time.monotonic(), attempted.task
+        self.ended = time.monotonic()
+        task = attempted.task
         if trace:
             yield _either(trace.on_chain_end, {"status": task["status"], "result": task["result"]})
         return attempted
 
     def usage_after(self, *earlier: Usage | None) -> Usage:
         """What this attempt has cost, added to the earlier amounts."""
-        known, tokens = [usage for usage in earlier if usage], self.job.observer.tokens
+        known = [usage for usage in earlier if usage]
+        tokens = self.job.observer.tokens
         return {
             "input_tokens": sum(u["input_tokens"] for u in known) + sum(t[0] for t in tokens),
             "output_tokens": sum(u["output_tokens"] for u in known) + sum(t[1] for t in tokens),

@@ -56,7 +56,8 @@ class Stop:
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def _heard_ctrl_c(self, *_: object) -> None:
-        is_first, self.error = self.error is None, KeyboardInterrupt()
+        is_first = self.error is None
+        self.error = KeyboardInterrupt()
         if is_first and self.listeners:
             logger.warning("Waiting for the running tasks. Press Ctrl-C again to stop at once.")
             return

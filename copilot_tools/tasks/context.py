@@ -82,7 +82,8 @@ def idempotency_key(task: TaskRecord, *more: str) -> str:
 
 def as_private_queue(config: RunnableConfig, tasks: list[Any]) -> dict[str, Any]:
     """What to add to `configurable` for a queue that a node starts with `tasks` of its own."""
-    namespace, attempt = node_namespace(config), enclosing_attempt.get()
+    namespace = node_namespace(config)
+    attempt = enclosing_attempt.get()
     where: list[Any] = [namespace]
     if attempt:  # each attempt has new node ids, and the keys must not change with them
         inside = without_ids(namespace.removeprefix(attempt.namespace))
@@ -102,7 +103,8 @@ def subagent(config: RunnableConfig) -> str | None:
     """A name for the run of a subagent that this is in, unless a worker began inside that run."""
     if not is_subagent(config):
         return None
-    namespace, attempt = node_namespace(config).rpartition("|")[0], enclosing_attempt.get()
+    namespace = node_namespace(config).rpartition("|")[0]
+    attempt = enclosing_attempt.get()
     inside = namespace.removeprefix(attempt.namespace if attempt else "")
     call = re.match(r".*\btools:[^|]*", inside)
     return digest(call[0]) if call else None

@@ -33,7 +33,9 @@ def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
     >>> task_lists(graph.invoke({"messages": "Plan."}))["tasks_to_process"]
     ['Refund A17', 'Call the bank']
     """
-    values, queue, config = as_dict(state), read_queue(state), ensure_config()
+    values = as_dict(state)
+    queue = read_queue(state)
+    config = ensure_config()
     source = digest(context.origin(values, config), caller_position(config))
     new = [tasks] if isinstance(tasks, str | Mapping) else list(tasks)
     records = create(queue.records, new, source)

@@ -193,7 +193,8 @@ def _fields(task: Any) -> dict[str, Any]:
 
 
 def depth_of(data: Any) -> int:
-    depth, level = 0, [data]
+    depth = 0
+    level = [data]
     while level := [item for item in level if isinstance(item, dict | list)]:
         level = [part for it in level for part in (it.values() if isinstance(it, dict) else it)]
         depth += 1
@@ -238,7 +239,8 @@ def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRe
     its record is marked `resent`, so that the turn's verification fails.
     """
     titles = {record["id"]: record["title"] for record in queue}
-    fresh, repeated = [], {}
+    fresh = []
+    repeated = {}
     for record in new:
         if record["id"] not in titles:
             titles[record["id"]] = record["title"]
@@ -301,7 +303,8 @@ def _tie_break(record: TaskRecord) -> tuple[int, int, str]:
 
 def merge(queue: Sequence[TaskRecord], records: Iterable[TaskRecord]) -> list[TaskRecord]:
     """A new queue, in order of position, with the newer record for each id."""
-    merged, unplaced = list(queue), []
+    merged = list(queue)
+    unplaced = []
     for record in records:
         refuse_newer("A task record", record["version"], RECORD_VERSION)
         index = bisect_left(merged, _sort_key(record), key=_sort_key)

@@ -25,7 +25,8 @@ def as_todos(records: Iterable[TaskRecord], running: Collection[str] = ()) -> li
     left_out = []
     if len(tasks) > MOST_TODOS:
         tasks.sort(key=lambda pair: _SHOWN_FIRST.index(pair[0]))
-        tasks, left_out = tasks[:MOST_TODOS], [status for status, _ in tasks[MOST_TODOS:]]
+        left_out = [status for status, _ in tasks[MOST_TODOS:]]
+        tasks = tasks[:MOST_TODOS]
         tasks.sort(key=lambda pair: pair[1]["position"])
     todos = [
         {

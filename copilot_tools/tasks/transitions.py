@@ -81,7 +81,8 @@ def end_attempt(
     task: TaskRecord, ending: Ending, verdict: Verdict, max_attempts: int, stamp: Stamp
 ) -> TaskRecord:
     """The task after an attempt: done, failed, or still open for another attempt."""
-    task, rule = without(task, "crashed", "unchecked"), RULES[ending.kind]
+    task = without(task, "crashed", "unchecked")
+    rule = RULES[ending.kind]
     finished = ending.kind == "finished"
     if verdict.passed and verdict.proof in rule.done_on:
         result = ending.text if finished else f"Its check passed, despite this: {ending.text}"
@@ -135,5 +136,6 @@ def _claimed(task: TaskRecord, act: str, claim: str) -> list[str]:
 
 
 def _finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:
-    claims, task = _claimed(task, "end", stamp.claim), without(task, "baseline", "rejected")
+    claims = _claimed(task, "end", stamp.claim)
+    task = without(task, "baseline", "rejected")
     return revised(task, status=status, result=result, finished=stamp.order, claims=claims)

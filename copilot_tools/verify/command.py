@@ -59,7 +59,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (args.expected or args.changes or args.rules):
         parser.error("one of the arguments --expected --changes --rules is required")
     try:
-        start, final = _read(args.start), _read(args.final)
+        start = _read(args.start)
+        final = _read(args.final)
         ignore = dict(rule.partition("=")[::2] for rule in args.ignore)
         unordered = dict(rule.partition("=")[::2] for rule in args.unordered)
         goals = _read(args.expected), _read(args.changes)

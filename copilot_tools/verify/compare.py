@@ -116,7 +116,8 @@ def build_report(
     if expected is None:
         expected = start if spec.changes is None else overlay(start, spec.changes, spec)
     differ = Differ(spec)
-    warnings, totals = list[str](), list[Difference]()
+    warnings = list[str]()
+    totals = list[Difference]()
     if spec.rules:
         if approved is None:  # a journal checks its rules before the work
             spec.rules.refuse_ask()

@@ -60,7 +60,8 @@ def replay(
     PASSED: the final state is as expected
     """
     spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
-    source, log = as_world(world), list(calls)
+    source = as_world(world)
+    log = list(calls)
     spec, notes = with_reference(spec, reference, source, make_tools, set(skip))
     start, final, errors = _run(log, source, make_tools, set(skip), spec)
     return build_report(start, final, spec, last_words(log), notes=[*errors, *notes])
@@ -89,7 +90,8 @@ def _run(
         tools = {
             t.name if isinstance(t, BaseTool) else t.__name__: t for t in make_tools(copy.target)
         }
-        watch, errors = Watch.begin(copy), []
+        watch = Watch.begin(copy)
+        errors = []
         for number, (name, args) in enumerate(calls, 1):
             if name not in tools:
                 errors.append(f"Call {number} was not replayed: {name!r} {_UNKNOWN_TOOL}")

@@ -43,7 +43,8 @@ def file_reviewer(path: Path, ledger: Ledger) -> Reviewer:
     written = read_decisions(path)
 
     def answer(asked: Answers) -> Answers:
-        rows, answers = ledger.rows(), []
+        rows = ledger.rows()
+        answers = []
         by_number = defaultdict[str, dict[str, Any]](dict)
         for entry, recorded in rows.items():
             by_number[_plain(recorded["number"])][entry] = recorded

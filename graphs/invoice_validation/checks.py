@@ -58,7 +58,9 @@ def required_fields(invoice: Invoice, context: Context) -> Findings:
 
 @check
 def totals(invoice: Invoice, context: Context) -> Findings:
-    net, tax, total = invoice.net, invoice.tax, invoice.total
+    net = invoice.net
+    tax = invoice.tax
+    total = invoice.total
     tolerance = context.policy.rounding_tolerance
     if total is None or invoice.document:  # the official rules add up an e-invoice
         return
@@ -69,7 +71,8 @@ def totals(invoice: Invoice, context: Context) -> Findings:
         if abs(net + extra + tax - total) > tolerance:
             yield reject("totals", f"{sums}, but the total is {money(total)}.")
     amounts = [line.amount for line in invoice.lines if line.amount is not None]
-    summed, slack = sum(amounts, Decimal(0)), tolerance * len(amounts)
+    summed = sum(amounts, Decimal(0))
+    slack = tolerance * len(amounts)
     if amounts and not lines_fit(summed, net, tax, total, extra, slack):
         stated = f"total is {money(total)}" if net is None else f"net is {money(net)}"
         yield review("line_sum", f"The lines add up to {money(summed)}, but the {stated}.")
@@ -77,7 +80,8 @@ def totals(invoice: Invoice, context: Context) -> Findings:
 
 @check
 def amount_due(invoice: Invoice, context: Context) -> Findings:
-    due, total = invoice.amount_due, invoice.total or _ZERO
+    due = invoice.amount_due
+    total = invoice.total or _ZERO
     if due is not None:
         message = f"It asks for {money(due)}, and its total is {money(total)}."
         # Rounding is for small change. Less is due when part was paid in advance.
@@ -103,7 +107,8 @@ def line_amounts(invoice: Invoice, context: Context) -> Findings:
 def dates(invoice: Invoice, context: Context) -> Findings:
     if invoice.date is None:
         return
-    age, oldest = (context.today - invoice.date).days, context.policy.max_age_days
+    age = (context.today - invoice.date).days
+    oldest = context.policy.max_age_days
     if age < 0:
         yield review("future_date", f"It is dated {invoice.date}, which is in the future.")
     if oldest is not None and age > oldest:
@@ -120,7 +125,8 @@ def _where(earlier: Earlier) -> str:
 
 @check
 def duplicates(invoice: Invoice, context: Context) -> Findings:
-    same, part = context.same_number, context.other_part
+    same = context.same_number
+    part = context.other_part
     is_copy = same and abs(same.total or 0) == abs(invoice.total or 0)
     if part and not (is_copy and part.total != invoice.total):
         other = f"{part.source}, whose total is {money(part.total)}"
@@ -169,7 +175,8 @@ def vat_number(invoice: Invoice, context: Context) -> Findings:
 
 @check
 def purchase_order(invoice: Invoice, context: Context) -> Findings:
-    order, policy = context.order, context.policy
+    order = context.order
+    policy = context.policy
     if not invoice.order and policy.require_order:
         yield review("no_order", "It names no purchase order.")
     if invoice.order and context.has_orders and order is None:

@@ -65,8 +65,10 @@ def _loose(number: str) -> str:
 
 def _keys(invoice: Invoice, vendor: Vendor | None) -> tuple[list[Hashable], ...]:
     """Its keys: those that a duplicate shares, those of like invoices, and all that it leaves."""
-    number, total = (invoice.number or "").casefold(), invoice.total and abs(invoice.total)
-    loose, stem = _loose(number), _loose(_SUFFIX.sub("", number))
+    number = (invoice.number or "").casefold()
+    total = invoice.total and abs(invoice.total)
+    loose = _loose(number)
+    stem = _loose(_SUFFIX.sub("", number))
     same = [("number", number or None, total), ("number", number or None)]
     shared: list[tuple[Any, ...]] = [
         ("loose", loose or None),
@@ -92,7 +94,8 @@ def _keys(invoice: Invoice, vendor: Vendor | None) -> tuple[list[Hashable], ...]
         return [(o, invoice.is_credit, *way) for way in ways if None not in way for o in owners]
 
     # With one number, date and total, a supplier may be misspelt, given by its code, or left out.
-    exact, is_named = [("exact", loose or None, invoice.date, total)], name.isalpha()
+    exact = [("exact", loose or None, invoice.date, total)]
+    is_named = name.isalpha()
     seeks = keys(exact, [("initial", name[:1]), ("unnamed" if is_named else "anyone",)])
     leaves = keys(exact, [("initial", name[:1]), ("anyone",), *[("unnamed",)] * (not is_named)])
     return keys(same), keys(like) + seeks, keys([*same, *shared, ("stem", stem or None)]) + leaves
@@ -140,7 +143,8 @@ def build_contexts(
 ) -> dict[str, Context]:
     """A context for each invoice that is not among the ledger's `rows` yet."""
     new = sorted((item for item in invoices.items() if item[0] not in rows), key=_age)
-    history, today = _History(), datetime.date.today()
+    history = _History()
+    today = datetime.date.today()
     vendors = reference.vendors or {}
     vendors = {supplier_key(vendor.name): vendor for vendor in vendors.values()} | vendors
 
@@ -149,7 +153,8 @@ def build_contexts(
         return next((vendors[name] for name in names if name and name in vendors), None)
 
     for row in rows.values() if new else ():
-        invoice, decision = invoice_of(row), row["decision"]
+        invoice = invoice_of(row)
+        decision = row["decision"]
         keys = _keys(invoice, vendor_of(invoice))[2]
         history.add(invoice, keys, decision, counts=decision != "rejected")
     bills = {e: (supplier_key(i.supplier), i.number, i.date, i.is_credit) for e, i in new}
@@ -159,9 +164,11 @@ def build_contexts(
             parts[bills[entry]].setdefault((invoice.total, invoice.coding), invoice)
     contexts = {}
     for entry, invoice in new:
-        name, own = bills[entry][0], (invoice.total, invoice.coding)
+        name = bills[entry][0]
+        own = (invoice.total, invoice.coding)
         same_keys, like_keys, own_keys = _keys(invoice, vendor := vendor_of(invoice))
-        same, similar = history.find(same_keys), history.find(like_keys)
+        same = history.find(same_keys)
+        similar = history.find(like_keys)
         others = (_earlier(other) for key, other in parts[bills[entry]].items() if key != own)
         last_used = history.accounts.get(name, [])
         is_repeat = same is not None and same.total == invoice.total and same.decision != "rejected"

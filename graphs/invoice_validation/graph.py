@@ -43,11 +43,14 @@ def build_graph(
     **options: Any,
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """`read` turns the input's `paths` into a batch. `options` are for `task_workers`."""
-    policy, known, journal = policy or Policy(), known_decisions or {}, ledger.journal
+    policy = policy or Policy()
+    known = known_decisions or {}
+    journal = ledger.journal
 
     def load(state: InvoiceState) -> dict[str, Any]:
         ledger.prepare()
-        batch, rows = read(state.get("paths", [])), ledger.rows()
+        batch = read(state.get("paths", []))
+        rows = ledger.rows()
         invoices = with_ledger_entries(batch.invoices.values(), rows)
         contexts = build_contexts(invoices, rows, reference or Reference())
         tasks = list(job.plan(invoices, contexts, policy, trusted=worker is None))

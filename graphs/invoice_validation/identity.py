@@ -41,7 +41,8 @@ def with_ledger_entries(
     """
     invoices = list(invoices)
     present = {_bill(invoice.supplier, invoice.number) for invoice in invoices}
-    by_content, balance = defaultdict[Any, list[str]](list), defaultdict[Any, int](int)
+    by_content = defaultdict[Any, list[str]](list)
+    balance = defaultdict[Any, int](int)
     for entry, row in sorted(rows.items(), key=lambda item: item[1]["decision"] == "rejected"):
         bill = _bill(row["supplier"], row["number"])
         balance[file_of(row["source"]), row["run"]] += 1 if bill in present else -1
@@ -51,13 +52,15 @@ def with_ledger_entries(
             by_content[bill, row["date"], row["total"] or row["source"]].append(entry)
 
     def rows_like(invoice: Invoice) -> list[str]:
-        bill, day = _bill(invoice.supplier, invoice.number), invoice.date and str(invoice.date)
+        bill = _bill(invoice.supplier, invoice.number)
+        day = invoice.date and str(invoice.date)
         old = by_content[bill, day, money(invoice.total) or invoice.source]
         old = [e for e in old if squash(rows[e]["iban"]) in ("", squash(invoice.iban))]
         return old + by_content[new_entry(invoice, ())]
 
     entries: dict[int, str] = {}
-    free, taken = set(rows), set(rows)
+    free = set(rows)
+    taken = set(rows)
     for needs_same_name in (True, False) if rows else ():
         for index, invoice in enumerate(invoices):
             for entry in rows_like(invoice) if index not in entries else ():

@@ -95,7 +95,8 @@ def lines_fit(
     slack: Decimal,
 ) -> bool:
     """Whether lines that add up to `lines` explain an invoice's net, or else its total."""
-    sums, gross = (abs(lines), abs(lines + adjustment)), abs(total or Decimal(0))
+    sums = (abs(lines), abs(lines + adjustment))
+    gross = abs(total or Decimal(0))
     if net is None and tax is None:  # no country's tax is above 30%
         return any(s - slack <= gross <= s * Decimal("1.3") + slack for s in sums)
     wanted = (abs(net), gross) if net is not None else (gross, gross - abs(tax or Decimal(0)))

@@ -11,7 +11,8 @@ from .invoice import Invoice, at_least, decide
 from .ledger import facts
 from .policy import Policy
 
-_TASKS, _MOST_IN_A_TASK = 32, 100
+_TASKS = 32
+_MOST_IN_A_TASK = 100
 
 
 def plan(
@@ -25,7 +26,8 @@ def plan(
     entries = [entry for entry in invoices if entry in contexts]
     size = min(len(entries) // _TASKS + 1, _MOST_IN_A_TASK) if trusted else 1
     for part in (entries[n : n + size] for n in range(0, len(entries), size)):
-        data, rules = {}, list[Allow | AtLeast]([AtLeast(len(part), "decisions.*", ops="insert")])
+        data = {}
+        rules = list[Allow | AtLeast]([AtLeast(len(part), "decisions.*", ops="insert")])
         for entry in part:
             invoice, context = both = invoices[entry], contexts[entry]
             with_policy = context.model_copy(update={"policy": policy})

@@ -252,7 +252,8 @@ class Ledger:
 
         There must still be `others` other rows, since a new one was not checked for duplicates.
         """
-        rows, wanted = self.rows(), {}
+        rows = self.rows()
+        wanted = {}
         for entry, seen in entries.items():
             found = rows[entry]["findings"] if entry in rows and not rows[entry]["review"] else []
             allowed = OneOf(*at_least(decide(Finding(**finding) for finding in found)))

@@ -86,7 +86,8 @@ def read_rows(
 ) -> Rows:
     """Each row with its place. One bad cell stops the run: every decision may depend on it."""
     try:
-        headers, plain = Headers(names, {}), replace(options, columns={})
+        headers = Headers(names, {})
+        plain = replace(options, columns={})
         tables = read_tables(read_bytes(path), path.name, headers, is_enough, plain, [])
     except (OSError, Unreadable) as error:
         raise CannotRun(f"{path}: {error}. It needs the columns {needs}.") from None

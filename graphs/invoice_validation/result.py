@@ -84,7 +84,8 @@ def conclude(
 ) -> Result:
     """Take the reviewer's answers and end the run. With no `invoices`, list all that wait."""
     entries = waiting(ledger) if invoices is None else {e: facts(i) for e, i in invoices.items()}
-    sources, before = {e: {"source": row["source"]} for e, row in entries.items()}, ledger.rows()
+    sources = {e: {"source": row["source"]} for e, row in entries.items()}
+    before = ledger.rows()
     unapplied = settle(ledger, sources, reviewer) if reviewer and report.passed else []
     rows = ledger.rows() if reviewer else before
     answered = [e for e, row in rows.items() if row["review"] != before[e]["review"]]

@@ -37,7 +37,8 @@ def _as_reviews(answers: Any, asked: Entries, known: Entries) -> list[dict[str, 
     """An answer names any `known` invoice by its `id`, or one that was `asked` by its `source`."""
     if not isinstance(answers, list) or not all(isinstance(a, Mapping) for a in answers):
         raise CannotRun("Resume with a list of answers: each an id, decision, reviewer and reason.")
-    by_source, reviews = {row["source"]: entry for entry, row in asked.items()}, {}
+    by_source = {row["source"]: entry for entry, row in asked.items()}
+    reviews = {}
     for answer in answers:
         name = answer.get("source") or answer.get("id")
         entry = str(answer.get("id") or by_source.get(str(name)))
@@ -54,7 +55,8 @@ def _as_reviews(answers: Any, asked: Entries, known: Entries) -> list[dict[str, 
 
 def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
     """Pause the graph until the answers are sound, and give them as rows for the ledger."""
-    asked, problem = waiting(ledger, entries), dict[str, str]()
+    asked = waiting(ledger, entries)
+    problem = dict[str, str]()
     while asked:
         try:
             return _as_reviews(interrupt({"review": list(asked.values()), **problem}), asked, asked)
@@ -65,7 +67,9 @@ def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
 
 def settle(ledger: Ledger, entries: Entries | None, reviewer: Reviewer) -> list[str]:
     """Record the reviewer's answers. It gives a notice for each that could not be applied."""
-    asked, rows, notices = waiting(ledger, entries), ledger.rows(), []
+    asked = waiting(ledger, entries)
+    rows = ledger.rows()
+    notices = []
     reviews = _as_reviews(reviewer(list(asked.values())), asked, rows)
     ledger.record_reviews([r for r in reviews if rows[r["entry"]]["decision"] == "review"])
     for review in reviews:

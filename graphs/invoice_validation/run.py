@@ -59,7 +59,8 @@ def validate(
         state = graph.invoke(None if saver.get_tuple(config) else {"paths": []}, config)
         failed = [task for task in state["tasks"] if task["status"] == "failed"][:5]
         notices = [f"{t['title']} failed: {' '.join(t['result'].split())[:300]}" for t in failed]
-        report, notices = Report.from_dict(state["verification"]), notices + batch.notices
+        report = Report.from_dict(state["verification"])
+        notices = notices + batch.notices
         result = conclude(ledger, invoices, report, notices + batch.columns, reviewer)
         saver.delete_thread(thread)
         return result

@@ -84,7 +84,8 @@ class ModelWorker:
 
     def _tools(self) -> list[BaseTool]:
         """None of them takes an invoice as an argument, so none can be aimed at another one."""
-        ledger, policy = self.ledger, self.policy
+        ledger = self.ledger
+        policy = self.policy
         by = f"model {self.model if isinstance(self.model, str) else type(self.model).__name__}"
 
         @outcome_tool
@@ -118,7 +119,8 @@ class ModelWorker:
             if decision not in at_least(least):
                 return Outcome("failed", f"Not recorded: the checks say {least}.", found)
             stricter: Severity = "review" if decision == "review" else "reject"
-            severity, message = "note" if decision == least else stricter, reason.replace("\0", "")
+            severity = "note" if decision == least else stricter
+            message = reason.replace("\0", "")
             found.append(Finding(rule="model", severity=severity, message=message[:1000]))
             if ledger.record(entry, invoice, decision, found, decided_by=by):
                 return Outcome("done", f"Recorded as {decision}.")

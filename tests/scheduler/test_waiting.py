@@ -20,7 +20,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import RetryPolicy
 
 from copilot_tools import task_lists, task_workers
-from copilot_tools.attempts.provider_errors import Trouble, trouble_in
+from copilot_tools.attempts.provider_errors import ProviderFailure, provider_failure
 from copilot_tools.scheduler import pacing
 from copilot_tools.testing import tool_call
 from tests.helpers import agent, by_turn, lists, statuses
@@ -61,7 +61,7 @@ def test_by_default_the_waits_grow(run, real_waits):
 
 @given(st.integers(1, 2000), st.none() | st.floats(0, 1000))
 def test_a_wait_is_jittered_within_its_bounds_and_never_less_than_was_asked(failures, asked):
-    policy, trouble = RetryPolicy(), Trouble("rate limit", asked)
+    policy, trouble = RetryPolicy(), ProviderFailure("rate limit", asked)
     plain = min(128, 0.5 * 2 ** min(failures - 1, 20))
     waits = {pacing.backoff(policy, failures, trouble) for _ in range(5)}
     assert all(max(plain, asked or 0) <= wait <= max(1.5 * plain, asked or 0) for wait in waits)
@@ -109,7 +109,7 @@ def test_the_real_clients_errors_are_read(client):
     def trouble(url):
         with pytest.raises(Exception) as raised:
             CLIENTS[client](url).invoke("Hi.")
-        return trouble_in(raised.value)
+        return provider_failure(raised.value)
 
     status = 429
     with http_server(lambda *_: (status, b'{"error": {}}', ("Retry-After", "7"))) as url:
@@ -123,7 +123,7 @@ def test_the_real_clients_errors_are_read(client):
 
 def test_each_form_of_retry_after():
     def wait(**headers):
-        return trouble_in(http_error(429, **headers)).retry_after
+        return provider_failure(http_error(429, **headers)).retry_after
 
     assert wait(retry_after_ms="250", retry_after="1") == 0.25
     assert 50 < wait(retry_after=formatdate(time.time() + 60, usegmt=True)) <= 60

@@ -43,10 +43,12 @@ class GuardedCommit:
     """One transaction that is about to commit in a scope with rules."""
 
     def __init__(self, recorder: Recorder, dialect: Dialect) -> None:
-        self._recorder, self._dialect = recorder, dialect
+        self._recorder = recorder
+        self._dialect = dialect
         self._scopes = list(recorder.guarded)
         self._guards = list({guard: None for scope in self._scopes for guard in scope.guards})
-        self._scope, self._has_passed = self._scopes[-1], False
+        self._scope = self._scopes[-1]
+        self._has_passed = False
         self._place: list[Any] = []
         """The tool call that makes this commit, and how many it has tried before in this step."""
 
@@ -101,7 +103,8 @@ class GuardedCommit:
         store = kind(connection, self._scope.exclude, recorder.query)
         for guard in self._guards:  # a table may have been renamed since the scope began
             store.check_rules(guard.spec.rules)
-        recorder.store, recorder.store_made = store, time.monotonic()
+        recorder.store = store
+        recorder.store_made = time.monotonic()
 
     def _judge(self, guard: Guard, written: Sequence[tuple[str, Entry]]) -> Finding:
         guard.catch_up(self._store, self._recorder.mark_of_transaction)
@@ -138,7 +141,8 @@ class GuardedCommit:
         """
         if not (node := running_node()):
             self._refuse(Note("refusal", {"text": _NOBODY_TO_ASK}, ""))
-        store, memory = self._store, step_memory()
+        store = self._store
+        memory = step_memory()
         proposal = Proposal(store, asking, entries, store.entries(self._by_running_step(node)))
         for rejection in notes.rejections(store, asking[0].guard.path):
             if proposal.repeats(rejection):
@@ -164,7 +168,8 @@ class GuardedCommit:
                 self._roll_back_and_note(proposal.question(self._place), name)
                 self._undo_step(node)
                 raise
-            memory["heard"], is_news = memory.get("heard", 0) + 1, True
+            memory["heard"] = memory.get("heard", 0) + 1
+            is_news = True
 
     def _answered(self, node: str) -> list[tuple[str, Note, tuple[str | None, str]]]:
         """The running step's questions that have an answer, in order."""
@@ -181,7 +186,8 @@ class GuardedCommit:
 
     def _by_running_step(self, node: str) -> str:
         """A condition for what was committed by the nodes that a resume would run again."""
-        store, parts = self._store, node.split("|")
+        store = self._store
+        parts = node.split("|")
         names = (node_name("|".join(parts[:length])) for length in range(1, len(parts) + 1))
         in_step = " or ".join(f"{store.position}(scope, '/@{name}/') > 0" for name in names)
         is_earlier = f"{store.position}(scope, '{self._recorder.mark_of_transaction}') = 0"
@@ -189,7 +195,8 @@ class GuardedCommit:
 
     def _undo_step(self, node: str) -> None:
         """A task or a run does this when it is resumed. A bare scope does not see the resume."""
-        undo, condition = self._guards[0].undo, self._by_running_step(node)
+        undo = self._guards[0].undo
+        condition = self._by_running_step(node)
         if self._scope.token or not undo:
             return
         has_entries = self._store.has_entries(condition)

@@ -30,7 +30,8 @@ class Normaliser:
         self, store: Store, rows: Rows, earlier: Rows, is_ignored: Callable[[Path], bool]
     ) -> None:
         """`earlier` are the rows that the same step has committed, and so will make again."""
-        self._store, self._is_ignored = store, is_ignored
+        self._store = store
+        self._is_ignored = is_ignored
         self._inserted = {(t, str(r.key)) for t, r in (*earlier, *rows) if r.before is ABSENT}
         self._parents = {
             (key.child, key.columns[0]): parent

@@ -24,7 +24,8 @@ class Note(NamedTuple):
 
 def add(store: Store, path: str, note: Note, name: str | None = None) -> None:
     """Add a note, which needs a `text` among its facts. The caller commits."""
-    table, token = store.attempts_table, uuid4().hex
+    table = store.attempts_table
+    token = uuid4().hex
     ((last_entry,),) = store.query(f"select {store.last_entry}")
     facts = json.dumps({**note.facts, "after": str(last_entry)})
     values = [name or f"#{token}", path, token, note.kind, "done", facts, note.fingerprint]

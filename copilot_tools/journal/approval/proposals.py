@@ -93,11 +93,10 @@ class Proposal:
             return all(finding.guard.spec.hides(path) for finding in asking)
 
         asked = {path: rule for finding in asking for path, rule in finding.asked.items()}
-        self._rules, self._redactor = (
-            list(dict.fromkeys(asked.values())),
-            _redactor(asking),
-        )
-        asked_rows, asked_tables = {path[:2] for path in asked}, {path[0] for path in asked}
+        self._rules = list(dict.fromkeys(asked.values()))
+        self._redactor = _redactor(asking)
+        asked_rows = {path[:2] for path in asked}
+        asked_tables = {path[0] for path in asked}
 
         def is_asked(table: Table, row: Written) -> bool:
             return (
@@ -109,7 +108,8 @@ class Proposal:
         self._rows = sorted(rows, key=lambda pair: not is_asked(*pair))
         self._parts: list[str] = []
         """A fingerprint of each change that needs approval, whatever value it replaces."""
-        whole, columns = [], defaultdict(list)
+        whole = []
+        columns = defaultdict(list)
         cells = {path[:3] for path in asked}
         for table, row in self._rows:
             path = table.label, row.key
@@ -154,7 +154,8 @@ class Proposal:
         self, last: Note | None = None, decision: tuple[str | None, str] = (None, "")
     ) -> dict[str, Any]:
         """The interrupt's value. `last` is the step's latest question, which got `decision`."""
-        shown, redactor = self._rows[:MOST_ROWS_SHOWN], self._redactor
+        shown = self._rows[:MOST_ROWS_SHOWN]
+        redactor = self._redactor
         for table, row in shown:
             for side in (row.before, row.after):
                 redactor.learn(side, (table.label, row.key))

@@ -59,7 +59,8 @@ class Guard:
 
     def __init__(self, path: str, spec: Spec, undo: Callable[[str], None] | None = None) -> None:
         """`undo` undoes the entries that meet an SQL condition."""
-        self.path, self.undo = path, undo
+        self.path = path
+        self.undo = undo
         self.spec = replace(spec, rules=spec.rules.before_commit())
         self._is_shared = False
         self._rows: dict[RowId, _Row] = {}
@@ -75,7 +76,8 @@ class Guard:
         if not self._is_shared and _up_to_date.get(self.path) is self:
             return
         _up_to_date[self.path] = self
-        self._rows, self._counts = {}, [Counter() for _ in self.spec.rules.at_most]
+        self._rows = {}
+        self._counts = [Counter() for _ in self.spec.rules.at_most]
         others = f"{store.under(self.path)} and {store.position}(scope, '{own_mark}') = 0"
         earlier = net(entry for _, entry in store.entries_with_scopes(others, strict=False))
         judge = Judge(self.spec, None)
@@ -98,8 +100,11 @@ class Guard:
 
     def judge(self, store: Store, own: list[Entry], task_changes: Sequence[Any]) -> Finding:
         """`own` is the transaction's net entries, and `task_changes` those of the tasks in it."""
-        finding, rules, final = Finding(self), self.spec.rules, dict[str, Any]()
-        latest, again = _by_row(own), []
+        finding = Finding(self)
+        rules = self.spec.rules
+        final = dict[str, Any]()
+        latest = _by_row(own)
+        again = []
         for name, entries in latest.items():
             if name in self._rows and (earlier := self._rows[name].entries):
                 again += entries
@@ -163,7 +168,8 @@ class Guard:
                 for number, path in counted:
                     steps[number][path] = steps[number].get(path, 0) + step
         for number, own in steps.items():
-            rule, counts = self.spec.rules.at_most[number], self._counts[number]
+            rule = self.spec.rules.at_most[number]
+            counts = self._counts[number]
             growth = sum(bool(counts[path] + step) - (path in counts) for path, step in own.items())
             if growth > 0 and len(counts) + growth > rule.n:
                 paths = [p for p in {**counts, **own} if counts[p] + own.get(p, 0)]
@@ -188,7 +194,9 @@ def changes_in(path: Path, row: Written, spec: Spec) -> list[Change]:
         return [change_at(path, row.before, row.after)]
     changes = []
     for column in row.columns:
-        here, before, after = (*path, column), row.before[column], row.after[column]
+        here = (*path, column)
+        before = row.before[column]
+        after = row.after[column]
         if spec.ignored or type(before) not in SCALARS or type(after) not in SCALARS:
             changes += changes_between(Differ(spec), before, after, here)
         elif leaf_identity(before) != leaf_identity(after):
@@ -205,7 +213,8 @@ def _by_row(entries: Iterable[Entry]) -> dict[RowId, list[Entry]]:
 
 def _one_after_another(earlier: list[Entry], later: list[Entry]) -> list[Entry]:
     """The net of two transactions' entries for one row. Unlike in `net`, their order is certain."""
-    first, last = earlier[0], later[0]
+    first = earlier[0]
+    last = later[0]
     if not first.table.key:
         return net([*earlier, *later])
     if first.old is None and last.old is None:  # someone else deleted it in between

@@ -20,7 +20,8 @@ from .scopes import Scope
 from .statements import read_statement
 
 DIALECTS = ("sqlite", "postgresql")
-_CAPTURE, _RECORDER = "copilot_tools_capture", "copilot_tools_recorder"
+_CAPTURE = "copilot_tools_capture"
+_RECORDER = "copilot_tools_recorder"
 _NO_INFO: Mapping[str, Any] = {}
 _lock = threading.RLock()
 _engines: WeakSet[Engine] = WeakSet()
@@ -75,7 +76,8 @@ class Capture:
     def _scope(self, recorder: Recorder) -> Scope | None:
         running = writers.get()
         if running and self.installation not in running and not recorder.has_looked:
-            self.installation, recorder.has_looked = recorder.installation(), True
+            self.installation = recorder.installation()
+            recorder.has_looked = True
         if scope := cast(Scope | None, running.get(self.installation or "")):
             return scope.in_running_node()
         # A transaction that is handed to a plain thread stays in the scope that began it.

@@ -20,7 +20,8 @@ class Recorder(ABC):
     """The driver's row factory for tuples."""
 
     def __init__(self, connection: Any, driver: Any) -> None:
-        self.connection, self.driver = connection, driver
+        self.connection = connection
+        self.driver = driver
         self._cursor = connection.cursor()
         if getattr(self._cursor, "row_factory", None):  # the user's may give anything
             self._cursor.row_factory = self.plain_rows
@@ -127,9 +128,13 @@ class Recorder(ABC):
 
     def end_transaction(self) -> None:
         with self._lock:
-            self.scope, self.was_rolled_back, self.has_looked = None, False, False
-            self.wrote, self._is_mark_sure = set(), True
-            self.guarded, self.mark_of_transaction = {}, ""
+            self.scope = None
+            self.was_rolled_back = False
+            self.has_looked = False
+            self.wrote = set()
+            self._is_mark_sure = True
+            self.guarded = {}
+            self.mark_of_transaction = ""
 
     def give_up(self, path: str) -> None:
         """From any thread: free the locks of a transaction that was left open under `path`."""

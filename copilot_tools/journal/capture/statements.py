@@ -67,12 +67,16 @@ def _read(sql: str, dialect: str) -> Statement:
         return found[1] or (found[0] if is_name else " ")
 
     code = _NOISE[dialect].sub(without_noise, sql.lower())
-    may_write, unrecorded, targets, creates = False, None, set[str](), None
+    may_write = False
+    unrecorded = None
+    targets = set[str]()
+    creates = None
     parts = [found.strip() for found in _PART.findall(code)]
     for part in parts:
         written = {_unquoted(name) for name in _TARGET.findall(part)}
         writes = bool(written) or not _READS.match(part)
-        may_write, targets = may_write or writes, targets | written
+        may_write = may_write or writes
+        targets = targets | written
         if any(JOURNAL in name for name in written) or (
             dialect == "postgresql" and writes and JOURNAL in part
         ):

@@ -14,7 +14,8 @@ from . import store
 from .schema import SETTING
 
 _IN_FAILED_TRANSACTION = "25P02"
-_COMMAND_OK, _IDLE_IN_TRANSACTION = 1, 2
+_COMMAND_OK = 1
+_IDLE_IN_TRANSACTION = 2
 _LOCKS = zlib.crc32(JOURNAL.encode()) >> 1
 """The first key of our advisory locks."""
 
@@ -76,7 +77,8 @@ class PostgresRecorder(Recorder):
             return []
 
     def _check_commit(self, scope: Scope) -> None:
-        text, is_marked = store.text, bool(self.scope and self._is_mark_sure)
+        text = store.text
+        is_marked = bool(self.scope and self._is_mark_sure)
         excluded = f"array[{', '.join(map(text, sorted(scope.exclude)))}]::text[]"
         guard = f"select {JOURNAL}.guard({is_marked}, {text(self._default_schema)}, {excluded})"
         try:

@@ -76,10 +76,15 @@ def _reader(kind: str) -> Callable[[str], Any]:
 
 
 class PostgresStore(Store):
-    entries_table, attempts_table = f"{JOURNAL}.entries", f"{JOURNAL}.attempts"
-    about_table, now, locking = f"{JOURNAL}.about", NOW, "for update"
-    entry_order, last_entry = "written_at", NOW
-    row_address, position = "tableoid::text || ' ' || ctid::text", "strpos"
+    entries_table = f"{JOURNAL}.entries"
+    attempts_table = f"{JOURNAL}.attempts"
+    about_table = f"{JOURNAL}.about"
+    now = NOW
+    locking = "for update"
+    entry_order = "written_at"
+    last_entry = NOW
+    row_address = "tableoid::text || ' ' || ctid::text"
+    position = "strpos"
 
     def begin(self, *, write: bool) -> None:
         level = "READ COMMITTED" if write else "REPEATABLE READ"

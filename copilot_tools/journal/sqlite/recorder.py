@@ -27,7 +27,9 @@ class SqliteRecorder(Recorder):
         """The version of each schema when the triggers were made. Empty if they are stale."""
         self._are_uncommitted = False
         self._exclude = frozenset[str]()
-        self._triggers, self._names, self._unrecorded = list[str](), set[str](), set[str]()
+        self._triggers = list[str]()
+        self._names = set[str]()
+        self._unrecorded = set[str]()
         self._statements = self._unscoped = 0
         self._path = ""
         connection.create_function(triggers.STATEMENT, 0, lambda: self._statements)
@@ -58,7 +60,9 @@ class SqliteRecorder(Recorder):
     def mark(self, scope: Scope | None) -> None:
         if scope and (not self._versions or scope.exclude != self._exclude):
             self._make_triggers(scope.exclude)
-        self.scope, self._path = scope, self._path_for(scope) if scope else ""
+        path = self._path_for(scope) if scope else ""
+        self.scope = scope
+        self._path = path
 
     def _would_commit_unjudged(self) -> bool:
         """In a trigger: whether rules apply, and the write would be stored without a `commit()`."""
@@ -132,7 +136,8 @@ class SqliteRecorder(Recorder):
 
     def _make_triggers(self, exclude: frozenset[str]) -> None:
         self.remove_triggers()
-        schemas, self._exclude = store.schema_names(self.query), exclude
+        schemas = store.schema_names(self.query)
+        self._exclude = exclude
         self._pragmas = [f"pragma {quote(name)}.schema_version" for name in ("temp", *schemas)]
         versions = self._read_versions()
         tables, others = store.read_catalog(self.query)
@@ -150,7 +155,8 @@ class SqliteRecorder(Recorder):
     def end_transaction(self) -> None:
         super().end_transaction()
         if self._are_uncommitted:  # a rollback takes the triggers with it
-            self._versions, self._are_uncommitted = [], False
+            self._versions = []
+            self._are_uncommitted = False
 
     def _check_commit(self, scope: Scope) -> None:
         self._are_uncommitted = False

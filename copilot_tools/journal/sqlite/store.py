@@ -15,7 +15,8 @@ from ...verify.worlds.tables import JOURNAL, quote
 from ..rows import Cell, ForeignKey, Row, Table
 from ..store import JOURNAL_VERSION, Query, Store
 
-ENTRIES, ATTEMPTS = f"{JOURNAL}_entries", f"{JOURNAL}_attempts"
+ENTRIES = f"{JOURNAL}_entries"
+ATTEMPTS = f"{JOURNAL}_attempts"
 NOW = "((julianday('now') - 2440587.5) * 86400)"
 REAL = f"{JOURNAL}_real"
 """A function of ours between a real and its cell. SQLite's own conversions can round."""
@@ -72,7 +73,8 @@ def has_rowid(query: Query, table: Table) -> bool:
 
 def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]:
     """The ordinary tables, and the label, name and type of each view and each other table."""
-    tables, others = [], []
+    tables = []
+    others = []
     for schema in schema_names(query):
         master = f"{quote(schema)}.sqlite_master"
         listed = query(f"select name, type, sql from {master} where type in ('table', 'view')")
@@ -92,9 +94,15 @@ def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]
 
 
 class SqliteStore(Store):
-    entries_table, attempts_table, about_table = ENTRIES, ATTEMPTS, JOURNAL
-    entry_order, last_entry = "id", f"coalesce(max(id), 0) from {ENTRIES}"
-    now, locking, row_address, position = NOW, "", "_rowid_", "instr"
+    entries_table = ENTRIES
+    attempts_table = ATTEMPTS
+    about_table = JOURNAL
+    entry_order = "id"
+    last_entry = f"coalesce(max(id), 0) from {ENTRIES}"
+    now = NOW
+    locking = ""
+    row_address = "_rowid_"
+    position = "instr"
 
     def begin(self, *, write: bool) -> None:
         self.connection.begin()
@@ -190,7 +198,8 @@ class SqliteStore(Store):
     def literal(self, cell: Cell) -> str:
         if cell is None:
             return "null"
-        kind, value = cell[0], cell[1:]
+        kind = cell[0]
+        value = cell[1:]
         if kind == "t":  # without the `||`, the cast would turn a column's numbers into text too
             return f"(cast(x'{value}' as text) || '')"
         return {"i": value, "b": f"x'{value}'", "r": f"{REAL}('{cell}')"}[kind]

@@ -11,7 +11,9 @@ from ..rows import Table
 from ..store import Query
 from .store import ATTEMPTS, ENTRIES, NOW, has_rowid, image, text
 
-PATH, TOKEN, STATEMENT = f"{JOURNAL}_path", f"{JOURNAL}_token", f"{JOURNAL}_statement"
+PATH = f"{JOURNAL}_path"
+TOKEN = f"{JOURNAL}_token"
+STATEMENT = f"{JOURNAL}_statement"
 """Functions of ours that give the running statement's scope, and its number."""
 UNJUDGED = f"{JOURNAL}_unjudged"
 # REPLACE deletes rows without firing a trigger. So before each write the rows that it collides
@@ -90,7 +92,8 @@ def _bodies(query: Query, table: Table, number: int) -> Iterator[tuple[str, str]
         is_gone = f"not exists (select 1 from {table.quoted} as t where {noted_is('t')})"
         note = f"insert into {_IN_THE_WAY} (statement, source, cause, image, {', '.join(slots)})"
         replaced = f"from {_IN_THE_WAY} where {noted} and (({noted_is('new')}) or {is_gone});"
-        guard, body = "", [checks("old", "new") if is_update else checks("new")]
+        guard = ""
+        body = [checks("old", "new") if is_update else checks("new")]
         if is_update and has_cascades:
             # If that cascades to the row being updated, SQLite gives its triggers stale values.
             refusal = not_recordable(f"an UPDATE that replaces another row of {table.label!r}")
@@ -118,7 +121,8 @@ def _collisions(query: Query, table: Table) -> list[str]:
         if not is_unique:
             continue
         parts = [row for row in query(f"pragma {schema}.index_xinfo({quote(name)})") if row[5]]
-        terms, rest = [quote(part[2] or "") for part in parts], ""
+        terms = [quote(part[2] or "") for part in parts]
+        rest = ""
         if is_partial or any(part[2] is None for part in parts):
             ((sql,),) = query(f"select sql from {schema}.sqlite_master where name = {text(name)}")
             terms, rest = _index_terms(sql)
@@ -134,7 +138,9 @@ def _collisions(query: Query, table: Table) -> list[str]:
 
 def _index_terms(sql: str) -> tuple[list[str], str]:
     """The expressions of a `create index` statement, and its `where` condition."""
-    terms, depth, start = [], 0, 0
+    terms = []
+    depth = 0
+    start = 0
     for token in _TOKENS.finditer(sql):
         if token[0] in (",", ")") and depth == 1:
             terms.append(re.sub(r"\b(asc|desc)\s*$", "", sql[start : token.start()], flags=re.I))

@@ -7,7 +7,9 @@ from ..spec import Spec
 from .paths import Path
 from .values import ABSENT, ATTRIBUTES, CLASSES, ORDER, UNREAD, details_of, with_details
 
-MODES, ROWIDS, SCHEMA = "<modes>", "<rowids>", "<schema>"
+MODES = "<modes>"
+ROWIDS = "<rowids>"
+SCHEMA = "<schema>"
 
 
 def with_named_attributes(value: Any, expected: Any) -> Any:
@@ -27,7 +29,8 @@ def detail_comparisons(
     for name, found in details_of(final).items():
         if name == UNREAD or name not in details_of(known):
             continue
-        before, wanted = details_of(start).get(name, {}), details_of(known)[name]
+        before = details_of(start).get(name, {})
+        wanted = details_of(known)[name]
         if name == ATTRIBUTES:
             for key in wanted | found:
                 if not _is_compared_as_item(key, start, expected, final):

@@ -120,7 +120,9 @@ class Differ:
                 yield path, opened(start, path), expected, final
             return
         expected = expected if expected is start else as_matcher(expected)
-        start, expected, final = opened(start, path), opened(expected, path), opened(final, path)
+        start = opened(start, path)
+        expected = opened(expected, path)
+        final = opened(final, path)
         if isinstance(expected, NewRecords):
             expected = self.with_new_records(path, start, expected, final)
         if by := self.spec.key_field(path):
@@ -197,7 +199,8 @@ class Differ:
 
     def _pair(self, path: Path, left: list[Any], right: list[Any], ordered: bool) -> pairing.Pairs:
         def fits(row: int, column: int) -> bool:
-            a, b = left[row], right[column]
+            a = left[row]
+            b = right[column]
             return _identical(a, b) or self.matches(a, b, (*path, column))
 
         def identities(items: list[Any]) -> pairing.Identities:
@@ -240,7 +243,8 @@ class Differ:
             key = keys[column]
             return self.matches(wanted(row, key), fresh[key], (*path, key))
 
-        records, found = dict(enumerate(new.records)), dict(enumerate(fresh.values()))
+        records = dict(enumerate(new.records))
+        found = dict(enumerate(fresh.values()))
         pairs = pair_records(self.spec, (*path, "<new>"), records, found, fits)
         taken = set(pairs.values())
         # A record that fits nothing is set against a leftover, to show which fields are wrong.

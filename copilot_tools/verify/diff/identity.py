@@ -62,14 +62,16 @@ def pair_records(
     shapes: dict[Hashable, int] = {}
     alive = []  # a matcher is known by its `id` only while it lives
     for row, record in rows.items():
-        literals, matchers = {}, []
+        literals = {}
+        matchers = []
         for field, value in _leaves(spec, record, path, ()):
             if (identity := identity_of(spec, value, (*path, *field))) is None:
                 matchers.append((field, _matcher_identity(value)))
                 alive.append(value)
             else:
                 literals[field] = identity
-        fields, values = tuple(literals), tuple(literals.values())
+        fields = tuple(literals)
+        values = tuple(literals.values())
         if fields not in indexes:
             indexes[fields] = defaultdict(list)
             for column, found in columns.items():
@@ -79,7 +81,8 @@ def pair_records(
         groups.setdefault(alike, pairing.Group([], indexes[fields][values])).rows.append(row)
     pairs = pairing.best_fit(list(groups.values()), fits)
     # A rule that ignores a field under one key alone is unknown to the indexes.
-    rest, free = rows.keys() - pairs.keys(), sorted(columns.keys() - set(pairs.values()))
+    rest = rows.keys() - pairs.keys()
+    free = sorted(columns.keys() - set(pairs.values()))
     if spec.ignored and len(rest) * len(free) <= pairing.SEARCH_LIMIT:
         pairs |= pairing.best_fit([pairing.Group([row], free) for row in sorted(rest)], fits)
     return pairs

@@ -22,14 +22,17 @@ def in_order(sizes: tuple[int, int], fits: Fits, left: Identities, right: Identi
         head += 1
     pairs = {index: index for index in range(head)}
     while min(left_end, right_end) > head and fits(left_end - 1, right_end - 1):
-        left_end, right_end = left_end - 1, right_end - 1
+        left_end = left_end - 1
+        right_end = right_end - 1
         pairs[left_end] = right_end
-    ours, theirs = left(head, left_end), right(head, right_end)
+    ours = left(head, left_end)
+    theirs = right(head, right_end)
     middle: Pairs = {}
     row = column = head
     for i, j in [*_anchors(ours, theirs), (len(ours), len(theirs))]:
         middle |= _stretch(range(row, head + i), range(column, head + j), fits)
-        row, column = head + i + 1, head + j + 1
+        row = head + i + 1
+        column = head + j + 1
         if i < len(ours):
             middle[head + i] = head + j
     if left_end == right_end:
@@ -52,13 +55,15 @@ def _anchors(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> Iterator[t
     for i, j in [*_longest_rising(_rare_pairs(ours, theirs)), (len(ours), len(theirs))]:
         while row < i and column < j and ours[row] == theirs[column]:
             yield row, column
-            row, column = row + 1, column + 1
+            row = row + 1
+            column = column + 1
         is_smaller = 2 * (i - row) <= len(ours) or (i - row) * (j - column) <= SEARCH_LIMIT // 100
         if is_smaller and row < i and column < j:
             yield from ((row + a, column + b) for a, b in _anchors(ours[row:i], theirs[column:j]))
         if i < len(ours):
             yield i, j
-        row, column = i + 1, j + 1
+        row = i + 1
+        column = j + 1
 
 
 def _rare_pairs(ours: Sequence[Hashable], theirs: Sequence[Hashable]) -> list[tuple[int, int]]:
@@ -78,7 +83,8 @@ def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
         length = bisect_left(ends, column)
         ends[length : length + 1] = [column]
         lengths.append(length)
-    chain, wanted = [], len(ends) - 1
+    chain = []
+    wanted = len(ends) - 1
     for pair, length in zip(reversed(pairs), reversed(lengths), strict=True):
         if length == wanted:
             chain.append(pair)
@@ -89,14 +95,16 @@ def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
 def _stretch(rows: range, columns: range, fits: Fits) -> Pairs:
     """Items that hold matchers have no identity, so anchor on those that fit."""
     pairs: Pairs = {}
-    row_from, column_from = rows.start, columns.start
+    row_from = rows.start
+    column_from = columns.start
     if len(rows) != len(columns) and len(rows) * len(columns) <= SEARCH_LIMIT:
         for row in rows:
             column = next((c for c in range(column_from, columns.stop) if fits(row, c)), None)
             if column is not None:
                 pairs.update(zip(range(row_from, row), range(column_from, column), strict=False))
                 pairs[row] = column
-                row_from, column_from = row + 1, column + 1
+                row_from = row + 1
+                column_from = column + 1
     rest = zip(range(row_from, rows.stop), range(column_from, columns.stop), strict=False)
     return pairs | dict(rest)
 
@@ -158,7 +166,8 @@ def best_fit(groups: Sequence[Group], fits: Fits) -> Pairs:
     for index, count in enumerate(lacking):
         while count and make_room(index):
             count -= 1
-    pairs, used = {}, [0] * len(groups)
+    pairs = {}
+    used = [0] * len(groups)
     for column, index in sorted(owners.items()):
         pairs[groups[index].rows[used[index]]] = column
         used[index] += 1

@@ -23,7 +23,10 @@ from .attributes import Unreadable, class_data, container_data, declared_data, i
 from .paths import Path, show_path
 
 MAX_DEPTH = 100
-ATTRIBUTES, CLASSES, ORDER, UNREAD = "<attributes>", "<classes>", "<order>", "<unread>"
+ATTRIBUTES = "<attributes>"
+CLASSES = "<classes>"
+ORDER = "<order>"
+UNREAD = "<unread>"
 
 
 class _Absent(Enum):
@@ -233,7 +236,9 @@ def _snapshot(value: Any) -> Any:
     copy = plain(value)
     if not isinstance(copy, dict | list):
         return copy
-    details, classes, read = dict(details_of(copy)), dict[str, Any](), set[type]()
+    details = dict(details_of(copy))
+    classes = dict[str, Any]()
+    read = set[type]()
     while unread := [kind for kind in met if kind not in read]:  # a class's data may bring more
         for kind in unread:
             read.add(kind)

@@ -80,7 +80,8 @@ def overlay(start: Any, changes: Any, spec: Spec, path: Path = ()) -> Any:
     if not isinstance(changes, Mapping):
         return changes.value if isinstance(changes, Replacement) else changes
     check_depth(path)
-    base, named = as_table(start, spec, path), dict(parts_of(changes)[1])
+    base = as_table(start, spec, path)
+    named = dict(parts_of(changes)[1])
     details = dict(details_of(base))
     for name in named.keys() & details.keys():
         details[name] = overlay(details[name], named.pop(name), spec, (*path, name))
@@ -119,7 +120,8 @@ def _overlay_items(base: list[Any], changes: Mapping[int, Any], spec: Spec, path
 
 def with_key(wanted: Any, key: Any, record: Any) -> Any:
     """`wanted`, plus the one unnamed field in which `record` repeats its generated key."""
-    fields, record = opened(wanted), opened(record)
+    fields = opened(wanted)
+    record = opened(record)
     if not isinstance(fields, dict) or not isinstance(record, dict):
         return wanted
     unnamed = ((name, value) for name, value in record.items() if name not in fields)

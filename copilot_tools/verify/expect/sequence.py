@@ -28,7 +28,8 @@ class _Combiner:
                 base = final
             rest = self.combine(steps[whole[-1] + 1 :], base, final, path)
             return Replacement(self._written_out(base, rest, final, path))
-        start, final = as_table(start, spec, path), as_table(final, spec, path)
+        start = as_table(start, spec, path)
+        final = as_table(final, spec, path)
         if isinstance(start, list):
             return self._on_list(steps, start, path)
         return self._on_table(steps, start, final if isinstance(final, dict) else {}, path)
@@ -38,7 +39,8 @@ class _Combiner:
         spec = self.differ.spec
         if not isinstance(changes, Mapping | NewRecords):
             return overlay(base, changes, spec, path)
-        base, final = as_table(base, spec, path), as_table(final, spec, path)
+        base = as_table(base, spec, path)
+        final = as_table(final, spec, path)
         records, named = parts_of(changes)
         if not isinstance(base, list):
             old, now = (value if isinstance(value, dict) else {} for value in (base, final))
@@ -77,7 +79,8 @@ class _Combiner:
             records.update(enumerate(new, len(records)))
         combined = {}
         for key, changes in by_key.items():
-            here, now = (*path, key), final.get(key, ABSENT)
+            here = (*path, key)
+            now = final.get(key, ABSENT)
             combined[key] = self.combine(changes, old.get(key, ABSENT), now, here)
             if key in old or not made_before[key]:
                 continue

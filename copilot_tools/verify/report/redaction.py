@@ -111,7 +111,8 @@ class Redactor:
 
     def scrub(self, text: str) -> str:
         """`text` without any value that has been seen at a redacted path."""
-        pieces, end = [], 0
+        pieces = []
+        end = 0
         for begin, stop in sorted(self._spans(text)):
             if begin >= end:
                 pieces += [text[end:begin], REDACTED]
@@ -166,7 +167,9 @@ def reveal(stored: Any, present: Any) -> Any:
 
     One that is not there has changed, so it may stay as a digest that equals nothing.
     """
-    everything, leaves, found = Redactor([Selector("**")]), list[Any](), dict[Hidden, Any]()
+    everything = Redactor([Selector("**")])
+    leaves = list[Any]()
+    found = dict[Hidden, Any]()
     everything._map(stored, (), leaves.append, True)
     shapes = {(leaf.salt, leaf.length) for leaf in leaves if isinstance(leaf, Hidden)}
 

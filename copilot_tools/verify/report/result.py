@@ -109,7 +109,8 @@ class Report:
         >>> Report([]).to_dict()["passed"]
         True
         """
-        kept, records = self.differences[:limit], list(self.records.items())[:limit]
+        kept = self.differences[:limit]
+        records = list(self.records.items())[:limit]
         return {
             "version": REPORT_VERSION,
             "passed": self.passed,
@@ -141,7 +142,8 @@ class Report:
         differences = []
         for stored in data["differences"]:
             values = {n: ABSENT if n in stored["absent"] else stored[n] for n in _VALUES}
-            path, rule = _tuple(stored["path"]), stored.get("rule")
+            path = _tuple(stored["path"])
+            rule = stored.get("rule")
             differences.append(Difference(stored["kind"], path, **values, rule=rule))
         records = {_tuple(record["path"]): record["kind"] for record in data["records"]}
         rest = {name: data[name] for name in ("ignored", "warnings", "said", "omitted")}

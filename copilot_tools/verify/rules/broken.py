@@ -35,7 +35,8 @@ def judge_run(
     `approved` holds the rows, and the tables with no key, whose change a person has approved.
     """
     spec = differ.spec
-    judge, rules = Judge(spec, final), spec.rules
+    judge = Judge(spec, final)
+    rules = spec.rules
     found = [] if spec.goal is None else differ.differences(start, expected, final)
     if spec.goal is None:
         changes = changes_between(differ, start, final)
@@ -86,7 +87,8 @@ def _is_negative(key: Any) -> bool:
 
 def _all_changes(differ: Differ, start: Any, final: Any, found: list[Difference]) -> list[Change]:
     """Each change is where `changes` points, or is a difference. That saves a second diff."""
-    changes, roots = [], set()
+    changes = []
+    roots = set()
     for path, before, after in _roots(differ.spec, differ.spec.changes, start, final):
         changes += changes_between(differ, before, after, path)
         roots.add(path)

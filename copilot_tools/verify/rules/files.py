@@ -75,7 +75,8 @@ def _rule(item: Any, folder: Path | None) -> Rule:
     names = [name for name in _KINDS if isinstance(item, dict) and name in item]
     if len(names) != 1:
         raise ValueError(f"a rule is a mapping with exactly one of the keys {list(_KINDS)}")
-    (kind, keys), options = _KINDS[names[0]], dict(item)
+    (kind, keys) = _KINDS[names[0]]
+    options = dict(item)
     first = options.pop(names[0])
     if unknown := sorted(map(str, options.keys() - keys)):
         raise ValueError(f"`{names[0]}` takes {sorted(keys)}, not {unknown[0]!r}")

@@ -25,7 +25,9 @@ class Judge:
     """Judges changes by a spec's rules. `final` holds at least the records that they are in."""
 
     def __init__(self, spec: Spec, final: Any) -> None:
-        self._spec, self._rules, self._final = spec, spec.rules, final
+        self._spec = spec
+        self._rules = spec.rules
+        self._final = final
         self._opened: dict[Path, Any] = {}
         self._differ = Differ(_NO_OPTIONS)  # `ignore` must not switch off a rule's `to`
         self.warnings: dict[str, None] = {}
@@ -106,7 +108,8 @@ class Judge:
             )
         if self._differ.matches(to, value, path):
             return True
-        broken, self._differ.broken = self._differ.broken, {}
+        broken = self._differ.broken
+        self._differ.broken = {}
         self.warnings |= broken
         # SQLite stores True as 1, and a number or a date may be stored as text.
         is_unclear = broken or to == value or str(to) == str(value) or _differ_in_kind(to, value)
@@ -150,7 +153,8 @@ def child(value: Any, key: Any) -> Any:
 
 def makes(goal: Any, change: Change, spec: Spec, *, is_whole: bool = False) -> bool:
     """Whether a change to a database is one that `changes`, or a whole expected state, asks for."""
-    differ, path = Differ(spec), change.path
+    differ = Differ(spec)
+    path = change.path
     for length, key in enumerate(path, 1):
         if not isinstance(goal, Mapping | NewRecords):
             return goal is not None  # a matcher or a whole list, which only the end can judge

@@ -257,8 +257,10 @@ class RuleSet:
                 raise TypeError(
                     f"A rule is an Allow, Forbid, AtMost, AtLeast, Require or Ask, not {rule!r}."
                 )
-        self.allow, self.forbid = self.of_kind(Allow), self.of_kind(Forbid)
-        self.at_most, self.ask = self.of_kind(AtMost), self.of_kind(Ask)
+        self.allow = self.of_kind(Allow)
+        self.forbid = self.of_kind(Forbid)
+        self.at_most = self.of_kind(AtMost)
+        self.ask = self.of_kind(Ask)
 
     def of_kind(self, kind: type[R]) -> list[R]:
         return [rule for rule in self.rules if isinstance(rule, kind)]
@@ -280,7 +282,8 @@ class RuleSet:
 
     def allowing(self, path: Path) -> Iterator[Allow]:
         """Each `Allow` whose pattern covers `path`."""
-        text, index = path_text(path), self._allow_by_path
+        text = path_text(path)
+        index = self._allow_by_path
         yield from (rule for rule in index.get(None, ()) if rule.selector.covers(text))
         keys = text.split("\0")[1:]
         for length in range(1, len(keys) + 1):

@@ -107,7 +107,8 @@ def check_against_snapshot(rules: RuleSet, state: Any) -> bool:
         key, row = next(iter(rows.items() if isinstance(rows, dict) else ()), (None, {}))
         # By the row, since the keys of a file's state are text.
         has_number_keys = any(type(cell) is int and str(cell) == str(key) for cell in row.values())
-        types, is_sqlite = schema.get(label, {}).get("columns", {}), "<user_version>" in schema
+        types = schema.get(label, {}).get("columns", {})
+        is_sqlite = "<user_version>" in schema
         has_key = isinstance(rows, dict)
         tables[label] = Columns.of(types, has_number_keys, has_key, is_sqlite=is_sqlite)
     check_against_schema(rules, tables)

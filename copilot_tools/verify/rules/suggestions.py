@@ -43,7 +43,8 @@ class SuggestedRules(list[Rule]):
         >>> SuggestedRules([Forbid("orders")]).to_yaml().strip()
         '- forbid: orders'
         """
-        yaml, data = require("yaml", "yaml"), to_data(self, for_people=True)
+        yaml = require("yaml", "yaml")
+        data = to_data(self, for_people=True)
         dumper: Any = type("Dumper", (yaml.SafeDumper,), {})
         # PyYAML would leave "1e5" unquoted, which YAML 1.2 reads as a number.
         dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+.\d]"), None)

@@ -81,7 +81,8 @@ class FolderWorld(World):
     @contextmanager
     def copy(self) -> Iterator[World]:
         with TemporaryDirectory() as scratch:
-            root, target = self.target.resolve(), Path(scratch, "copy")
+            root = self.target.resolve()
+            target = Path(scratch, "copy")
             shutil.copytree(root, target, symlinks=True)
             for link in (path for path in target.rglob("*") if path.is_symlink()):
                 # A write through a link must not reach the original, or anything else outside.

@@ -48,7 +48,8 @@ class Reader(ABC):
     """Reads one database through one open transaction."""
 
     def __init__(self, connection: Any, exclude: frozenset[str]) -> None:
-        self.connection, self._exclude = connection, exclude
+        self.connection = connection
+        self._exclude = exclude
 
     @abstractmethod
     def list_tables(self) -> list[Table]:

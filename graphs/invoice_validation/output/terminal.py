@@ -33,7 +33,8 @@ def _amount(invoice: dict[str, Any]) -> str:
 @contextmanager
 def progress(total: int) -> Iterator[Callable[[int], None]]:
     bar = Progress("Validating", BarColumn(), MofNCompleteColumn(), console=Console(stderr=True))
-    task, lock = bar.add_task("", total=total), threading.Lock()
+    task = bar.add_task("", total=total)
+    lock = threading.Lock()
 
     def advance(finished: int) -> None:
         with lock:
@@ -105,7 +106,8 @@ def _reasons(invoice: dict[str, Any]) -> list[Text]:
 
 
 def ask(waiting: Answers) -> Answers:
-    console, answers = Console(highlight=False), []
+    console = Console(highlight=False)
+    answers = []
     with suppress(EOFError):  # Ctrl-D keeps the answers given so far
         reviewer = Prompt.ask("Your name", default=getpass.getuser()) if waiting else ""
         for invoice in waiting:

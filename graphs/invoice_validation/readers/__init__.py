@@ -34,7 +34,8 @@ class Batch:
 
 
 def read_invoices(paths: Iterable[Path], options: ReadOptions | None = None) -> Batch:
-    options, batch = options or ReadOptions(), Batch()
+    options = options or ReadOptions()
+    batch = Batch()
     if unknown := options.columns.keys() - INVOICE_NAMES.keys():
         raise CannotRun(f"--column: {min(unknown)!r} is not one of {', '.join(INVOICE_NAMES)}.")
     found = {path.resolve(): (path, label, named) for path, label, named in _files(paths, batch)}
@@ -101,7 +102,8 @@ def _read(
 
 
 def _unreadable(path: Path, label: str, cause: str) -> Invoice:
-    message, digest = f"The file cannot be read: {cause[:600].rstrip('.')}.", label
+    message = f"The file cannot be read: {cause[:600].rstrip('.')}."
+    digest = label
     with suppress(Unreadable, OSError):
         digest = hashlib.sha256(read_bytes(path)).hexdigest()
     problem = Finding(rule="unreadable", severity="review", message=message)

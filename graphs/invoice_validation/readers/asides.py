@@ -60,7 +60,10 @@ def without_asides(
     while end and is_closing(rows[end - 1]):
         end -= 1
     totalled = {squash(_TOTAL_OF.sub("", t)) for row in rows if is_total(row) for t in row.values()}
-    kept, left_out, groups, heading = [], [], dict[int, str](), None
+    kept = []
+    left_out = []
+    groups = dict[int, str]()
+    heading = None
     for index, row in enumerate(rows):
         (at, text), *others = row.items()
         is_alone = bool(amounts) and not others and len(columns) > 1

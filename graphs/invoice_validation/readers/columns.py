@@ -23,7 +23,8 @@ AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity", *_EXTRAS)
 _Cells = Callable[[int], list[str]]
 SEVERAL = ("coding", "status", "block")
 """The fields that are read from every column that has one of their headers."""
-_RATE, _WITH_RATE = re.compile(r"\d[\d.,]*\s?%"), 1000
+_RATE = re.compile(r"\d[\d.,]*\s?%")
+_WITH_RATE = 1000
 _FILLER = re.compile("del?|du?|la|of|[ie]n|at|the|sterling|euros?")
 _MONEY = re.compile("(?i)amount|total|gross|net|vat|tax|pay|due|disc|betrag|summe|import|montant")
 

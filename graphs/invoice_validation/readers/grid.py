@@ -145,7 +145,9 @@ def _cell(cell: Any) -> Any:
 def from_json(text: str) -> Grid:
     """A list of objects, an object that holds one such list, or one object a line."""
     decoder = json.JSONDecoder(parse_float=Decimal, parse_int=Decimal, object_pairs_hook=_object)
-    documents, position, line = [], 0, 1
+    documents = []
+    position = 0
+    line = 1
     try:
         while gap := re.compile(r"\s*(?=\S)").match(text, position):
             line += text.count("\n", position, gap.end())

@@ -38,7 +38,8 @@ def payable(
     is_negative = options.sign == "negative" if options.sign else is_negative
     is_unsure = signs[None, False] > max(signs[None, True] - has_sides, not has_sides)
     is_unsure &= not (options.sign or is_negative or has_types)
-    invoices, passed_over = [], []
+    invoices = []
+    passed_over = []
     for kind, stated, invoice in found:
         if kind == "other" and has_types:
             passed_over.append(f"{invoice.source} ({stated})")
@@ -48,10 +49,12 @@ def payable(
             for name in ("net", "tax", "amount_due"):
                 setattr(invoice, name, (part := getattr(invoice, name)) and part.copy_sign(total))
         invoice.is_credit = kind == "credit" or (invoice.total or 0) < 0
-        rule, doubt = "document_type", None
+        rule = "document_type"
+        doubt = None
         is_sale = has_bills and squash(stated) in ("invoice", "creditmemo")  # as in QuickBooks
         if is_unsure:
-            rule, doubt = "sign", "Most totals are negative or debits, so invoices may be too."
+            rule = "sign"
+            doubt = "Most totals are negative or debits, so invoices may be too."
             doubt += " Say which sign an invoice has with --sign negative or --sign positive."
         elif kind in ("other", "unclear") or (stated and has_types and not kind) or is_sale:
             doubt = f"Its type is {stated}, so it may not be a bill to pay."

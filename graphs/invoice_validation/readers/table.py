@@ -69,7 +69,8 @@ def read_tables(
     found = [as_documents(grid) for grid in found if grid.rows]
     if not found:
         raise Unreadable("it is empty")
-    tables, failures = [], []
+    tables = []
+    failures = []
     for grid in found:
         try:
             tables.append(_table(grid, label, headers, is_enough, options, remarks))
@@ -181,7 +182,8 @@ def _tidy(values: dict[str, Any]) -> None:
             values[name] = None
     code, number = (re.sub(r"\D", "", values.get(name) or "") for name in _UK_ACCOUNT)
     if code and not number and re.fullmatch(r"\d{6,8}", values.get("iban") or ""):
-        number, values["iban"] = values["iban"], None  # it was under "Bank account"
+        number = values["iban"]  # it was under "Bank account"
+        values["iban"] = None
     if code or number:  # a spreadsheet drops their leading zeros
         account = f"{code and code.zfill(6)} {number and number.zfill(8)}".strip()
         values["iban"] = ", ".join(filter(None, (values.get("iban"), account)))

@@ -42,7 +42,8 @@ def read_table_invoices(
                 f"skipped; name one with --column {absent[0]}=HEADER"
             )
         refuse_doubtful_total(table, label)
-        groups, is_told = _groups(table, options), bool(options.rows or table.grid.has_lines)
+        groups = _groups(table, options)
+        is_told = bool(options.rows or table.grid.has_lines)
         if not is_told and len(groups) < len(table.records):
             groups = [copy for rows in groups for copy in _copies(rows, label)]
         typed = [
@@ -70,7 +71,8 @@ def _groups(table: Table, options: ReadOptions) -> list[list[Record]]:
     groups: dict[Any, list[Record]] = defaultdict(list)
     key: Any = None
     for record in table.records:
-        values, above = record.values, groups[key][0].values if key is not None else {}
+        values = record.values
+        above = groups[key][0].values if key is not None else {}
         supplier, number, day, kind = map(values.get, (*_KEY, "type"))
         differs = any(values.get(name) not in (None, above.get(name)) for name in (*_KEY, "type"))
         if table.grid.has_lines or not above or differs or ((day or supplier) and not number):
@@ -90,7 +92,8 @@ def _copies(rows: list[Record], label: str) -> Iterator[list[Record]]:
     alike = defaultdict(list)
     for row in rows:
         alike[_what(row, "description", *_SUMS)].append(row)
-    count, lines = gcd(*map(len, alike.values())), [line_value(row) for row in rows]
+    count = gcd(*map(len, alike.values()))
+    lines = [line_value(row) for row in rows]
     totals = {abs(total) for total in _stated(rows, "total")}
     is_covered = len(totals) == 1 and all(lines) and min(totals) >= abs(sum(filter(None, lines)))
     if count < 2 or is_covered:
@@ -123,9 +126,11 @@ def _sums(rows: list[Record], table: Table, extra: Decimal) -> list[tuple[Any, .
         once = [found[0]] if len(set(found)) == 1 else []
         return once if once and table.grid.has_lines else [*once, sum(found)] if found else [None]
 
-    values, slack = [line_value(row) for row in rows], _CENT * (len(rows) + 1)
+    values = [line_value(row) for row in rows]
+    slack = _CENT * (len(rows) + 1)
     lines = None if None in values else sum(filter(None, values), Decimal(0))
-    ways, sound = list(dict.fromkeys(product(*map(readings, _SUMS)))), []
+    ways = list(dict.fromkeys(product(*map(readings, _SUMS))))
+    sound = []
     for net, tax, total in ways if ways[1:] else ():
         gaps: Any = [abs((net or 0) + (tax or 0) + n) - abs(total or 0) for n in (0, extra)]
         if None not in (net, tax, total) and min(map(abs, gaps)) > slack:

@@ -25,7 +25,8 @@ def _taken(record: Record) -> Decimal:
 
 def refuse_doubtful_total(table: Table, label: str) -> None:
     """A total is sure if the user named its column, or if net and tax columns can confirm it."""
-    fields, header = set(table.fields), table.headers.get("total")
+    fields = set(table.fields)
+    header = table.headers.get("total")
     if table.chosen & {"total", "net", "line_amount"} or {"net", "tax", "total"} <= fields:
         return
     for name, amounts in table.unused.items():
