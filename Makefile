@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test lint notebooks crash-test benchmarks server
+.PHONY: demo test test-all lint notebooks crash-test benchmarks server
 
 demo: .venv/.invoices
 	$(BIN)/validate-invoices --sample
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not slow'
+
+test-all: test
+	$(BIN)/pytest -n 2 -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check

@@ -210,6 +210,16 @@ def run_steps(steps: Steps[T]) -> T:
             resume = partial(steps.throw, error)
 
 
+def run_steps_beside(loop: asyncio.AbstractEventLoop | None, body: Callable[[], Steps[T]]) -> T:
+    """Run a body in a thread that serves an async run, whose checkpointer may have no sync form."""
+    try:
+        return run_steps(body())
+    except NotImplementedError:
+        if loop is None:
+            raise
+    return asyncio.run_coroutine_threadsafe(arun_steps(body()), loop).result()
+
+
 async def arun_steps(steps: Steps[T]) -> T:
     """Run a body on the event loop."""
     resume: Callable[[], Step] = partial(next, steps)

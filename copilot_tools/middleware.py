@@ -1,6 +1,6 @@
 """The queue for `create_agent` and deepagents, in one line."""
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Sequence
 from functools import partial
 from typing import Annotated, Any, NotRequired, Required
 from uuid import NAMESPACE_OID, uuid5
@@ -13,15 +13,20 @@ from langgraph.types import Command
 
 from ._extras import require
 from ._langgraph.channels import delta_channel
-from ._steps import Step, Steps, arun_steps, run_steps
+from ._langgraph.nodes import run_loop
+from ._steps import Step, Steps, arun_steps, run_steps, run_steps_beside
 from .agent import prompt, thinking
+from .agent.call_guard import run_once
 from .agent.journalled_calls import run_in_task
 from .agent.reminders import Reminders, after_stop
 from .agent.replies import ToolOptions
 from .agent.review import rejections_to_record, with_calls_disabled
 from .agent.tool import build_task_tool, visible_queue
 from .attempts.checks import Check, TaskChecker
-from .attempts.history import is_from_user
+from .attempts.endings import Limits
+from .attempts.history import is_bookkeeping, is_from_user
+from .attempts.log import Repeatable
+from .tasks.context import refuse_pruned_around
 from .tasks.records import digest, merge
 from .tasks.state import CurrentTask, TaskQueue, read_queue
 from .tasks.todos import Todos, as_todos
@@ -115,6 +120,8 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         fold_finished: Leave the messages about finished tasks out of the prompt, many at a time.
         system_prompt: Added to the agent's own. It never changes, so prompt caching holds.
         todos: Mirror the queue in `state["todos"]`, in the shape of LangChain's `write_todos`.
+        repeatable: The tools that may run again after a crash, or `True` for all. See
+            `task_workers`. If any other call was under way then, its task fails.
 
     >>> from langchain.agents import create_agent
     >>> from copilot_tools.testing import ScriptedModel, task_call
@@ -141,11 +148,14 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         redact: Redact = (),
         rules: Rules = (),
         todos: bool = False,
+        repeatable: bool | Collection[Any] = False,
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
         spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-        self._checker = TaskChecker(world, check, spec, max_attempts)
+        self._checker = TaskChecker(
+            world, check, spec, Limits(max_attempts, Repeatable.of(repeatable))
+        )
         self._options = ToolOptions(self._checker, auto_advance, todos=todos)
         if todos:
             self.state_schema = _StateWithTodos
@@ -157,7 +167,10 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
         """Start this turn's count of reminders, and note whether tasks are waiting already."""
-        queue = visible_queue(state, ensure_config())
+        config = ensure_config()
+        queue = visible_queue(state, config)
+        if not queue.assigned and (not queue.records or queue.records[0]["position"]):
+            run_steps_beside(run_loop(config), partial(refuse_pruned_around, config))
         last = state["messages"][-1:]
         update: dict[str, Any] = {"task_reminders": {"sent": 0, "finished": queue.finished_count}}
         if last and is_from_user(last[0]) and last[0].id and not queue.current and queue.ready():
@@ -212,30 +225,20 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         return request
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
-        """On a journal, record what the tool writes as the current task's."""
-        if self._overrides("awrap_tool_call") and not self._overrides("wrap_tool_call"):
-            return super().wrap_tool_call(request, handler)  # it says what the subclass lacks
-        if not self._is_journalled(request):
-            return handler(request)
+        """Keep a call from running twice, and on a journal record its writes as the task's."""
         return run_steps(self._in_task(request, handler))
 
     async def awrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         """The async form of `wrap_tool_call`."""
-        if self._overrides("wrap_tool_call") and not self._overrides("awrap_tool_call"):
-            return await super().awrap_tool_call(request, handler)
-        if not self._is_journalled(request):
-            return await handler(request)
         return await arun_steps(self._in_task(request, handler))
 
-    def _overrides(self, hook: str) -> bool:
-        return getattr(type(self), hook) is not getattr(TaskQueueMiddleware, hook)
-
-    def _is_journalled(self, request: ToolCallRequest) -> bool:
-        return self._checker.records and request.tool_call["name"] != self._options.name
-
     def _in_task(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Steps[Any]:
-        run = partial(handler, request)
-        return run_in_task(request.tool_call, request.state, Step(run, run), self._options)
+        run = Step(partial(handler, request), partial(handler, request))
+        tool_call = request.tool_call
+        if is_bookkeeping(tool_call["name"], getattr(request.tool, "metadata", None)):
+            return (yield run)
+        recorded = run_in_task(tool_call, request.state, run, self._options)
+        return (yield from run_once(tool_call, request.state, recorded, self._options))
 
     # After the agent, not after each model call, which would add a step to every turn.
     @hook_config(can_jump_to=["model"])
@@ -247,8 +250,6 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     @hook_config(can_jump_to=["model"])
     async def aafter_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         """The async form of `after_agent`."""
-        if self._overrides("after_agent"):
-            return self.after_agent(state, runtime)
         update = await arun_steps(after_stop(state, self._checker, self._max_reminders))
         return self._mirrored(state, update) or None
 
@@ -267,5 +268,6 @@ def _checked(response: ModelResponse[Any], request: ModelRequest[Any]) -> ModelR
     if thinking.has_thinking(reply):
         stamp = thinking.keep_valid(_setup(request), request.messages)[1]
         reply.response_metadata[thinking.PROMPT_DIGEST] = stamp
-    disabled = with_calls_disabled(reply)
+    needs_signal = getattr(request.model, "require_finish_signal", None) is not False
+    disabled = with_calls_disabled(reply, needs_signal=needs_signal)
     return ModelResponse([disabled]) if disabled else response

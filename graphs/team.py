@@ -88,8 +88,9 @@ def build_graph(model: BaseChatModel, shop: Path) -> CompiledStateGraph[Any, Any
         START, lambda state: get_current_task(state)["data"]["team"], ["warehouse", "billing"]
     )
 
-    # Each attempt is judged by its own writes, and undone if they are wrong.
-    workers = task_workers(specialists.compile(), concurrency=4, world=journal)
+    # Each attempt is judged by its own writes, and undone if they are wrong. The tools write
+    # to nothing else, so the task can then be tried again.
+    workers = task_workers(specialists.compile(), concurrency=4, world=journal, repeatable=True)
     builder = StateGraph(TaskState).add_node("plan", plan).add_node("workers", workers)
     builder.add_edge(START, "plan").add_edge("plan", "workers")
     # With no expectation given, the run must make its tasks' changes, and no others.

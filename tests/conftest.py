@@ -24,9 +24,14 @@ def unavailable(reason):
     (pytest.fail if os.environ.get("COPILOT_TOOLS_NO_SKIPS") else pytest.skip)(reason)
 
 
-@pytest.fixture(params=RUN_MODES)
+@pytest.fixture(
+    params=[
+        pytest.param(mode, marks=() if mode in ("invoke", "ainvoke") else pytest.mark.slow)
+        for mode in RUN_MODES
+    ]
+)
 def run(request):
-    """Run a graph, once in each way that LangGraph offers."""
+    """Run a graph, once in each way that LangGraph offers. The quick suite takes two of them."""
     return RUN_MODES[request.param]
 
 

@@ -21,6 +21,7 @@ def text(page):
     return page.read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if EXAMPLE.search(text(p)) and p != INVOICES], ids=lambda p: p.name
 )
@@ -33,6 +34,7 @@ def test_a_pages_examples_print_what_it_shows(page, tmp_path):
     assert done.stdout == "".join(output for _, output in examples)
 
 
+@pytest.mark.slow
 def test_a_copy_of_the_invoice_template_takes_the_documented_check(tmp_path):
     shutil.copytree(ROOT / "graphs/invoice_validation", tmp_path / "payables")
     ((check, _),) = EXAMPLE.findall(text(INVOICES))
@@ -49,6 +51,7 @@ def test_links_lead_somewhere(page):
     assert [link for link in links if not (page.parent / link).exists()] == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda f: f.name)
 def test_a_notebook_runs_and_is_committed_with_its_outputs(file):
     notebook = nbformat.read(file, as_version=4)

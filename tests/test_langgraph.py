@@ -82,7 +82,6 @@ from copilot_tools._langgraph.nodes import (
     running_node,
     running_tool_call,
     step_memory,
-    stores_each_step,
 )
 from copilot_tools._steps import StepsNode, method
 from copilot_tools.testing import ScriptedModel, tool_call
@@ -517,15 +516,6 @@ def test_run_control():
     inner = chain(Count, lambda _, config: seen.append(run_control(config)))
     chain(Count, inner).invoke({"n": 0}, control=control)
     assert seen == [control]
-
-
-@pytest.mark.parametrize("durability", [None, "async", "sync", "exit"])
-def test_stores_each_step(thread, durability):
-    seen = []
-    inner = chain(Count, lambda _, config: seen.append(stores_each_step(config)))
-    graph = chain(Count, inner, checkpointer=InMemorySaver())
-    graph.invoke({"n": 0}, thread, durability=durability)
-    assert seen == [durability == "sync"]
 
 
 def test_is_replay(thread):

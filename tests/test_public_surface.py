@@ -160,6 +160,7 @@ def test_the_library_and_the_refund_desk_need_no_extra():
     assert done.returncode == 0 and "PASSED" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "extra"),
     [
@@ -175,6 +176,7 @@ def test_a_feature_names_the_extra_that_it_needs(code, extra):
     assert f"pip install 'langgraph-copilot-tools[{extra}]'" in last_line
 
 
+@pytest.mark.slow
 def test_a_users_script_passes_mypy_strict():
     script = ROOT / "tests/fixtures/typed_user.py"
     done = subprocess.run(

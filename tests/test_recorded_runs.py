@@ -22,6 +22,7 @@ def test_with_expected_changes_no_harm_is_left_and_all_correct_runs_stand(office
     assert min(harmful, correct) > 50
 
 
+@pytest.mark.slow
 def test_rules_alone_stop_much_of_the_harm_and_no_correct_run(office_data, postgres):
     start, runs, kinds = office_data
     with workbench.office(start, postgres) as office:
@@ -30,6 +31,7 @@ def test_rules_alone_stop_much_of_the_harm_and_no_correct_run(office_data, postg
     assert stopped == 0
 
 
+@pytest.mark.slow
 def test_the_airlines_rules_stop_side_effects_and_no_correct_run(data):
     stopped = airline.stopped(*read_data(data / "tau_airline"))
     assert (stopped["correct"], stopped["side effects"]) == ((0, 88), (17, 38))

@@ -196,6 +196,7 @@ def test_data_from_a_newer_release_is_refused(stored):
         Ledger(stored / "ledger.db").prepare()
 
 
+@pytest.mark.slow
 def test_the_command_pauses_and_resumes_in_strict_mode_with_no_warning(tmp_path):
     command = [sys.executable, "-W", "error::UserWarning", "-m", "graphs.invoice_validation"]
     command += ["--sample", "--review", "--json", "--db", tmp_path / "l.db"]

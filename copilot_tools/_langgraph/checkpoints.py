@@ -1,38 +1,46 @@
 """Find the checkpoints of a graph and of its subgraphs."""
 
+from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import BaseCheckpointSaver, CheckpointTuple
+from langgraph.pregel import _checkpoint
 from langgraph.types import StateSnapshot
 
 from .._steps import Step, Steps, method
+from .channels import Channel
 from .graphs import Graph
+from .nodes import graph_namespace
+from .scratch import ScratchSaver
 
 
 def stored_run(config: RunnableConfig, checkpointer: Any, node: str = "") -> RunnableConfig:
     """A config that reads the latest checkpoint of a graph, or of its subgraph at `name:id`."""
     known = config["configurable"]
     namespace = "|".join(filter(None, [known.get("checkpoint_ns"), node]))
-    own = {"checkpoint_ns": namespace, "__pregel_checkpointer": checkpointer}
-    return {"configurable": {"thread_id": known["thread_id"], **own}}
+    return stored_at(checkpointer, known["thread_id"], namespace)
+
+
+def stored_at(checkpointer: Any, thread_id: Any, namespace: str) -> RunnableConfig:
+    """A config that reads the latest checkpoint in a namespace."""
+    address = {"thread_id": str(thread_id), "checkpoint_ns": namespace}
+    return {"configurable": {**address, "__pregel_checkpointer": checkpointer}}
 
 
 def graph_around(config: RunnableConfig) -> RunnableConfig:
     """In a node: the `stored_run` of the node's own graph."""
-    known = config["configurable"]
-    own = {
-        "thread_id": known["thread_id"],
-        "checkpoint_ns": known["checkpoint_ns"].rpartition("|")[0],
-    }
-    return stored_run({"configurable": own}, checkpointer_of(config))
+    thread_id = config["configurable"]["thread_id"]
+    return stored_at(checkpointer_of(config), thread_id, graph_namespace(config))
 
 
 def checkpointer_of(config: RunnableConfig, graph: Graph | None = None) -> Any:
     """The checkpointer in use in a node, or the one that `graph` would use, or `None`."""
     own = graph and graph.checkpointer
     found = own is not False and config.get("configurable", {}).get("__pregel_checkpointer", own)
-    return found if isinstance(found, BaseCheckpointSaver) else None
+    is_real = isinstance(found, BaseCheckpointSaver) and not isinstance(found, ScratchSaver)
+    return found if is_real else None
 
 
 def keeps_no_history(checkpointer: Any) -> bool:
@@ -51,25 +59,89 @@ def stored_sends(saved: CheckpointTuple) -> list[Any]:
     return [send.arg for send in saved.checkpoint["channel_values"].get("__pregel_tasks", ())]
 
 
-def earlier_subgraph_run(config: RunnableConfig, metadata: dict[str, Any]) -> Steps[Any]:
-    """In a node: the config of the thread's last earlier run with this metadata, or `None`."""
-    saver = checkpointer_of(config)
+def list_checkpoints(saver: Any, config: RunnableConfig, **options: Any) -> Step:
+    """What the saver's `list` gives, newest first."""
+
+    def read() -> list[CheckpointTuple]:
+        for _ in range(10):
+            with suppress(RuntimeError):  # InMemorySaver, while another thread adds to it
+                return list(saver.list(config, **options))
+        return list(saver.list(config, **options))
+
+    async def aread() -> list[CheckpointTuple]:
+        return [saved async for saved in saver.alist(config, **options)]
+
+    return Step(read, aread)
+
+
+def earlier_subgraph_run(
+    config: RunnableConfig, metadata: dict[str, Any]
+) -> Steps[CheckpointTuple | None]:
+    """In a node: the first checkpoint of the thread's last earlier run with this metadata."""
     known = config["configurable"]
-    thread: Any = {"thread_id": known["thread_id"]}
+    thread: RunnableConfig = {"configurable": {"thread_id": str(known["thread_id"])}}
     before = {"configurable": {"checkpoint_id": max(known["checkpoint_map"].values())}}
-    # Each run has one input checkpoint, unless it stores nothing until it ends.
-    first = {} if known.get("__pregel_durability") == "exit" else {"source": "input"}
-    options = {"filter": metadata | first, "before": before}
+    wanted = metadata | {"source": "input"}
+    found = yield list_checkpoints(checkpointer_of(config), thread, filter=wanted, before=before)
+    return max(found, key=lambda saved: saved.checkpoint["id"], default=None)
 
-    async def alist() -> list[CheckpointTuple]:
-        return [saved async for saved in saver.alist({"configurable": thread}, **options)]
 
-    found = yield Step(lambda: list(saver.list({"configurable": thread}, **options)), alist)
-    if not found:
+def was_dropped(saver: Any, thread_id: Any, checkpoint_id: str) -> Steps[bool]:
+    """Whether the outermost graph never finished its step from this checkpoint.
+
+    New input, or `update_state`, makes LangGraph drop such a step with all that it has done.
+    """
+    root: RunnableConfig = {"configurable": {"thread_id": str(thread_id), "checkpoint_ns": ""}}
+    following = None
+    while page := (
+        yield list_checkpoints(saver, root, before=following and following.config, limit=16)
+    ):
+        later = [saved for saved in page if saved.checkpoint["id"] > checkpoint_id]
+        following = later[-1] if later else following
+        if len(later) < len(page):
+            break
+    return following is None or following.metadata.get("source") != "loop"
+
+
+def stored_value(saver: Any, config: RunnableConfig, key: str, channel: Channel) -> Steps[Any]:
+    """What a checkpoint holds under a key of the state, or `None` if it was never stored."""
+    saved = yield method(saver, "get_tuple", config)
+    if saved is None:
         return None
-    latest = max(found, key=lambda saved: saved.checkpoint["id"]).config["configurable"]
-    thread |= {"checkpoint_ns": latest["checkpoint_ns"], "__pregel_checkpointer": saver}
-    return {"configurable": thread}
+    given = ({key: channel}, saved.checkpoint)
+    options = {"saver": saver, "config": saved.config}
+    channels, _ = yield Step(
+        partial(_checkpoint.channels_from_checkpoint, *given, **options),
+        partial(_checkpoint.achannels_from_checkpoint, *given, **options),
+    )
+    return channels[key].get()
+
+
+def is_pruned(saver: Any, config: RunnableConfig, key: str) -> Steps[bool]:
+    """Whether something has been deleted from which this delta channel is rebuilt.
+
+    LangGraph would rebuild it from what is left, without a word.
+    """
+    saved = yield method(saver, "get_tuple", config)
+    if saved is None or key not in saved.checkpoint["channel_versions"]:
+        return False
+    if key in saved.checkpoint["channel_values"]:
+        return False
+    histories = yield method(
+        saver, "get_delta_channel_history", config=saved.config, channels=[key]
+    )
+    updates, _ = saved.metadata.get("counters_since_delta_snapshot", {}).get(key, (0, 0))
+    if len(histories[key]["writes"]) < updates:
+        return True
+    if "seed" in histories[key]:
+        return False
+    # With no snapshot the history must reach back to the start, which is quick to look for.
+    address = {name: saved.config["configurable"][name] for name in ("thread_id", "checkpoint_ns")}
+    if (yield list_checkpoints(saver, {"configurable": address}, filter={"step": -1}, limit=1)):
+        return False
+    while saved and saved.parent_config:
+        saved = yield method(saver, "get_tuple", saved.parent_config)
+    return saved is None
 
 
 def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:

@@ -12,8 +12,6 @@ from langgraph.pregel import _algo
 
 from .._steps import Background, Steps, method
 
-_NO_TASK = "00000000-0000-0000-0000-000000000000"
-
 
 class DetachedNode:
     """Work that a node starts, and that outlasts the node's step.
@@ -22,25 +20,21 @@ class DetachedNode:
     subgraphs keep their checkpoints and from which interrupts take their ids.
     """
 
-    def __init__(self, config: RunnableConfig, own_id: str, *, resumes: bool) -> None:
-        known = config["configurable"]
-        namespace = f"{known['checkpoint_ns'].rpartition(':')[0]}:{own_id}"
-        self.config = _as_node(config, namespace, own_id, resumes)
+    def __init__(self, config: RunnableConfig, namespace: str, *, resumes: bool) -> None:
+        self.config = _as_node(config, namespace, namespace.rpartition(":")[2], resumes)
         self._known = self.config["configurable"]
-        self._writes = list[tuple[str, Any]]()
+        self._writes: list[tuple[str, Any]] = []
         self._known |= {"__pregel_send": self._writes.extend, "__pregel_call": self._call}
         self._resumes = resumes
-        self.answer((), None, None)
+        self.answer((), {})
 
-    def answer(self, earlier: Sequence[Any], bare: Any, config: RunnableConfig | None) -> None:
-        """Give it its earlier answers, a bare answer, and those by id in the node's `config`."""
+    def answer(self, earlier: Sequence[Any], by_id: dict[str, Any]) -> None:
+        """Give it the answers that it has had, and new ones by the ids of their interrupts."""
         known = self._known
-        by_id = config["configurable"].get("__pregel_resume_map") if config else None
         known["__pregel_resume_map"] = by_id
         own_id = known["__pregel_task_id"]
         steps = known["__pregel_scratchpad"]
         stored = [(own_id, "__resume__", list(earlier))]
-        stored += [] if bare is None else [(_NO_TASK, "__resume__", bare)]
         known["__pregel_scratchpad"] = _algo._scratchpad(
             None, stored, own_id, known["checkpoint_ns"], by_id, steps.step, steps.stop
         )

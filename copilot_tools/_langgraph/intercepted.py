@@ -1,7 +1,7 @@
 """A graph that sees each call before LangGraph does."""
 
 from collections.abc import Generator
-from contextlib import aclosing
+from contextlib import aclosing, closing
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -12,6 +12,7 @@ from langgraph.types import StateSnapshot, StateUpdate
 
 from .._steps import Step, Steps, arun_steps, method, run_steps
 from .checkpoints import checkpointer_of
+from .durability import DURABILITY
 from .graphs import Graph, own_step_limit
 from .nodes import is_nested
 
@@ -46,9 +47,14 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
     def on_reader_gone(self, config: Any) -> None:
         """Called when an async stream is closed early, before LangGraph cancels its nodes."""
 
-    def begin_run(self, config: Any) -> Steps[None]:
-        """Called with the config from `before_run`. Whatever happens next, `after_run` follows."""
+    def begin_run(self, input: Any, config: Any) -> Steps[Any]:
+        """Given what `before_run` gave, give the input. Whatever happens, `after_run` follows."""
         yield from ()
+        return input
+
+    def is_pausing(self, config: Any) -> bool:
+        """Whether the run has paused, so that LangGraph has only to store that and to say so."""
+        return False
 
     def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
         """Called when LangGraph has stored all that it will, with what the run raised."""
@@ -76,24 +82,42 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
             return {**config, "recursion_limit": own_step_limit(self)}
         return config
 
+    def _prepared(self, input: Any, config: Any, options: dict[str, Any]) -> Steps[tuple[Any, Any]]:
+        config = self._with_own_limit(config)
+        if durability := options.pop("durability", None):
+            known = {**(config or {}).get("configurable", {}), DURABILITY: durability}
+            config = {**(config or {}), "configurable": known}
+        return self.before_run(input, config)
+
     def stream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        input, config = run_steps(self.before_run(input, self._with_own_limit(config)))
+        input, config = run_steps(self._prepared(input, config, kwargs))
+        # A reader often answers a question inside its loop, so by then this run must have ended.
+        last_chunks = []
         try:
-            run_steps(self.begin_run(config))
-            yield from self.around_chunks(
-                cast(Any, super().stream(input, config, **kwargs)), config
-            )
+            input = run_steps(self.begin_run(input, config))
+            chunks = self.around_chunks(cast(Any, super().stream(input, config, **kwargs)), config)
+            with closing(chunks):
+                for chunk in chunks:
+                    if self.is_pausing(config):
+                        last_chunks.append(chunk)
+                    else:
+                        yield chunk
         except BaseException as error:
             run_steps(self.after_run(config, error))
             raise
         run_steps(self.after_run(config, None))
+        yield from last_chunks
 
     async def astream(self, input: Any, config: Any = None, **kwargs: Any) -> Any:
-        input, config = await arun_steps(self.before_run(input, self._with_own_limit(config)))
+        input, config = await arun_steps(self._prepared(input, config, kwargs))
+        last_chunks = []
         try:
-            await arun_steps(self.begin_run(config))
+            input = await arun_steps(self.begin_run(input, config))
             async with aclosing(cast(Any, super().astream(input, config, **kwargs))) as chunks:
                 async for chunk in chunks:
+                    if self.is_pausing(config):
+                        last_chunks.append(chunk)
+                        continue
                     try:
                         yield chunk
                     except GeneratorExit:
@@ -103,6 +127,8 @@ class InterceptedGraph(CompiledStateGraph[Any, Any, Any, Any]):
             await arun_steps(self.after_run(config, error))
             raise
         await arun_steps(self.after_run(config, None))
+        for chunk in last_chunks:
+            yield chunk
 
     def get_state(self, config: Any, *, subgraphs: bool = False) -> StateSnapshot:
         return run_steps(self._get_state(config, subgraphs))

@@ -6,8 +6,6 @@ from typing import Any, cast
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
-from .checkpoints import checkpointer_of
-
 
 def node_namespace(config: RunnableConfig) -> str:
     """The running node and those around it, as `name:id|name:id`. A resume keeps the ids."""
@@ -44,12 +42,6 @@ def read_state(config: RunnableConfig, key: str) -> Any:
 def run_control(config: RunnableConfig) -> Any:
     """In a node: the `RunControl` through which the run may be asked to drain."""
     return config["configurable"]["__pregel_runtime"].control
-
-
-def stores_each_step(config: RunnableConfig) -> bool:
-    """In a node: whether the next step waits until this one has been stored."""
-    is_sync = config["configurable"].get("__pregel_durability") == "sync"
-    return is_sync and checkpointer_of(config) is not None
 
 
 def is_replay(config: RunnableConfig) -> bool:
@@ -98,3 +90,33 @@ def is_nested(config: RunnableConfig) -> bool:
 def is_subagent(config: RunnableConfig) -> bool:
     """Whether this runs under the `task` tool of deepagents, which hands on the parent's state."""
     return bool(config.get("configurable", {}).get("ls_agent_type") == "subagent")
+
+
+def root_checkpoint(config: RunnableConfig) -> str | None:
+    """In a node: the id of the checkpoint at which the outermost graph stands.
+
+    A resume and a retry keep it, and no other job has it, with a checkpointer or without.
+    """
+    checkpoints = config.get("configurable", {}).get("checkpoint_map", {})
+    return next(iter(checkpoints.values()), None)
+
+
+def node_run(config: RunnableConfig) -> object:
+    """In a node: an object that all code in this run of the node shares with no other."""
+    return config["configurable"].get("__pregel_scratchpad")
+
+
+def event_namespace(metadata: Any) -> str:
+    """The `node_namespace` of the code that a LangChain callback reports on."""
+    return node_namespace({"metadata": metadata or {}})
+
+
+def graph_namespace(config: RunnableConfig) -> str:
+    """In a node: the namespace in which the node's own graph keeps its checkpoints."""
+    return str(config["configurable"]["checkpoint_ns"].rpartition("|")[0])
+
+
+def run_loop(config: RunnableConfig) -> Any:
+    """In a node, also one in a thread: the event loop of an async run, or else `None`."""
+    start_task = config.get("configurable", {}).get("__pregel_call")
+    return getattr(start_task, "keywords", {}).get("loop")

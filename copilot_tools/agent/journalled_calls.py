@@ -6,8 +6,7 @@ from typing import Any
 from langchain_core.messages import ToolCall
 from langchain_core.runnables import ensure_config
 
-from .._langgraph.checkpoints import checkpointer_of, has_inner_checkpoint
-from .._langgraph.interrupts import earlier_pause
+from .._langgraph.checkpoints import has_inner_checkpoint
 from .._langgraph.nodes import node_namespace
 from .._state import as_dict
 from .._steps import Step, Steps, call
@@ -15,8 +14,8 @@ from ..attempts.checks import TaskChecker
 from ..attempts.history import REMINDER_NAME, turns_backwards
 from ..respond.outcome import Outcome
 from ..tasks.context import redactor_for
-from ..tasks.records import TaskRecord, digest
-from ..verify.worlds.recording import Recording, RecordingWorld, writing_as
+from ..tasks.records import digest
+from ..verify.worlds.recording import RecordingWorld, writing_as
 from .replies import ToolOptions
 from .tool import visible_queue
 
@@ -25,6 +24,8 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
     """Run a call of any tool but the task tool, and give its result."""
     config = ensure_config()
     checker = tool.checker
+    if not checker.records:
+        return (yield run)
     queue = visible_queue(state, config)
     if queue.assigned:  # a pool of workers has a scope around the whole agent
         return (yield run)
@@ -39,8 +40,9 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
     scopes = yield call(checker.open, task, own)
     # The call has run before if the process died, or it paused. A graph inside it goes on itself.
     repeats = (yield call(own.has_writes)) and not (yield from has_inner_checkpoint(config))
-    if repeats and (outcome := (yield from _instead_of_repeating(checker, task, own))):
-        return _reply(outcome, tool_call)
+    if repeats and (conflict := (yield call(own.undo))):
+        summary = f"This call ran before, in whole or in part, and was not run again. {conflict}"
+        return _reply(Outcome("partial", redactor_for(checker.spec).scrub(summary)), tool_call)
     with writing_as(scopes):
         return (yield run)
 
@@ -57,24 +59,6 @@ def _outside_tasks(checker: TaskChecker, state: Any, run: Step) -> Steps[Any]:
     yield call(checker.world._check_rules, spec)
     with checker.world._scope(f"no-task-{digest(thread, request)}", spec):
         return (yield run)
-
-
-def _instead_of_repeating(
-    checker: TaskChecker, task: TaskRecord, own: Recording
-) -> Steps[Outcome | None]:
-    config = ensure_config()
-    redactor = redactor_for(checker.spec)
-    if not (checkpointer_of(config) and (yield from earlier_pause(config))):
-        verdict, _ = yield call(checker.compare, task, redactor)
-        if verdict.passed and verdict.proof:
-            summary = (
-                "This call ran before, and its reply was lost. The task's changes are all made."
-            )
-            return Outcome("done", summary)
-    if conflict := (yield call(own.undo)):
-        summary = f"This call ran before, in whole or in part, and was not run again. {conflict}"
-        return Outcome("partial", redactor.scrub(summary))
-    return None
 
 
 def _takes_a_task(state: Any, tool_name: str) -> bool:

@@ -6,7 +6,8 @@ from itertools import zip_longest
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
 from .._text import plural
-from ..attempts.history import REMINDER_NAME, Turn, is_task_reply, turns_backwards
+from ..attempts.history import REMINDER_NAME, Turn, turns_backwards
+from ..tasks.state import is_task_reply
 from ..tasks.view import Queue
 from .thinking import has_thinking
 

@@ -1,6 +1,5 @@
 """When an agent stops: send it back to its open tasks, or let the run end."""
 
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -13,19 +12,20 @@ from .._steps import Steps
 from .._text import some
 from ..attempts import stops
 from ..attempts.checks import TaskChecker
+from ..attempts.endings import Ending
 from ..attempts.history import REMINDER_NAME, Turn, attempt_turns
 from ..attempts.unsent_calls import unsent_calls
 from ..respond.outcome import Outcome
 from ..tasks import context
 from ..tasks.records import digest, merge
-from ..tasks.transitions import Ending, Stamp
+from ..tasks.transitions import Stamp
 from ..tasks.view import Queue, titles
+from .dropped_steps import remember
 from .prompt import note
 from .questions import kind_of_question
-from .replies import TOOL_NAME, end_in_conversation, next_step
+from .replies import TOOL_NAME, next_step
+from .taking import end_in_conversation
 from .tool import visible_queue
-
-_GENERATED_ID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 
 class Reminders(TypedDict):
@@ -44,12 +44,14 @@ def after_stop(state: Mapping[str, Any], checker: TaskChecker, limit: int) -> St
     imposed, ending = _why_it_stopped(state, turns)
     update: dict[str, Any] = {}
     # If the model has not run in this turn, no attempt was made that could have ended.
-    if (task := queue.current) and any(_is_by_model(turn.reply) for turn in turns):
-        ending = stops.veto_ending(attempt_turns(messages, task)) or ending
-        # A pool of workers counts its own attempts, and a doubt waits for `mark_done`.
+    if (task := queue.current) and any(stops.is_by_model(turn.reply) for turn in turns):
+        veto = stops.veto_ending(attempt_turns(messages, task))
+        ending = veto if veto and veto.kind == "stopped" else ending
+        # A pool of workers counts its own attempts.
         if ending and (ending.kind == "stopped" or (imposed and not queue.assigned)):
             stamp = Stamp(digest(context.branch(config), "stopped"), queue.next_order)
-            task = yield from end_in_conversation(task, ending, stamp, checker)
+            task = yield from end_in_conversation(task, ending, stamp, checker, messages)
+            yield from remember([task], config)
             context.announce([] if queue.assigned else [task])
             queue = replace(queue, records=merge(queue.records, [task]))
             update["tasks"] = [task]
@@ -71,18 +73,13 @@ def _why_it_stopped(state: Mapping[str, Any], turns: Sequence[Turn]) -> tuple[bo
     if reply and (ending := stops.reply_ending(reply)) and ending.kind == "stopped":
         return True, ending
     if state.get("jump_to") == "end":
-        said = reply.text if reply and not _is_by_model(reply) else ""
+        said = reply.text if reply and not stops.is_by_model(reply) else ""
         return True, Ending("stopped", f"{stops.GUARDRAIL} {said}".strip())
-    if reply is None or not _is_by_model(reply) or turns[0].unanswered():
+    if reply is None or not stops.is_by_model(reply) or turns[0].unanswered():
         return True, None  # some other middleware ended it
     # A run ends on a tool's result only for a `return_direct` tool, or for structured output.
     is_direct = isinstance(state["messages"][-1], ToolMessage) and bool(reply.tool_calls)
     return is_direct and state.get("structured_response") is None, None
-
-
-def _is_by_model(reply: AIMessage) -> bool:
-    """A model's reply has an id from its provider or its run. Any other has a made-up one."""
-    return bool(reply.response_metadata) or not _GENERATED_ID.fullmatch(reply.id or "")
 
 
 def _remind_or_close(

@@ -9,17 +9,17 @@ from dataclasses import replace
 from typing import Any, NamedTuple
 
 from .._steps import Steps
-from .._steps import call as blocking
 from .._text import plural, printable, shorten, some
-from ..attempts.checks import TaskChecker, scrubbed
+from ..attempts.checks import TaskChecker
+from ..attempts.doubts import doubt_in
+from ..attempts.endings import Ending
 from ..attempts.history import attempt_turns
-from ..attempts.settlement import after_refusals, begin_recording, recover, settle
-from ..attempts.stops import call_limit_ending, truncated_call_ending, veto_ending
+from ..attempts.stops import veto_ending
 from ..respond.outcome import Outcome
-from ..tasks.records import TaskRecord, create, digest, merge
-from ..tasks.transitions import Ending, Stamp, end_attempt, take
+from ..tasks.records import TaskRecord, create, merge
+from ..tasks.transitions import Stamp
 from ..tasks.view import Queue, titles
-from ..verify.worlds.watch import refuse_recording
+from .taking import begin_in_conversation, end_in_conversation
 
 TOOL_NAME = "task_management_tool"
 MODES = ("add_tasks", "get_next", "mark_done", "mark_failed", "status")
@@ -50,6 +50,8 @@ class CallContext(NamedTuple):
     token: str
     """Names this call among all runs, and stays the same when a sibling call plays it again."""
     messages: Sequence[Any]
+    """Those that bear on the current task."""
+    conversation: Sequence[Any]
 
 
 class Reply(NamedTuple):
@@ -183,25 +185,12 @@ def _get_next(queue: Queue, call: CallContext) -> Steps[Reply]:
             summary = "The queue is empty." + (f" Failed: {some(failed)}." if failed else "")
         return Reply(Outcome("done", summary))
     call.tool.checker.require_world(ready[0])
-    task = take(ready[0], call.claim)
-    if call.tool.checker.records:
-        task = yield from _begin_on_journal(task, Stamp(call.claim, queue.next_order), call)
-        if task["status"] != "current":
-            summary = f"An earlier run had begun {_quote(task)}, and it is now {task['status']}."
-            return Reply(Outcome("done", f"{summary} Do not work on it. Call get_next."), [task])
-    elif "changes" in task or call.tool.checker.has_rules(task):
-        task = yield from call.tool.checker.begin_alone(task)
+    stamp = Stamp(call.claim, queue.next_order)
+    task = yield from begin_in_conversation(ready[0], stamp, call.token, call.tool.checker)
+    if task["status"] != "current":
+        summary = f"An earlier run had begun {_quote(task)}, and it is now {task['status']}."
+        return Reply(Outcome("done", f"{summary} Do not work on it. Call get_next."), [task])
     return Reply(Outcome("done", f'Took the next task, still to do: "{task["title"]}".'), [task])
-
-
-def _begin_on_journal(task: TaskRecord, stamp: Stamp, call: CallContext) -> Steps[TaskRecord]:
-    checker = call.tool.checker
-    token = digest(call.token, task["id"])
-    redactor = yield from checker.redactor()
-    task, recording = yield from begin_recording(checker, task, token, strict=False)
-    if outcome := (yield from recover(checker, task, recording, redactor, is_resume=False)):
-        return (yield from settle(task, recording, outcome, 1, stamp, redactor))
-    return task
 
 
 def _mark_failed(
@@ -213,7 +202,9 @@ def _mark_failed(
             f"{_quote(task)} is still the current task."
         )
     ending = Ending("stopped", note or "No reason was given.")
-    failed = yield from end_in_conversation(task, ending, stamp, call.tool.checker)
+    failed = yield from end_in_conversation(
+        task, ending, stamp, call.tool.checker, call.conversation
+    )
     reason = printable(shorten(" ".join((failed["result"] or "").split()), 200))
     summary = f"Marked {_quote(task)} as failed; it is not done: {reason}"
     return Reply(Outcome("done", summary), [failed])
@@ -230,46 +221,21 @@ def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallConte
             "then call mark_done in a message without them."
         )
     turns = attempt_turns(call.messages, task)
-    ending = (
-        veto_ending(turns, task.get("rejected"))
-        or truncated_call_ending(turns)
-        or call_limit_ending(turns)
-    )
-    if not ending or (ending.kind == "unknown" and checked_later):  # the pool's check decides
-        ending = Ending("finished", note)
-    if ending.kind != "finished" and not call.can_fail:
-        return _refuse(f"{_quote(task)} cannot be marked as done. {ending.text}")
-    task = yield from end_in_conversation(task, ending, stamp, checker)
-    if ending.kind != "finished" and task["status"] == "failed":
+    ending = veto_ending(turns, task.get("rejected")) or Ending("finished", doubt=doubt_in(turns))
+    if ending.kind == "finished":  # a pool that checks the task weighs any doubt itself
+        ending = ending._replace(text=note, doubt=None if checked_later else ending.doubt)
+    if (ending.kind != "finished" or ending.doubt) and not call.can_fail:
+        return _refuse(f"{_quote(task)} cannot be marked as done. {ending.doubt or ending.text}")
+    task = yield from end_in_conversation(task, ending, stamp, checker, call.conversation)
+    if (ending.kind != "finished" or ending.retry == "never") and task["status"] == "failed":
         summary = f"{_quote(task)} is not done, and has now failed.\n{task['result']}"
         return Reply(Outcome("failed", summary), [task])
     if task["status"] == "done" and checked_later:
         return Reply(Outcome("requested", f"Handed in {_quote(task)} to be checked."), [task])
     if task["status"] == "done":
         return Reply(Outcome("done", f"Marked {_quote(task)} as done."), [task])
-    attempt = f"attempt {task['attempts']} of {checker.max_attempts}"
+    attempt = f"attempt {task['attempts']} of {checker.limits.max_attempts}"
     now = "has now failed" if task["status"] == "failed" else "is still the current task"
-    summary = f"{_quote(task)} did not pass its check ({attempt}) and {now}.\n{task['result']}"
+    problem = "did not pass its check" if checker.applies_to(task) else "is not done"
+    summary = f"{_quote(task)} {problem} ({attempt}) and {now}.\n{task['result']}"
     return Reply(Outcome("failed", summary), [task])
-
-
-def end_in_conversation(
-    task: TaskRecord, ending: Ending, stamp: Stamp, checker: TaskChecker
-) -> Steps[TaskRecord]:
-    """End an attempt by an agent that keeps its conversation.
-
-    Such an agent does not start again after a failed check. It repairs what is there.
-    """
-    redactor = yield from checker.redactor()
-    if not checker.records and "assigned" not in task:
-        refuse_recording(task.get("baseline", ""))
-    # A pool of workers keeps or undoes its own tasks' writes.
-    if recording := None if "assigned" in task else checker.recording(task):
-        yield blocking(recording.close)
-        ending = yield from after_refusals(checker, task, recording, ending)
-    verdict, _ = yield from checker.verdict(task, ending, redactor)
-    outcome = scrubbed(ending, redactor), verdict._replace(repeatable=verdict.repairable)
-    most = checker.max_attempts
-    if recording is None:
-        return end_attempt(task, *outcome, most, stamp)
-    return (yield from settle(task, recording, outcome, most, stamp, redactor, may_repair=True))

@@ -10,10 +10,12 @@ from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.runnables import ensure_config
 
 from ..attempts import stops
-from ..attempts.history import attempt_turns, before_next_task, is_task_reply, turns_backwards
+from ..attempts.endings import Ending, Limits, Verdict, end_attempt
+from ..attempts.history import attempt_turns, before_next_task, turns_backwards
+from ..attempts.log import Repeatable
 from ..tasks.records import TaskRecord, revised
-from ..tasks.state import read_queue, uses_records
-from ..tasks.transitions import Stamp, Verdict, end_attempt
+from ..tasks.state import is_task_reply, read_queue, uses_records
+from ..tasks.transitions import Stamp
 from .tool import visible_queue
 
 
@@ -34,20 +36,27 @@ def rejections_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[T
         if answer.artifact["mode"] == "mark_done" and marked and (veto := stops.veto_ending([own])):
             claim = max(c for c in marked[0]["claims"] if c.startswith("end:")).removeprefix("end:")
             stamp = Stamp(claim, marked[0]["finished"])
-            records.append(end_attempt(marked[0], veto, Verdict(), 1, stamp))
+            records.append(
+                end_attempt(
+                    marked[0], veto, Verdict(), Limits(1, Repeatable(everything=True)), stamp
+                )
+            )
     # A subagent with no task of its own is working on its parent's.
     task = visible_queue(state, ensure_config()).current or whole.current
     if task and (veto := stops.veto_ending(attempt_turns(state["messages"], task)[:1])):
-        records.append(revised(task, rejected=veto.text))
+        records.append(revised(task, rejected=veto.doubt or veto.text))
     return records
 
 
-def with_calls_disabled(reply: AIMessage) -> AIMessage | None:
+def with_calls_disabled(reply: AIMessage, *, needs_signal: bool) -> AIMessage | None:
     """A reply that was cut off or refused, with its calls marked as broken, or else `None`.
 
     A client closes half-sent arguments, so that `{"cents": 12` of 1200 would run as 12.
     """
-    if not reply.tool_calls or not (ending := stops.reply_ending(reply)):
+    ending = stops.reply_ending(reply)
+    if needs_signal and stops.lacks_finish_signal(reply):
+        ending = Ending("unfinished", stops.NO_FINISH_SIGNAL)
+    if not reply.tool_calls or not ending:
         return None
     broken = [
         invalid_tool_call(name=c["name"], args=json.dumps(c["args"]), id=c["id"], error=ending.text)

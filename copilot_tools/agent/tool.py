@@ -18,9 +18,12 @@ from .._state import as_dict
 from .._steps import Steps, arun_steps, run_steps
 from ..attempts import history
 from ..attempts.checks import Check, TaskChecker
-from ..attempts.history import CallPosition, Turn
+from ..attempts.endings import Limits
+from ..attempts.history import TASK_TOOL_MARK, CallPosition, Turn
+from ..attempts.log import Repeatable
 from ..respond.outcome import Outcome, with_guidance
 from ..tasks import context
+from ..tasks.keys import idempotency_key
 from ..tasks.records import digest
 from ..tasks.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
 from ..tasks.todos import as_todos
@@ -28,10 +31,10 @@ from ..tasks.view import Queue, titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
+from .dropped_steps import remember
 from .handoff import HANDOFF_PREFIX, Injected
 from .replies import MODES, CallContext, Reply, ToolOptions, apply, next_step
 
-TASK_TOOL_MARK = "copilot_tools_task_tool"
 _DESCRIPTION = """\
 Keep track of the shared task queue. This tool does none of the tasks' work. Modes:
 add_tasks: append new_tasks.
@@ -101,7 +104,7 @@ def make_task_tool(
     'failed'
     """
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-    checker = TaskChecker(world, check, spec, max_attempts)
+    checker = TaskChecker(world, check, spec, Limits(max_attempts, Repeatable()))
     if checker.records:
         raise SetupError(
             "A journal must know which task each tool call belongs to, and a tool cannot see the "
@@ -144,6 +147,8 @@ def _answer(
     messages = values.get("messages") or []
     this, previous = _turns(messages, call_id)
     tampered = previous is not None and history.was_tampered_with(previous)
+    if uses_records(values) and not start.assigned and _may_be_pruned(start, previous):
+        yield from context.refuse_pruned_around(config)
     _check_layout(state, start, None if tampered else previous, tool.checker)
 
     if start.subagent and not uses_records(values):  # plain lists cannot say whose a task is
@@ -171,12 +176,14 @@ def _answer(
             own = history.before_next_task(this, step_id, tool.auto_advance)
             seen = [*([] if is_new else messages[: this.begin]), this.reply, *own]
         token = digest(this.reply.id if this and this.reply.id else uuid4().hex, claim, thread)
-        call = CallContext(tool, can_fail, busy, origin, claim, token, seen)
+        call = CallContext(tool, can_fail, busy, origin, claim, token, seen, messages)
         held = queue.current and queue.current["id"]
         reply = yield from apply(queue, step_args, call)
         queue = reply.after(queue)
     if not start.assigned:  # task_workers reports on its own tasks, once it has checked them
         context.announce(reply.changed)
+    if uses_records(values):
+        yield from remember(reply.changed, config)
 
     update: dict[str, Any] = {}
     if uses_records(values):
@@ -200,10 +207,18 @@ def _answer(
     step = next_step(queue, tool.name, just_taken=just_taken, worked=worked)
     message.content = with_guidance(reply.outcome, step)
     _describe(message, args.get("mode"), reply, queue)
+    if queue.current and not uses_records(values):  # plain lists have no other place for it
+        message.artifact["idempotency_key"] = idempotency_key(queue.current)
     if len(position.siblings) > 1:
         message.artifact["call"] = history.fingerprint(call_id, args)
         message.artifact["siblings"] = position.siblings
     return Command(update={**update, "messages": [message]})
+
+
+def _may_be_pruned(queue: Queue, previous: Turn | None) -> bool:
+    """Whether it is worth a look at the checkpoints, because the queue has lost its first tasks."""
+    counted = sum(previous.artifacts()[-1]["counts"].values()) if previous else 1
+    return len(queue.records) < counted or any(task["position"] for task in queue.records[:1])
 
 
 def _has_worked(messages: Any, name: str) -> bool:

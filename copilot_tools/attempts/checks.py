@@ -11,9 +11,9 @@ from langgraph.errors import GraphBubbleUp
 from .._errors import SetupError
 from .._steps import Steps, call
 from .._text import printable
-from ..tasks.context import idempotency_key, redactor_for
+from ..tasks.context import redactor_for
+from ..tasks.keys import idempotency_key
 from ..tasks.records import TaskRecord
-from ..tasks.transitions import RULES, Ending, Proof, Verdict
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff.differ import Differ
 from ..verify.diff.values import opened
@@ -28,26 +28,25 @@ from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.recording import Doubt, Recording, RecordingWorld, Writer
 from ..verify.worlds.watch import Watch, is_strict, load_recording, load_watch
+from .endings import Ending, Limits, Verdict
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
 
-CHECK_BROKE = "This was raised by a task's check, after the work."
-"""A note on such an exception, so that a pool of workers does not take it for the worker's."""
 _WAITS_BEFORE_CHECKING_AGAIN = (0.05, 0.25, 1)
 
 
 class TaskChecker:
     """How the tasks of one tool or one pool of workers are checked, and how often they may fail."""
 
-    def __init__(self, world: Any, check: Check | None, spec: Spec, max_attempts: int) -> None:
-        if max_attempts < 1:
-            raise ValueError(f"max_attempts must be at least 1, not {max_attempts}.")
+    def __init__(self, world: Any, check: Check | None, spec: Spec, limits: Limits) -> None:
+        if limits.max_attempts < 1:
+            raise ValueError(f"max_attempts must be at least 1, not {limits.max_attempts}.")
         if check is not None and not callable(check):
             raise TypeError(f"check must be a function of the task, not {check!r}.")
         self.world = None if world is None else as_world(world)
         self.check = check
         self.spec = spec
-        self.max_attempts = max_attempts
+        self.limits = limits
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
         if spec.rules and self.world is None:
@@ -144,43 +143,30 @@ class TaskChecker:
         ending: Ending,
         redactor: Redactor,
         give_up_on: tuple[type[BaseException], ...] = (),
-    ) -> Steps[tuple[Verdict, bool]]:
-        """Check an attempt. It also says whether the watched world is just as it began.
-
-        A check that raises is tried again a few times, and then its exception is raised.
-        """
-        if ending.kind == "stopped" or not self.applies_to(task):
-            return Verdict(), False
-        waits = iter(_WAITS_BEFORE_CHECKING_AGAIN)
-        while True:
+    ) -> Steps[Verdict]:
+        """Check an attempt. A check that raises is tried a few more times before that is raised."""
+        if ending.kind == "stopped":
+            return Verdict()
+        for wait in _WAITS_BEFORE_CHECKING_AGAIN:
             try:
                 return (yield from self._check_once(task, ending, redactor))
             except Exception as error:
-                wait = next(waits, None)
-                if wait is None or isinstance(error, (GraphBubbleUp, SetupError, *give_up_on)):
-                    error.add_note(CHECK_BROKE)
+                if isinstance(error, (GraphBubbleUp, SetupError, *give_up_on)):
                     raise
             yield call(time.sleep, wait)
+        return (yield from self._check_once(task, ending, redactor))
 
-    def _check_once(
-        self, task: TaskRecord, ending: Ending, redactor: Redactor
-    ) -> Steps[tuple[Verdict, bool]]:
-        verdict = Verdict()
-        untouched = False
-        if self.watches(task):
-            verdict, untouched = yield call(self.compare, task, redactor)
-        done_on = RULES[ending.kind].done_on
-        if self.check is None or not verdict.passed or (verdict.proof or "check") not in done_on:
-            return verdict, untouched
-        result = ending.text if ending.kind == "finished" else ""
-        scope = {"idempotency_key": idempotency_key(task)} if self.records else {}
-        own = _read_answer((yield call(self.check, {**task, **scope, "result": result})), redactor)
-        proof = verdict.proof or own.proof
-        repeatable = verdict.repeatable and own.repeatable
-        return own._replace(proof=proof, repeatable=repeatable), untouched
+    def _check_once(self, task: TaskRecord, ending: Ending, redactor: Redactor) -> Steps[Verdict]:
+        verdict = (yield call(self._compare, task, redactor)) if self.watches(task) else Verdict()
+        # The user's check may assume that the worker finished.
+        if self.check is None or not verdict.passed or ending.kind != "finished":
+            return verdict
+        shown = {**task, "idempotency_key": idempotency_key(task), "result": ending.text}
+        own = _read_answer((yield call(self.check, shown)), redactor)
+        return own._replace(untouched=verdict.untouched)
 
-    def compare(self, task: TaskRecord, redactor: Redactor) -> tuple[Verdict, bool]:
-        """Compare the world with the task's `changes`. The user's own check is not run."""
+    def _compare(self, task: TaskRecord, redactor: Redactor) -> Verdict:
+        """Compare the world with the task's `changes` and rules."""
         if self.world is None or "baseline" not in task:
             raise SetupError(
                 f"Task {task['title']!r} was taken by a tool that has no world, so its start "
@@ -193,42 +179,34 @@ class TaskChecker:
         redactor.learn(after)
         must_be_idle = "changes" not in task and not spec.rules
         if must_be_idle and not is_strict(task["baseline"]):
-            return Verdict(), False
+            return Verdict()
         report = build_report(before, after, spec, approved=approved)
-        can_undo = isinstance(watch, Recording)
-        untouched = NOTHING_NEEDED in report.warnings
-        is_shown = not untouched
-        differ = Differ(spec)
-        if spec.rules:  # they are limits, and do not show that the work is complete
-            for typo in (w for w in report.warnings if w.endswith(MATCHED_NOTHING)):
-                warnings.warn(typo, stacklevel=1)
-            untouched = differ.matches(before, after, start=before)
-            is_shown = not differ.matches(
-                overlay(before, spec.changes or {}, spec), before, (), before
-            )
-        if report.passed and not doubts:
-            proof: Proof = "changes" if is_shown else None
-            return Verdict(proof=proof, repeatable=untouched or can_undo), untouched
+        for typo in (text for text in report.warnings if text.endswith(MATCHED_NOTHING)):
+            warnings.warn(typo, stacklevel=1)
         verdict = _read_answer(report, redactor)
-        if spec.rules and not untouched:  # nothing would notice if an allowed change were repeated
-            verdict = verdict._replace(repeatable=False)
-        if must_be_idle:
+        differ = Differ(spec)
+        if spec.rules and report.passed:  # they are limits, and do not show that the work is whole
+            wanted = overlay(before, spec.changes or {}, spec)
+            verdict = Verdict(shows_work=not differ.matches(wanted, before, start=before))
+        elif report.passed:
+            verdict = Verdict(shows_work=NOTHING_NEEDED not in report.warnings)
+        elif must_be_idle:
             hint = "The task names no `changes`, so it must leave the world as it was."
             verdict = verdict._replace(reason=f"{hint}\n{verdict.reason}")
-        if can_undo:
-            return _with_doubts(verdict._replace(repeatable=True), report, doubts, redactor), False
-        return verdict, differ.matches(before, after, start=before)
+        if doubts:
+            return _with_doubts(verdict, report, doubts, redactor)
+        if self.records or verdict.shows_work:
+            return verdict
+        return verdict._replace(untouched=differ.matches(before, after, start=before))
 
 
 def _with_doubts(
     verdict: Verdict, report: Report, doubts: Sequence[Doubt], redactor: Redactor
 ) -> Verdict:
-    if not doubts:
-        return verdict
     lasting = [doubt for doubt in doubts if doubt.other_task is None]
     reason = redactor.scrub(printable((lasting or doubts)[0].reason))
     if lasting:
-        return Verdict(False, reason, repeatable=False, repairable=False)
+        return Verdict(False, reason, stuck="The journal cannot vouch for what it wrote.")
     doubted = {doubt.path for doubt in doubts}
     if any(d.kind == "side_effect" and d.path not in doubted for d in report.differences):
         return verdict
@@ -239,12 +217,10 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
     if hasattr(type(answer), "tolist"):  # such as a NumPy boolean
         answer = opened(answer)
     if answer is None or answer is True or (isinstance(answer, Report) and answer.passed):
-        return Verdict(proof="check")
+        return Verdict(shows_work=True)
     if isinstance(answer, Report):
         text = redacted(replace(answer, ignored=[], warnings=[]), redactor).to_text(limit=10)
-        # With only side effects, all that was asked for has happened, and a retry would repeat it.
-        repeatable = any(difference.kind != "side_effect" for difference in answer.differences)
-        return Verdict(False, text, repeatable=repeatable)
+        return Verdict(False, text)
     if answer is False or isinstance(answer, str):
         return Verdict(False, redactor.scrub(answer or "The check did not pass."))
     raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")
@@ -255,7 +231,8 @@ def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
     if not redactor:
         return ending
     text = ending.text and redactor.scrub(ending.text)
-    return ending._replace(text=text, output=_scrubbed_data(ending.output, redactor))
+    doubt = ending.doubt and redactor.scrub(ending.doubt)
+    return ending._replace(text=text, doubt=doubt, output=_scrubbed_data(ending.output, redactor))
 
 
 def _scrubbed_data(value: Any, redactor: Redactor) -> Any:
@@ -265,8 +242,3 @@ def _scrubbed_data(value: Any, redactor: Redactor) -> Any:
         return [_scrubbed_data(item, redactor) for item in value]
     text = redactor.scrub(str(value))
     return value if text == str(value) else text
-
-
-def check_broke(error: BaseException) -> str:
-    """The reason that a task fails with when its check keeps raising."""
-    return f"The work may have been done, but its check raised {type(error).__name__}: {error}"

@@ -1,66 +1,51 @@
 """What an agent's tool results show, whatever its last words say."""
 
-from collections.abc import Collection, Mapping, Sequence
+import re
+from collections.abc import Collection, Sequence
 
 from langchain_core.messages import ToolMessage
 
 from .._text import shorten
-from ..respond.outcome import Outcome, read_outcome
-from ..tasks.transitions import Ending
-from .history import Turn, is_task_reply
-from .stops import was_invalid
+from ..respond.outcome import read_outcome
+from ..tasks.state import is_task_reply
+from . import stops
+from .history import Turn, is_bookkeeping
 from .unsent_calls import unsent_calls
 
-_UNDER_WAY = ("requested", "partial")
 
+def doubt_in(turns: Sequence[Turn], tools: Collection[str] = ()) -> str | None:
+    """Why the agent may not have done its work. `turns` run from the last back.
 
-def doubtful_ending(
-    turns: Sequence[Turn], tools: Collection[str], *, is_structured: bool
-) -> Ending | None:
-    """How the attempt ended, if its last words cannot be taken for success.
-
-    `turns` run from the last back, and `tools` are the names of the agent's tools. If the response
-    `is_structured`, the last turn may hold it as a tool call.
+    `tools` are the names of the agent's tools, by which a call that is written as text is known.
     """
-    rounds = [
-        [answer for answer in turn.answers if _is_work(answer, is_structured and turn is turns[0])]
-        for turn in turns
-    ]
-    answers = [answer for each in rounds for answer in each]
-    has_acted = any(a.status != "error" and read_outcome(a) != "failed" for a in answers)
-    latest = next(filter(None, rounds), ())
-    failures = [a for a in latest if not has_acted or read_outcome(a) in ("failed", "partial")]
     if name := next((name for name in unsent_calls(turns, tools) if name in tools), None):
-        reason = f"The model wrote a call of {name} as text, so it did not run."
-    elif failures:
-        text = failures[-1].text
-        said = text.rsplit("\n", 1)[0] if read_outcome(failures[-1]) else text
-        reason = f"The worker ended after a tool call had failed: {shorten(said, 500)}"
-    else:
-        return None
-    # Even a tool that failed may have had its effect, as a request that timed out can.
-    return Ending("cut_short" if all(map(was_invalid, answers)) else "unknown", reason)
+        return f"The model wrote a call of {name} as text, so it did not run."
+    called_later: set[str | None] = set()
+    for turn in turns:
+        answers = list(filter(_is_work, turn.answers))
+        if stops.reply_ending(turn.reply) and any(a.status == "success" for a in answers):
+            return "A tool ran on a reply that was cut off part of the way."
+        for answer in answers:
+            # A call that named no tool has been corrected if any tool was called after it.
+            is_last = (
+                not called_later if _names_no_tool(answer) else answer.name not in called_later
+            )
+            if is_last and _has_failed(answer):
+                said = answer.text.rsplit("\n", 1)[0] if read_outcome(answer) else answer.text
+                return f"The last call of {answer.name or 'a tool'} failed: {shorten(said, 500)}"
+        called_later.update(answer.name for answer in answers)
+    return None
 
 
-def has_work_under_way(turns: Sequence[Turn]) -> bool:
-    """Whether any tool's result in these turns is under way."""
-    return any(is_under_way(answer) for turn in turns for answer in turn.answers)
+def _is_work(answer: ToolMessage) -> bool:
+    return not is_task_reply(answer) and not is_bookkeeping(
+        answer.name or "", answer.response_metadata
+    )
 
 
-def is_under_way(result: object) -> bool:
-    """Whether a tool's result says that its action was requested or partly done."""
-    if isinstance(result, ToolMessage) and not is_task_reply(result):
-        return read_outcome(result) in _UNDER_WAY or is_under_way(result.artifact)
-    return isinstance(result, Outcome) and result.status in _UNDER_WAY
+def _has_failed(answer: ToolMessage) -> bool:
+    return answer.status == "error" or read_outcome(answer) in ("failed", "partial")
 
 
-def is_response_under_way(response: object) -> bool:
-    """The same for the state that a `Response` step writes."""
-    outcome = response.get("outcome") if isinstance(response, Mapping) else None
-    return isinstance(outcome, Mapping) and outcome.get("status") in _UNDER_WAY
-
-
-def _is_work(answer: ToolMessage, may_be_response: bool) -> bool:
-    if answer.name == "write_todos":
-        return False
-    return not may_be_response or answer.status == "error" or read_outcome(answer) is not None
+def _names_no_tool(answer: ToolMessage) -> bool:
+    return re.match(r"Error: \S+ is not a valid tool", answer.text) is not None

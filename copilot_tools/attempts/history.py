@@ -7,10 +7,14 @@ from typing import Any, Self
 
 from langchain_core.messages import AIMessage, HumanMessage, ToolCall, ToolMessage
 
+from .._langgraph.graphs import HANDOFF_DESTINATION
 from ..tasks.records import TaskRecord, digest
+from ..tasks.state import is_task_reply
 
 REMINDER_NAME = "task_queue"
 """The `name` of each message that we add to a conversation."""
+TASK_TOOL_MARK = "copilot_tools_task_tool"
+"""The key in a tool's metadata by which the task tool is known, whatever its name."""
 MARKS = ("mark_done", "mark_failed")
 
 
@@ -35,10 +39,11 @@ class Turn:
         return [answer.artifact for answer in self.answers if is_task_reply(answer)]
 
 
-def is_task_reply(message: Any) -> bool:
-    """Whether `message` is a reply of the task tool."""
-    artifact = getattr(message, "artifact", None)
-    return isinstance(artifact, dict) and "mode" in artifact and "counts" in artifact
+def is_bookkeeping(name: str, metadata: Mapping[str, Any] | None) -> bool:
+    """Whether a tool only changes the graph's state: the task tool, a handoff or `write_todos`."""
+    return name == "write_todos" or not {TASK_TOOL_MARK, HANDOFF_DESTINATION}.isdisjoint(
+        metadata or ()
+    )
 
 
 def turns_backwards(messages: Sequence[Any]) -> Iterator[Turn]:
@@ -70,7 +75,7 @@ def attempt_turns(messages: Sequence[Any], task: TaskRecord | None = None) -> li
         if any(map(is_from_user, messages[turn.end : end])):
             break
         end = turn.begin
-        if task and (taken := _after_taking(turn, task)):
+        if task and (taken := after_taking(turn, task)):
             return [*turns, taken]
         if task and any(a["finished"] for a in turn.artifacts()):  # that was an earlier task's
             break
@@ -79,7 +84,7 @@ def attempt_turns(messages: Sequence[Any], task: TaskRecord | None = None) -> li
     return turns
 
 
-def _after_taking(turn: Turn, task: TaskRecord) -> Turn | None:
+def after_taking(turn: Turn, task: TaskRecord) -> Turn | None:
     """If `task` was taken in this turn, the turn without the calls of the task before it."""
     order = [call["id"] for call in turn.calls]
     for answer in filter(is_task_reply, turn.answers):

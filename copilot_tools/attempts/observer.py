@@ -1,9 +1,10 @@
 """Notice what a worker's return value may not show, such as a guardrail's jump or a rejection."""
 
-import asyncio
 from collections.abc import Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 from typing import Any
+from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import AIMessage, ToolMessage
@@ -11,103 +12,117 @@ from langchain_core.outputs import LLMResult
 from langchain_core.tracers.context import register_configure_hook
 from langgraph.types import Command
 
+from .._langgraph.nodes import event_namespace
 from .._state import last_words
 from .._text import shorten
-from ..agent.tool import TASK_TOOL_MARK
 from ..tasks.records import TaskRecord, as_items, is_record
-from ..tasks.transitions import Ending
 from . import stops
-from .doubts import is_response_under_way, is_under_way
+from .calls import CallLog, GivenUp
+from .endings import Ending
 
 
-class GivenUp(BaseException):
-    """Ends a worker that has run out of time. Its own handlers of errors must not catch it."""
+class ReplyCutOff(Exception):
+    """A model's reply ended early. A client closes half-sent arguments, so none may be used."""
+
+
+@dataclass
+class Seen:
+    """What the callbacks have shown of one run of a worker. It can cross to another process."""
+
+    record: TaskRecord | None = None
+    """The task as the worker's own tool last wrote it."""
+    rejection: str | None = None
+    stop: Ending | None = None
+    """Set while the last thing that happened to a model is a stop."""
+    said_at_stop: str | None = None
+    """What was said then, by which the stop is known if a worker returns only the text."""
+    model_error: BaseException | None = None
+    model_node: str = ""
+    """The namespace of the node in which `model_error` was raised."""
+    missed_the_end: bool = False
+    """Whether an agent had ended in a process that died, so that no stop of it has been seen."""
+    tokens: list[tuple[int, int]] = field(default_factory=list)
+    """The input and output tokens of each call of a model."""
+    tools: set[str] = field(default_factory=set)
+    """The names of the tools that its models were offered."""
 
 
 class Observer(BaseCallbackHandler):
-    """Follows one attempt through LangChain's callbacks."""
+    """Follows one run of a worker through LangChain's callbacks."""
 
-    run_inline = True
+    run_inline = raise_error = True
 
-    def __init__(self, task_key: str, *, has_work_under_way: bool = False) -> None:
-        self.task_key = task_key
-        self.record: TaskRecord | None = None
-        """The task as the worker's own tool last wrote it."""
-        self.rejection: str | None = None
-        self.model_error: BaseException | None = None
-        self.ending: Ending | None = None
-        """Set while the last thing that happened to a model is a stop."""
-        self.text: str | None = None
-        """What was said at that stop, by which it is known if a worker returns only the text."""
-        self.tokens: list[tuple[int, int]] = []
-        """The input and output tokens of each call of a model."""
-        self.tools: set[str] = set()
-        """The names of the tools that its models were offered."""
-        self.has_run_tools = False
-        self.has_work_under_way = has_work_under_way
-        """Whether a tool has said that its action was requested or partly done."""
-        self.task: asyncio.Task[Any] | None = None
-        """The asyncio task that runs the worker, if one does."""
-        self.is_given_up = False
-        """Once this is set, the worker can start no further call of a model or a tool."""
-        self.is_late = False
-        """Whether a tool ran to its end after that."""
+    def __init__(self, task_key: str, calls: CallLog) -> None:
+        self._task_key = task_key
+        self._nodes: dict[UUID, str] = {}
+        self._must_signal: set[UUID] = set()
+        self._streamed: set[UUID] = set()
+        self._cut_off_calls: set[str | None] = set()
+        self.calls = calls
+        self.seen = Seen()
 
-    def on_chat_model_start(self, *args: Any, invocation_params: Any = None, **kwargs: Any) -> None:
-        if self.is_given_up:
+    def on_chat_model_start(
+        self, serialized: Any, *args: Any, run_id: UUID, metadata: Any = None, **kwargs: Any
+    ) -> None:
+        if self.calls.is_closed:
             raise GivenUp
-        for tool in (invocation_params or {}).get("tools") or ():
+        self._nodes[run_id] = event_namespace(metadata)
+        if (serialized or {}).get("kwargs", {}).get("require_finish_signal") is not False:
+            self._must_signal.add(run_id)
+        for tool in (kwargs.get("invocation_params") or {}).get("tools") or ():
             schema = tool.get("function", tool) if isinstance(tool, Mapping) else None
             if isinstance(schema, Mapping) and "name" in schema:
-                self.tools.add(schema["name"])
+                self.seen.tools.add(schema["name"])
 
-    def on_tool_start(self, *args: Any, metadata: Any = None, **kwargs: Any) -> None:
-        if self.is_given_up:
-            raise GivenUp
-        self.has_run_tools |= TASK_TOOL_MARK not in (metadata or {})
+    def on_llm_new_token(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
+        self._streamed.add(run_id)
 
-    def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
+    def on_llm_end(self, response: LLMResult, *, run_id: UUID, **kwargs: Any) -> None:
         first = next((each for group in response.generations for each in group), None)
         reply = getattr(first, "message", None)
-        if usage := getattr(reply, "usage_metadata", None):
-            self.tokens.append((usage["input_tokens"], usage["output_tokens"]))
-        self.ending = stops.reply_ending(reply) if isinstance(reply, AIMessage) else None
-        self.text = first.text if first else None
+        self.seen.stop = None
+        if not first or not isinstance(reply, AIMessage):
+            return
+        if usage := reply.usage_metadata:
+            self.seen.tokens.append((usage["input_tokens"], usage["output_tokens"]))
+        if run_id in self._streamed & self._must_signal and stops.lacks_finish_signal(reply):
+            error = ReplyCutOff(stops.NO_FINISH_SIGNAL)
+            self.on_llm_error(error, run_id=run_id)
+            raise error
+        self.seen.stop = stops.reply_ending(reply)
+        self.seen.said_at_stop = first.text
+        self._cut_off_calls = {call["id"] for call in reply.tool_calls if self.seen.stop}
 
-    def on_llm_error(self, error: BaseException, **kwargs: Any) -> None:
-        ending = stops.error_ending(error)
-        self.ending = ending if ending.kind == "stopped" else ending._replace(kind="cut_short")
-        self.text = None
-        self.model_error = error
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
+        self.seen.stop = stops.error_ending(error)
+        self.seen.said_at_stop = None
+        self.seen.model_error = error
+        self.seen.model_node = self._nodes.get(run_id, "")
+
+    def on_tool_start(self, *args: Any, tool_call_id: str | None = None, **kwargs: Any) -> None:
+        if tool_call_id and tool_call_id in self._cut_off_calls:
+            raise ReplyCutOff("The model's reply was cut off, so its tool calls were not run.")
 
     def on_tool_end(self, output: Any, **kwargs: Any) -> None:
-        self.is_late = self.is_given_up
-        self.has_work_under_way |= is_under_way(output)
         if isinstance(output, Command) and isinstance(output.update, Mapping):
-            self.has_work_under_way |= any(
-                map(is_under_way, as_items(output.update.get("messages")))
-            )
             for record in filter(is_record, as_items(output.update.get("tasks"))):
-                if record.get("idempotency_key") == self.task_key:
-                    self.record = record
+                if record.get("idempotency_key") == self._task_key:
+                    self.seen.record = record
 
     def on_chain_end(self, outputs: Any, **kwargs: Any) -> None:
         update = outputs.update if isinstance(outputs, Command) else outputs
-        if not isinstance(update, Mapping):
+        if not isinstance(update, dict):
             return
-        # A workflow's later step or its verification can fail after its Response has been made.
-        self.has_work_under_way |= is_response_under_way(update.get("response"))
         messages = as_items(update.get("messages"))
         # A node's own update starts with a reply or a result. A whole conversation does not.
-        for message in (
-            messages if messages and isinstance(messages[0], AIMessage | ToolMessage) else ()
-        ):
-            if isinstance(message, ToolMessage) and stops.is_veto(message):
-                self.rejection = shorten(message.text, 500)
-        if update.get("jump_to") == "end":
-            self.text = last_words(update.get("messages")) or ""
-            reason = f"{stops.GUARDRAIL} {shorten(self.text, 500)}".strip()
-            self.ending = stops.notice_ending(self.text) or Ending("stopped", reason)
+        if messages and isinstance(messages[0], AIMessage | ToolMessage):
+            for message in messages:
+                if isinstance(message, ToolMessage) and stops.is_veto(message):
+                    self.seen.rejection = shorten(message.text, 500)
+        if isinstance(jump := update.get("jump_to"), str) and jump == "end":
+            said = self.seen.said_at_stop = last_words(update.get("messages")) or ""
+            reason = f"{stops.GUARDRAIL} {shorten(said, 500)}".strip()
+            self.seen.stop = stops.notice_ending(said) or Ending("stopped", reason)
 
 
 # LangChain adds the handler in this variable to every call, also inside a worker's own function.

@@ -4,6 +4,7 @@ from contextlib import suppress
 from itertools import count
 
 from .._errors import SetupError
+from ..tasks.records import TaskRecord
 from ..verify.worlds.recording import Recording
 
 
@@ -14,29 +15,33 @@ class Peers:
         self.open: dict[str, Recording | None] = {}
         """Those that are running or paused. One from an earlier run has no recording yet."""
         self._clock = count()
-        self._left_at = dict[str, int]()
+        self._joined_at: dict[str, int] = {}
+        self._left_at: dict[str, int] = {}
         self._last_left = -1
 
-    def join(self, key: str, recording: Recording | None = None) -> int:
-        """Count an attempt in, and give the moment of that."""
+    def join(self, key: str, recording: Recording | None = None) -> None:
         self.open[key] = recording
-        return next(self._clock)
+        self._joined_at[key] = next(self._clock)
 
     def leave(self, key: str) -> None:
         if key in self.open:
             self._left_at[key] = self._last_left = next(self._clock)
             del self.open[key]
 
-    def was_there(self, key: str | None, since: int) -> bool:
-        return key in self.open or self._left_at.get(key or "", -1) > since
+    def was_beside(self, key: str, task: TaskRecord) -> bool:
+        """Whether the attempt with this key has been under way since the task's began."""
+        began = self._joined_at[task["idempotency_key"]]
+        return key in self.open or self._left_at.get(key, -1) > began
 
-    def overlapped(self, since: int) -> bool:
-        return len(self.open) > 1 or self._last_left > since
+    def overlapped(self, task: TaskRecord) -> bool:
+        """Whether any other attempt has been."""
+        return len(self.open) > 1 or self._last_left > self._joined_at[task["idempotency_key"]]
 
     def writing(self) -> list[str]:
         """Those that may have written something which has not been checked yet."""
         found = []
         for key, recording in self.open.copy().items():
             with suppress(SetupError):  # it has just been undone and begun again
-                found += [key] if recording is None or recording.has_writes() else []
+                if recording is None or recording.has_writes():
+                    found.append(key)
         return found

@@ -6,6 +6,10 @@ from email.utils import parsedate_to_datetime
 from math import isfinite
 from typing import Any, Literal, NamedTuple
 
+from langgraph.types import RetryPolicy
+
+from .._langgraph.errors import is_retried
+
 _RATE_LIMITED = {"ModelRateLimitError", "RateLimitError"}
 _UNAVAILABLE = {"ModelAPIError", "ModelConnectionError", "APIConnectionError", "ConnectError"}
 _NO_ANSWER = {"ModelTimeoutError", "APITimeoutError", "TransportError", "ConnectionError"}
@@ -60,3 +64,9 @@ def _retry_after(headers: Any) -> float | None:
         date = parsedate_to_datetime(found.get("retry-after", ""))
         return max(0.0, date.timestamp() - time.time())
     return None
+
+
+def is_retryable(policy: RetryPolicy, error: Exception, failure: ProviderFailure | None) -> bool:
+    """LangGraph's default for `retry_on` leaves out some providers' errors, such as httpx's 429."""
+    is_default = policy.retry_on is RetryPolicy().retry_on
+    return bool(failure and is_default) or is_retried(policy, error)

@@ -8,7 +8,7 @@ from typing import Any
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.tracers.context import register_configure_hook
 
-from .._langgraph.nodes import node_namespace
+from .._langgraph.nodes import event_namespace
 from ..verify.worlds.recording import Recording, node_name
 
 
@@ -29,7 +29,7 @@ class Reruns(BaseCallbackHandler):
             self._nodes.discard(node)
 
     def on_chain_start(self, *args: Any, metadata: Any = None, **kwargs: Any) -> None:
-        self.before_node(node_namespace({"metadata": metadata or {}}))
+        self.before_node(event_namespace(metadata))
 
     def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
         """Defined so that LangChain does not render the prompt as text for `on_llm_start`."""

@@ -1,225 +1,204 @@
-"""Run the user's agent or function on one task, here or on an executor."""
+"""Start a worker only as its task's log allows, and log what it runs."""
 
-import asyncio
 import inspect
-import json
-import pickle
-from collections.abc import Callable, Sequence
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
-from contextvars import Context
+import logging
+from collections.abc import Callable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from functools import partial
+from typing import Any
+from uuid import uuid4
 
 from langchain_core.messages import HumanMessage
-from langchain_core.runnables import Runnable, RunnableConfig
-from langgraph.errors import GraphBubbleUp
+from langchain_core.runnables import RunnableConfig
 
-from .._errors import SetupError
-from .._langgraph.channels import state_channels
-from .._langgraph.checkpoints import checkpointer_of
-from .._langgraph.graphs import bound_tools, is_remote, local_graph
+from .._langgraph.checkpoints import checkpointer_of, stored_at
 from .._langgraph.nodes import node_namespace
-from .._steps import Background, Steps, call, is_async, method, run_steps, wait
-from .._text import shorten
-from ..agent.tool import TASK_TOOL_MARK
-from ..tasks import context
-from ..tasks.records import TaskRecord, copy_of
-from ..tasks.state import missing_keys
-from ..verify.worlds.recording import Writer, writers
-from .observer import Observer, current_observer
-from .results import Returned, Unsendable, of_value
+from .._langgraph.scratch import ScratchSaver
+from .._langgraph.user_code import unfinished_nodes
+from .._steps import Background, Steps, method
+from ..tasks.context import EnclosingAttempt
+from ..tasks.records import FINISHED, TaskRecord, copy_of, revised
+from ..verify.worlds.recording import writers
+from .calls import CallLog
+from .endings import Limits
+from .executors import Shipment, refuse_unsendable, run_on
+from .log import Action, Decision, Entry, Event, decide, entry, logged
+from .model_calls import was_first_act
+from .observer import Observer
+from .results import Returned
+from .store import LogStore
 from .timeouts import within
+from .worker import Worker, run_worker
 
-WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
-MOST_INPUT_CHARACTERS = 100_000
+logger = logging.getLogger(__name__)
+
+
+@dataclass
+class Launch:
+    """One run of a worker on a task."""
+
+    task: TaskRecord
+    """The record with its log so far, which is kept up to date however the worker ends."""
+    decision: Decision
+    observer: Observer
+    scratch: ScratchSaver | None
+    """Holds a graph's steps if the run's checkpointer does not."""
+    has_run: bool = False
 
 
 @dataclass
 class Runner:
-    """The user's agent or function, and where it runs."""
+    """Runs one worker, here or on an executor."""
 
-    body: WorkerLike
+    worker: Worker
+    limits: Limits
     executor: Executor | None
-    stop_on: tuple[type[Exception], ...]
     timeout: float | None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.body, Runnable) and not callable(self.body):
-            raise TypeError(f"A worker is a graph, an agent or a function, not {self.body!r}.")
-        if inspect.isgeneratorfunction(self.body) or inspect.isasyncgenfunction(self.body):
-            raise TypeError("A worker must return its result. With `yield`, it would never run.")
-        graph = local_graph(self.body)
-        self._is_remote = is_remote(self.body)
-        self.resumes = graph is not None and self.executor is None
-        """Whether it goes on from its own checkpoint, if the run has a checkpointer."""
-        tools = bound_tools(graph) if graph else []
-        self._tools = frozenset(tool.name for tool in tools)
-        self._has_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
-        if self._has_tool and "tasks" not in state_channels(graph):
-            raise missing_keys("A worker that has the task tool needs TaskState.")
-        if isinstance(self.executor, ProcessPoolExecutor):
-            try:
-                pickle.dumps(self.body)
-            except Exception as error:
-                raise TypeError(
-                    f"The worker cannot be sent to another process ({error}). "
-                    "Use a module-level function that builds what it needs."
-                ) from None
+        refuse_unsendable(self.worker.body, self.executor)
 
-    def is_stored(self, config: RunnableConfig) -> bool:
-        """Whether, in this run, it keeps checkpoints of its own from which it can go on."""
-        return self.resumes and checkpointer_of(config, local_graph(self.body)) is not None
+    def uses_checkpointer(self, config: RunnableConfig) -> bool:
+        """Whether the worker's own steps, and each call that it starts, go in the checkpointer."""
+        return bool(self.worker.graph and not self.executor and checkpointer_of(config))
+
+    def prepare(
+        self,
+        task: TaskRecord,
+        namespace: str,
+        config: RunnableConfig,
+        *,
+        is_resume: bool,
+        scratch: ScratchSaver | None,
+        confirm_lease: Callable[[], Steps[None]],
+    ) -> Steps[Launch]:
+        """Ask the log what may run. The launch's task says that it has begun, so store that first.
+
+        On a resume, the worker may have run in this namespace before, or with this `scratch`.
+        """
+        repeatable = self.limits.repeatable
+        calls = CallLog(
+            repeatable, () if repeatable.everything else self.worker.user_nodes, namespace
+        )
+        observer = Observer(task["idempotency_key"], calls)
+        store = LogStore.of(config, "calls", namespace) if self.uses_checkpointer(config) else None
+        if store and not repeatable.everything:
+            calls.store_with(partial(_store_call, store, confirm_lease))
+        unfinished = None
+        if is_resume:
+            # A process that dies leaves its last calls in the store, and not in the record.
+            stored = (yield from store.read()) if store else []
+            task = logged(task, *(call for call in stored if call not in task.get("log", ())))
+            unfinished = yield from self.unfinished(namespace, scratch, config)
+            observer.seen.missed_the_end = unfinished == set() and not self.worker.user_nodes
+        if (
+            self.worker.graph
+            and unfinished is None
+            and task.get("log", [])[-1:] == [entry(Event.PAUSED)]
+        ):
+            task = logged(task, entry(Event.BROKE))  # the checkpoint to go on from has gone
+        decision = decide(
+            task.get("log", ()),
+            repeatable,
+            unfinished=unfinished,
+            max_deaths=self.limits.max_attempts,
+        )
+        if task.get("log"):
+            logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
+        if decision.action is not Action.GO_ON:
+            is_here = isinstance(self.executor, ThreadPoolExecutor | None)
+            scratch = ScratchSaver() if self.worker.graph and is_here and not store else None
+        if decision.action in (Action.START, Action.GO_ON) and task["status"] not in FINISHED:
+            task = revised(logged(task, *self._beginning()), status="current")
+        return Launch(task, decision, observer, scratch)
+
+    def _beginning(self) -> list[Entry]:
+        """A worker whose calls cannot be stored one by one counts as a single call."""
+        if self.limits.repeatable.everything or (self.worker.shows_calls and not self.executor):
+            return [entry(Event.BEGAN)]
+        return [entry(Event.BEGAN), entry(Event.CALLED, id=uuid4().hex[:8], name=self.worker.name)]
+
+    def unfinished(
+        self, namespace: str, scratch: ScratchSaver | None, config: RunnableConfig
+    ) -> Steps[set[str] | None]:
+        """The nodes that the worker would run again if it went on, or `None` if it cannot."""
+        graph = self.worker.graph
+        if graph is None or not (scratch or self.uses_checkpointer(config)):
+            return None
+        thread_id = config["configurable"].get("thread_id")
+        if self.executor:
+            address = stored_at(scratch, "", "")
+        else:
+            address = stored_at(scratch or checkpointer_of(config), thread_id or "", namespace)
+        state = yield method(graph, "get_state", address, subgraphs=True)
+        return set(unfinished_nodes(graph, state)) if state.created_at else None
 
     def run(
-        self, task: TaskRecord, prompt: str, config: RunnableConfig, observer: Observer
+        self, launch: Launch, task: TaskRecord, prompt: str, config: RunnableConfig
     ) -> Steps[Returned]:
-        """Give it the task, and return what came of that."""
-        body = self.body
-        messages = [HumanMessage(prompt)]
-        state = {"messages": messages, "tasks": [copy_of(task)], "current_task": task["title"]}
-        scope = context.Scope(node_namespace(config), task["idempotency_key"])
-        returned: Returned
-        if self.executor is not None:
-            try:
-                returned = yield from self._on_executor(self.executor, state, scope)
-            except _RaisedMidway as midway:
-                observer.has_work_under_way = True
-                raise midway.args[0] from midway.args[0].__cause__
-            observer.tokens += returned.tokens
-            observer.has_work_under_way |= returned.has_work_under_way
-        else:
-            steps = (
-                _remote(body, state)
-                if self._is_remote
-                else _observed(body, state, scope, config, observer)
-            )
-            returned = yield from (
-                steps if self.timeout is None else self._in_time(steps, self.timeout, observer)
-            )
-        stop_on: tuple[type[Exception], ...] = (SetupError, *self.stop_on)
-        if returned.record and isinstance(returned.value, stop_on):
-            raise returned.value
-        tools = self._tools | returned.tools
-        return returned._replace(has_tool=self._has_tool, is_remote=self._is_remote, tools=tools)
+        """Give the worker its copy of the task, and return what came of that."""
+        launch.has_run = True
+        state = {
+            "messages": [HumanMessage(prompt)],
+            "tasks": [copy_of(task)],
+            "current_task": task["title"],
+        }
+        attempt = EnclosingAttempt(
+            node_namespace(config), task["idempotency_key"], task.get("key_from")
+        )
+        observer = launch.observer
+        try:
+            if self.executor:
+                value = yield from self._on_executor(self.executor, launch, state, attempt)
+            else:
+                value = yield from self._here(launch, state, attempt, config)
+        except Exception as error:
+            if error is observer.seen.model_error and was_first_act(error):
+                observer.calls.clear_node(observer.seen.model_node)
+            raise
+        finally:
+            observer.calls.is_closed = True
+            launch.task = logged(launch.task, *observer.calls.entries)
+        observer.seen.tools |= self.worker.tools
+        return Returned(value, observer.seen, self.worker.has_task_tool, self.worker.is_remote)
 
-    def _in_time(self, steps: Steps[Returned], seconds: float, observer: Observer) -> Steps[Any]:
-        worker = Background(steps)
-        yield worker.start(cancellable=inspect.iscoroutinefunction(self.body))
-        return (yield from within(seconds, worker.future, worker.cancel, observer))
+    def _here(
+        self, launch: Launch, state: Any, attempt: EnclosingAttempt, config: RunnableConfig
+    ) -> Steps[Any]:
+        if launch.scratch:
+            config = launch.scratch.attached(config, resumes=launch.decision.action is Action.GO_ON)
+        steps = run_worker(self.worker.body, state, attempt, config, launch.observer)
+        if self.timeout is None:
+            return (yield from steps)
+        running = Background(steps)
+        yield running.start(cancellable=inspect.iscoroutinefunction(self.worker.body))
+        return (yield from within(self.timeout, running.future, running.cancel))
 
     def _on_executor(
-        self, executor: Executor, state: dict[str, Any], scope: context.Scope
+        self, executor: Executor, launch: Launch, state: Any, attempt: EnclosingAttempt
     ) -> Steps[Any]:
-        # Others, such as Dask's, say that they have cancelled what is still running.
-        is_standard = isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor)
-        run = _run_elsewhere if is_standard else _run_without_raising
-        run = _run_in_process if isinstance(executor, ProcessPoolExecutor) else run
-        future = executor.submit(run, self.body, state, scope, dict(writers.get()))
-        if self.timeout is None:
-            returned = yield wait(future)
-        else:
-            cancel = future.cancel if is_standard else bool
-            returned = yield from within(self.timeout, future, cancel, None)
-        if isinstance(returned, Exception):
-            raise returned
-        return returned
+        goes_on = launch.decision.action is Action.GO_ON
+        config = launch.scratch.attached({}, resumes=goes_on) if launch.scratch else None
+        observer = launch.observer
+        only_once = None if self.limits.repeatable.everything else uuid4().hex
+        body = self.worker.body
+        shipment = Shipment(
+            body, state, attempt, config, observer.calls, dict(writers.get()), only_once
+        )
+        report = yield from run_on(executor, shipment, self.timeout)
+        observer.seen = report.seen
+        observer.calls.entries = report.calls
+        if only_once and self.worker.shows_calls:  # its calls are known now, so they speak for it
+            report.calls.append(entry(Event.CLEARED, id=launch.task["log"][-1]["id"]))
+        if report.error:
+            raise report.error
+        return report.value
 
 
-def first_message(task: TaskRecord, inputs: Sequence[tuple[TaskRecord, Any]]) -> str:
-    """The task's title, what its dependencies produced, and why its last attempt failed."""
-    parts = [task["title"]]
-    if given := [(other["title"], value) for other, value in inputs if value is not None]:
-        share = max(200, MOST_INPUT_CHARACTERS // len(given))
-        lines = (f"- {title}: {shorten(_as_text(value), share)}" for title, value in given)
-        parts.append("\n".join(["Results of the tasks that this one depends on:", *lines]))
-    if task["result"] and not task.get("crashed"):
-        parts.append(f"An earlier attempt was not accepted:\n{task['result']}")
-    return "\n\n".join(parts)
-
-
-def _as_text(value: Any) -> str:
-    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    return text.replace("\n", "\n  ")  # so that one result cannot pass for several
-
-
-def _remote(body: Any, state: dict[str, Any]) -> Steps[Returned]:
-    # A RemoteGraph would put every task on our thread, and so in one conversation.
-    return Returned((yield call(Context().run, body.invoke, state)))
-
-
-def _observed(
-    body: WorkerLike,
-    state: dict[str, Any],
-    scope: context.Scope,
-    config: RunnableConfig | None,
-    observer: Observer,
-) -> Steps[Returned]:
-    observer.task = asyncio.current_task() if (yield is_async()) else None
-    current_observer.set(observer)
-    context.enclosing_attempt.set(scope)
-    run = method(body, "invoke", state, config) if isinstance(body, Runnable) else call(body, state)
-    try:
-        value = yield run
-    except GraphBubbleUp:
-        raise
-    except asyncio.CancelledError as error:
-        if observer.task and observer.task.cancelling():
-            raise
-        raise RuntimeError("Something that the worker waited for was cancelled.") from error
-    except Exception as error:
-        status = observer.record and observer.record["status"]
-        if status not in ("done", "failed"):
-            raise
-        only_words_lost = error is observer.model_error or of_value(error).kind == "cut_short"
-        value = None if status == "failed" or only_words_lost else error
-    returned = Returned(value, observer.ending, observer.text, observer.record, observer.rejection)
-    return returned._replace(tools=frozenset(observer.tools))
-
-
-def _run_elsewhere(
-    body: WorkerLike, state: dict[str, Any], scope: context.Scope, scopes: dict[str, Writer]
-) -> Returned:
-    # A forked process inherits the context of whichever node was running at the fork.
-    fresh = Context()
-    fresh.run(writers.set, {world: writer.arrive() for world, writer in scopes.items()})
-    observer = Observer(scope.key)
-    try:
-        returned = fresh.run(run_steps, _observed(body, state, scope, None, observer))
-    except Exception as error:
-        if observer.has_work_under_way:
-            raise _RaisedMidway(error) from error
-        raise
-    return returned._replace(tokens=observer.tokens, has_work_under_way=observer.has_work_under_way)
-
-
-class _RaisedMidway(Exception):
-    """Carries an error back from an executor, from a worker that has work under way."""
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        (error,) = self.args
-        try:
-            return type(self), (pickle.loads(pickle.dumps(error)),)
-        except Exception:  # the fact must arrive even if the error cannot
-            return type(self), (RuntimeError(repr(error)),)
-
-
-def _run_in_process(*args: Any) -> Returned:
-    """A result that cannot be sent back must not look like a crash, which would be tried again."""
-    returned = _run_elsewhere(*args)
-    try:
-        pickle.dumps(returned)
-    except Exception as error:
-        return returned._replace(value=Unsendable(str(error)))
-    return returned
-
-
-def _run_without_raising(*args: Any) -> Returned | Exception:
-    """Dask's executor waits for ever if it loses a result, runs the call again, and that raises."""
-    try:
-        return _run_elsewhere(*args)
-    except Exception as error:
-        with suppress(Exception):  # Dask has its own way to send one that cannot be pickled
-            copy: Exception = pickle.loads(pickle.dumps(error))
-            return copy
-        raise
+def _store_call(
+    store: LogStore, confirm_lease: Callable[[], Steps[None]], call: Entry
+) -> Steps[None]:
+    yield store.append(call)
+    # In this order, a run that takes over has either seen the call or made this one stop.
+    yield from confirm_lease()

@@ -7,9 +7,9 @@ from typing import Any
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 
 from .._text import shorten
-from ..tasks.transitions import Ending
-from .checks import CHECK_BROKE, check_broke
-from .history import Turn, is_task_reply
+from ..tasks.state import is_task_reply
+from .endings import Ending
+from .history import Turn
 
 # The finish reasons of OpenAI, Anthropic, Google and Bedrock, and LangChain's own names for them.
 REFUSED = re.compile(
@@ -28,17 +28,12 @@ _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "st
 _LIMIT_NOTICE = re.compile(
     r"Model call limits exceeded: |Model call failed after \d+ attempt|(Tool|'.+' tool) call limit "
 )
+_GENERATED_ID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _REFUSAL_ERRORS = {"ModelRefusalError", "ContentFilterFinishReasonError", "PIIDetectionError"}
-_LIMIT_ERRORS = {
-    "ModelCallLimitExceededError",
-    "ToolCallLimitExceededError",
-    "GraphRecursionError",
-    "LengthFinishReasonError",
-    "IncompleteStreamError",
-    "ModelTimeoutError",
-    "NodeTimeoutError",
-    "APITimeoutError",
-}
+NO_FINISH_SIGNAL = (
+    "The model's stream ended without a finish reason, so its reply may be incomplete. If its "
+    "server never sends one, give the model require_finish_signal=False."
+)
 GUARDRAIL = "A guardrail stopped the agent."
 
 
@@ -53,9 +48,21 @@ def _finish_reasons(metadata: Mapping[str, Any]) -> Iterator[str]:
         yield re.sub(r"^(.+?)\1+$", r"\1", str(getattr(reason, "name", reason)).lower())
 
 
+def lacks_finish_signal(reply: AIMessage) -> bool:
+    """Whether a provider's reply has no field for why it ended, as when its stream closed early."""
+    metadata = reply.response_metadata
+    signals = {*_REASON_KEYS, "normalized_finish_reason", "finish_state"}
+    return "model_provider" in metadata and signals.isdisjoint(metadata)
+
+
+def is_by_model(reply: AIMessage) -> bool:
+    """A model's reply has an id from its provider or its run. Any other has a made-up one."""
+    return bool(reply.response_metadata) or not _GENERATED_ID.fullmatch(reply.id or "")
+
+
 def notice_ending(text: str) -> Ending | None:
     """The ending that `text` announces, if LangChain's middleware wrote it in a model's place."""
-    return Ending("cut_short", shorten(text, 500)) if _LIMIT_NOTICE.match(text) else None
+    return Ending("unfinished", shorten(text, 500)) if _LIMIT_NOTICE.match(text) else None
 
 
 def reply_ending(reply: AIMessage) -> Ending | None:
@@ -70,9 +77,9 @@ def reply_ending(reply: AIMessage) -> Ending | None:
         why = said or reply.text or refused or blocked or "no reason"
         return Ending("stopped", f"The model refused: {shorten(str(why), 500)}")
     if cut_off:
-        return Ending("cut_short", f"The model's reply was cut off ({cut_off}).")
+        return Ending("unfinished", f"The model's reply was cut off ({cut_off}).")
     if reply.invalid_tool_calls and not reply.tool_calls:
-        return Ending("cut_short", "The model's last tool call was broken, and did not run.")
+        return Ending("unfinished", "The model's last tool call was broken, and did not run.")
     return notice_ending(reply.text)
 
 
@@ -83,11 +90,9 @@ def error_ending(error: BaseException) -> Ending:
     reply = getattr(error, "ai_message", None)  # a reply that structured output could not parse
     if isinstance(reply, AIMessage) and (ending := reply_ending(reply)):
         return ending
-    if CHECK_BROKE in getattr(error, "__notes__", ()):
-        return Ending("stopped", check_broke(error), retry="unsafe")
     if names & _REFUSAL_ERRORS or getattr(error, "code", None) == "content_filter":
         return Ending("stopped", text)
-    return Ending("cut_short" if names & _LIMIT_ERRORS else "abandoned", text, raised=True)
+    return Ending("unfinished", text, raised=True)
 
 
 def is_veto(answer: ToolMessage) -> bool:
@@ -97,12 +102,6 @@ def is_veto(answer: ToolMessage) -> bool:
     veto = r"User rejected the tool call|The tool call `.+` was blocked because"
     marked = answer.additional_kwargs.get("lc_source") == "hitl_interrupt_decision"
     return marked or re.match(veto, answer.text) is not None
-
-
-def was_invalid(answer: ToolMessage) -> bool:
-    """Whether the call never ran, because it named no tool or had the wrong arguments."""
-    invalid = r"Error invoking tool '|Error: \S+ is not a valid tool"
-    return answer.status == "error" and re.match(invalid, answer.text) is not None
 
 
 def _answered(turn: Turn) -> Iterator[tuple[ToolCall, ToolMessage]]:
@@ -116,7 +115,7 @@ def veto_ending(turns: Sequence[Turn], noted: str | None = None) -> Ending | Non
     `noted` is a rejection that was seen earlier, which a summary may since have replaced.
     """
     if noted and not any(is_veto(answer) for turn in turns for answer in turn.answers):
-        return Ending("unknown", noted)
+        return _doubted(noted)
     allowed_later: list[ToolCall] = []
     doubt = None
     for turn in turns:
@@ -132,7 +131,7 @@ def veto_ending(turns: Sequence[Turn], noted: str | None = None) -> Ending | Non
             if not later:
                 return Ending("stopped", reason)
             if call["args"] not in later:  # nothing shows that it was the same request, corrected
-                doubt = Ending("unknown", f"{reason}\nA later, different call of it did run.")
+                doubt = _doubted(f"{reason}\nA later, different call of it did run.")
         allowed_later += [
             call
             for call, answer in _answered(turn)
@@ -141,18 +140,6 @@ def veto_ending(turns: Sequence[Turn], noted: str | None = None) -> Ending | Non
     return doubt
 
 
-def truncated_call_ending(turns: Sequence[Turn]) -> Ending | None:
-    """The ending of an attempt in which a call from a reply that was cut off did run."""
-    for turn in turns:
-        ran = any(answer.status == "success" for _, answer in _answered(turn))
-        if ran and reply_ending(turn.reply):
-            return Ending("unknown", "A tool ran on a reply that was cut off part of the way.")
-    return None
-
-
-def call_limit_ending(turns: Sequence[Turn]) -> Ending | None:
-    """The ending of an attempt in which a limit kept a tool call from running."""
-    refusals = (a for turn in turns for a in turn.answers if a.status == "error")
-    limit = next(filter(None, (notice_ending(answer.text) for answer in refusals)), None)
-    # The agent went on to its own end, so it may well have done the work without that call.
-    return limit and limit._replace(kind="unknown")
+def _doubted(reason: str) -> Ending:
+    """Only a check can make up for a call that a person rejected, and no retry may."""
+    return Ending("finished", doubt=reason, retry="never")

@@ -25,11 +25,21 @@ class Attempt(NamedTuple):
 
 
 def find(store: Store, value: str, *, by: str = "name", lock: bool = False) -> Attempt | None:
-    rows = store.query(
-        f"select {', '.join(Attempt._fields)} from {store.attempts_table}"
-        f" where {by} = {store.text(value)} {store.locking if lock else ''}"
-    )
-    return Attempt(*rows[0])._replace(baseline=json.loads(rows[0].baseline)) if rows else None
+    found = _select(store, f"{by} = {store.text(value)} {store.locking if lock else ''}")
+    return found[0] if found else None
+
+
+def unsettled_from(store: Store, origin: str) -> list[Attempt]:
+    """The unsettled tasks with this origin. Before keys had a salt, the origin was the name."""
+    own = store.text(origin)
+    is_same = f"(name = {own} or {store.position}(baseline, {own}) > 0)"
+    return _select(store, f"{UNSETTLED} and {is_same} {store.locking}")
+
+
+def _select(store: Store, condition: str) -> list[Attempt]:
+    columns = ", ".join(Attempt._fields)
+    rows = store.query(f"select {columns} from {store.attempts_table} where {condition}")
+    return [Attempt(*row)._replace(baseline=json.loads(row.baseline)) for row in rows]
 
 
 def _literals(store: Store, attempt: Attempt) -> dict[str, str]:

@@ -11,7 +11,16 @@ from sqlalchemy.exc import IntegrityError
 
 from .._errors import SetupError
 from ..verify.spec import Spec
-from ..verify.worlds.recording import Doubt, Observation, Recording, Refusal, State, Writer, writers
+from ..verify.worlds.recording import (
+    Doubt,
+    Observation,
+    Recording,
+    Refusal,
+    State,
+    Work,
+    Writer,
+    writers,
+)
 from . import attempts
 from .approval import notes
 from .approval.rule_check import Guard, forget_all
@@ -24,7 +33,7 @@ from .evidence import Evidence
 from .goals import Goals
 from .net import net
 from .store import Store, TableChanged
-from .undo import Conflicted, Undo, overwritten
+from .undo import Conflicted, Undo
 
 T = TypeVar("T")
 WAIT_FOR_OTHER_TASKS = 30.0
@@ -82,49 +91,56 @@ class JournalRecording(Recording):
 
     def __init__(self, database: Database, name: str, token: str, part: str = "") -> None:
         self._database = database
-        self._name = name
+        self.name = name
         self._token = token
         self._part = part
         self._parent = enclosing(database)
         self._path: str | None = None
 
-    def begin(self, spec: Spec, goals: Sequence[Any], work: str, kind: str) -> None:
+    def begin(self, spec: Spec, goals: Sequence[Any], work: Work) -> None:
+        name = self.name
+
         def begin(store: Store) -> None:
             self._database.capture.installation = store.installation()
             store.check_rules(spec.rules)
             attempts.require_open(store, self._parent.token)
-            old = attempts.find(store, self._name, lock=True)
+            old = attempts.find(store, name, lock=True) or self._broken_off(store, work)
+            if old and old.state != "undone" and old.baseline["work"] != work.content:
+                attempts.set_aside(store, old)
+                old = None
+            self.name = old.name if old else name
+            self.is_from_another_job = self.name != name
             if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
                 return
-            if old and old.state != "undone" and kind == "task without a thread":
-                # Nothing ties the two runs together, so only one that broke off is taken over.
-                has_broken_off = old.state not in ("done", "stuck") and old.token not in _at_work
-                if not has_broken_off or old.baseline["work"] != work:
-                    attempts.set_aside(store, old)
-                    old = None
-            if old is None or old.state == "undone":
-                self._start(store, {"work": work, **_baseline(store, spec, goals)}, kind)
-            elif old.baseline["work"] == work:
+            if old and old.state != "undone":
                 self._take_over(store, old)
             else:
-                self.is_taken = True
+                facts = {"work": work.content, "origin": work.origin}
+                self._start(store, facts | _baseline(store, spec, goals), work.kind)
 
-        if kind == "task without a thread":
+        if work.kind == "task without a thread":
             _at_work.add(self._token)
         for _ in range(100):
             with suppress(IntegrityError):  # another run has just begun under the same name
                 return self._database.write(begin)
         return self._database.write(begin)
 
+    def _broken_off(self, store: Store, work: Work) -> Attempt | None:
+        """The same task in another job, which never settled it and may have left writes."""
+        for other in attempts.unsettled_from(store, work.origin) if work.origin else ():
+            if other.baseline["work"] == work.content and other.token not in _at_work:
+                return other
+        return None
+
     def _start(self, store: Store, baseline: dict[str, Any], kind: str) -> None:
-        own = f"/{segment(self._name)}"
+        own = f"/{segment(self.name)}"
         path = f"{self._parent.path}{own[1:]}#{self._token}/"
         # A user may have worked under the task's key with `journal.scope`.
-        if store.has_entries(by_hand := attempts.written_by_hand(store, self._name)):
+        if store.has_entries(by_hand := attempts.written_by_hand(store, self.name)):
             attempts.move(store, own, path, by_hand)
             self.earlier = "open"
         state: State = "closed" if self.earlier else "open"
-        attempts.add(store, Attempt(self._name, path, self._token, kind, state, baseline, None))
+        attempts.add(store, Attempt(self.name, path, self._token, kind, state, baseline, None))
 
     def _take_over(self, store: Store, old: Attempt) -> None:
         self.earlier = old.state
@@ -140,13 +156,13 @@ class JournalRecording(Recording):
         if attempt := attempts.find(store, self._token, by="token", lock=lock):
             self._path = attempt.scope
             return attempt
-        if attempts.find(store, self._name):
+        if attempts.find(store, self.name):
             raise SetupError(
-                f"Another run has taken over the scope {self._name!r}, so this one stops. Run a "
+                f"Another run has taken over the scope {self.name!r}, so this one stops. Run a "
                 "thread in one place at a time, and give each job a thread id of its own."
             )
         raise SetupError(
-            f"The journal has no scope {self._name!r}. It was pruned, or this is not the "
+            f"The journal has no scope {self.name!r}. It was pruned, or this is not the "
             "database that the run began on."
         )
 
@@ -177,7 +193,7 @@ class JournalRecording(Recording):
         return self._parent.path + "/".join(attempt.scope.split("/")[-3:])
 
     def save(self) -> dict[str, Any]:
-        return {"scope": self._name, "token": self._token}
+        return {"scope": self.name, "token": self._token}
 
     def open(self, spec: Spec) -> Mapping[str, Writer]:
         def reopen(store: Store, attempt: Attempt) -> Attempt:
@@ -255,12 +271,6 @@ class JournalRecording(Recording):
         if not self._part:
             _at_work.discard(self._token)
 
-    def still_stands(self) -> bool:
-        def stands(store: Store, attempt: Attempt) -> bool:
-            return not any(overwritten(store, net(store.entries(store.under(attempt.scope)))))
-
-        return self._look(stands)
-
     def keep(self, result: str | None = None, output: Any = None) -> None:
         def keep(store: Store, attempt: Attempt) -> None:
             if attempt.state != "undone":
@@ -272,7 +282,7 @@ class JournalRecording(Recording):
                         store, f"{store.under(attempt.scope)} and {UNSETTLED}", "done"
                     )
             elif attempt.kind != "run":
-                raise SetupError(f"The scope {self._name!r} was undone while it was being checked.")
+                raise SetupError(f"The scope {self.name!r} was undone while it was being checked.")
 
         self._change(keep)
         self.release()
@@ -329,7 +339,7 @@ class JournalRecording(Recording):
         self._change(restart)
 
     def part(self, name: str) -> Recording:
-        return JournalRecording(self._database, self._name, self._token, f"@{segment(name)}")
+        return JournalRecording(self._database, self.name, self._token, f"@{segment(name)}")
 
 
 def _tasks_in_the_way(conflict: UndoConflict, store: Store, attempt: Attempt) -> set[str]:

@@ -16,7 +16,7 @@ from ..verify.rules.kinds import AtLeast, Require
 from ..verify.rules.names import Columns, check_against_schema
 from ..verify.spec import Spec
 from ..verify.worlds.base import World
-from ..verify.worlds.recording import Recording, RecordingWorld, writing_as
+from ..verify.worlds.recording import Recording, RecordingWorld, Work, writing_as
 from ..verify.worlds.sql import SqlWorld
 from . import attempts
 from .attempts import UNSETTLED
@@ -274,10 +274,10 @@ class Journal(RecordingWorld):
         return SqlWorld(self._database.engine, exclude=self._database.exclude).copy()
 
     def _begin(
-        self, name: str, token: str, spec: Spec, goals: Sequence[Any], work: str, kind: str
+        self, name: str, token: str, spec: Spec, goals: Sequence[Any], work: Work
     ) -> Recording:
         recording = JournalRecording(self._database, name, token)
-        recording.begin(spec, goals, work, kind)
+        recording.begin(spec, goals, work)
         return recording
 
     def _resume(self, saved: Mapping[str, Any]) -> Recording:

@@ -1,10 +1,10 @@
 """Read and change a stored queue from outside its run."""
 
+import logging
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from typing import Any
-from uuid import uuid4
 
 from langchain_core.runnables import RunnableConfig
 
@@ -14,13 +14,17 @@ from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.graphs import Graph
 from .._steps import Steps, arun_steps, run_steps
 from .._text import some
+from ..attempts.log import Action, Event, Repeatable, decide, entry, logged
+from ..scheduler.assignments import new_assignment
 from ..scheduler.lease import Lease
+from ..scheduler.recovery import REPEATABLE
 from ..tasks.records import FAILED, Task, TaskRecord, admit, copy_of, create
 from ..tasks.state import is_queue_channel
 from ..tasks.transitions import cancel, reopen
 from ..tasks.view import Queue, titles
-from .stored_queue import StoredQueue
+from .stored_queue import StoredQueue, workers_in
 
+logger = logging.getLogger(__name__)
 _CANCELLED = "It was cancelled."
 _CANCELLED_MIDWAY = "It was cancelled after it had been handed out, so it may have begun its work."
 
@@ -40,7 +44,7 @@ class QueueControl:
     >>> in_stock = set()
     >>> def ship(state):
     ...     return state["current_task"] in in_stock
-    >>> graph = task_workers(ship, checkpointer=InMemorySaver())
+    >>> graph = task_workers(ship, repeatable=True, checkpointer=InMemorySaver())
     >>> config = {"configurable": {"thread_id": "monday"}}
     >>> graph.invoke({"tasks": ["tea"]}, config)["tasks"][0]["status"]
     'failed'
@@ -63,6 +67,9 @@ class QueueControl:
             raise SetupError("QueueControl needs a graph with a checkpointer, and a `thread_id`.")
         if not is_queue_channel(state_channels(graph).get("tasks")):
             raise SetupError("QueueControl needs a graph whose state is a TaskState.")
+        # Today's word counts too, so that a task need not be named once `repeatable=` covers it.
+        said = {(pool.config or {})["configurable"][REPEATABLE] for pool in workers_in(graph)}
+        self._repeatable = said.pop() if len(said) == 1 else Repeatable()
 
     def tasks(self) -> list[TaskRecord]:
         """The records as last stored. A task that is running or paused is `current`.
@@ -96,18 +103,19 @@ class QueueControl:
         """Give failed or cancelled tasks all of their attempts again, and give their records.
 
         Args:
-            ids: Their ids or titles. By default it is every failed task, apart from those whose
-                work may have been done, which a warning names.
+            ids: Their ids or titles. A task that you name runs again, whatever it has done. By
+                default it is every failed task that ran only `repeatable` code, and a warning
+                names the rest.
 
         >>> from langgraph.checkpoint.memory import InMemorySaver
         >>> from copilot_tools import task_workers
         >>> graph = task_workers(lambda state: False, checkpointer=InMemorySaver())
         >>> config = {"configurable": {"thread_id": "monday"}}
         >>> _ = graph.invoke({"tasks": ["tea"]}, config)
-        >>> QueueControl(graph, config).retry()[0]["status"]
+        >>> QueueControl(graph, config).retry(["tea"])[0]["status"]
         'pending'
         """
-        return run_steps(self._change(partial(_retry, ids)))
+        return run_steps(self._change(partial(_retry, ids, self._repeatable)))
 
     def cancel(self, ids: Iterable[str]) -> list[TaskRecord]:
         """Cancel open tasks, and give their records. What depends on them is blocked.
@@ -161,10 +169,10 @@ class QueueControl:
         >>> graph = task_workers(lambda state: False, checkpointer=InMemorySaver())
         >>> config = {"configurable": {"thread_id": "monday"}}
         >>> _ = graph.invoke({"tasks": ["tea"]}, config)
-        >>> asyncio.run(QueueControl(graph, config).aretry())[0]["status"]
+        >>> asyncio.run(QueueControl(graph, config).aretry(["tea"]))[0]["status"]
         'pending'
         """
-        return await arun_steps(self._change(partial(_retry, ids)))
+        return await arun_steps(self._change(partial(_retry, ids, self._repeatable)))
 
     async def acancel(self, ids: Iterable[str]) -> list[TaskRecord]:
         """The async form of `cancel`, with the same `ids`.
@@ -182,13 +190,7 @@ class QueueControl:
 
     def _tasks(self) -> Steps[list[TaskRecord]]:
         stored = yield from StoredQueue.read(self._graph, self._saver, self._thread_id)
-        started = {i for i, assignment in stored.assignments.items() if assignment.get("started")}
-        return [
-            {**task, "status": "current"}
-            if task["id"] in started and task["status"] == "pending"
-            else task
-            for task in stored.records
-        ]
+        return stored.records
 
     def _change(self, change: Callable[[StoredQueue], list[TaskRecord]]) -> Steps[list[TaskRecord]]:
         lease = Lease(self._saver, self._thread_id, "change")
@@ -216,16 +218,23 @@ def _add(tasks: Iterable[str | Task], stored: StoredQueue) -> list[TaskRecord]:
     return admitted
 
 
-def _is_safe_to_retry(task: TaskRecord) -> bool:
+def _is_safe_to_retry(task: TaskRecord, repeatable: Repeatable) -> bool:
     # One with no rank was refused when it was added, and has lost its dependencies.
-    return "finished" in task and "landed" not in task and "requested" not in task
+    if "finished" not in task:
+        return False
+    decision = decide([*task.get("log", ()), entry(Event.ENDED)], repeatable)
+    logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
+    return decision.action is Action.START
 
 
-def _retry(ids: Iterable[str] | None, stored: StoredQueue) -> list[TaskRecord]:
+def _retry(
+    ids: Iterable[str] | None, repeatable: Repeatable, stored: StoredQueue
+) -> list[TaskRecord]:
     if ids is None:
         failed = [task for task in stored.records if task["status"] == "failed"]
-        tasks = list(filter(_is_safe_to_retry, failed))
-        if left := [task for task in failed if not _is_safe_to_retry(task)]:
+        safe = {task["id"] for task in failed if _is_safe_to_retry(task, repeatable)}
+        tasks = [task for task in failed if task["id"] in safe]
+        if left := [task for task in failed if task["id"] not in safe]:
             warnings.warn(
                 f"These tasks stay failed, because a retry could do harm: {some(titles(left))}. "
                 "Read their results, and name them to retry them all the same.",
@@ -235,7 +244,7 @@ def _retry(ids: Iterable[str] | None, stored: StoredQueue) -> list[TaskRecord]:
         tasks = _named(ids, stored, FAILED, "Only a failed or cancelled task can be retried")
     for task in tasks:
         stored.assignments.pop(task["id"], None)
-    return [reopen(task) for task in tasks]
+    return [logged(reopen(task), entry(Event.RETRIED)) for task in tasks]
 
 
 def _cancel(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:
@@ -246,9 +255,12 @@ def _cancel(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:
     for order, task in enumerate(tasks, Queue(stored.records).next_order):
         if task["status"] == "cancelled":
             continue
-        is_midway = task["id"] in stored.assignments or task.keys() & {"baseline", "unchecked"}
+        assignment = stored.assignments.get(task["id"])
+        if assignment and "key" in assignment:
+            task = {"idempotency_key": assignment["key"], **task}
+        is_midway = assignment or task.keys() & {"baseline", "log"}
         if is_midway:  # so that the next run undoes what it has written on a journal
-            stored.assignments[task["id"]] = {"node": str(uuid4()), "order": order}
+            stored.assignments[task["id"]] = new_assignment(order)
         changed.append(cancel(task, _CANCELLED_MIDWAY if is_midway else _CANCELLED, order))
     return changed
 

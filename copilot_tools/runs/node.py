@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Annotated, Any, Literal, NotRequired, TypeAlias
 
 from langchain_core.messages import HumanMessage
@@ -12,7 +13,9 @@ from typing_extensions import TypedDict
 from .._errors import SetupError
 from .._langgraph.channels import delta_channel
 from .._langgraph.checkpoints import checkpointer_of
+from .._langgraph.nodes import run_loop
 from .._state import as_dict
+from .._steps import run_steps_beside
 from ..tasks.context import refuse_shallow
 from ..tasks.records import revised, without
 from ..tasks.state import has_lists, no_task
@@ -22,6 +25,7 @@ from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.report.result import VerificationError
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
+from .starts import close_turn, true_start
 from .verifier import START_KEY, RunVerifier, queue_in, without_reopened
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
@@ -71,9 +75,17 @@ class VerificationNode:
         >>> verify({**verify.start({"count": 0}), "count": 1})["verification"]["passed"]
         True
         """
-        refuse_shallow(checkpointer_of(ensure_config()))
+        config = ensure_config()
+        refuse_shallow(checkpointer_of(config))
+        record = partial(self._verifier.record_start, state)
+        if self._verifier.world is None:  # the state is the world, and a resume has it as it was
+            start = record()
+        else:
+            start = run_steps_beside(
+                run_loop(config), partial(true_start, as_dict(state), config, record)
+            )
         # The last turn's report goes, so that a run which breaks cannot leave an old pass behind.
-        return {START_KEY: self._verifier.record_start(state), "verification": None}
+        return {START_KEY: start, "verification": None}
 
     def __call__(self, state: Any) -> dict[str, Any]:
         values = as_dict(state)
@@ -96,6 +108,9 @@ class VerificationNode:
             elif not repairs:
                 recording.keep()
         stored = report.to_dict() | facts
+        if self._verifier.world is not None and not repairs:
+            config = ensure_config()
+            run_steps_beside(run_loop(config), partial(close_turn, config))
         if not report.passed and self._on_failure == "raise":
             raise VerificationError(report)
         if not report.passed and self._on_failure == "interrupt":

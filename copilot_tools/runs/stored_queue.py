@@ -16,6 +16,7 @@ from .._steps import Steps, method
 from ..scheduler.assignments import Assignment, whole_queue
 from ..scheduler.guarded_graph import unfinished
 from ..scheduler.recovery import WorkersGraph, before_dispatch
+from ..tasks.context import refuse_pruned
 from ..tasks.records import TaskRecord, merge
 from ..tasks.state import UNDER_WAY
 from ..tasks.todos import as_todos
@@ -57,6 +58,8 @@ class StoredQueue:
                 if local_graph(inner) and task.name in outer.state.next:
                     level = _Level(inner, config, (yield method(inner, "get_state", config)))
                     levels += [level] if _shares_queue(level, outer) else []
+        for level in levels:
+            yield from refuse_pruned(level.config)
         return cls(levels)
 
     def write(self, changed: list[TaskRecord]) -> Steps[None]:
@@ -83,7 +86,7 @@ class StoredQueue:
         values: dict[str, Any] = {"tasks": changed}
         if len(self._levels) > 1 or any(task.result for task in state.tasks):
             return []
-        if _count_workers(graph) > 1 and any(task["status"] == "pending" for task in changed):
+        if len(workers_in(graph)) > 1 and any(task["status"] == "pending" for task in changed):
             raise SetupError(
                 "This graph has several `task_workers`, and none is under way, so it is not known "
                 "which should take the tasks. Nothing was changed. Send them as new input."
@@ -128,11 +131,12 @@ def _start_of_unsettled_turn(level: _Level) -> Steps[dict[str, Any] | None]:
     return state.values.get(START_KEY) or None
 
 
-def _count_workers(graph: Any) -> int:
+def workers_in(graph: Any) -> list[WorkersGraph]:
+    """Each `task_workers` in a graph, apart from those inside a worker."""
     if isinstance(graph, WorkersGraph):
-        return 1
+        return [graph]
     inside = (inner for _, inner in graph.get_subgraphs() if local_graph(inner))
-    return sum(map(_count_workers, inside))
+    return [found for inner in inside for found in workers_in(inner)]
 
 
 def _shares_queue(inner: _Level, outer: _Level) -> bool:

@@ -28,7 +28,7 @@ from ..verify.rules.names import check_against_snapshot
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.objects import ObjectWorld
-from ..verify.worlds.recording import Recording, RecordingWorld, Refusal
+from ..verify.worlds.recording import Recording, RecordingWorld, Refusal, Work
 from ..verify.worlds.watch import Watch, load_recording, load_watch, save_recording
 
 START_KEY = "verification_start"
@@ -92,7 +92,7 @@ class RunVerifier:
             goals = _task_changes(queue, finished) if goal is None else [goal]
             token = uuid4().hex
             recording = self.world._begin(
-                f"run-{token[:16]}", token[16:], self.spec, goals, "", "run"
+                f"run-{token[:16]}", token[16:], self.spec, goals, Work("run")
             )
             if before := self.recording(as_dict(state).get(START_KEY)):
                 start["unverified_scope"] = before.save()["scope"]

@@ -6,7 +6,7 @@ from contextlib import nullcontext
 from dataclasses import MISSING, fields, is_dataclass, replace
 from typing import Annotated, Any, Literal, get_type_hints
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.errors import GraphBubbleUp, ParentCommand
 from langgraph.graph import END, START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
@@ -23,12 +23,13 @@ from .._langgraph.channels import (
     state_channels,
     state_schemas,
 )
-from .._langgraph.checkpoints import checkpointer_of
+from .._langgraph.checkpoints import checkpointer_of, graph_around
 from .._langgraph.graphs import Graph, as_open_subgraph, declare_subgraph
+from .._langgraph.user_code import OUR_NODE, resumable_graph
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call, method
 from ..attempts.reruns import Reruns
-from ..scheduler.guarded_graph import with_world
+from ..scheduler.guarded_graph import RunContext, with_world
 from ..tasks import context
 from ..tasks.todos import MIRROR, is_mirror
 from ..verify.diff.paths import Ignore, Redact, Unordered
@@ -118,7 +119,8 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
 
     def open_scope(recording: Recording, state: dict[str, Any]) -> Any:
         spec = verifier.spec_for(state[START_KEY]) if verifier.spec.rules else verifier.spec
-        if state[START_KEY].get("reopened"):
+        # With no checkpointer an error has ended the recording, and a pool of workers may go on.
+        if state[START_KEY].get("reopened") or not checkpointer_of(ensure_config()):
             recording.reopen()
         return recording.open(spec)
 
@@ -126,11 +128,18 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         given = {k: overwrite(channels[k], v, {}, k) for k, v in state.items() if k in channels}
         if verifier.spec.redacted:
             context.run_redactor.set((yield call(verifier.redactor, state)))
+        if not state.get(START_KEY) and checkpointer_of(config):
+            yield from context.refuse_pruned(graph_around(config), START_KEY)
+        RunContext.of(config).is_verified = True
         recording = verifier.recording(state.get(START_KEY))
         try:
             scopes = (yield call(open_scope, recording, state)) if recording else {}
             reruns = (yield call(Reruns, recording)) if recording else None
-            with writing_as(scopes), reruns.listening() if reruns else nullcontext():
+            with (
+                RunContext.of(config).noting_a_pause(config),
+                writing_as(scopes),
+                reruns.listening() if reruns else nullcontext(),
+            ):
                 # Every key, since a change outside the output schema is still a change.
                 final = yield method(inner, "invoke", given, config, output_keys=list(channels))
         except ParentCommand as handoff:  # meant for the graph around this one
@@ -153,6 +162,10 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     def start(state: Any) -> dict[str, Any]:
         return verify.start(state) | {key: state[key] for key in ephemeral if key in state}
 
+    def finish(state: Any, config: RunnableConfig) -> dict[str, Any]:
+        with RunContext.of(config).noting_a_pause(config):
+            return verify(state)
+
     def schema(name: str, keys: Iterable[str], ours: Iterable[str]) -> Any:
         typed = {k: Annotated[channels[k].ValueType, channels[k]] for k in keys if k in channels}
         return TypedDict(name, typed | {key: _OURS[key] for key in ours}, total=False)  # type: ignore[operator]
@@ -163,8 +176,10 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         input_schema=schema("Input", input_keys, []),
         output_schema=schema("Output", output_keys, ["verification"]),
     )
-    outer.add_node(start).add_node("verify", verify)
-    outer.add_node("run", StepsNode(run, "run"))
+    ours = {OUR_NODE: None}
+    outer.add_node(start, metadata=ours)
+    outer.add_node("run", StepsNode(run, "run"), metadata=ours if resumable_graph(inner) else None)
+    outer.add_node("verify", finish, metadata=ours)
     outer.add_edge(START, "start").add_edge("start", "run").add_edge("run", "verify")
     if on_failure == "repair":
         exits = ["run", END]

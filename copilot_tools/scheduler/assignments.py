@@ -1,7 +1,7 @@
 """Hand out tasks ahead of time, so that a free worker need not wait for a checkpoint.
 
-No attempt starts before an earlier step has stored its assignment and its task's baseline. So
-after a crash it is known which tasks may have run, and where their subgraphs' checkpoints are.
+No attempt starts before an earlier step has stored its assignment, with its task's key and
+baseline. So after a crash it is known which tasks may have run, and where their checkpoints are.
 """
 
 import time
@@ -11,13 +11,16 @@ from math import inf
 from typing import Annotated, Any, NotRequired, TypeAlias
 from uuid import uuid4
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.types import Interrupt
 from typing_extensions import TypedDict
 
 from .._langgraph.channels import delta_channel, overwrite
 from .._steps import Steps
 from ..attempts.checks import TaskChecker
-from ..tasks.records import FINISHED, TaskRecord, Usage, revised, without
+from ..migrations.records import upgrade_assignment
+from ..tasks.keys import draw_key
+from ..tasks.records import FINISHED, RECORD_VERSION, TaskRecord, revised, without
 from ..tasks.state import UNDER_WAY
 from ..tasks.view import Queue
 from .backlog import Backlog
@@ -30,19 +33,44 @@ _MOST = 1024
 class Assignment(TypedDict):
     """What is stored about a task from when it is handed out until its attempt has ended."""
 
+    version: int
     node: str
     """The id in the attempt's namespace."""
     order: int
     """The task's rank among the finished, so that this does not depend on timing."""
-    started: NotRequired[bool]
-    paused: NotRequired[bool]
-    """Whether the worker stopped of its own accord, and so must go on whatever it has changed."""
+    key: NotRequired[str]
+    """The task's idempotency key, which its record has only once it has started."""
+    graph: NotRequired[str]
+    """The namespace of the run that began the attempt, if this run has taken over from that."""
     interrupts: NotRequired[list[Interrupt]]
     answers: NotRequired[list[Any]]
     """What the worker's own calls of `interrupt` have been told so far."""
-    usage: NotRequired[Usage]
-    requested: NotRequired[bool]
-    """Whether the attempt so far has had a `requested` or `partial` outcome."""
+
+
+def new_assignment(order: int, key: str | None = None) -> Assignment:
+    """An assignment whose attempt has a namespace that nothing has used."""
+    assignment = Assignment(version=RECORD_VERSION, node=str(uuid4()), order=order)
+    return {**assignment, "key": key} if key else assignment
+
+
+def attempt_namespace(assignment: Assignment, graph: str) -> str:
+    """Where the attempt's subgraphs keep their checkpoints, given the workers' own namespace."""
+    around = assignment.get("graph", graph)
+    return "|".join(filter(None, [around, f"work:{assignment['node']}"]))
+
+
+def upgraded_queue(
+    records: Sequence[TaskRecord], stored: Mapping[str, Any]
+) -> tuple[list[TaskRecord], dict[str, Assignment]]:
+    """The records that change, and the assignments that do, when those are from version 2."""
+    changed = []
+    assignments = {}
+    if any("version" not in assignment for assignment in stored.values()):
+        for task in records:
+            if (old := stored.get(task["id"])) and "version" not in old:
+                assignments[task["id"]], fields = upgrade_assignment(old, task)
+                changed.append(revised(task, **fields))
+    return changed, assignments
 
 
 def _apply(held: Mapping[str, Assignment], writes: Sequence[Any]) -> dict[str, Assignment]:
@@ -68,8 +96,14 @@ class Prefetcher:
     """The tasks that have been handed out: waiting for a worker, running or paused."""
 
     def __init__(
-        self, backlog: Backlog, stored: Mapping[str, Assignment], checker: TaskChecker, width: int
+        self,
+        backlog: Backlog,
+        stored: Mapping[str, Assignment],
+        checker: TaskChecker,
+        width: int,
+        config: RunnableConfig,
     ) -> None:
+        self._config = config
         self._backlog = backlog
         self._checker = checker
         self._width = width
@@ -91,16 +125,10 @@ class Prefetcher:
     def note(self, task_id: str, assignment: Assignment) -> None:
         self.assignments[task_id] = self.changed[task_id] = assignment
 
-    def mark_started(self, task_id: str) -> None:
-        """Its questions go, since it may get past them. An answer must not go to the next one."""
-        assignment = self.assignments[task_id].copy()
-        assignment.pop("interrupts", None)
-        self.note(task_id, {**assignment, "started": True})
-
-    def renew(self) -> None:
-        """On a fork, start in new namespaces. The old ones hold what came after that point."""
-        for task_id, assignment in list(self.assignments.items()):
-            self.note(task_id, {"node": str(uuid4()), "order": assignment["order"]})
+    def renew(self, task_id: str) -> None:
+        """Give the task a new namespace, so that nothing goes on from what is in the old one."""
+        old = self.assignments[task_id]
+        self.note(task_id, new_assignment(old["order"], old.get("key")))
 
     def release(self, task_id: str) -> None:
         """End an assignment."""
@@ -157,7 +185,8 @@ class Prefetcher:
             self.begun.add(task["id"])
         elif "baseline" in task:
             self._backlog.update(revised(task))
-        self.note(task["id"], {"node": str(uuid4()), "order": self._next_order})
+        key = None if "idempotency_key" in task else draw_key(task, self._config)
+        self.note(task["id"], new_assignment(self._next_order, key))
         self.next.append(task["id"])
         self._next_order += 1
 

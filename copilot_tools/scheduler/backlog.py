@@ -41,7 +41,9 @@ class Backlog:
     def update(self, task: TaskRecord) -> None:
         """Take in a new revision of a task that was handed out."""
         self.records[task["id"]] = self.changed[task["id"]] = task
-        for dependent in self._dependents.pop(task["id"], ()) if task["status"] == "done" else ():
+        if task["status"] != "done":
+            return
+        for dependent in self._dependents.pop(task["id"], ()):
             self._unmet[dependent] -= 1
             if not self._unmet[dependent]:
                 self.make_ready(dependent)

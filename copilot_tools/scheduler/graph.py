@@ -1,5 +1,6 @@
 """The graph that hands a queue's tasks to workers."""
 
+from collections.abc import Collection
 from concurrent.futures import Executor
 from datetime import timedelta
 from math import inf
@@ -19,26 +20,32 @@ from .._extras import require
 from .._langgraph.checkpoints import checkpointer_of, graph_around
 from .._langgraph.graphs import Graph, declare_subgraph, local_graph, own_step_limit
 from .._langgraph.interrupts import earlier_pause, take_bare_answer
-from .._langgraph.nodes import node_id, read_state
+from .._langgraph.nodes import graph_namespace, is_replay, node_id, read_state
 from .._steps import Steps, StepsNode
 from .._text import plural
 from ..attempts.additions import admit_additions
 from ..attempts.checks import Check, TaskChecker
-from ..attempts.pipeline import Worker
-from ..attempts.runner import Runner, WorkerLike
+from ..attempts.endings import Limits
+from ..attempts.log import Repeatable
+from ..attempts.pipeline import Pipeline
+from ..attempts.runner import Runner
+from ..attempts.worker import Worker, WorkerLike
+from ..migrations.records import assignment_from_send
 from ..tasks import context
-from ..tasks.records import TaskRecord, revised
+from ..tasks.records import TaskRecord, merge, revised
 from ..tasks.state import UNDER_WAY, TaskState, read_queue
 from ..tasks.todos import Todos, as_todos
+from ..tasks.view import Queue
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import RecordingWorld
 from . import pacing
-from .assignments import Assignment, Assignments
-from .guarded_graph import with_world
-from .loop import Batch, Pool
-from .recovery import QUEUE_PATH, Run, WorkersGraph
+from .assignments import Assignments
+from .guarded_graph import RunContext, with_world
+from .loop import Scheduler, Settings
+from .recovery import QUEUE_PATH, REPEATABLE, Invocation, WorkersGraph
+from .write_ahead import WriteAheadLog
 
 _NO_STEP_LIMIT = 200_003
 """Stands for a `recursion_limit` that nobody has set, also in a graph that wraps this one."""
@@ -66,61 +73,76 @@ class _StateWithTodos(_State, _OutputWithTodos): ...
 
 
 class _Nodes:
-    """`dispatch` begins a batch and sums it up. In between, `work` takes all of the steps."""
+    """`dispatch` begins the work and sums it up. In between, `work` takes all of the steps."""
 
-    def __init__(self, pool: Pool) -> None:
-        self._pool = pool
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
 
     def dispatch(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
         if state.pop("tasks_to_process", None):
             raise SetupError("task_workers works on TaskState: give the titles as `tasks`.")
-        run = Run.of(config)
+        invocation = Invocation.of(config)
         queue = read_queue(state)
-        update = dict[str, Any]()
-        if run.batch is None:
-            run.batch = batch = self._batch(list(queue.records), state[UNDER_WAY], config)
-            batch.backlog.add(admit_additions(queue, state.get("added") or []))
-            yield from batch.begin(config, run.bare_answer)
-            update = yield from batch.update()
-            if not batch.is_finished or "tasks" in update:
+        update: dict[str, Any] = {}
+        if invocation.scheduler is None:
+            scheduler = yield from self._begin(queue, state, config)
+            update = yield from scheduler.update()
+            if not scheduler.is_finished or "tasks" in update:
                 return Command(update=update, goto="work")
-        run.batch.is_at_rest = True
+        else:
+            scheduler = invocation.scheduler
+        scheduler.is_at_rest = True
+        if self._settings.todos:
+            update["todos"] = as_todos(queue.records)
         summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
-        update |= {"todos": as_todos(queue.records)} if self._pool.todos else {}
         update |= {"messages": [AIMessage(summary)], "current_task": None}
         return Command(update=update, goto=END)
 
     def work(self, state: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
-        run = Run.of(config)
         if "task" in state:
             return (yield from _adopt(state, config))
-        if run.batch is None:
+        scheduler = Invocation.of(config).scheduler
+        if scheduler is None:
             queue = read_queue({"tasks": read_state(config, "tasks")})
-            run.batch = self._batch(list(queue.records), state[UNDER_WAY], config)
-            yield from run.batch.begin(config, None)
-        yield from run.batch.step(config)
-        update = yield from run.batch.update()
-        return Command(update=update, goto="dispatch" if run.batch.is_finished else "work")
+            scheduler = yield from self._begin(queue, state, config)
+        with RunContext.of(config).noting_a_pause(config):
+            yield from scheduler.step(config)
+        update = yield from scheduler.update()
+        return Command(update=update, goto="dispatch" if scheduler.is_finished else "work")
 
-    def _batch(self, records: list[TaskRecord], stored: Any, config: RunnableConfig) -> Batch:
-        run = Run.of(config)
-        run.stored_at = graph_around(config) if checkpointer_of(config) else None
-        limit = run.step_limit
+    def _begin(
+        self, queue: Queue, state: dict[str, Any], config: RunnableConfig
+    ) -> Steps[Scheduler]:
+        """A scheduler that has all that earlier runs stored, in their steps or ahead of them."""
+        invocation = Invocation.of(config)
+        if checkpointer_of(config):
+            invocation.stored_at = graph_around(config)
+        limit = invocation.step_limit
         if limit == _NO_STEP_LIMIT:
-            limit = own_step_limit(local_graph(self._pool.worker.runner.body))
-        return Batch(self._pool, records, stored, config, limit)
+            limit = own_step_limit(local_graph(self._settings.pipeline.runner.worker.body))
+        log = WriteAheadLog(config, graph_namespace(config), node_id(config))
+        tasks, handed = yield from log.replay(queue.records, state[UNDER_WAY])
+        tasks += admit_additions(queue, state.get("added") or [])
+        handed |= invocation.taken_over
+        assignments = {i: a for i, a in (state[UNDER_WAY] | handed).items() if a}
+        scheduler = Scheduler(
+            self._settings, merge(queue.records, tasks), assignments, config, limit
+        )
+        scheduler.note_unstored(tasks, handed)
+        invocation.scheduler = scheduler
+        is_fork = is_replay(config) and not invocation.taken_over
+        yield from scheduler.begin(config, invocation.bare_answer, is_fork=is_fork)
+        return scheduler
 
 
 def _adopt(sent: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
-    """Turn a `Send` that an earlier release stored into an assignment with the same namespace."""
-    task = sent["task"]
-    assignment = Assignment(node=node_id(config), order=sent["order"])
-    if pause := (yield from earlier_pause(config)):
-        assignment |= {"paused": True, "interrupts": pause[0], "answers": pause[1]}
-        if (answer := take_bare_answer(config)) is not None:
-            Run.of(config).bare_answer = answer
-    tasks = [revised(task)] if "baseline" in task else []
-    return Command(update={"tasks": tasks, UNDER_WAY: {task["id"]: assignment}}, goto="dispatch")
+    """Turn a `Send` that version 1 stored into an assignment with the same namespace."""
+    pause = yield from earlier_pause(config)
+    if pause and (answer := take_bare_answer(config)) is not None:
+        Invocation.of(config).bare_answer = answer
+    task = revised(sent["task"])
+    assignment = assignment_from_send(sent, node_id(config), pause)
+    return Command(update={"tasks": [task], UNDER_WAY: {task["id"]: assignment}}, goto="dispatch")
 
 
 class _Builder(StateGraph[Any, Any, Any, Any]):
@@ -142,7 +164,7 @@ def task_workers(
     world: Any = None,
     check: Check | None = None,
     ignore: Ignore | None = None,
-    max_attempts: int = 3,
+    max_attempts: int | None = None,
     stop_on: tuple[type[Exception], ...] = (),
     executor: Executor | None = None,
     checkpointer: Checkpointer = None,
@@ -156,6 +178,7 @@ def task_workers(
     rate_limiter: BaseRateLimiter | None = None,
     progress: bool = False,
     todos: bool = False,
+    repeatable: bool | Collection[Any] = False,
 ) -> Graph:
     """Make a graph over `TaskState` that runs `worker` once for each task.
 
@@ -170,7 +193,11 @@ def task_workers(
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         rules: Limits on what each task may change, as in `verify_state`.
-        max_attempts: A task fails after this many exceptions or failed checks.
+        repeatable: Your word that running the worker again does no harm, because it only reads,
+            writes to the journal, or is idempotent. A list gives that word for some tools, or for
+            some nodes of a graph by name. Nothing else is ever run a second time.
+        max_attempts: A task that may be tried again fails after this many attempts. The default
+            is 3, or the number in `retry_policy`.
         stop_on: Exceptions that are no fault of one task, such as a database that is down. They
             end the run and leave the task open, so that it can be resumed.
         executor: Runs the worker elsewhere, such as in a process pool or on a Dask cluster.
@@ -196,15 +223,13 @@ def task_workers(
         require("tqdm", "progress")
     policy = pacing.checked_policy(retry_policy)
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-    # Either may say how many attempts there are. If both do, the lower number holds.
-    counts = {max_attempts, policy.max_attempts} - {pacing.DEFAULT_POLICY.max_attempts}
-    checker = TaskChecker(world, check, spec, min(counts, default=max_attempts))
+    limits = Limits(_lower_limit(max_attempts, policy), Repeatable.of(repeatable))
+    checker = TaskChecker(world, check, spec, limits)
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)
-    runner = Runner(worker, executor, stop_on, _seconds(timeout))
-    nodes = _Nodes(
-        Pool(Worker(runner, checker, policy), concurrency, rate_limiter, progress, todos)
-    )
+    runner = Runner(Worker(worker), limits, executor, _seconds(timeout))
+    pipeline = Pipeline(runner, checker, policy, stop_on)
+    nodes = _Nodes(Settings(pipeline, concurrency, rate_limiter, progress, todos))
     context.refuse_shallow(checkpointer)
     builder = _Builder(
         _StateWithTodos if todos else _State,
@@ -222,10 +247,20 @@ def task_workers(
     )
     builder.add_edge(START, "dispatch")
     # Workers inherit the first, and would otherwise run few of a message's tool calls at once.
-    limits = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
+    defaults = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
+    defaults["configurable"] = {REPEATABLE: limits.repeatable}
     builder.worker = worker
-    builder.defaults = with_world(limits, checker.world)
+    builder.defaults = with_world(defaults, checker.world)
     return builder.compile(checkpointer, store=store, name=name)
+
+
+def _lower_limit(max_attempts: int | None, policy: RetryPolicy) -> int:
+    """Either may limit the attempts. A policy cannot show that its default number was meant."""
+    if max_attempts is None:
+        return policy.max_attempts
+    if policy.max_attempts == RetryPolicy().max_attempts:
+        return max_attempts
+    return min(max_attempts, policy.max_attempts)
 
 
 def _seconds(timeout: Any) -> float | None:

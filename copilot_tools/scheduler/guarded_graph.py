@@ -1,42 +1,69 @@
 """Refuse, before anything is stored, a call that would lose or repeat a thread's work."""
 
-from collections.abc import Generator, Mapping
-from contextlib import suppress
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig, get_config_list
+from langgraph.errors import GraphInterrupt
 from langgraph.types import Command, StateSnapshot
 
 from .._errors import SetupError
 from .._langgraph.channels import is_overwrite
-from .._langgraph.checkpoints import checkpointer_of, is_reentry
+from .._langgraph.checkpoints import checkpointer_of, is_reentry, stored_run
+from .._langgraph.durability import DURABILITY, wait_until_stored
 from .._langgraph.graphs import effective_config
 from .._langgraph.intercepted import InterceptedGraph
-from .._langgraph.interrupts import is_answer_by_id
-from .._langgraph.nodes import is_nested
+from .._langgraph.interrupts import forget_bare_answer, is_answer_by_id
+from .._langgraph.nodes import graph_namespace, is_nested, node_namespace, node_run, root_checkpoint
 from .._state import as_dict
 from .._steps import Steps, arun_steps, method, run_steps
 from ..tasks import context
-from ..tasks.records import as_items, is_record, reduce_tasks
-from .lease import Lease
+from ..tasks.keys import as_private_queue, end_private_queue
+from ..tasks.records import TaskRecord, as_items, is_record, reduce_tasks
+from .lease import Lease, Place
 from .stop import Stop
 
 _HAS_WORLD = "__watches_world"
-_OVERSIGHT = "__queue_oversight"
-_OWNS = "__owns_queue_oversight"
+_CONTEXT = "__queue_run_context"
+_OWNS = "__owns_queue_run_context"
 
 
 class RunContext:
     """What the outermost of our graphs shares with those inside it, for one run."""
 
-    def __init__(self, lease: Lease | None) -> None:
+    def __init__(self, around: RunnableConfig, lease: Lease | None) -> None:
+        self.around = around
+        """The config that the outermost of our graphs was called with."""
         self.lease = lease
         self.stop = Stop()
+        self.is_pausing = False
+        self.is_verified = False
 
     @staticmethod
     def of(config: RunnableConfig) -> "RunContext":
-        return cast(RunContext, config["configurable"][_OVERSIGHT])
+        return cast(RunContext, config["configurable"][_CONTEXT])
+
+    @staticmethod
+    def is_outermost(config: RunnableConfig) -> bool:
+        """Whether the outermost graph is ours, and so stores every step and drops none."""
+        run = config.get("configurable", {}).get(_CONTEXT)
+        return run is not None and not is_nested(run.around)
+
+    def confirm_lease(self) -> Steps[None]:
+        """Raise if another run, or a change, has had the thread since this run took it."""
+        if self.lease:
+            yield from self.lease.confirm()
+
+    @contextmanager
+    def noting_a_pause(self, config: RunnableConfig) -> Iterator[None]:
+        """Notice if a node of the outermost graph pauses, which ends the run."""
+        try:
+            yield
+        except GraphInterrupt:
+            self.is_pausing |= not graph_namespace(config)
+            raise
 
 
 class GuardedGraph(InterceptedGraph):
@@ -55,38 +82,71 @@ class GuardedGraph(InterceptedGraph):
 
     def before_run(self, input: Any, config: Any) -> Steps[tuple[Any, Any]]:
         full = effective_config(self, config)
-        context.refuse_shallow(checkpointer_of(full, self))
-        tasks = tasks_in(input) if self.has_queue() else []
-        config = self._overseen(config, full)
-        if is_nested(full):
-            # Records, and what `with_verification` hands in, are the outer graph's own queue.
-            if tasks and not any(is_record(task) or is_overwrite(task) for task in tasks):
-                config = with_configurable(config, context.as_private_queue(full, tasks))
-            return input, config
-        if input is not None and (state := (yield from self._latest_state(full))):
-            if isinstance(input, Command):
-                self.check_command(input, state)
-                input = _answered_by_id(input, state)
-            elif is_reentry(full, state):
-                return input, config
-            elif self.would_lose_work(state):
-                raise unfinished("New input", state)
-            if tasks:
-                reduce_tasks(state.values.get("tasks", []), [tasks])
-        return input, config
-
-    def _overseen(self, config: Any, full: RunnableConfig) -> RunnableConfig:
-        known = full.get("configurable", {})
         saver = checkpointer_of(full, self)
-        if is_nested(full) and _OVERSIGHT in known:
-            return with_configurable(config, {_OVERSIGHT: known[_OVERSIGHT], _OWNS: False})
-        is_stored = saver and known.get("thread_id") is not None and self.has_queue()
-        lease = Lease(saver, known["thread_id"], "run") if is_stored else None
-        return with_configurable(config, {_OVERSIGHT: RunContext(lease), _OWNS: True})
+        context.refuse_shallow(saver)
+        known = full.get("configurable", {})
+        if is_nested(full) and _CONTEXT in known:
+            own = {_CONTEXT: known[_CONTEXT], _OWNS: False}
+        else:
+            has_thread = saver and known.get("thread_id") is not None
+            lease = Lease(saver, known["thread_id"], "run", _place(full)) if has_thread else None
+            own = {_CONTEXT: RunContext(full, lease), _OWNS: True}
+        if saver:  # a start that is still on its way to the checkpointer protects nothing
+            own[DURABILITY] = "sync"
+        tasks = tasks_in(input) if self.has_queue() else []
+        # Records, and what `with_verification` hands in, are the outer graph's own queue.
+        if is_nested(full) and tasks and not any(is_record(t) or is_overwrite(t) for t in tasks):
+            own |= as_private_queue(full, tasks)
+        if not is_nested(full) and input is not None:
+            # Once now, so that a refusal stores nothing, and again when the thread is ours.
+            yield from self._checked(input, full)
+        if (
+            not is_nested(full)
+            and known.get("checkpoint_id")
+            and (yield from self._latest_state(full))
+        ):
+            own["checkpoint_id"] = None  # LangGraph would take this resume for a replay
+        return input, with_configurable(config, own)
 
-    def begin_run(self, config: Any) -> Steps[None]:
-        if config["configurable"][_OWNS] and (lease := RunContext.of(config).lease):
-            yield from lease.acquire()
+    def begin_run(self, input: Any, config: Any) -> Steps[Any]:
+        run = RunContext.of(config)
+        full = effective_config(self, config)
+        if not (saver := checkpointer_of(full, self)) or run.lease is None:
+            return input
+        if config["configurable"][_OWNS]:
+            yield from run.lease.acquire()
+        if config["configurable"][_OWNS] and is_nested(full):
+            yield from wait_until_stored(run.around)
+            yield from context.refuse_pruned_around(run.around)
+            yield from forget_bare_answer(run.around)
+        if self.has_queue():
+            yield from context.refuse_pruned(stored_run(full, saver))
+        return (
+            input if is_nested(full) or input is None else (yield from self._checked(input, full))
+        )
+
+    def _checked(self, input: Any, config: RunnableConfig) -> Steps[Any]:
+        """The input to run the thread with. It raises for one that would lose or repeat work."""
+        state = yield from self._latest_state(config)
+        if state is None:
+            return input
+        if isinstance(input, Command):
+            self.check_command(input, state)
+            input = _answering_open_questions(input, state)
+        elif is_reentry(config, state):
+            return input
+        elif self.would_lose_work(state):
+            raise unfinished("New input", state)
+        if self.has_queue() and (tasks := tasks_in(input)):
+            self.check_tasks(state.values.get("tasks", []), tasks)
+        return input
+
+    def check_tasks(self, queue: Sequence[TaskRecord], new: list[Any]) -> None:
+        """Raise if these tasks cannot join the queue."""
+        reduce_tasks(queue, [new])
+
+    def is_pausing(self, config: Any) -> bool:
+        return bool(config["configurable"][_OWNS]) and RunContext.of(config).is_pausing
 
     def around_chunks(
         self, chunks: Generator[Any, None, None], config: Any
@@ -99,9 +159,15 @@ class GuardedGraph(InterceptedGraph):
 
     def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
         if error is None:
-            context.end_private_queue(config)
-        if config["configurable"][_OWNS] and (lease := RunContext.of(config).lease):
-            yield from lease.release()
+            end_private_queue(config)
+        run = RunContext.of(config)
+        if config["configurable"][_OWNS] and run.lease:
+            if is_nested(run.around):
+                with suppress(
+                    Exception
+                ):  # again, in case the answer was stored after the first time
+                    yield from forget_bare_answer(run.around)
+            yield from run.lease.release()
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         if state := (yield from self._latest_state(effective_config(self, config))):
@@ -143,11 +209,21 @@ class GuardedGraph(InterceptedGraph):
         )
 
 
-def _answered_by_id(command: Command[Any], state: StateSnapshot) -> Command[Any]:
-    """LangGraph keeps a bare answer, and a later resume would give it to the next question too."""
-    if command.resume is None or is_answer_by_id(command.resume) or len(state.interrupts) != 1:
+def _place(config: RunnableConfig) -> Place | None:
+    step = root_checkpoint(config) if is_nested(config) else None
+    return Place(step, node_namespace(config), node_run(config)) if step else None
+
+
+def _answering_open_questions(command: Command[Any], state: StateSnapshot) -> Command[Any]:
+    """LangGraph would give a bare answer, or one that has been used, to the next question too."""
+    if command.resume is None:
         return command
-    return replace(command, resume={state.interrupts[0].id: command.resume})
+    asked = [question.id for question in state.interrupts]
+    if is_answer_by_id(command.resume):
+        return replace(command, resume={i: command.resume[i] for i in asked if i in command.resume})
+    if len(asked) > 1:  # LangGraph refuses it
+        return command
+    return replace(command, resume=dict.fromkeys(asked, command.resume))
 
 
 def with_world(config: RunnableConfig | None, world: object) -> RunnableConfig:

@@ -12,28 +12,63 @@ from concurrent.futures import Future
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
+from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import empty_checkpoint
 
 from .._errors import SetupError, refuse_newer
-from .._steps import Background, Step, Steps, call, method, wait_at_most
+from .._langgraph.checkpoints import list_checkpoints
+from .._steps import Background, Steps, call, method, wait_at_most
 
 LEASE_VERSION = 1
 NAMESPACE = "task_queue_lease"
 LIFETIME = 15.0
 """For how many seconds a lease holds without being renewed."""
 _NEWEST = 16
-_held_here: set[str] = set()
+_IN_USE = {
+    "run": (
+        "This thread is being run already, and a second run would repeat its work. Wait for the "
+        "first to end, or stop it."
+    ),
+    "change": (
+        "This thread is being run, so its queue cannot be changed now. Nothing was changed. Stop "
+        "the run or wait for it. A run that died on another machine counts for "
+        "{seconds:.0f} more seconds."
+    ),
+}
+_TIME_TO_CLOSE = 0.25
+"""How long a run waits for one in this process, whose stream may just have been left."""
+_held_here: dict[str, "Place | None"] = {}
+
+
+class Place(NamedTuple):
+    """Where in a graph of the user's one of ours is running."""
+
+    step: str
+    """The id of the outermost graph's checkpoint."""
+    namespace: str
+    node_run: object
+
+    def is_beside(self, other: "Place | None") -> bool:
+        """Whether the two are parts of one run, as the branches of a fan-out are."""
+        if other is None or other.step != self.step:
+            return False
+        return other.namespace != self.namespace or other.node_run is self.node_run
 
 
 class Lease:
-    """A run's claim on a thread, or a change's. A change shares the thread with nothing else."""
+    """A run's claim on a thread, or a change's. Only one of them holds it at a time."""
 
-    def __init__(self, saver: Any, thread_id: Any, kind: Literal["run", "change"]) -> None:
+    def __init__(
+        self, saver: Any, thread_id: Any, kind: Literal["run", "change"], place: Place | None = None
+    ) -> None:
+        self._place = place
         self._saver = saver
         self._kind = kind
-        self._config = {"configurable": {"thread_id": str(thread_id), "checkpoint_ns": NAMESPACE}}
+        self._config: RunnableConfig = {
+            "configurable": {"thread_id": str(thread_id), "checkpoint_ns": NAMESPACE}
+        }
         self._checkpoint = empty_checkpoint()
         self._until = 0.0
         self._released = Future[None]()
@@ -42,43 +77,62 @@ class Lease:
         self._renewal.set_result(None)
 
     def acquire(self) -> Steps[None]:
-        """Wait for any change to end. If this is a change itself, raise while a run is going."""
+        """Wait for any change to end, and raise while a run is going."""
         yield call(_machine)  # its first call reads a file, which must not block an event loop
         while True:
-            # A change looks first, so that refusals do not bury the run's lease under their own.
-            if self._kind == "run" or not (yield from self._must_wait()):
-                self._checkpoint = empty_checkpoint()
-                self._is_stored = True
-                _held_here.add(self._checkpoint["id"])
-                yield from self._store(time.time() + LIFETIME)
-                if not (yield from self._must_wait()):
-                    break
-                yield from self._give_up()
+            # It looks first, so that refusals do not bury the run's lease under their own.
+            yield from self._wait_until_free()
+            self._checkpoint = empty_checkpoint()
+            self._is_stored = True
+            _held_here[self._checkpoint["id"]] = self._place
+            yield from self._store(time.time() + LIFETIME)
+            if not (yield from self._live_others()):
+                break
+            yield from self._give_up()
             yield wait_at_most(Future(), random.uniform(0.02, 0.2))
         renewal = Background(self._keep_renewing())
         yield renewal.start()
         self._renewal = renewal.future
 
+    def _wait_until_free(self) -> Steps[None]:
+        began = time.monotonic()
+        first_seen: dict[str, float] = {}
+        while others := (yield from self._live_others()):
+            for lease_id, lease in others.items():
+                was_renewed = first_seen.setdefault(lease_id, lease["until"]) != lease["until"]
+                waited = time.monotonic() - began
+                if lease["kind"] == "run" and (was_renewed or waited >= self._patience_with(lease)):
+                    raise SetupError(_IN_USE[self._kind].format(seconds=LIFETIME))
+            yield wait_at_most(Future(), random.uniform(0.02, 0.2))
+
+    def _patience_with(self, run: dict[str, Any]) -> float:
+        """How long to wait for a run's lease to end. A run on another machine may have died."""
+        if self._kind == "change":
+            return 0
+        if run["machine"] != _machine() or os.name != "posix":
+            return 2 * LIFETIME if run["until"] < time.time() + 2 * LIFETIME else 0
+        return _TIME_TO_CLOSE
+
     def confirm(self) -> Steps[None]:
-        """Raise if the lease ran out, as when the process was suspended, and a change came."""
+        """Raise if the lease ran out, as when the process was suspended, and another came."""
         if time.time() > self._until:
             yield from self._renew()
         if self._is_lost:
             raise SetupError(
-                "The queue was changed from elsewhere while this process was not responding, so "
-                "it stops. Resume the thread with graph.invoke(None, config)."
+                "The thread was run or changed from elsewhere while this process was not "
+                "responding, so it stops. Resume the thread with graph.invoke(None, config)."
             )
 
     def release(self) -> Steps[None]:
         """End the lease. If the checkpointer is down, it runs out by itself."""
         self._released.set_result(None)
-        _held_here.discard(self._checkpoint["id"])
+        _held_here.pop(self._checkpoint["id"], None)
         with suppress(Exception):
             yield wait_at_most(self._renewal, LIFETIME)
             yield from self._give_up()
 
     def _give_up(self) -> Steps[None]:
-        _held_here.discard(self._checkpoint["id"])
+        _held_here.pop(self._checkpoint["id"], None)
         if self._is_stored:
             self._is_stored = False
             yield from self._store(0)
@@ -92,14 +146,12 @@ class Lease:
                 yield from self._renew()
 
     def _renew(self) -> Steps[None]:
-        old = self._until
-        new = time.time() + LIFETIME
-        yield method(self._saver, "put", self._config, self._checkpoint, self._metadata(new), {})
-        if time.time() > old:
-            later = (yield from self._others()).items()
-            own = self._checkpoint["id"]
-            self._is_lost |= any(id > own and lease["kind"] == "change" for id, lease in later)
-        self._until = new
+        until = 0.0 if self._is_lost else time.time() + LIFETIME
+        yield method(self._saver, "put", self._config, self._checkpoint, self._metadata(until), {})
+        if time.time() > self._until:
+            others = yield from self._others()
+            self._is_lost |= any(lease_id > self._checkpoint["id"] for lease_id in others)
+        self._until = until
 
     def _store(self, until: float) -> Steps[None]:
         yield method(self._saver, "put", self._config, self._checkpoint, self._metadata(until), {})
@@ -110,29 +162,19 @@ class Lease:
         lease = {"version": LEASE_VERSION, "until": until, **holder}
         return {"source": "update", "step": -1, "parents": {}, "lease": lease}
 
-    def _must_wait(self) -> Steps[bool]:
+    def _live_others(self) -> Steps[dict[str, Any]]:
         others = yield from self._others()
-        kinds = {lease["kind"] for id, lease in others.items() if _is_live(id, lease)}
-        if self._kind == "change" and "run" in kinds:
-            raise SetupError(
-                "This thread is being run, so its queue cannot be changed now. Nothing was "
-                "changed. Stop the run or wait for it. A run that died on another machine counts "
-                f"for {LIFETIME:.0f} more seconds."
-            )
-        return "change" in kinds
+        return {lease_id: lease for lease_id, lease in others.items() if _is_live(lease_id, lease)}
 
     def _others(self) -> Steps[dict[str, Any]]:
-        def read() -> list[Any]:
-            for _ in range(10):
-                with suppress(RuntimeError):  # InMemorySaver, while another thread adds to it
-                    return list(self._saver.list(self._config, limit=_NEWEST))
-            return list(self._saver.list(self._config, limit=_NEWEST))
-
-        async def aread() -> list[Any]:
-            return [saved async for saved in self._saver.alist(self._config, limit=_NEWEST)]
-
-        found = {s.checkpoint["id"]: s.metadata.get("lease") for s in (yield Step(read, aread))}
-        return {id: lease for id, lease in found.items() if lease and id != self._checkpoint["id"]}
+        """The latest leases, apart from those of this holder's own run."""
+        found = {}
+        for saved in (yield list_checkpoints(self._saver, self._config, limit=_NEWEST)):
+            lease_id = saved.checkpoint["id"]
+            is_beside = self._place and self._place.is_beside(_held_here.get(lease_id))
+            if "lease" in saved.metadata and lease_id != self._checkpoint["id"] and not is_beside:
+                found[lease_id] = saved.metadata["lease"]
+        return found
 
 
 def _is_live(lease_id: str, lease: dict[str, Any]) -> bool:

@@ -7,7 +7,6 @@ from math import inf
 
 from langgraph.types import RetryPolicy
 
-from .._langgraph.errors import is_retried
 from ..attempts.provider_errors import ProviderFailure
 
 DEFAULT_POLICY = RetryPolicy(retry_on=Exception)
@@ -42,12 +41,6 @@ def are_exception_classes(given: object) -> bool:
     return isinstance(given, Collection) and all(
         isinstance(kind, type) and issubclass(kind, BaseException) for kind in given
     )
-
-
-def is_retryable(policy: RetryPolicy, error: Exception, failure: ProviderFailure | None) -> bool:
-    """LangGraph's default for `retry_on` leaves out some providers' errors, such as httpx's 429."""
-    is_default = policy.retry_on is RetryPolicy().retry_on
-    return bool(failure and is_default) or is_retried(policy, error)
 
 
 def backoff(policy: RetryPolicy, failures: int, failure: ProviderFailure | None) -> float:

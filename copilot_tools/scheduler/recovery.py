@@ -1,47 +1,71 @@
 """Keep finished tasks finished when a run of `task_workers` is not simply resumed."""
 
 import logging
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.types import Command, StateSnapshot, StateUpdate
+from langgraph.types import Command, PregelTask, StateSnapshot, StateUpdate
 
-from .._langgraph.checkpoints import checkpointer_of, earlier_subgraph_run, stored_run, stored_sends
+from .._langgraph.checkpoints import (
+    checkpointer_of,
+    earlier_subgraph_run,
+    stored_at,
+    stored_run,
+    stored_sends,
+    was_dropped,
+)
 from .._langgraph.graphs import effective_config
 from .._langgraph.intercepted import update_unguarded
 from .._langgraph.nodes import is_nested, node_namespace
 from .._state import as_dict
 from .._steps import Steps, method
 from ..attempts.additions import admit_additions
+from ..migrations.records import assignment_from_send
 from ..tasks import context
-from ..tasks.records import FINISHED, TaskRecord, is_record, merge, revised
-from ..tasks.state import UNDER_WAY
-from ..tasks.view import Queue
+from ..tasks.context import refuse_pruned
+from ..tasks.records import (
+    TaskRecord,
+    is_record,
+    merge,
+    reduce_tasks,
+    resent_error,
+    resent_with_changes,
+    revised,
+    without,
+)
+from ..tasks.state import UNDER_WAY, read_queue
+from .assignments import Assignment, attempt_namespace, upgraded_queue
 from .guarded_graph import GuardedGraph, RunContext, tasks_in, with_configurable
-from .loop import Batch
+from .loop import Scheduler
+from .write_ahead import WriteAheadLog
 
 logger = logging.getLogger(__name__)
 QUEUE_PATH = "task_queue_path"
 """The metadata key by which a subgraph finds its own earlier runs in a thread."""
-_RUN = "__task_workers_run"
+REPEATABLE = "__task_workers_repeatable"
+"""The key in the graph's own `configurable` that holds its `Repeatable`."""
+_INVOCATION = "__task_workers_invocation"
 _ENDLESS = 10**12
 
 
 @dataclass
-class Run:
+class Invocation:
     """What the steps of one call of the graph share."""
 
     step_limit: int
-    """The caller's `recursion_limit`. How many steps a batch takes depends on timing alone."""
-    batch: Batch | None = None
+    """The caller's `recursion_limit`. How many steps the work takes depends on timing alone."""
+    scheduler: Scheduler | None = None
     stored_at: RunnableConfig | None = None
     bare_answer: Any = None
+    taken_over: dict[str, Assignment] = field(default_factory=dict)
+    """The attempts that a dropped run had under way."""
 
     @staticmethod
-    def of(config: RunnableConfig) -> "Run":
-        return cast(Run, config["configurable"][_RUN])
+    def of(config: RunnableConfig) -> "Invocation":
+        return cast(Invocation, config["configurable"][_INVOCATION])
 
 
 def before_dispatch(values: Any) -> tuple[Command[Any], str]:
@@ -55,45 +79,51 @@ class WorkersGraph(GuardedGraph):
     def would_lose_work(self, state: StateSnapshot) -> bool:
         return any(task.name == "work" for task in state.tasks)
 
+    def check_tasks(self, queue: Sequence[TaskRecord], new: list[Any]) -> None:
+        unmarked = [without(task, "resent") if "resent" in task else task for task in queue]
+        if resent := resent_with_changes(reduce_tasks(unmarked, [new])):
+            raise resent_error(resent[0])
+
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         supersteps = yield from super().before_update(config, supersteps)
-        return [
-            [
-                StateUpdate(
-                    *(before_dispatch(values) if node in (None, "work") else (values, node)), *rest
-                )
-                for values, node, *rest in updates
-            ]
-            for updates in supersteps
-        ]
+        return [list(map(_leading_to_dispatch, updates)) for updates in supersteps]
 
     def amend_state(
         self, state: StateSnapshot, saver: Any, subgraphs: bool
     ) -> Steps[StateSnapshot]:
-        """Show each attempt that is under way as a run of `work`, with its subgraph's state."""
-        started = [(i, a) for i, a in state.values.get(UNDER_WAY, {}).items() if a.get("started")]
-        if not started or not state.tasks:
+        """Add what was stored ahead of the step, and show each attempt as a run of `work`."""
+        if not state.tasks or not state.values.get(UNDER_WAY):
             return state
-        ended = {task["id"] for task in state.values["tasks"] if task["status"] in FINISHED}
+        address = stored_run(state.config, saver)
+        namespace = address["configurable"]["checkpoint_ns"]
+        records = read_queue(state.values).records
+        step = state.tasks[0]
+        if step.result is None:
+            log = WriteAheadLog(address, namespace, step.id)
+            changed, handed = yield from log.replay(records, state.values[UNDER_WAY])
+            records = merge(records, changed)
+            assignments = {i: a for i, a in (state.values[UNDER_WAY] | handed).items() if a}
+            state = state._replace(values=state.values | {"tasks": records, UNDER_WAY: assignments})
         # While the run is going, an answer would start a second run beside it.
-        can_answer = state.interrupts or (state.metadata or {}).get("source") == "update"
-        worker = dict(self.get_subgraphs()).get("work")
-        tasks = []
-        for assignment in (
-            a for i, a in sorted(started, key=lambda p: p[1]["order"]) if i not in ended
+        can_answer = bool(state.interrupts) or (state.metadata or {}).get("source") == "update"
+        current = {task["id"] for task in records if task["status"] == "current"}
+        tasks: list[PregelTask] = []
+        for task_id, assignment in sorted(
+            state.values[UNDER_WAY].items(), key=lambda p: p[1]["order"]
         ):
-            inner: Any = worker and stored_run(state.config, saver, f"work:{assignment['node']}")
-            if worker and subgraphs:
-                inner = yield method(worker, "get_state", inner, subgraphs=True)
-            elif worker:
-                inner = {
-                    "configurable": {
-                        k: inner["configurable"][k] for k in ("thread_id", "checkpoint_ns")
-                    }
+            if task_id in current or assignment.get("interrupts"):
+                inner = stored_at(
+                    saver,
+                    address["configurable"]["thread_id"],
+                    attempt_namespace(assignment, namespace),
+                )
+                own = {
+                    "id": assignment["node"],
+                    "name": "work",
+                    "interrupts": tuple(assignment.get("interrupts", ())) if can_answer else (),
+                    "state": (yield from self._state_of_worker(inner, subgraphs)),
                 }
-            asked = tuple(assignment.get("interrupts", ())) if can_answer else ()
-            own = {"id": assignment["node"], "name": "work", "interrupts": asked, "state": inner}
-            tasks.append(state.tasks[0]._replace(**own, result=None))
+                tasks.append(step._replace(**own, result=None))
         if not tasks:
             return state
         interrupts = tuple(interrupt for task in tasks for interrupt in task.interrupts)
@@ -101,56 +131,101 @@ class WorkersGraph(GuardedGraph):
             next=("work",) * len(tasks), tasks=tuple(tasks), interrupts=interrupts
         )
 
+    def _state_of_worker(self, address: RunnableConfig, subgraphs: bool) -> Steps[Any]:
+        """What LangGraph gives for a subgraph: its state, or else the config that reads it."""
+        worker = dict(self.get_subgraphs()).get("work")
+        if worker is None:
+            return None
+        if subgraphs:
+            return (yield method(worker, "get_state", address, subgraphs=True))
+        known = address["configurable"]
+        return {"configurable": {name: known[name] for name in ("thread_id", "checkpoint_ns")}}
+
     def after_run(self, config: Any, error: BaseException | None) -> Steps[None]:
         try:
-            if batch := Run.of(config).batch:
-                yield from batch.close(error, partial(self._store_late, config))
+            if scheduler := Invocation.of(config).scheduler:
+                yield from scheduler.close(error, partial(self._store_late, config))
         finally:
             yield from super().after_run(config, error)
 
     def _store_late(self, config: RunnableConfig, update: dict[str, Any]) -> Steps[None]:
         """Store the results of attempts that outlasted the graph's steps."""
-        if stored_at := Run.of(config).stored_at:
+        if address := Invocation.of(config).stored_at:
             try:
-                if lease := RunContext.of(config).lease:
-                    yield from lease.confirm()
-                yield update_unguarded(self, stored_at, before_dispatch(update))
+                yield from RunContext.of(config).confirm_lease()
+                yield update_unguarded(self, address, before_dispatch(update))
             except Exception as error:  # the run's own error is on its way, and says more
                 logger.warning("The latest results of tasks could not be stored: %s", error)
 
     def before_run(self, input: Any, config: Any) -> Steps[tuple[Any, Any]]:
-        """As a subgraph, take over from an earlier run that the graph around it has abandoned.
+        input, config = yield from super().before_run(input, config)
+        full = effective_config(self, config)
+        config = with_configurable(config, {_INVOCATION: Invocation(full["recursion_limit"])})
+        if self._works_the_outer_queue(input, full):
+            config["metadata"] = {**config.get("metadata", {}), **_mark(full)}
+        return input, {**config, "recursion_limit": _ENDLESS}
+
+    def begin_run(self, input: Any, config: Any) -> Steps[Any]:
+        """As a subgraph, take over from an earlier run whose step the graph around it has dropped.
 
         That happens on new input or `update_state`, which a subgraph has no way to refuse.
         """
-        input, config = yield from super().before_run(input, config)
+        input = yield from super().begin_run(input, config)
         full = effective_config(self, config)
+        if not self._works_the_outer_queue(input, full):
+            return input
+        earlier = yield from earlier_subgraph_run(full, _mark(full))
+        if earlier is None:
+            return input
+        saver = checkpointer_of(full)
+        if not (
+            yield from was_dropped(
+                saver, full["configurable"]["thread_id"], earlier.metadata["parents"][""]
+            )
+        ):
+            return input
         given = tasks_in(input)
-        run = Run(full["recursion_limit"])
-        config = {**with_configurable(config, {_RUN: run}), "recursion_limit": _ENDLESS}
-        is_stored = is_nested(full) and checkpointer_of(full, self)
-        # Only records are sure to be the same tasks as before: they are the outer graph's queue.
-        if not is_stored or context.enclosing_attempt.get() or not any(map(is_record, given)):
-            return input, config
-        mark = {QUEUE_PATH: context.without_ids(node_namespace(full))}
-        if earlier := (yield from earlier_subgraph_run(full, mark)):
-            left = yield from self._left_by(earlier)
-            if {t["id"] for t in left} & {t["id"] for t in given if is_record(t)}:
-                input = {**as_dict(input), "tasks": [*given, *left]}
-        return input, {**(config or {}), "metadata": {**(config or {}).get("metadata", {}), **mark}}
+        records, assignments = yield from self._left_in(stored_run(earlier.config, saver))
+        titles = {(task["id"], task["title"]) for task in given if is_record(task)}
+        if titles.isdisjoint((task["id"], task["title"]) for task in records):
+            return input
+        logger.info("The workers take over from a run that was dropped.")
+        Invocation.of(config).taken_over = assignments
+        return {**as_dict(input), "tasks": [*given, *records]}
 
-    def _left_by(self, config: Any) -> Steps[list[TaskRecord]]:
-        """The queue of a run that did not finish. Tasks that were under way keep their start."""
-        state = yield method(self, "get_state", config)
-        if not state.tasks:
-            return []
-        records = state.values.get("tasks", [])
-        records = merge(records, admit_additions(Queue(records), state.values.get("added", [])))
-        saved = yield method(checkpointer_of(config), "get_tuple", config)
-        sent = {job["task"]["id"]: job["task"] for job in stored_sends(saved)}
-        return [
-            revised(sent[task["id"]])
-            if task["id"] in sent and sent[task["id"]]["revision"] == task["revision"]
-            else task
-            for task in records
-        ]
+    def _works_the_outer_queue(self, input: Any, config: RunnableConfig) -> bool:
+        """Only records are sure to be the same tasks as before: they are the outer graph's own."""
+        is_stored = is_nested(config) and checkpointer_of(config, self)
+        if not is_stored or context.enclosing_attempt.get():
+            return False
+        return any(map(is_record, tasks_in(input)))
+
+    def _left_in(self, address: RunnableConfig) -> Steps[tuple[list[TaskRecord], dict[str, Any]]]:
+        """The queue of an earlier run, and its attempts, which go on in their own namespaces."""
+        yield from refuse_pruned(address)
+        state = yield method(self, "get_state", address)
+        queue = read_queue(state.values)
+        records = merge(queue.records, admit_additions(queue, state.values.get("added", [])))
+        assignments = dict(state.values.get(UNDER_WAY) or {})
+        saved = yield method(checkpointer_of(address), "get_tuple", address)
+        for sent, task in zip(stored_sends(saved), state.tasks, strict=False):
+            if task.result is None:
+                records = merge(records, [revised(sent["task"])])
+                pause: Any = (list(task.interrupts), []) if task.interrupts else None
+                assignments[sent["task"]["id"]] = assignment_from_send(sent, task.id, pause)
+        changed, upgraded = upgraded_queue(records, assignments)
+        namespace = address["configurable"]["checkpoint_ns"]
+        moved = {i: {"graph": namespace, **a} for i, a in (assignments | upgraded).items()}
+        return merge(records, changed), moved
+
+
+def _mark(config: RunnableConfig) -> dict[str, str]:
+    return {QUEUE_PATH: context.without_ids(node_namespace(config))}
+
+
+def _leading_to_dispatch(update: StateUpdate) -> StateUpdate:
+    values, node, *rest = update
+    if node in (None, "work"):
+        redirected: Any = before_dispatch(values)
+        return StateUpdate(*redirected, *rest)
+    return update

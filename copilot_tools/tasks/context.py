@@ -7,37 +7,34 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from langchain_core.messages import HumanMessage
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_stream_writer
 
 from .._errors import SetupError
-from .._langgraph.checkpoints import keeps_no_history
-from .._langgraph.nodes import caller_position, is_subagent, node_namespace, node_step
+from .._langgraph.checkpoints import checkpointer_of, is_pruned, keeps_no_history, stored_at
+from .._langgraph.nodes import is_subagent, node_namespace
+from .._steps import Steps
 from ..verify.expect.encoding import encode
 from ..verify.report.redaction import Redactor
 from ..verify.spec import Spec
 from .records import FINISHED, TaskRecord, digest
 
 _VARIES_BETWEEN_RUNS = {"messages", "tasks", "verification", "verification_start"}
-_PRIVATE_QUEUE = "__private_task_queue"
 
 
-class Scope(NamedTuple):
-    """The attempt that code is running in: its node's namespace, and its task's idempotency key."""
+class EnclosingAttempt(NamedTuple):
+    """The attempt that code is running in."""
 
     namespace: str
     key: str
-
-
-class _PrivateQueue(NamedTuple):
-    call: str
-    key: str
+    """The idempotency key of its task."""
+    key_from: str | None = None
+    """The task's field of that name, which a queue inside the attempt takes over."""
 
 
 # Each node runs in a copy of the context, so these need no reset.
-enclosing_attempt: ContextVar[Scope | None] = ContextVar("enclosing_attempt", default=None)
+enclosing_attempt = ContextVar[EnclosingAttempt | None]("enclosing_attempt", default=None)
 run_redactor: ContextVar[Redactor | None] = ContextVar("run_redactor", default=None)
-_queues_ended: ContextVar[tuple[str, ...]] = ContextVar("queues_ended", default=())
 
 
 def redactor_for(spec: Spec) -> Redactor:
@@ -66,37 +63,6 @@ def origin(values: Mapping[str, Any], config: RunnableConfig) -> str:
         with suppress(TypeError, ValueError):  # not data, such as a client or a cycle
             given.append(digest(key, encode(values[key])))
     return digest(without_ids(node_namespace(config)), request, given)
-
-
-def idempotency_key(task: TaskRecord, *more: str) -> str:
-    """A key that is the same on every attempt at this task, and differs for any other task."""
-    if "idempotency_key" in task:
-        return task["idempotency_key"]
-    known = ensure_config().get("configurable", {})
-    scopes = [scope.key for scope in (enclosing_attempt.get(), known.get(_PRIVATE_QUEUE)) if scope]
-    # Two inner queues may use one id for different tasks.
-    scopes = [*more, *scopes, *([digest(task["title"], task.get("data"))] if scopes else [])]
-    thread = known.get("thread_id")
-    return digest(thread, task["id"], *scopes) + digest(task["id"], thread, *scopes)
-
-
-def as_private_queue(config: RunnableConfig, tasks: list[Any]) -> dict[str, Any]:
-    """What to add to `configurable` for a queue that a node starts with `tasks` of its own."""
-    namespace = node_namespace(config)
-    attempt = enclosing_attempt.get()
-    where: list[Any] = [namespace]
-    if attempt:  # each attempt has new node ids, and the keys must not change with them
-        inside = without_ids(namespace.removeprefix(attempt.namespace))
-        where = [inside, caller_position(config)[0], node_step(config)] if inside else []
-    # The same tasks again are new work if the first queue ended, and a retry if it raised.
-    call = digest(namespace, tasks)
-    return {_PRIVATE_QUEUE: _PrivateQueue(call, digest(where, _queues_ended.get().count(call)))}
-
-
-def end_private_queue(config: RunnableConfig | None) -> None:
-    """Count a queue that was started with `as_private_queue` as having ended."""
-    if queue := (config or {}).get("configurable", {}).get(_PRIVATE_QUEUE):
-        _queues_ended.set((*_queues_ended.get(), queue.call))
 
 
 def subagent(config: RunnableConfig) -> str | None:
@@ -134,3 +100,21 @@ def announce(tasks: Iterable[TaskRecord], event: str | None = None) -> None:
             happened = "started" if task["status"] == "current" else "added"
         fields = {"id": task["id"], "title": task["title"], "result": task["result"]}
         write({"type": "task", "event": event or happened, **fields})
+
+
+def refuse_pruned(address: RunnableConfig, key: str = "tasks") -> Steps[None]:
+    """Raise if the value of this key, in the graph that `address` reads, would come back short."""
+    if (yield from is_pruned(checkpointer_of(address), address, key)):
+        raise SetupError(
+            f"Some of this thread's earlier checkpoints have been deleted, and `{key}` is rebuilt "
+            "from them, so tasks could be lost or done again. Restore them, or use a new thread. "
+            "To free space, delete whole threads."
+        )
+
+
+def refuse_pruned_around(config: RunnableConfig) -> Steps[None]:
+    """In a node: the same for the queue of each graph that the node is in."""
+    known = config.get("configurable", {})
+    if saver := checkpointer_of(config):
+        for namespace in known.get("checkpoint_map", ()):
+            yield from refuse_pruned(stored_at(saver, known["thread_id"], namespace))

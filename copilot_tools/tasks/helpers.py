@@ -12,6 +12,7 @@ from .._langgraph.nodes import caller_position
 from .._state import as_dict
 from .._text import html_table, printable, shorten
 from . import context
+from .keys import idempotency_key
 from .records import Task, TaskRecord, admit, copy_of, create, digest, outcome_of
 from .state import has_lists, read_queue
 
@@ -53,8 +54,8 @@ def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
 def get_current_task(state: Any) -> TaskRecord:
     """A copy of the current task's record, with its `data`, `inputs` and `idempotency_key`.
 
-    The key is the same on every retry and resume of this task in this thread. It raises
-    `LookupError` if no task is current.
+    The key is the same on every retry and resume of this task, and no other task or job has it.
+    It raises `LookupError` if no task is current.
 
     Args:
         state: The state that the node, tool or worker was given.
@@ -74,9 +75,7 @@ def get_current_task(state: Any) -> TaskRecord:
             **task,
             "inputs": {t["id"]: outcome_of(t) for t in queue.records if t["id"] in needs},
         }
-    # In plain lists a task's id is only its position, which a later task can have too.
-    title = [task["title"]] if has_lists(as_dict(state)) else []
-    return {**copy_of(task), "idempotency_key": context.idempotency_key(task, *title)}
+    return {**copy_of(task), "idempotency_key": idempotency_key(task)}
 
 
 @dataclass(frozen=True, repr=False)

@@ -12,10 +12,11 @@ from typing import Any, Literal, NotRequired, cast
 from typing_extensions import TypedDict
 
 from .._errors import refuse_newer
+from ..migrations.records import upgrade_record
 from ..verify.expect.encoding import NotStorable, encode
 from ..verify.rules.files import Rules, from_data, rule_set, to_data
 
-RECORD_VERSION = 2
+RECORD_VERSION = 3
 MAX_DATA_DEPTH = 200
 TASK_FIELDS: dict[str, type] = {
     "title": str,
@@ -65,7 +66,7 @@ class TaskRecord(TypedDict):
     depends_on: NotRequired[list[str]]
     data: NotRequired[Any]
     idempotency_key: NotRequired[str]
-    """Set on the record that `get_current_task` returns."""
+    """Drawn when the task is first taken, and the same from then on."""
     # Bookkeeping, which docs/architecture.md explains.
     named: NotRequired[bool]
     crashed: NotRequired[bool]
@@ -74,23 +75,21 @@ class TaskRecord(TypedDict):
     finished: NotRequired[int]
     claims: NotRequired[list[str]]
     assigned: NotRequired[Literal["checked_here", "checked_later"]]
-    unchecked: NotRequired[list[Any]]
+    log: NotRequired[list[dict[str, Any]]]
+    key_from: NotRequired[str]
     rejected: NotRequired[str]
     resent: NotRequired[bool]
     subagent: NotRequired[str]
     inherited: NotRequired[bool]
     rules: NotRequired[list[dict[str, Any]]]
-    landed: NotRequired[bool]
     retries: NotRequired[int]
-    # Results. They come last so that the fields above keep their places.
+    # Results.
     output: NotRequired[Any]
     """What a worker returned, as JSON data, if that was more than text."""
     inputs: NotRequired[dict[str, Any]]
     """From `get_current_task`: the `output`, or else the `result`, of each task it depends on."""
     usage: NotRequired[Usage]
     """The tokens and seconds of all of a worker's attempts."""
-    requested: NotRequired[bool]
-    """Set if its worker had a `requested` or `partial` outcome, which no undo can take back."""
 
 
 class Task(dict[str, Any]):
@@ -151,10 +150,17 @@ def is_record(item: Any) -> bool:
     return isinstance(item, dict) and "revision" in item and "version" in item and "title" in item
 
 
+def upgraded(record: TaskRecord) -> TaskRecord:
+    """The record in today's format. It raises for one from a later release."""
+    if record["version"] == RECORD_VERSION:
+        return record
+    refuse_newer("A task record", record["version"], RECORD_VERSION)
+    return cast(TaskRecord, upgrade_record(record))
+
+
 def revised(record: TaskRecord, **changes: Any) -> TaskRecord:
     """The next revision of a record, which wins over this one in a merge."""
-    counters = {"version": RECORD_VERSION, "revision": record["revision"] + 1}
-    return cast(TaskRecord, {**record, **changes, **counters})
+    return cast(TaskRecord, {**upgraded(record), **changes, "revision": record["revision"] + 1})
 
 
 def without(record: TaskRecord, *keys: str) -> TaskRecord:
@@ -281,6 +287,18 @@ def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRe
     return [*resent, *fresh]
 
 
+def resent_with_changes(queue: Iterable[TaskRecord]) -> list[TaskRecord]:
+    """The done tasks whose ids have come again with other fields, and so ask for other work."""
+    return [task for task in queue if "resent" in task and task["status"] == "done"]
+
+
+def resent_error(task: TaskRecord) -> ValueError:
+    return ValueError(
+        f"Task {task['title']!r} has the id {task['id']!r} of a task that is done, but other data, "
+        "changes or rules. It was not run. Give it a new id."
+    )
+
+
 def _is_unmet(request: TaskRecord, old: TaskRecord) -> bool:
     differs = any(request.get(field) != old.get(field) for field in ("data", "changes", "rules"))
     return old["status"] in FAILED or (old["status"] == "done" and differs)
@@ -290,6 +308,7 @@ def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:
     """The same answer in any order. Claims are pooled, so that a double claim stays in sight."""
     if ours == theirs:
         return ours
+    ours = upgraded(ours)
     tied = ours["revision"] == theirs["revision"]
     winner = max(ours, theirs, key=_tie_break if tied else itemgetter("revision"))
     claims = sorted({*ours.get("claims", ()), *theirs.get("claims", ())})
@@ -305,8 +324,7 @@ def merge(queue: Sequence[TaskRecord], records: Iterable[TaskRecord]) -> list[Ta
     """A new queue, in order of position, with the newer record for each id."""
     merged = list(queue)
     unplaced = []
-    for record in records:
-        refuse_newer("A task record", record["version"], RECORD_VERSION)
+    for record in map(upgraded, records):
         index = bisect_left(merged, _sort_key(record), key=_sort_key)
         if index < len(merged) and merged[index]["id"] == record["id"]:
             merged[index] = _newer(merged[index], record)

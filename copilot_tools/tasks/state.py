@@ -11,10 +11,11 @@ from langgraph.graph import add_messages
 from pydantic import BaseModel, TypeAdapter, ValidationError
 from typing_extensions import TypedDict
 
-from .._errors import NewerVersionError, SetupError, refuse_newer
-from .._langgraph.channels import delta_channel, is_stored_write
+from .._errors import NewerVersionError, SetupError
+from .._langgraph.channels import Channel, delta_channel, is_stored_write
 from .._state import as_dict
-from .records import RECORD_VERSION, TaskRecord, is_record, new_record, reduce_tasks
+from ..migrations.keys import key_on_plain_lists
+from .records import RECORD_VERSION, TaskRecord, is_record, new_record, reduce_tasks, upgraded
 from .view import Queue, TaskLists
 
 LIST_KEYS = ("tasks_to_process", "current_task", "done_tasks", "failed_tasks")
@@ -39,7 +40,12 @@ def _reduce_past_refusals(queue: Sequence[TaskRecord], writes: Sequence[Any]) ->
     return queue
 
 
-TaskQueue: TypeAlias = Annotated[list[Any], delta_channel(_reduce_past_refusals)]
+def queue_channel() -> Channel:
+    """A channel like the one that `TaskQueue` declares."""
+    return delta_channel(_reduce_past_refusals)
+
+
+TaskQueue: TypeAlias = Annotated[list[Any], queue_channel()]
 """The type of `tasks`, for a state that is a dataclass or a pydantic model.
 
 >>> from langgraph.graph import StateGraph
@@ -143,8 +149,8 @@ def read_queue(state: Any) -> Queue:
     records = values["tasks"] or []
     if not holds_records(records):
         raise missing_keys("`tasks` does not hold task records, so it lacks the queue's reducer.")
-    newest = max(map(itemgetter("version"), records), default=0)
-    refuse_newer("A task record", newest, RECORD_VERSION)
+    if set(map(itemgetter("version"), records)) - {RECORD_VERSION}:
+        records = list(map(upgraded, records))
     return Queue(records, current)
 
 
@@ -162,7 +168,28 @@ def _from_lists(values: Mapping[str, Any], current: str | None) -> list[TaskReco
         ("pending", listed("tasks_to_process")),
     ]
     tasks = [{"title": title, "status": status} for status, titles in groups for title in titles]
+    for task in tasks:
+        if task["status"] == "current":
+            task |= _key_in_replies(values.get("messages"), task["title"])
     return [new_record(str(position), position, task) for position, task in enumerate(tasks)]
+
+
+def _key_in_replies(messages: Any, title: str) -> dict[str, str]:
+    """Plain lists have no place for the current task's key, so the tool's replies carry it."""
+    text = ""
+    for message in reversed(messages if isinstance(messages, list) else []):
+        if is_task_reply(message) and message.artifact["current_task"] == title:
+            if key := message.artifact.get("idempotency_key"):
+                return {"idempotency_key": key}
+            text = message.text
+            break
+    return {"key_from": key_on_plain_lists(text)}
+
+
+def is_task_reply(message: Any) -> bool:
+    """Whether `message` is a reply of the task tool."""
+    artifact = getattr(message, "artifact", None)
+    return isinstance(artifact, dict) and "mode" in artifact and "counts" in artifact
 
 
 def no_task(state: Any) -> str | None:

@@ -18,7 +18,7 @@ from .ledger import Ledger
 from .policy import Policy
 from .readers import Batch
 from .reference import Reference
-from .workers import RulesWorker
+from .workers import ModelWorker, RulesWorker
 
 
 class InvoiceState(TaskState, VerificationState):
@@ -78,7 +78,9 @@ def build_graph(
     def ask(state: InvoiceState) -> dict[str, Any]:
         return {"reviews": review.ask(ledger, state["entries"])}
 
-    options = {"check": count, "stop_on": (LedgerUnavailable,), **options}
+    # Our two workers write only to the ledger. For one of your own, `repeatable` is yours to say.
+    is_ours = worker is None or isinstance(worker, RulesWorker | ModelWorker)
+    options = {"check": count, "stop_on": (LedgerUnavailable,), "repeatable": is_ours, **options}
     workers = task_workers(worker or RulesWorker(ledger, policy), world=journal, **options)
     builder = StateGraph(InvoiceState).add_node(load).add_node(confirm).add_node(ask)
     builder.add_node("workers", with_verification(workers, world=journal))

@@ -205,9 +205,8 @@ class Ledger:
         findings: list[Finding],
         *,
         decided_by: str,
-        idempotency_key: str | None = None,
     ) -> bool:
-        """Whether it wrote. The first decision on an entry stands, so it needs no other key."""
+        """Whether it wrote. The first decision on an entry stands."""
         return self.record_all([(entry, invoice, decision, findings)], decided_by)
 
     def record_all(self, decided: Iterable[_Decided], by: str) -> bool:
@@ -261,12 +260,6 @@ class Ledger:
         state = {"decisions": rows, "other rows": len(rows.keys() - entries.keys())}
         changes = {"decisions": wanted, "other rows": others}
         return verify_state(start=state, final=state, changes=changes)
-
-    def row(self, entry: str) -> dict[str, Any] | None:
-        return self.rows().get(entry)
-
-    def invoices(self) -> dict[str, tuple[Invoice, Decision]]:
-        return {entry: (invoice_of(row), row["decision"]) for entry, row in self.rows().items()}
 
 
 @cache

@@ -8,7 +8,7 @@ from typing import Any
 
 from copilot_tools import Report
 
-from .invoice import BY_STRICTNESS, Invoice, money
+from .invoice import Invoice, money
 from .ledger import Ledger, facts
 from .review import Reviewer, settle, shown, waiting
 
@@ -47,17 +47,11 @@ class Result:
 
     def actions(self) -> list[tuple[str, str, int, Decimal]]:
         """The count and the sum due for each action and currency, less credit notes."""
-        return self._sums(self.action, [*_ACTIONS.values(), "undecided", _EARLIER])
-
-    def totals(self) -> list[tuple[str, str, int, Decimal]]:
-        """The same for each decision, whichever run made it."""
-        return self._sums(lambda i: i["decision"] or "undecided", [*BY_STRICTNESS, "undecided"])
-
-    def _sums(self, name_of: Any, order: list[str]) -> list[tuple[str, str, int, Decimal]]:
+        order = [*_ACTIONS.values(), "undecided", _EARLIER]
         groups = defaultdict(list)
         for invoice in self.invoices:
-            groups[name_of(invoice), invoice["currency"] or ""].append(to_pay(invoice))
-        keys = sorted(groups, key=lambda key: (order.index(key[0]) if key[0] in order else 9, key))
+            groups[self.action(invoice), invoice["currency"] or ""].append(to_pay(invoice))
+        keys = sorted(groups, key=lambda key: (order.index(key[0]), key))
         return [(*key, len(groups[key]), sum(groups[key], Decimal(0))) for key in keys]
 
     def findings(self) -> list[tuple[str, int]]:

@@ -85,6 +85,7 @@ def server(tmp_path):
         process.wait()
 
 
+@pytest.mark.slow
 def test_under_langgraph_server(server):
     client = get_sync_client(url=server, api_key=None)
     for name, given, passed, tasks in [

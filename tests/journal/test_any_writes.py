@@ -148,12 +148,14 @@ def schema(url):
     return SCHEMA.replace("BLOB", "bytea").replace("TIME", "timestamptz")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", [0, 1000])
 def test_changes_are_those_of_two_snapshots_and_undo_restores_the_first(make_shop, url, first):
     kinds = check_seeds(make_shop(schema(url)), range(first, first + 100))
     assert len(kinds) >= 13  # of the 14 that there are
 
 
+@pytest.mark.slow
 @on_sqlite
 def test_the_same_holds_for_tables_without_rowids_and_unusual_indexes(make_shop, url):
     script = (

@@ -68,6 +68,7 @@ def test_it_pauses_with_the_rows_holds_no_lock_and_commits_once_approved(run, sh
     assert amounts(shop) == [1, 900]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["sync", "async"])
 def test_an_approval_survives_a_restart_and_a_stale_one_never_commits(shop, tmp_path, mode):
     def step(name):

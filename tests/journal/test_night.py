@@ -18,6 +18,7 @@ NIGHT = [sys.executable, "-m", "tests.journal.night"]
 OPTIONS = {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": True}
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("kills", [0, KILLS], ids=["undisturbed", "kill_9"])
 def test_each_order_is_refunded_exactly_once(make_shop, tmp_path, kills):

@@ -466,6 +466,7 @@ def refund_from_afar(url, state):
             connection.execute(text(statement))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dask", "spawn"])
 def test_workers_in_other_processes(shop, kind):
     options = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}

@@ -123,6 +123,7 @@ with connected(sys.argv[1]) as saver:
 """
 
 
+@pytest.mark.slow
 def test_a_run_in_another_process_is_seen_and_not_raced_until_it_is_killed(url, thread):
     ran = []
     with connected(url) as saver, subprocess.Popen([sys.executable, "-c", ELSEWHERE, url]) as other:

@@ -259,6 +259,7 @@ def test_a_thousand_tasks_with_a_tenth_throwing_or_lying_once(run):
     assert sum(task["attempts"] for task in final["tasks"]) == 100
 
 
+@pytest.mark.slow
 def test_ten_thousand_tasks_on_one_worker():
     final = chain(TaskState, task_workers(lambda _: None)).invoke({"tasks": ["t"] * 10_000})
     assert len(task_lists(final)["done_tasks"]) == 10_000
@@ -309,6 +310,7 @@ def process_id(_):
     return os.getpid()
 
 
+@pytest.mark.slow
 @sync_and_async
 def test_a_process_pool_runs_the_tasks(run):
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:

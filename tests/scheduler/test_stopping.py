@@ -36,6 +36,7 @@ def counts(graph, thread):
     return Counter(task["status"] for task in QueueControl(graph, thread).tasks())
 
 
+@pytest.mark.slow
 @sync_and_async
 @in_each_shape
 def test_of_a_thousand_tasks_one_hangs_one_pauses_and_the_rest_finish(run, thread, shape):

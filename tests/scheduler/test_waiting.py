@@ -163,6 +163,7 @@ def test_an_endless_outage_stops_the_run_and_fails_nothing(thread, monkeypatch):
     assert sorted(task_lists(graph.invoke(None, thread))["done_tasks"]) == ["a", "b"]
 
 
+@pytest.mark.slow
 @sync_and_async
 def test_a_limited_provider_with_an_outage_through_the_real_client(run):
     provider = Provider(limit=40, down_after=50, outage=0.5)

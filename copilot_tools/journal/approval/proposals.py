@@ -67,8 +67,6 @@ def read_decision(answer: Any) -> tuple[str | None, str]:
     match answer:
         case {"decisions": [{"type": "approve" | "reject" as kind} as decision]}:
             return kind, str(decision.get("message") or "")
-        case "approve" | "reject":
-            return answer, ""
     return None, ""
 
 
@@ -164,7 +162,7 @@ class Proposal:
             lines.append(f"Approval also covers {plural(omitted, 'row')} too many to list.")
         if last and decision[0] is None:
             lines.append(
-                'The last answer was not {"decisions": [{"type": "approve"}]} or "reject".'
+                'The last answer was not {"decisions": [{"type": "approve" or "reject"}]}.'
             )
         elif last and decision[0] == "approve":
             lines.append(self._why_again(last.facts["columns"]))

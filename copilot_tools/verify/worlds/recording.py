@@ -46,6 +46,17 @@ class Refusal(NamedTuple):
     """Whether nothing was committed after it."""
 
 
+class Work(NamedTuple):
+    """What a recording is of."""
+
+    kind: str
+    """`run`, `task` or `task without a thread`."""
+    content: str = ""
+    """A digest of what is to be done."""
+    origin: str = ""
+    """What a task has in common with the same task in another job with the same thread id."""
+
+
 class Writer(Protocol):
     """Says whose the writes to one world are. It is plain data, and can be pickled."""
 
@@ -82,8 +93,9 @@ class Recording(ABC):
     """With `result`, what the earlier run gave to `keep`."""
     is_inherited = False
     """Whether the earlier run finished them, and they are no part of the run around this code."""
-    is_taken = False
-    """Whether the name belongs to some other work. Nothing was begun, and nothing may be done."""
+    is_from_another_job = False
+    """Whether they are those of the same task in a job that broke off, and have its `name`."""
+    name: str
 
     @abstractmethod
     def save(self) -> dict[str, Any]:
@@ -117,10 +129,6 @@ class Recording(ABC):
         """Whether what was committed, and has not been undone, comes to any change."""
 
     @abstractmethod
-    def still_stands(self) -> bool:
-        """Whether nobody has changed the written values since."""
-
-    @abstractmethod
     def keep(self, result: str | None = None, output: Any = None) -> None:
         """Record that the writes are final."""
 
@@ -150,18 +158,11 @@ class RecordingWorld(World):
 
     @abstractmethod
     def _begin(
-        self,
-        name: str,
-        token: str,
-        spec: Spec,
-        goals: Sequence[Any],
-        work: str,
-        kind: Literal["run", "task", "task without a thread"],
+        self, name: str, token: str, spec: Spec, goals: Sequence[Any], work: Work
     ) -> Recording:
-        """Begin to record, or take over what an earlier run recorded under `name`.
+        """Begin to record, or take over what an earlier run recorded for the same work.
 
         `token` names this attempt. Beginning again with the same token, before any write, is safe.
-        `work` is a digest of what is to be done.
         """
 
     @abstractmethod

@@ -89,6 +89,7 @@ def troubled_invoices(chance):
     return list(invoices.values())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_shuffling_splitting_renaming_or_repeating_never_changes_the_total_approved(command, seed):
     chance = random.Random(seed)

@@ -19,6 +19,7 @@ from graphs.invoice_validation.storage import exclusive
 from tests.graphs.invoice_validation.files import export, write
 from tests.servers import Postgres, free_port
 
+pytestmark = pytest.mark.slow
 INVOICES = 500
 KILLS = int(os.environ.get("COPILOT_TOOLS_KILLS", 2))
 STRICT = os.environ | {"LANGGRAPH_STRICT_MSGPACK": "true"}

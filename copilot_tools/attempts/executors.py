@@ -1,0 +1,132 @@
+"""Run a worker on an executor, and bring back what it did however it ended."""
+
+import pickle
+import sys
+import traceback
+from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from contextvars import Context
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
+
+from langchain_core.runnables import RunnableConfig
+
+from .._steps import Steps, call, run_steps, wait
+from ..respond.outcome import Outcome
+from ..tasks.context import EnclosingAttempt
+from ..verify.worlds.recording import Writer, writers
+from .calls import CallLog
+from .log import Entry
+from .observer import Observer, Seen
+from .timeouts import within
+from .worker import run_worker
+
+
+class Report(NamedTuple):
+    """What a worker returned or raised, and all that it was seen to do."""
+
+    value: Any
+    error: Exception | None
+    seen: Seen
+    calls: list[Entry]
+
+
+@dataclass
+class Shipment:
+    """One run of a worker, with all that it needs elsewhere. The executor calls it."""
+
+    body: Any
+    state: dict[str, Any]
+    attempt: EnclosingAttempt
+    config: RunnableConfig | None
+    calls: CallLog
+    writers: dict[str, Writer]
+    only_once: str | None
+    """If the worker must not run twice, a name for this run of it."""
+    has_run: bool = False
+
+    def __call__(self) -> Report | None:
+        """Run the worker. It gives `None` if the executor has lost an earlier run of it."""
+        if self.only_once and (self.has_run or _has_run_on_dask(self.only_once)):
+            return None
+        self.has_run = True
+        observer = Observer(self.attempt.key, self.calls)
+        # A forked process inherits the context of whichever node was running at the fork.
+        fresh = Context()
+        fresh.run(writers.set, {world: writer.arrive() for world, writer in self.writers.items()})
+        steps = run_worker(self.body, self.state, self.attempt, self.config, observer)
+        try:
+            return Report(fresh.run(run_steps, steps), None, observer.seen, self.calls.entries)
+        except Exception as error:
+            return Report(None, error, observer.seen, self.calls.entries)
+
+
+def refuse_unsendable(body: Any, executor: Executor | None) -> None:
+    """Raise for a worker that a process pool could not be given."""
+    try:
+        if isinstance(executor, ProcessPoolExecutor):
+            pickle.dumps(body)
+    except Exception as error:
+        raise TypeError(
+            f"The worker cannot be sent to another process ({error}). "
+            "Use a module-level function that builds what it needs."
+        ) from None
+
+
+def run_on(executor: Executor, shipment: Shipment, timeout: float | None) -> Steps[Report]:
+    """Run the shipment. If this raises, nothing is known of what the worker did."""
+
+    def give_up() -> None:
+        shipment.calls.is_closed = True
+        # Others, such as Dask's, say that they have cancelled what is still running.
+        if isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor):
+            future.cancel()
+
+    if isinstance(executor, ThreadPoolExecutor):
+        future = executor.submit(shipment)
+    else:
+        future = executor.submit(_run_sendably, shipment, isinstance(executor, ProcessPoolExecutor))
+    report = (
+        (yield wait(future)) if timeout is None else (yield from within(timeout, future, give_up))
+    )
+    if shipment.only_once and (client := getattr(executor, "_client", None)):
+        yield call(sys.modules["distributed"].Event(shipment.only_once, client).clear)
+    if report is None:
+        raise RuntimeError("The executor lost the worker part of the way.")
+    return cast(Report, report)
+
+
+def _has_run_on_dask(name: str) -> bool:
+    """Dask runs again the work of a machine that it has lost. Its scheduler remembers for us."""
+    try:
+        sys.modules["distributed"].get_worker()
+    except (KeyError, ValueError):
+        return False
+    event = sys.modules["distributed"].Event(name)
+    has_run = bool(event.is_set())
+    event.set()
+    return has_run
+
+
+def _run_sendably(shipment: Shipment, needs_plain_pickle: bool) -> Report | None:
+    """What cannot be unpickled would break a whole pool of processes, so it is left behind."""
+    report = shipment()
+    if report is None:
+        return None
+    if error := report.error:
+        error.add_note("".join(traceback.format_tb(error.__traceback__)))  # pickle drops it
+    if error and _pickling_error(error):
+        report = report._replace(error=RuntimeError(f"{type(error).__name__}: {error}"))
+    if _pickling_error(report.seen.model_error):
+        report = report._replace(seen=replace(report.seen, model_error=None))
+    if needs_plain_pickle and (cause := _pickling_error(report.value)):
+        lost = Outcome("failed", f"The worker's result could not be sent back: {cause}")
+        report = report._replace(value=lost)
+    return report
+
+
+def _pickling_error(value: Any) -> Exception | None:
+    try:
+        pickle.loads(pickle.dumps(value))
+    except Exception as error:
+        return error
+    return None
