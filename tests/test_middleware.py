@@ -181,11 +181,10 @@ def test_a_refusal_ends_the_run_and_fails_the_current_task(run):
     assert final["tasks"][0]["result"] == "The model refused: I cannot."
 
 
-@pytest.mark.parametrize("worked", [False, True])
-def test_a_call_limit_ends_the_run_and_only_a_check_makes_the_task_done(run, worked):
-    graph, _ = queued([NEXT], ModelCallLimitMiddleware(run_limit=1), check=lambda _: worked)
+def test_a_call_limit_ends_the_run_and_no_check_makes_the_task_done(run):
+    graph, _ = queued([NEXT], ModelCallLimitMiddleware(run_limit=1), check=lambda _: True)
     final = run(graph, JOB)
-    assert final["tasks"][0]["status"] == ("done" if worked else "current")
+    assert (final["tasks"][0]["status"], final["tasks"][0]["attempts"]) == ("current", 1)
     assert "limits exceeded" in final["messages"][-1].text
 
 

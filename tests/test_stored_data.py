@@ -186,8 +186,8 @@ def test_a_stored_ledgers_input_run_again_is_nothing_new(version, tmp_path, caps
 
 def test_data_from_a_newer_release_is_refused(stored):
     (record,) = task_workers(lambda _: None).invoke({"tasks": ["a"]})["tasks"]
-    with pytest.raises(ValueError, match=r"version 3.*Upgrade"):
-        task_lists({"tasks": [record | {"version": 3}]})
+    with pytest.raises(ValueError, match=r"version 4.*Upgrade"):
+        task_lists({"tasks": [record | {"version": 4}]})
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         Report.from_dict({"version": 2})
     with closing(sqlite3.connect(stored / "ledger.db")) as database, database:

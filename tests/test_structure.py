@@ -27,6 +27,7 @@ LAYERS = [
     "journal",
     "verify",
     "respond",
+    "migrations",
     "testing",
 ]
 OPTIONS = {"expected", "changes", "ignore", "unordered", "redact", "rules"}
@@ -98,7 +99,17 @@ def test_only_the_middleware_imports_langchain():
 
 
 @pytest.mark.parametrize(
-    "pure", ["verify", "tasks.records", "tasks.view", "tasks.transitions", "agent.replies"]
+    "pure",
+    [
+        "verify",
+        "tasks.records",
+        "tasks.view",
+        "tasks.transitions",
+        "attempts.log",
+        "attempts.endings",
+        "migrations",
+        "agent.replies",
+    ],
 )
 def test_the_rules_do_not_import_langgraph(pure):
     shells = importers_of("langgraph") | importers_of("copilot_tools._langgraph")

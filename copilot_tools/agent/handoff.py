@@ -54,7 +54,9 @@ def make_handoff_tool(agent_name: str, *, description: str | None = None) -> Bas
         turn = next(turns_backwards(messages), None)
         if turn and len(turn.unanswered()) > 1:
             reason = f"Not transferred. Call {name} alone, in a message with no other tool calls."
-            return Outcome("failed", reason).to_message(tool_call_id, name=name)
+            refusal = Outcome("failed", reason).to_message(tool_call_id, name=name)
+            refusal.response_metadata[HANDOFF_DESTINATION] = agent_name
+            return refusal
         outcome = Outcome("done", f"Transferred to {agent_name}.")
         answer = outcome.to_message(tool_call_id, name=name)
         answer.response_metadata[HANDOFF_DESTINATION] = agent_name

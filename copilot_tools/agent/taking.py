@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.runnables import ensure_config
 
 from .._steps import Steps, call
-from ..attempts.checks import TaskChecker, scrubbed
+from ..attempts.checks import TaskChecker
 from ..attempts.endings import Ending, Limits, Verdict
 from ..attempts.history import after_taking, turns_backwards
 from ..attempts.log import Action, Event, Repeatable, decide, entry, logged
@@ -65,8 +65,7 @@ def end_in_conversation(
         ending = yield from after_refusals(checker, task, recording, ending)
     verdict = yield from checker.verdict(task, ending, redactor)
     limits = Limits(checker.limits.max_attempts, Repeatable(everything=True))
-    outcome = scrubbed(ending, redactor), verdict
-    task = yield from settle(task, recording, outcome, limits, stamp, redactor)
+    task = yield from settle(task, recording, (ending, verdict), limits, stamp, redactor)
     names = _tools_called(messages, task) if is_own and task["status"] in FINISHED else None
     if names is None:
         return task

@@ -2,13 +2,11 @@
 
 import asyncio
 from collections.abc import Callable, Collection
-from contextvars import ContextVar
 from functools import partial
 from typing import Any
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.tracers.context import register_configure_hook
 
 from .._langgraph.errors import is_bad_tool_input
 from .._langgraph.nodes import event_namespace
@@ -88,8 +86,3 @@ class CallLog(BaseCallbackHandler):
             except Exception as error:
                 self.entries.append(entry(Event.CLEARED, id=call["id"]))
                 raise GivenUp from error
-
-
-# LangChain adds the handler in this variable to every call, also inside a worker's own function.
-current_calls: ContextVar[CallLog | None] = ContextVar("current_calls", default=None)
-register_configure_hook(current_calls, inheritable=True)

@@ -125,6 +125,9 @@ class Observer(BaseCallbackHandler):
             self.seen.stop = stops.notice_ending(said) or Ending("stopped", reason)
 
 
-# LangChain adds the handler in this variable to every call, also inside a worker's own function.
+# LangChain adds the handlers in these variables to every call, also inside a worker's own function.
+# The observer comes first, so that a call which it stops is not logged.
 current_observer: ContextVar[Observer | None] = ContextVar("current_observer", default=None)
+current_calls: ContextVar[CallLog | None] = ContextVar("current_calls", default=None)
 register_configure_hook(current_observer, inheritable=True)
+register_configure_hook(current_calls, inheritable=True)

@@ -118,7 +118,6 @@ class Pipeline:
             ending = yield from recover(self.checker, task, recording, launch.decision.action)
         if ending is None:
             ending = yield from self._ending(job, task, recording, config)
-        ending = scrubbed(ending, job.redactor)
         verdict = yield from self._verdict(job, task, recording, ending)
         if isinstance(verdict, Attempted):
             return verdict
@@ -248,7 +247,7 @@ class Pipeline:
             after = yield call(job.peers.writing)
         if recording:
             recording.release()
-        unchecked = entry(Event.UNCHECKED, detail=ending._asdict())
+        unchecked = entry(Event.UNCHECKED, detail=scrubbed(ending, job.redactor)._asdict())
         return Attempted(revised(logged(job.launch.task, unchecked), status="pending"), after=after)
 
     def _settle(

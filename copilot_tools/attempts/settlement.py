@@ -11,7 +11,7 @@ from ..tasks.transitions import Stamp
 from ..verify.report.redaction import Redactor
 from ..verify.worlds.recording import Recording, RecordingWorld, Work
 from ..verify.worlds.watch import save_recording
-from .checks import TaskChecker
+from .checks import TaskChecker, scrubbed
 from .endings import Ending, Limits, Verdict, end_attempt
 from .log import Action, Event, entry, logged
 
@@ -98,6 +98,7 @@ def settle(
 ) -> Steps[TaskRecord]:
     """As `end_attempt`, and keep or undo the writes. An agent that is to repair them keeps them."""
     ending, verdict = outcome
+    ending = scrubbed(ending, redactor)  # only now, since the check has taught the redactor
     ended = end_attempt(task, ending, verdict, limits, stamp)
     if recording is None or ended["status"] == "current":
         return ended

@@ -15,7 +15,8 @@ class TimedOut(Exception):
     """A worker has been given up on. It may still be running."""
 
     def __init__(self, seconds: float, future: Future[Any]) -> None:
-        super().__init__(f"The attempt took longer than its timeout of {seconds:g} s.")
+        cause = f"The attempt took longer than its timeout of {seconds:g} s."
+        super().__init__(f"{cause} A thread cannot be stopped, so it may yet do the work.")
         self.future = future
 
 

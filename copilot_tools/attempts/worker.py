@@ -20,9 +20,8 @@ from .._text import shorten
 from ..tasks.context import EnclosingAttempt, enclosing_attempt
 from ..tasks.records import TaskRecord
 from ..tasks.state import missing_keys
-from .calls import current_calls
 from .history import TASK_TOOL_MARK
-from .observer import Observer, current_observer
+from .observer import Observer, current_calls, current_observer
 
 WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
 MOST_INPUT_CHARACTERS = 100_000

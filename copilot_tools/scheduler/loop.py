@@ -234,7 +234,7 @@ class Scheduler:
         if self._prefetcher.changed:
             update[UNDER_WAY] = self._prefetcher.changed
         if self._settings.todos:
-            update["todos"] = as_todos(self.backlog.records.values())
+            update["todos"] = as_todos(self.backlog.records.values(), starting=set(self._due))
         self.backlog.changed = {}
         self._prefetcher.changed = {}
         return update

@@ -1,6 +1,6 @@
 """The queue in the shape of LangChain's `write_todos`, for front ends that show that."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, TypeAlias, get_args
 
 from .._text import plural
@@ -19,9 +19,9 @@ def is_mirror(hint: Any) -> bool:
     return hint is MIRROR or any(map(is_mirror, get_args(hint)))
 
 
-def as_todos(records: Iterable[TaskRecord]) -> list[dict[str, str]]:
+def as_todos(records: Iterable[TaskRecord], starting: Collection[str] = ()) -> list[dict[str, str]]:
     """One item for each task. There is no status for a failed one, so its text says that."""
-    tasks = [(task["status"], task) for task in records]
+    tasks = [("current" if task["id"] in starting else task["status"], task) for task in records]
     left_out = []
     if len(tasks) > MOST_TODOS:
         tasks.sort(key=lambda pair: _SHOWN_FIRST.index(pair[0]))

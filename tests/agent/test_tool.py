@@ -252,8 +252,9 @@ def test_a_provider_that_reuses_call_ids(build, state):
     assert [answer.status for answer in answers(final)] == ["error", "error"]
 
 
-def test_records_are_repeatable_plain_json():
+def test_records_are_plain_json_and_differ_between_jobs_only_in_their_keys():
     first, second = (agent([add("a"), NEXT, "end"]).invoke({**GO, "tasks": ["a"]}) for _ in "12")
+    assert first["tasks"][0].pop("idempotency_key") != second["tasks"][0].pop("idempotency_key")
     assert json.loads(json.dumps(first["tasks"])) == second["tasks"]
 
 

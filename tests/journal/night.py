@@ -78,7 +78,12 @@ def refund_all(url, folder, kill_after=0):
         saving = PostgresSaver.from_conn_string(shop.address)
     with saving as saver, nullcontext(saver.setup()):
         workers = task_workers(
-            refund, concurrency=16, world=shop.journal, max_attempts=10, checkpointer=saver
+            refund,
+            concurrency=16,
+            world=shop.journal,
+            max_attempts=10,
+            repeatable=True,
+            checkpointer=saver,
         )
         graph = with_verification(workers, world=shop.journal)
         tasks = [refund_task(order) for order in range(1, ORDERS + 1)]

@@ -144,7 +144,10 @@ def test_a_rejection_holds_when_the_data_has_moved(shop, thread):
     graph = verified(shop, sql(BY_VIEWS))
     graph.invoke({"messages": "Go."}, thread)
     shop.elsewhere("update orders set views = 7")
-    assert answers(graph.invoke(Command(resume="reject"), thread))[0].status == "error"
+    for bare in ("approve", "reject"):
+        assert "__interrupt__" in graph.invoke(Command(resume=bare), thread)
+    rejection = Command(resume={"decisions": [{"type": "reject"}]})
+    assert answers(graph.invoke(rejection, thread))[0].status == "error"
 
 
 @pytest.mark.parametrize("then", [[], [sql(refund(100))]])

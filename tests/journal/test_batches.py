@@ -34,7 +34,10 @@ def test_a_retry_runs_beside_a_hung_thread_which_can_no_longer_write(shop, run):
             errors.append(error)
         ended.set()
 
-    state = run(task_workers(refund, world=shop.journal, timeout=1), {"tasks": [refund_task(1)]})
+    state = run(
+        task_workers(refund, repeatable=True, world=shop.journal, timeout=1),
+        {"tasks": [refund_task(1)]},
+    )
     assert outcomes(state) == [("done", 1)] and shop.refunds() == [1]
     assert [type(error) for error in errors] == [Refused]
 
@@ -96,7 +99,7 @@ def test_a_failed_turn_goes_on_with_all_that_it_wrote(shop, run, thread, on_fail
             return found(error.report)
 
     options = {"world": shop.journal, "check": lambda _: True, "checkpointer": InMemorySaver()}
-    workers = task_workers(refund, **options)
+    workers = task_workers(refund, repeatable=True, **options)
     graph = with_verification(workers, world=shop.journal, on_failure=on_failure)
     assert turn({"tasks": [Task("Tidy up"), refund_task(1)]})
     works.append(QueueControl(graph, thread).retry())

@@ -157,7 +157,7 @@ def test_async_engines(shop, driver):
                     await connection.execute(text("drop table refunds"))
         assert [change.after for change in journal.changes("a")] == ["a"]
         journal.undo("a")
-        workers = task_workers(refund, concurrency=3, world=journal)
+        workers = task_workers(refund, repeatable=True, concurrency=3, world=journal)
         state = await workers.ainvoke({"tasks": [refund_task(n) for n in (1, 2, 3)]})
         await engine.dispose()
         return state

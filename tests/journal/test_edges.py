@@ -277,10 +277,9 @@ def test_a_version_1_journal_still_opens(url):
     assert shop.seen("import") == {("insert", "orders", 9), ("update", "orders", 4, "note")}
     shop.journal.undo("import")
     assert shop.read("select id, note from orders where id > 3") == [(4, None)]
-    ran = []
-    workers = task_workers(ran.append, world=shop.journal)
+    workers = task_workers(lambda _: shop.refund(1), world=shop.journal, repeatable=True)
     state = workers.invoke({"tasks": [refund_task(1, id="one")]}, config)
-    assert outcomes(state) == [("done", 0)] and not ran and shop.refunds() == [1]
+    assert outcomes(state) == [("done", 0)] and shop.refunds() == [1]
     shop.engine.dispose()
 
 
@@ -318,7 +317,7 @@ def test_a_role_with_the_documented_grants_can_use_it(shop):
         grant all on all tables in schema public to {role};
         grant all on all sequences in schema public to {role}""")
     app = Shop(shop.url.replace("//postgres@", f"//{role}@"))
-    state = task_workers(lambda _: app.refund(2), world=app.journal).invoke(
+    state = task_workers(lambda _: app.refund(2), repeatable=True, world=app.journal).invoke(
         {"tasks": [refund_task(1)]}
     )
     assert outcomes(state) == [("failed", 3)] and shop.refunds() == []
@@ -362,7 +361,9 @@ def test_a_transaction_pooling_proxy_mixes_nothing_up(shop, proxy):
         list(threads.map(work, range(10, 90)))
     assert all(pooled.seen(str(n)) == {("insert", "orders", n)} for n in range(11, 90, 2))
     assert shop.read("select count(*) from copilot_tools_journal.entries") == [(40,)]
-    workers = task_workers(lambda _: pooled.refund(1), concurrency=4, world=pooled.journal)
+    workers = task_workers(
+        lambda _: pooled.refund(1), repeatable=True, concurrency=4, world=pooled.journal
+    )
     assert outcomes(workers.invoke({"tasks": [refund_task(2)]})) == [("failed", 3)]
     assert shop.refunds() == []
     pooled.engine.dispose()

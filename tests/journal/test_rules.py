@@ -305,13 +305,15 @@ def test_a_refusal_shows_no_redacted_value(shop):
     ("calls", "outcome", "result"),
     [
         ([DELETE, VOID], ("done", 0), "Done."),
-        ([VOID, DELETE], ("done", 0), "Done.\nIts last write failed: "),
+        ([VOID, DELETE], ("failed", 3), "The last call of sql failed: "),
         ([DELETE], ("failed", 3), "The journal refuses"),
     ],
 )
-def test_a_task_whose_only_write_was_refused_is_not_done(shop, calls, outcome, result):
+def test_a_task_whose_last_write_was_refused_is_not_done(shop, calls, outcome, result):
     worker = agent(by_turn(*map(sql, calls), "Done."), [sql_tool(shop)])
-    state = task_workers(worker, world=shop.journal, rules=NO_DELETE).invoke({"tasks": ["Tidy"]})
+    state = task_workers(worker, repeatable=True, world=shop.journal, rules=NO_DELETE).invoke(
+        {"tasks": ["Tidy"]}
+    )
     assert outcomes(state) == [outcome]
     assert state["tasks"][0]["result"].startswith(result)
 
@@ -320,7 +322,9 @@ def test_the_next_attempt_is_told_of_a_refusal_that_was_raised(shop):
     def work(state):
         shop.write(VOID if "forbidden" in state["messages"][0].text else DELETE)
 
-    state = task_workers(work, world=shop.journal, rules=NO_DELETE).invoke({"tasks": ["Tidy"]})
+    state = task_workers(work, repeatable=True, world=shop.journal, rules=NO_DELETE).invoke(
+        {"tasks": ["Tidy"]}
+    )
     assert outcomes(state) == [("done", 1)]
 
 
@@ -372,12 +376,13 @@ def test_a_runs_limit_holds_across_parallel_tasks(shop, in_processes):
 
 
 def test_the_middlewares_rules_hold_with_a_task_and_without_one(shop):
-    script = [sql(DELETE), NEXT, sql(DELETE), DONE, sql(refund(1)), sql(refund(2)), DONE, "Done."]
+    script = [sql(DELETE), NEXT, sql(DELETE), DONE, sql(refund(1)), sql(refund(2))]
+    script += [sql("select 1"), DONE, "Done."]
     middleware = TaskQueueMiddleware(world=shop.journal, rules=DESK)
     state = agent(script, [sql_tool(shop)], middleware=[middleware]).invoke(
         {"messages": "Go.", "tasks": ["a"]}
     )
-    assert [a.status == "error" for a in answers(state)] == [1, 0, 1, 1, 0, 1, 0]
+    assert [a.status == "error" for a in answers(state)] == [1, 0, 1, 1, 0, 1, 0, 0]
     assert (outcomes(state), shop.read("select amount from refunds")) == ([("done", 1)], [(1,)])
     assert len(shop.snapshot()["orders"]) == 4
 

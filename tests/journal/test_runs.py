@@ -85,8 +85,11 @@ def test_work_that_is_sent_with_get_next_waits_for_its_task(shop):
     assert outcomes(state) == [("done", 0)] and shop.refunds() == [1]
 
 
-@pytest.mark.parametrize(("nth", "writes"), [(1, 3), (2, 2)])
-def test_a_tool_call_that_is_run_again_after_a_crash_writes_once(shop, thread, nth, writes):
+@pytest.mark.parametrize("nth", [1, 2])
+@pytest.mark.parametrize("repeatable", [["sql"], False])
+def test_a_call_that_broke_off_is_undone_and_runs_again_only_if_it_is_repeatable(
+    shop, thread, nth, repeatable
+):
     calls = []
 
     def crash():
@@ -94,12 +97,14 @@ def test_a_tool_call_that_is_run_again_after_a_crash_writes_once(shop, thread, n
         if len(calls) == nth:
             raise ConnectionError
 
-    script = [NEXT, HALF, REST, DONE, "Done."]
-    agent = desk(shop, *script, after_write=crash, checkpointer=InMemorySaver())
+    script = [NEXT, HALF, REST, DONE, "Done."] if repeatable else [NEXT, *[HALF, REST][:nth], "No."]
+    options = {"after_write": crash, "checkpointer": InMemorySaver(), "repeatable": repeatable}
+    agent = desk(shop, *script, **options)
     with pytest.raises(ConnectionError):
         agent.invoke(job(), thread)
-    assert outcomes(agent.invoke(None, thread)) == [("done", 0)]
-    assert shop.refunds() == [1] and len(calls) == writes
+    (task,) = agent.invoke(None, thread)["tasks"]
+    expected = ("done", [1], 3) if repeatable else ("failed", [], nth)
+    assert (task["status"], shop.refunds(), len(calls)) == expected
 
 
 def test_a_tool_that_pauses_after_its_write_writes_once(shop, thread):
@@ -111,11 +116,15 @@ def test_a_tool_that_pauses_after_its_write_writes_once(shop, thread):
     assert shop.refunds() == [1]
 
 
-def test_an_agent_that_lost_its_checkpoints_does_not_pay_again(shop, thread):
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_an_agent_with_no_checkpoints_does_not_pay_on_top_of_a_job_that_broke_off(
+    shop, thread, repeatable
+):
     with pytest.raises(IndexError):
         desk(shop, NEXT, HALF, REST).invoke(job(), thread)
-    state = desk(shop, NEXT, "Done.").invoke(job(), thread)
-    assert outcomes(state) == [("done", 0)] and shop.refunds() == [1]
+    work = [HALF, REST, DONE] * repeatable
+    (task,) = desk(shop, NEXT, *work, "Done.", repeatable=repeatable).invoke(job(), thread)["tasks"]
+    assert (task["status"], shop.refunds()) == (("done", [1]) if repeatable else ("failed", []))
 
 
 @on_sqlite
@@ -244,7 +253,7 @@ def refund_all_but(shop, failing, **options):
         order = order_and_attempt(state)[0]
         return False if order == failing else shop.refund(order)
 
-    workers = task_workers(refund, world=shop.journal, concurrency=2)
+    workers = task_workers(refund, repeatable=True, world=shop.journal, concurrency=2)
     return with_verification(workers, world=shop.journal, on_failure="undo", **options)
 
 
@@ -254,9 +263,9 @@ def test_failed_tasks_can_be_allowed(shop):
 
 
 def test_a_run_does_not_undo_what_an_earlier_run_finished(shop, thread):
-    graph = refund_all_but(shop, 2)
-    assert all(graph.invoke(job(1), thread)["verification"]["passed"] for _ in range(2))
-    assert outcomes(graph.invoke(job(1, 2), thread)) == [("done", 0), ("failed", 3)]
+    graph = refund_all_but(shop, 2).copy({"checkpointer": InMemorySaver()})
+    assert graph.invoke(job(1), thread)["verification"]["passed"]
+    assert outcomes(graph.invoke(job(2), thread)) == [("done", 0), ("failed", 3)]
     assert shop.refunds() == [1]
 
 

@@ -2,7 +2,6 @@
 
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextlib import suppress
 from contextvars import copy_context
 from functools import partial
 from multiprocessing import get_context
@@ -16,7 +15,6 @@ from langgraph.types import Command, interrupt
 from sqlalchemy import NullPool, create_engine, text
 
 from copilot_tools import (
-    Outcome,
     QueueControl,
     SetupError,
     Task,
@@ -26,7 +24,6 @@ from copilot_tools import (
 )
 from copilot_tools.journal import Refused
 from copilot_tools.middleware import TaskQueueMiddleware
-from copilot_tools.respond import outcome_tool
 from copilot_tools.testing import ScriptedModel, tool_call
 from copilot_tools.verify import ABSENT, NewRecords
 from tests.helpers import DONE, by_turn
@@ -37,15 +34,14 @@ from tests.journal.shop import (
     refund_statements,
     refund_task,
 )
-from tests.scheduler.test_work_under_way import request
 
 
 class Crash(Exception):
     """Stops a run where it is."""
 
 
-def work(shop, worker, *tasks, config=None, **options):
-    graph = task_workers(worker, world=shop.journal, **options)
+def work(shop, worker, *tasks, config=None, repeatable=True, **options):
+    graph = task_workers(worker, world=shop.journal, repeatable=repeatable, **options)
     return graph.invoke({"tasks": list(tasks) or [refund_task(1)]}, config)
 
 
@@ -60,7 +56,7 @@ def test_a_failed_attempt_is_undone_and_is_told_only_of_its_own_rows(shop, run):
         for target in {1: [1, 1], 2: [2, 4]}.get(order, [order]) if not attempt else [order]:
             shop.refund(target)
 
-    workers = task_workers(refund, concurrency=3, world=shop.journal)
+    workers = task_workers(refund, repeatable=True, concurrency=3, world=shop.journal)
     tasks = [refund_task(n) for n in (1, 2, 3)]
     state = run(with_verification(workers, world=shop.journal), {"tasks": tasks})
     assert outcomes(state) == [("done", 1), ("done", 1), ("done", 0)]
@@ -74,7 +70,7 @@ def test_a_failed_attempt_is_undone_and_is_told_only_of_its_own_rows(shop, run):
     ("finish", "outcome"),
     [
         (lambda: False, ("failed", 3)),
-        (lambda: {"error": "no"}, ("failed", 1)),
+        (lambda: {"error": "no"}, ("failed", 3)),
         (lambda: 1 / 0, ("failed", 3)),
     ],
 )
@@ -84,16 +80,23 @@ def test_a_failed_task_leaves_nothing_behind(shop, finish, outcome):
     assert outcomes(state) == [outcome] and shop.snapshot() == before
 
 
-def test_the_right_writes_count_even_if_the_worker_then_raises(shop):
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_the_right_writes_do_not_stand_in_for_a_worker_that_then_raises(shop, repeatable):
     keys = []
 
     def refund(state):
         keys.append(get_current_task(state)["idempotency_key"])
         shop.refund(1)
-        raise TimeoutError
+        if len(keys) == 1:
+            raise TimeoutError
 
-    assert outcomes(work(shop, refund)) == [("done", 0)]
-    assert shop.refunds() == [1] and len(keys) == 1 and len(shop.journal.changes(keys[0])) == 3
+    (task,) = work(shop, refund, repeatable=repeatable)["tasks"]
+    if repeatable:
+        assert (task["status"], shop.refunds(), keys[1:]) == ("done", [1], keys[:1])
+        assert len(shop.journal.changes(keys[0])) == 3
+    else:
+        assert (task["status"], shop.refunds(), len(keys)) == ("failed", [], 1)
+        assert "changes had been made" in task["result"] and "undone" in task["result"]
 
 
 def test_a_task_without_changes_may_write_only_if_a_check_judges_it(shop):
@@ -269,10 +272,10 @@ def test_a_connection_that_only_read_in_one_task_can_write_in_the_next(shop):
     assert outcomes(state) == [("done", 0)] * 2
 
 
-@pytest.mark.parametrize(("written", "runs"), [([], 2), ([0], 2), ([0, 1], 1), ([0, 1, 1], 2)])
+@pytest.mark.parametrize("written", [[], [0], [0, 1], [0, 1, 1]], ids=str)
 @pytest.mark.parametrize("kind", ["function", "agent"])
 @pytest.mark.parametrize("checkpoints", ["kept", "lost"])
-def test_after_a_crash_a_task_is_done_exactly_once(shop, thread, written, runs, kind, checkpoints):
+def test_after_a_crash_a_task_is_done_exactly_once(shop, thread, written, kind, checkpoints):
     calls = []
 
     def refund(state=None):
@@ -288,7 +291,9 @@ def test_after_a_crash_a_task_is_done_exactly_once(shop, thread, written, runs, 
     saver, job = InMemorySaver(), {"tasks": [refund_task(1)]}
 
     def graph(saver):
-        workers = task_workers(worker, world=shop.journal, stop_on=(Crash,), checkpointer=saver)
+        workers = task_workers(
+            worker, repeatable=True, world=shop.journal, stop_on=(Crash,), checkpointer=saver
+        )
         return with_verification(workers, world=shop.journal)
 
     with pytest.raises(Crash):
@@ -296,10 +301,10 @@ def test_after_a_crash_a_task_is_done_exactly_once(shop, thread, written, runs, 
     again = (saver, None) if checkpoints == "kept" else (InMemorySaver(), job)
     state = graph(again[0]).invoke(again[1], thread)
     assert outcomes(state) == [("done", 0)] and state["verification"]["passed"]
-    assert shop.refunds() == [1] and len(calls) == runs
+    assert shop.refunds() == [1] and len(calls) == 2
 
 
-def test_an_agent_whose_first_steps_were_undone_starts_again(shop, thread):
+def test_an_agent_goes_on_from_the_step_that_broke_off(shop, thread):
     crashes = [Crash()]
 
     @tool
@@ -311,7 +316,9 @@ def test_an_agent_whose_first_steps_were_undone_starts_again(shop, thread):
 
     script = by_turn(tool_call("step", n=0), tool_call("step", n=1), "Done.")
     agent = create_agent(ScriptedModel(script=script), [step])
-    graph = task_workers(agent, world=shop.journal, stop_on=(Crash,), checkpointer=InMemorySaver())
+    graph = task_workers(
+        agent, repeatable=True, world=shop.journal, stop_on=(Crash,), checkpointer=InMemorySaver()
+    )
     with pytest.raises(Crash):
         graph.invoke({"tasks": [refund_task(1)]}, thread)
     assert outcomes(graph.invoke(None, thread)) == [("done", 0)] and shop.refunds() == [1]
@@ -338,16 +345,31 @@ def test_a_pause_neither_repeats_nor_skips_anything(shop, thread, kind):
     assert shop.refunds() == [1] and heard == ["yes"]
 
 
-@on_sqlite
-def test_a_task_that_was_done_before_is_neither_repeated_nor_wrongly_believed(shop, thread):
-    pay = partial(work, shop, lambda _: shop.refund(1) or "Paid.", config=thread)
-    first, second = (pay(refund_task(1, id="a"))["tasks"][0]["result"] for _ in range(2))
-    assert first == "Paid." and second.startswith(first) and "not run again" in second
-    (other,) = pay(Task("Refund 1", id="a", data=2), check=lambda _: True)["tasks"]
-    assert other["status"] == "failed" and "different task" in other["result"]
-    assert shop.refunds() == [1]
-    shop.elsewhere("delete from refunds; update orders set status = 'paid', refunded = 0")
-    assert "new thread id" in pay(refund_task(1, id="a"))["tasks"][0]["result"]
+def test_the_same_task_in_a_new_job_on_the_same_thread_id_is_new_work(shop, thread):
+    task = Task("Pay", id="a", changes={"refunds": NewRecords({"order_id": 1, "amount": 1})})
+    insert = "insert into refunds (order_id, amount) values (1, 1)"
+    for _ in range(2):
+        state = work(shop, lambda _: shop.write(insert), task, config=thread)
+        assert outcomes(state) == [("done", 0)]
+    assert shop.read("select count(*) from refunds") == [(2,)]
+
+
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_a_job_with_no_checkpoint_takes_over_the_same_task_that_broke_off(shop, thread, repeatable):
+    keys = []
+
+    def refund(state):
+        keys.append(get_current_task(state)["idempotency_key"])
+        shop.refund(1)
+        if len(keys) == 1:
+            raise Crash
+
+    options = {"config": thread, "stop_on": (Crash,), "repeatable": repeatable}
+    with pytest.raises(Crash):
+        work(shop, refund, **options)
+    (task,) = work(shop, refund, **options)["tasks"]
+    assert keys == [task["idempotency_key"]] * (1 + repeatable)
+    assert (task["status"], shop.refunds()) == (("done", [1]) if repeatable else ("failed", []))
 
 
 @on_sqlite
@@ -483,93 +505,62 @@ def test_an_attempt_that_an_executor_runs_twice_commits_once(shop):
         """As Dask does when it loses a worker that had committed."""
 
         def submit(self, function, *args):
-            function(*args)
-            with suppress(Refused):
-                function(*args)
             future = Future()
-            future.set_exception(ConnectionError("The worker was lost."))
+            if not submitted:
+                function(*args)
+            submitted.append(1)
+            future.set_result(function(*args))
             return future
 
-    assert outcomes(work(shop, lambda _: shop.refund(1), executor=Twice())) == [("done", 0)]
+    submitted = []
+    assert outcomes(work(shop, lambda _: shop.refund(1), executor=Twice())) == [("done", 1)]
     assert shop.refunds() == [1]
 
 
-def test_a_task_that_met_a_stray_write_is_not_run_again_if_its_request_is_out(shop):
-    strayed, finished, requests = threading.Event(), threading.Event(), []
+def test_a_task_that_met_a_stray_write_runs_again_only_if_it_is_repeatable(shop):
+    strayed, finished, ran = threading.Event(), threading.Event(), []
 
-    @outcome_tool
-    def ask_bank() -> Outcome:
-        """Ask the bank to pay."""
-        requests.append(1)
-        return Outcome("requested", "Asked.")
-
-    def refund(state):
-        order, attempt = order_and_attempt(state)
-        if order == 2:
-            strayed.wait(10)
-            ask_bank.invoke({})
-            shop.refund(2)
-            finished.set()
-        elif attempt:
-            shop.refund(1)
-        else:
-            shop.refund(2)
-            strayed.set()
-            finished.wait(10)
-
-    state = work(shop, refund, refund_task(1), refund_task(2), concurrency=2)
-    assert [task["status"] for task in state["tasks"]] == ["done", "failed"]
-    assert (requests, shop.refunds()) == ([1], [1])
-
-
-@pytest.mark.parametrize("ending", ["raises", "returns the outcome"])
-def test_undoing_the_writes_does_not_make_a_request_safe_to_retry(shop, thread, ending):
     def refund(state):
         order, _ = order_and_attempt(state)
-        shop.refund(order, 3)  # the wrong amount
-        if order == 1 and ending == "returns the outcome":
-            return Outcome("requested", "Asked.")
-        if order == 1:
-            request.invoke({})
-        raise OSError("The mail server is down.")
+        ran.append(order)
+        strayed.wait(10 * (order == 2))
+        shop.refund(2)
+        (strayed if order == 1 else finished).set()
+        finished.wait(10)
 
-    graph = task_workers(refund, world=shop.journal, checkpointer=InMemorySaver())
-    graph.invoke({"tasks": [refund_task(1), refund_task(2)]}, thread)
-    assert shop.refunds() == []
-    with pytest.warns(UserWarning, match="Refund 1"):
-        assert [task["title"] for task in QueueControl(graph, thread).retry()] == ["Refund 2"]
+    state = work(shop, refund, refund_task(1), refund_task(2), concurrency=2, repeatable=False)
+    assert (outcomes(state), sorted(ran), shop.refunds()) == ([("failed", 1)] * 2, [1, 2], [])
 
 
-def test_a_request_is_remembered_when_the_whole_run_is_undone(shop, thread):
-    def refund(state):
-        if order_and_attempt(state)[0] == 1:
-            request.invoke({})
-            shop.refund(1)
+def test_undoing_a_run_does_not_make_its_emails_safe_to_send_again(shop, thread):
+    def email() -> None:
+        """Email the customer."""
 
-    workers = task_workers(refund, world=shop.journal, checkpointer=InMemorySaver())
-    graph = with_verification(workers, world=shop.journal, on_failure="undo")
+    def refund() -> None:
+        """Refund the order."""
+        shop.refund(1)
+
+    def script(messages):
+        steps = [tool_call("email"), tool_call("refund")] * messages[0].text.startswith("Refund 1")
+        return by_turn(*steps, "Done.")(messages)
+
+    worker = create_agent(ScriptedModel(script=script), [email, refund])
+    options = {"world": shop.journal, "checkpointer": InMemorySaver(), "repeatable": [refund]}
+    graph = with_verification(
+        task_workers(worker, **options), world=shop.journal, on_failure="undo"
+    )
     state = graph.invoke({"tasks": [refund_task(1), refund_task(2)]}, thread)
-    assert ([task["status"] for task in state["tasks"]], shop.refunds()) == (["failed"] * 2, [])
+    assert (outcomes(state), shop.refunds()) == ([("failed", 0), ("failed", 3)], [])
     with pytest.warns(UserWarning, match="Refund 1"):
         assert [task["title"] for task in QueueControl(graph, thread).retry()] == ["Refund 2"]
 
 
-def test_a_resume_that_undoes_an_agents_writes_does_not_repeat_its_request(shop, thread):
-    ran = []
+def test_writes_that_could_not_be_undone_keep_even_a_repeatable_task_from_a_retry(shop, thread):
+    def refund(_):
+        shop.refund(2)
+        shop.elsewhere("update orders set status = 'disputed' where id = 2")
 
-    def write() -> None:
-        """Write a wrong refund."""
-        ran.append(shop.refund(1, 3))
-
-    def broken() -> None:
-        """Stop the run."""
-        raise KeyError("down")
-
-    script = by_turn(*map(tool_call, ["write", "request", "broken"]))
-    worker = create_agent(ScriptedModel(script=script), [write, request, broken])
-    options = {"world": shop.journal, "checkpointer": InMemorySaver(), "stop_on": (KeyError,)}
-    graph = task_workers(worker, **options)
-    with pytest.raises(KeyError):
-        graph.invoke({"tasks": [refund_task(1)]}, thread)
-    (task,) = graph.invoke(None, thread)["tasks"]
-    assert (task["status"], len(ran), shop.refunds()) == ("failed", 1, [])
+    graph = task_workers(refund, world=shop.journal, repeatable=True, checkpointer=InMemorySaver())
+    graph.invoke({"tasks": [refund_task(1)]}, thread)
+    with pytest.warns(UserWarning, match="Refund 1"):
+        assert QueueControl(graph, thread).retry() == []

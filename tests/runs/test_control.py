@@ -35,6 +35,7 @@ SHAPES = ["alone", "verified", "a node", "a verified node"]
 
 
 def shaped(shape, worker, saver, world=None, **options):
+    options = {"repeatable": True, **options}
     graph = task_workers(
         worker, checkpointer=None if "node" in shape else saver, world=world, **options
     )
@@ -216,10 +217,11 @@ def test_a_cancelled_task_blocks_what_depends_on_it(thread):
     assert task_lists(final) == lists(["b"], failed="a") and "Blocked" in final["messages"][-1].text
 
 
-def test_a_task_whose_change_has_landed_is_retried_only_by_name(thread):
+def test_a_task_whose_worker_is_not_repeatable_is_retried_only_by_name(thread):
     world = {"paid": 0, "other": 0}
     worker = lambda _: world.update(paid=world["paid"] + 1, other=1)  # noqa: E731
-    control = QueueControl(graph := shaped("alone", worker, InMemorySaver(), world), thread)
+    graph = shaped("alone", worker, InMemorySaver(), world, repeatable=False)
+    control = QueueControl(graph, thread)
     graph.invoke({"tasks": [Task("a", changes={"paid": 1})]}, thread)
     with pytest.warns(UserWarning, match='could do harm: "a"') as warned:
         assert control.retry() == []
@@ -233,7 +235,7 @@ def test_a_retry_after_a_failed_verification_still_answers_for_the_whole_turn(th
         world.update(a=1) if ok else world.update(stray=1)
         return bool(ok)
 
-    workers = task_workers(worker, checkpointer=InMemorySaver())
+    workers = task_workers(worker, repeatable=True, checkpointer=InMemorySaver())
     graph = with_verification(workers, world=world, changes={"a": 1}, on_failure="raise")
     for given in ({"tasks": ["a"]}, None):
         with pytest.raises(VerificationError) as failed:
@@ -257,7 +259,9 @@ def test_no_change_excuses_a_failed_turn(url, thread, on_failure):
         return found(final["__interrupt__"][0].value if on_failure == "interrupt" else final)
 
     with connected(url) as saver:
-        workers = task_workers(worker, concurrency=2, world=world, checkpointer=saver)
+        workers = task_workers(
+            worker, repeatable=True, concurrency=2, world=world, checkpointer=saver
+        )
         graph = with_verification(workers, world=world, on_failure=on_failure)
         graph.invoke({"tasks": [Task(t, changes={t: 1}) for t in "ab"]}, thread)
         control = QueueControl(graph, thread)
@@ -277,7 +281,10 @@ def test_a_change_takes_the_last_pass_out_of_the_state(thread):
 
 
 def test_it_does_not_guess_between_two_pools_of_workers(thread):
-    pools = task_workers(lambda _: None, name="read"), task_workers(lambda _: False, name="pay")
+    pools = (
+        task_workers(lambda _: None, repeatable=True, name="read"),
+        task_workers(lambda _: False, repeatable=True, name="pay"),
+    )
     plan = lambda state: add_tasks(state, ["b"])  # noqa: E731
     graph = chain(TaskState, pools[0], plan, pools[1], checkpointer=InMemorySaver())
     graph.invoke({"tasks": ["a"]}, thread)
@@ -286,11 +293,13 @@ def test_it_does_not_guess_between_two_pools_of_workers(thread):
     assert statuses(graph.invoke(None, thread)) == {"a": "done", "b": "failed"}
 
 
-def test_a_task_that_was_too_risky_to_try_again_is_retried_only_by_name(thread):
-    graph = shaped("alone", lambda _: {"error": "Paid, but no receipt."}, InMemorySaver())
+def test_a_blanket_retry_takes_a_task_once_its_worker_is_called_repeatable(thread):
+    saver = InMemorySaver()
+    graph = shaped("alone", lambda _: {"error": "No receipt."}, saver, repeatable=False)
     assert "could repeat" in graph.invoke({"tasks": ["a"]}, thread)["tasks"][0]["result"]
     with pytest.warns(UserWarning, match="could do harm"):
         assert QueueControl(graph, thread).retry() == []
+    assert QueueControl(shaped("alone", print, saver), thread).retry()[0]["status"] == "pending"
 
 
 @pytest.mark.parametrize("second", [True, False])

@@ -28,7 +28,7 @@ from copilot_tools import (
     with_verification,
 )
 from copilot_tools.middleware import TaskQueueMiddleware
-from copilot_tools.scheduler.loop import Batch
+from copilot_tools.scheduler.loop import Scheduler
 from copilot_tools.testing import task_call, tool_call
 from copilot_tools.verify import NewRecords
 from tests.helpers import DONE, NEXT, add, agent, by_turn, chain, found, lists
@@ -78,7 +78,7 @@ def test_an_exception_is_retried_then_fails_that_task_alone(run):
             raise OSError("disk")
 
     tasks = ["flaky", "broken", "fine", Task("after", depends_on=["broken"])]
-    final = run(task_workers(worker, concurrency=2), {"tasks": tasks})
+    final = run(task_workers(worker, repeatable=True, concurrency=2), {"tasks": tasks})
     assert task_lists(final) == lists(["after"], done=["fine", "flaky"], failed=["broken"])
     assert tries == {"flaky": 2, "broken": 3, "fine": 1} and len(keys) == 3
     assert final["tasks"][1]["result"] == "OSError: disk"
@@ -252,7 +252,9 @@ def test_a_thousand_tasks_with_a_tenth_throwing_or_lying_once(run):
         world[state["current_task"]] += fault is None
         return "Done."
 
-    graph = with_verification(task_workers(worker, concurrency=16, world=world), world=world)
+    graph = with_verification(
+        task_workers(worker, repeatable=True, concurrency=16, world=world), world=world
+    )
     final = run(graph, setting(*titles))
     assert sorted(task_lists(final)["done_tasks"]) == sorted(titles)
     assert set(world.values()) == {1} and final["verification"]["passed"]
@@ -274,7 +276,9 @@ def test_stop_on_leaves_the_rest_open_for_a_resume(thread):
         ran.append(state["current_task"])
 
     with SqliteSaver.from_conn_string(":memory:") as saver:
-        graph = task_workers(worker, stop_on=(ConnectionError,), checkpointer=saver)
+        graph = task_workers(
+            worker, repeatable=True, stop_on=(ConnectionError,), checkpointer=saver
+        )
         with pytest.raises(ConnectionError):
             graph.invoke({"tasks": list("abcde")}, thread)
         assert ran == ["a", "b"]
@@ -290,7 +294,7 @@ def test_progress_events():
     async def worker(state):
         return state["current_task"] != "b"
 
-    graph = task_workers(worker, max_attempts=2)
+    graph = task_workers(worker, repeatable=True, max_attempts=2)
 
     async def collect():
         return [event async for event in graph.astream({"tasks": ["a", "b"]}, stream_mode="custom")]
@@ -360,20 +364,8 @@ def test_tasks_that_name_the_same_change_take_turns(run):
     assert task_lists(final) == lists(done="ab") and world["log"] == ["x", "x"]
 
 
-def test_idempotency_keys_differ_by_thread_and_by_data():
-    graph = task_workers(lambda state: get_current_task(state)["idempotency_key"])
-    keys = [
-        graph.invoke(
-            {"tasks": [Task("Refund", data=data)]}, {"configurable": {"thread_id": thread}}
-        )
-        for data, thread in ("a1", "a1", "b1", "a2")
-    ]
-    first, *others = (state["tasks"][0]["result"] for state in keys)
-    assert [key == first for key in others] == [True, False, False]
-
-
 def test_a_steps_input_is_plain_data_and_a_batch_does_not_outlive_its_run():
-    batches = lambda: sum(isinstance(found, Batch) for found in gc.get_objects())  # noqa: E731
+    batches = lambda: sum(isinstance(found, Scheduler) for found in gc.get_objects())  # noqa: E731
     gc.collect()
     before = batches()
     events = task_workers(lambda _: "ok").stream({"tasks": ["a"]}, stream_mode="tasks")

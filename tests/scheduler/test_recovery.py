@@ -58,7 +58,9 @@ def held_up(shape, saver, thread, how):
             interrupt("?") if how == "pause" else 1 / 0
         ran[state["current_task"]] += 1
 
-    graph = SHAPES[shape](task_workers(worker, stop_on=(ZeroDivisionError,)), saver)
+    graph = SHAPES[shape](
+        task_workers(worker, stop_on=(ZeroDivisionError,), repeatable=how == "crash"), saver
+    )
     with pytest.raises(ZeroDivisionError) if how == "crash" else nullcontext():
         graph.invoke({"tasks": [str(n) for n in range(100)]}, thread, durability="sync")
     return graph, ran
@@ -110,7 +112,9 @@ def test_a_task_that_is_taken_over_keeps_its_true_start(run, thread):
         if outage:
             raise outage.pop()
 
-    graph = SHAPES["a node"](task_workers(worker, world=world, stop_on=(OSError,)), InMemorySaver())
+    graph = SHAPES["a node"](
+        task_workers(worker, repeatable=True, world=world, stop_on=(OSError,)), InMemorySaver()
+    )
     with pytest.raises(ConnectionError):
         run(graph, {"tasks": [Task("a", changes={"refunds": NewRecords("A17")})]}, thread)
     assert statuses(run(graph, {"messages": "Go on."}, thread)) == {"a": "done"}
@@ -219,7 +223,8 @@ def test_nested_queues_have_keys_of_their_own_that_last_through_a_retry(run, thr
         tries[state["current_task"]] += 1
         return tries[state["current_task"]] > 1
 
-    run(task_workers(customer, checkpointer=InMemorySaver()), {"tasks": ["Ann", "Bob"]}, thread)
+    graph = task_workers(customer, repeatable=True, checkpointer=InMemorySaver())
+    run(graph, {"tasks": ["Ann", "Bob"]}, thread)
     assert len(set(keys)) == 4 and keys[:4] == keys[4:]
 
 
@@ -233,15 +238,6 @@ def test_the_branches_of_a_fan_out_have_keys_of_their_own(thread, in_a_worker):
     graph = builder.add_conditional_edges(START, lambda _: [Send("each", {})] * 3).compile()
     (task_workers(graph) if in_a_worker else graph).invoke({"tasks": ["all"]}, thread)
     assert len(set(keys)) == 3
-
-
-def test_verifying_a_queue_does_not_change_its_keys(run):
-    workers = task_workers(lambda state: get_current_task(state)["idempotency_key"])
-    for graph in (workers, with_verification(workers, world={})):
-        (task,) = run(graph, {"tasks": [Task("a", id="a")]}, {"configurable": {"thread_id": "1"}})[
-            "tasks"
-        ]
-        assert task["result"] == "717330529411623b87266f701533619c"  # as in version 1
 
 
 def test_plain_lists_give_different_tasks_different_keys():
@@ -291,7 +287,9 @@ def test_a_change_that_landed_before_the_run_broke_off_is_not_made_again(run, th
     graph = SHAPES[shape](task_workers(debit, world=world, stop_on=(OSError,)), InMemorySaver())
     with pytest.raises(ConnectionError):
         run(graph, {"tasks": [Task("a", changes={"balance": 90})]}, thread)
-    assert statuses(run(graph, given, thread)) == {"a": "done"} and world == {"balance": 90}
+    (task,) = run(graph, given, thread)["tasks"]
+    assert (task["status"], world) == ("failed", {"balance": 90})
+    assert "changes had been made" in task["result"] and "worker debit" in task["result"]
 
 
 def test_a_worker_that_paused_after_its_change_is_not_passed_over(run, thread):

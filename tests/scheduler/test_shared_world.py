@@ -119,7 +119,7 @@ def test_a_retry_is_not_blamed_for_the_work_of_a_task_that_ran_in_between():
         world[state["current_task"]] = 1
         return None
 
-    final = task_workers(worker, world=world).invoke(
+    final = task_workers(worker, repeatable=True, world=world).invoke(
         {"tasks": [Task("order", changes={"order": 1})]}
     )
     assert statuses(final) == {"order": "done", "customer": "done"}

@@ -66,7 +66,7 @@ def test_chains_retries_and_additions_go_on_beside_a_straggler(run):
         return acts.get(title, lambda: tries[title] > 1)()
 
     tasks = ["slow", "a", Task("b", depends_on=["a"]), Task("c", depends_on=["b"])]
-    final = run(task_workers(worker, concurrency=2), {"tasks": tasks})
+    final = run(task_workers(worker, repeatable=True, concurrency=2), {"tasks": tasks})
     assert set(statuses(final).values()) == {"done"} and tries["slow"] == 1
 
 
@@ -144,7 +144,7 @@ def test_a_second_ctrl_c_does_not_wait_for_a_hung_task(thread, shape, mode):
             time.sleep(0.1)
         ran.append(state["current_task"])
 
-    graph = SHAPES[shape](task_workers(worker, concurrency=2))
+    graph = SHAPES[shape](task_workers(worker, repeatable=True, concurrency=2))
     with pytest.raises(KeyboardInterrupt):
         list(graph.stream({"tasks": ["hung", "b"]}, thread, stream_mode=mode))
     assert ran == ["b"] and counts(graph, thread) == {"current": 1, "done": 1}
@@ -201,7 +201,7 @@ def test_cancelling_ainvoke_keeps_every_result_that_had_come(thread, shape):
         assert runs[0].cancelled() and len(asyncio.all_tasks()) == 1
         return await graph.ainvoke(None, thread)
 
-    runs, graph = [], SHAPES[shape](task_workers(worker))
+    runs, graph = [], SHAPES[shape](task_workers(worker, repeatable=True))
     assert len(task_lists(asyncio.run(main()))["done_tasks"]) == 10 and ran == list("abcdefghij")
 
 
@@ -329,7 +329,7 @@ def paying_workers(paid, saver):
     def script(messages):
         return tool_call("pay", title=messages[0].text) if len(messages) == 1 else "Paid."
 
-    return task_workers(agent(script, [pay], None), checkpointer=saver)
+    return task_workers(agent(script, [pay], None), repeatable=True, checkpointer=saver)
 
 
 def test_an_agent_whose_result_was_lost_in_a_crash_does_not_work_again(tmp_path, thread):

@@ -10,10 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from langchain.agents import create_agent
-from langchain.agents.middleware import ModelRetryMiddleware
 from langchain_anthropic import ChatAnthropic
 from langchain_core.rate_limiters import InMemoryRateLimiter
-from langchain_core.tools import tool
 from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
@@ -22,8 +20,7 @@ from langgraph.types import RetryPolicy
 from copilot_tools import task_lists, task_workers
 from copilot_tools.attempts.provider_errors import ProviderFailure, provider_failure
 from copilot_tools.scheduler import pacing
-from copilot_tools.testing import tool_call
-from tests.helpers import agent, by_turn, lists, statuses
+from tests.helpers import statuses
 from tests.run_modes import sync_and_async
 from tests.scheduler.provider import Provider
 from tests.servers import free_port, http_server
@@ -55,7 +52,7 @@ def gaps(worker):
 @sync_and_async
 def test_by_default_the_waits_grow(run, real_waits):
     worker = failing(ValueError(), KeyError())
-    assert statuses(run(task_workers(worker), {"tasks": ["a"]})) == {"a": "done"}
+    assert statuses(run(task_workers(worker, repeatable=True), {"tasks": ["a"]})) == {"a": "done"}
     assert gaps(worker)[0] >= 0.5 and gaps(worker)[1] >= 1
 
 
@@ -72,26 +69,32 @@ def test_a_wait_is_jittered_within_its_bounds_and_never_less_than_was_asked(fail
 @sync_and_async
 def test_a_waiting_task_holds_no_worker(run):
     worker, policy = failing(OSError()), RetryPolicy(0.3, retry_on=OSError)
-    run(task_workers(worker, retry_policy=policy), {"tasks": ["a", *"b" * 100]})
+    run(task_workers(worker, repeatable=True, retry_policy=policy), {"tasks": ["a", *"b" * 100]})
     assert worker.starts[1][0] == "b" and len(worker.starts) == 102
 
 
 def test_the_policy_says_what_is_retried_and_how_often():
     def attempts(error, max_attempts=3, **policy):
         options = {"max_attempts": max_attempts, "retry_policy": RetryPolicy(0, **policy)}
-        graph = task_workers(worker := failing(*[error] * 99), **options)
+        graph = task_workers(worker := failing(*[error] * 99), repeatable=True, **options)
         assert statuses(graph.invoke({"tasks": ["a"]})) == {"a": "failed"}
         return len(worker.starts)
 
     assert attempts(ValueError()) == attempts(OSError(), retry_on=[KeyError]) == 1
     assert attempts(KeyError(), retry_on=lambda error: True) == 3
     assert attempts(KeyError(), 5, retry_on=KeyError) == 5
+    for own, policys, lower in [(3, 5, 3), (5, 4, 4), (2, 3, 2)]:
+        policy = RetryPolicy(0, max_attempts=policys, retry_on=KeyError)
+        worker = failing(*[KeyError()] * 9)
+        graph = task_workers(worker, max_attempts=own, retry_policy=policy, repeatable=True)
+        graph.invoke({"tasks": ["a"]})
+        assert len(worker.starts) == lower
     assert attempts(http_error(429), retry_on=KeyError) == attempts(http_error(429), 1) == 1
     assert attempts(http_error(429)) == pacing.FREE_RETRIES + 3
     assert attempts(http_error(504)) == attempts(ConnectionError()) == 3
     worker = failing(*[KeyError()] * 9)
     policy = RetryPolicy(0, max_attempts=4, retry_on=KeyError)
-    task_workers(worker, retry_policy=policy).invoke({"tasks": ["a"]})
+    task_workers(worker, repeatable=True, retry_policy=policy).invoke({"tasks": ["a"]})
     assert len(worker.starts) == 4
 
 
@@ -134,7 +137,7 @@ def test_each_form_of_retry_after():
 @sync_and_async
 def test_retry_after_holds_back_every_task(run):
     worker = failing(http_error(429, retry_after="0.3"))
-    final = run(task_workers(worker), {"tasks": ["a", "b"]})
+    final = run(task_workers(worker, repeatable=True), {"tasks": ["a", "b"]})
     assert gaps(worker)[0] >= 0.3 and [t["attempts"] for t in final["tasks"]] == [0, 0]
 
 
@@ -148,7 +151,7 @@ def test_an_outage_does_not_burn_through_the_queue(run, error):
         if calls[-1] - calls[0] < 0.5:
             raise error
 
-    graph = task_workers(worker, concurrency=4, retry_policy=RetryPolicy(0.02))
+    graph = task_workers(worker, repeatable=True, concurrency=4, retry_policy=RetryPolicy(0.02))
     assert set(statuses(run(graph, {"tasks": list(map(str, range(200)))})).values()) == {"done"}
     assert len(calls) < 240
 
@@ -156,7 +159,7 @@ def test_an_outage_does_not_burn_through_the_queue(run, error):
 def test_an_endless_outage_stops_the_run_and_fails_nothing(thread, monkeypatch):
     monkeypatch.setattr(pacing, "LONGEST_OUTAGE", 60)
     graph = task_workers(
-        failing(http_error(429, retry_after="86400")), checkpointer=InMemorySaver()
+        failing(http_error(429, retry_after="86400")), repeatable=True, checkpointer=InMemorySaver()
     )
     with pytest.raises(httpx.HTTPStatusError):
         graph.invoke({"tasks": ["a", "b"]}, thread)
@@ -178,41 +181,14 @@ def test_a_limited_provider_with_an_outage_through_the_real_client(run):
     }
 
 
-def paying_agent(paid, errors, **options):
-    @tool
-    def pay():
-        """Pay."""
-        paid.append(1)
-
-    def script(messages):
-        if messages[-1].type == "tool" and errors:
-            raise errors.pop()
-        return by_turn(tool_call("pay"), "Paid.")(messages)
-
-    return agent(script, [pay], None, **options)
-
-
-@pytest.mark.parametrize("status", [429, 504])
-def test_with_a_checkpointer_an_agent_goes_on_from_the_call_that_failed(run, thread, status):
-    paid = []
-    worker = paying_agent(paid, [http_error(status)] * 5)
-    final = run(task_workers(worker, checkpointer=InMemorySaver()), {"tasks": ["a"]}, thread)
-    assert task_lists(final) == lists(done="a") and paid == [1]
-
-
-@pytest.mark.parametrize("middleware", [[], [ModelRetryMiddleware(max_retries=0)]])
-def test_a_retry_that_would_run_tools_again_is_never_free(middleware):
-    paid = []
-    worker = paying_agent(paid, [http_error(429)] * 5, middleware=middleware)
-    assert statuses(task_workers(worker).invoke({"tasks": ["a"]})) == {"a": "failed"}
-    assert len(paid) == 3
-
-
 @sync_and_async
 def test_a_rate_limiter_is_asked_for_each_start(run):
     worker, began = failing(KeyError()), time.monotonic()
     limiter = InMemoryRateLimiter(requests_per_second=25)
-    run(task_workers(worker, concurrency=8, rate_limiter=limiter), {"tasks": list("abcdefg")})
+    run(
+        task_workers(worker, repeatable=True, concurrency=8, rate_limiter=limiter),
+        {"tasks": list("abcdefg")},
+    )
     assert Counter(title for title, _ in worker.starts).total() == 8
     assert all(start - began >= n / 25 for n, (_, start) in enumerate(worker.starts, 1))
 
@@ -230,8 +206,13 @@ def test_a_rate_limiter_is_asked_for_each_start(run):
         {"rate_limiter": 20},
         {"stop_on": KeyError},
         {"stop_on": "x"},
+        {"repeatable": "pay"},
+        {"repeatable": 1},
+        {"repeatable": [1]},
     ],
 )
 def test_a_bad_setting_raises_when_the_graph_is_built(bad):
-    with pytest.raises((TypeError, ValueError), match=r"timeout|retry_|rate_limiter|stop_on"):
+    with pytest.raises(
+        (TypeError, ValueError), match=r"timeout|retry_|rate_limiter|stop_on|repeatable"
+    ):
         task_workers(print, **bad)

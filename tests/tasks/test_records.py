@@ -4,23 +4,15 @@ from hypothesis import strategies as st
 
 from copilot_tools import Task, TaskListState, TaskState, add_tasks, task_lists, task_table
 from copilot_tools.tasks.records import merge, reduce_tasks
-from copilot_tools.tasks.transitions import Ending, Stamp, Verdict, end_attempt, take
+from copilot_tools.tasks.transitions import Stamp, finish, take
 from copilot_tools.testing import task_call
 from copilot_tools.verify import Where
 from tests.helpers import DONE, NEXT, agent, answers, chain, lists
 
 GO = {"messages": "Go."}
 BASE = reduce_tasks([], [["a", "a", "b"]])
-TAKEN = [take(record, claim) for record in BASE for claim in "xy"]
-VERSIONS = (
-    BASE
-    + TAKEN
-    + [
-        end_attempt(r, Ending(k, k), Verdict(), 1, Stamp(k, 0))
-        for r in TAKEN
-        for k in ("finished", "stopped")
-    ]
-)
+TAKEN = [take(record, claim, "key") for record in BASE for claim in "xy"]
+VERSIONS = BASE + TAKEN + [finish(r, k, k, Stamp(k, 0)) for r in TAKEN for k in ("done", "failed")]
 
 
 @given(st.lists(st.sampled_from(VERSIONS)), st.randoms())

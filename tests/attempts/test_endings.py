@@ -119,13 +119,12 @@ STOPPED = {
 
 @sync_and_async
 @pytest.mark.parametrize("name", CUT_SHORT)
-def test_a_worker_that_is_cut_short_is_tried_again_and_done_only_by_a_check(run, name):
+def test_a_worker_that_is_cut_short_is_never_done_whatever_its_check_says(run, name):
     worker = CUT_SHORT[name]
-    (task,) = run(task_workers(worker), {"tasks": ["a"]})["tasks"]
+    (task,) = run(task_workers(worker, repeatable=[look]), {"tasks": ["a"]})["tasks"]
     assert (task["status"], task["attempts"]) == ("failed", 3)
-    assert outcome(run, worker, check=lambda _: False)[:2] == ("failed", 3)
-    assert outcome(run, worker, check=lambda _: True)[:2] == ("done", 1)
-    assert outcome(run, worker, Task("a", changes={}), world={})[:2] == ("failed", 3)
+    assert outcome(run, worker, check=lambda _: True)[:2] == ("failed", 1)
+    assert outcome(run, worker, check=lambda _: True, repeatable=True)[:2] == ("failed", 3)
 
 
 @sync_and_async
@@ -148,7 +147,7 @@ def test_an_agent_that_goes_on_past_a_tool_limit_is_neither_done_nor_run_again(r
 @pytest.mark.parametrize(("check", "status"), [(None, "failed"), (lambda _: True, "done")])
 def test_mark_done_after_a_tool_limit_denied_a_call_needs_a_check(alone, check, status):
     limit = ToolCallLimitMiddleware(tool_name="look", run_limit=1)
-    queue = TaskQueueMiddleware(check=check if alone else None)
+    queue = TaskQueueMiddleware(check=check if alone else None, max_attempts=1)
     script = [NEXT] * alone + [LOOK, LOOK, DONE, "All done."]
     graph = agent(script, [look], None, middleware=[limit, queue])
     graph = graph if alone else task_workers(graph, check=check)
@@ -190,8 +189,16 @@ def test_the_tool_is_found_behind_a_fallback_or_a_sequence():
         assert statuses(task_workers(worker).invoke({"tasks": ["a"]})) == {"a": "failed"}
 
 
-def test_an_error_after_mark_done_does_not_repeat_the_work(run):
-    assert outcome(run, agent(lambda m: down(m) if len(m) > 1 else DONE))[:2] == ("done", 1)
+def test_after_mark_done_an_agent_still_has_to_finish(run):
+    errors = [KeyError("choices")]
+
+    def script(messages):
+        if len(messages) > 1 and errors:
+            raise errors.pop()
+        return by_turn(DONE, "Done.")(messages)
+
+    assert statuses(run(task_workers(agent(script)), {"tasks": ["a"]})) == {"a": "done"}
+    assert outcome(run, agent(lambda m: down(m) if len(m) > 1 else DONE))[:2] == ("failed", 1)
 
 
 def marks_then_fails_to_save(state):
@@ -213,7 +220,7 @@ def test_the_workers_own_error_after_mark_done_is_neither_done_nor_run_again(run
 def test_mark_done_does_not_outweigh_the_workers_own_failed_verification(run, on_failure):
     liar = agent(lambda messages: DONE if len(messages) == 1 else "Paid.")
     worker = with_verification(liar, world={"n": 0}, changes={"n": 1}, on_failure=on_failure)
-    assert outcome(run, worker)[:2] == ("failed", 3)
+    assert outcome(run, worker, repeatable=True)[:2] == ("failed", 3)
 
 
 @pytest.mark.parametrize("on_failure", ["record", "raise"])
@@ -222,7 +229,7 @@ def test_a_verified_worker_cannot_pass_on_top_of_its_own_damage(run, on_failure,
     world, writes = {"paid": 0}, iter([first, {"paid": 10}])
     inner = chain(MessagesState, lambda _: world.update(next(writes)) or {})
     worker = with_verification(inner, world=world, changes={"paid": 10}, on_failure=on_failure)
-    assert outcome(run, worker)[:2] == ("failed", 1)
+    assert outcome(run, worker, repeatable=True)[:2] == ("failed", 1)
     assert world == {"paid": 0, **first}
 
 
@@ -264,9 +271,17 @@ def test_work_that_was_marked_done_stays_done_if_the_last_reply_is_cut_off(run):
     assert outcome(run, agent(by_turn(DONE, CUT_OFF)))[:2] == ("done", 1)
 
 
-def test_a_tool_that_ran_on_half_of_its_arguments_is_neither_done_nor_run_again(run):
-    cut = CUT_OFF.model_copy(update={"tool_calls": [{**LOOK, "id": "1"}]})
-    assert outcome(run, plain(by_turn(cut, "Done.")))[:2] == ("failed", 1)
+def test_a_call_in_a_reply_that_was_cut_off_does_not_run(run):
+    cut = CUT_OFF.model_copy(update={"tool_calls": [{**tool_call("pay", cents=12), "id": "1"}]})
+    paid = []
+
+    def pay(cents: int) -> None:
+        """Pay."""
+        paid.append(cents)
+
+    graph = task_workers(agent(by_turn(cut, "Done."), [pay], None), check=lambda _: True)
+    (task,) = run(graph, {"tasks": ["a"]})["tasks"]
+    assert (task["status"], task["attempts"], paid) == ("failed", 3, [])
 
 
 @pytest.mark.parametrize("mode", ["batched", "per_call"])
@@ -298,36 +313,36 @@ class Receipt:
 
 @sync_and_async
 @pytest.mark.parametrize(
-    ("value", "status", "starts", "result"),
+    ("value", "status", "result"),
     [
-        ({"receipt": "R-42"}, "done", 1, '{"receipt":"R-42"}'),
-        (Receipt("R-42"), "done", 1, '{"number":"R-42"}'),
-        (Total(cents=5), "done", 1, '{"cents":5}'),
-        (AIMessage("R-42"), "done", 1, "R-42"),
-        ({"response": {"error": None}}, "done", 1, "null"),
-        ({"error": None, "id": 7}, "done", 1, "7"),
-        (0, "done", 1, "0"),
-        ({"error": 0.03}, "done", 1, "0.03"),
-        ({"raw": AIMessage(""), "parsed": Total(cents=5), "parsing_error": None}, "done", 1, "5"),
-        ({"raw": REFUSAL, "parsed": None, "parsing_error": ValueError()}, "failed", 1, "refused"),
-        (Outcome("failed", "Declined.").to_message("1"), "failed", 1, "Declined."),
-        (numpy.True_, "done", 1, "True"),
-        (numpy.False_, "failed", 3, "returned False"),
-        (OSError("disk"), "failed", 3, "OSError: disk"),
-        (REFUSAL, "failed", 1, "refused"),
-        ({"error": "card declined"}, "failed", 1, "card declined"),
-        ({"ok": False}, "failed", 1, "reported a failure"),
-        ((False, "no stock"), "failed", 1, "no stock"),
-        ((n for n in "ab"), "failed", 1, "generator"),
-        (Future(), "failed", 1, "Future"),
-        (object(), "failed", 1, "does not show success"),
-        ({"tasks": [7]}, "failed", 1, "cannot be added"),
+        ({"receipt": "R-42"}, "done", '{"receipt":"R-42"}'),
+        (Receipt("R-42"), "done", '{"number":"R-42"}'),
+        (Total(cents=5), "done", '{"cents":5}'),
+        (AIMessage("R-42"), "done", "R-42"),
+        ({"response": {"error": None}}, "done", "null"),
+        ({"error": None, "id": 7}, "done", "7"),
+        (0, "done", "0"),
+        ({"error": 0.03}, "done", "0.03"),
+        ({"raw": AIMessage(""), "parsed": Total(cents=5), "parsing_error": None}, "done", "5"),
+        ({"raw": REFUSAL, "parsed": None, "parsing_error": ValueError()}, "failed", "refused"),
+        (Outcome("failed", "Declined.").to_message("1"), "failed", "Declined."),
+        (numpy.True_, "done", "True"),
+        (numpy.False_, "failed", "returned False"),
+        (OSError("disk"), "failed", "OSError: disk"),
+        (REFUSAL, "failed", "refused"),
+        ({"error": "card declined"}, "failed", "card declined"),
+        ({"ok": False}, "failed", "reported a failure"),
+        ((False, "no stock"), "failed", "no stock"),
+        ((n for n in "ab"), "failed", "generator"),
+        (Future(), "failed", "Future"),
+        (object(), "failed", "does not show success"),
+        ({"tasks": [7]}, "failed", "cannot be added"),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_what_a_function_returns(run, value, status, starts, result):
+def test_what_a_function_returns(run, value, status, result):
     found = outcome(run, lambda _: value)
-    assert found[:2] == (status, starts) and result in found[2]
+    assert found[:2] == (status, 1) and result in found[2]
 
 
 def test_a_structured_response_is_the_result(run):
@@ -348,7 +363,7 @@ def test_a_generator_function_is_refused():
 
 
 def test_stop_iteration_is_an_ordinary_failure(run):
-    assert outcome(run, lambda _: next(iter([])))[:2] == ("failed", 3)
+    assert outcome(run, lambda _: next(iter([])), repeatable=True)[:2] == ("failed", 3)
 
 
 def test_a_worker_that_hands_off_is_not_done(run):
@@ -364,11 +379,11 @@ def test_a_workers_own_queue_is_not_added_and_decides_its_task(run):
 
 @pytest.mark.parametrize("concurrency", [1, 2])
 @pytest.mark.parametrize(
-    ("then", "status"),
-    [(down, "done"), (agent(lambda _: "Bye.").invoke, "done"), (lambda _: False, "failed")],
+    "then",
+    [down, agent(by_turn(task_call("status"), "Bye.")).invoke, lambda _: False],
     ids=["raises", "quits", "says no"],
 )
-def test_a_change_that_has_landed_is_never_made_again(run, concurrency, then, status):
+def test_its_changes_do_not_stand_in_for_a_worker_that_did_not_finish(run, concurrency, then):
     world = {"paid": []}
 
     def pay(state):
@@ -376,7 +391,8 @@ def test_a_change_that_has_landed_is_never_made_again(run, concurrency, then, st
         return then(state)
 
     task = Task("a", changes={"paid": NewRecords("A17")})
-    assert outcome(run, pay, task, world=world, concurrency=concurrency)[:2] == (status, 1)
+    status, starts, result = outcome(run, pay, task, world=world, concurrency=concurrency)
+    assert (status, starts) == ("failed", 1) and "changes had been made" in result
 
 
 @pytest.mark.parametrize("task", ["a", Task("a", changes={"own": 1})])
@@ -388,7 +404,7 @@ def test_a_lone_workers_side_effect_fails_its_task_at_once(run, task):
 
 def test_an_exception_is_not_excused_by_a_check_that_assumes_the_work(run):
     for worker in (down, lambda _: TimeoutError()):
-        assert outcome(run, worker, check=lambda _: True)[:2] == ("failed", 3)
+        assert outcome(run, worker, check=lambda _: True, repeatable=True)[:2] == ("failed", 3)
 
 
 @pytest.mark.parametrize(("breaks", "status"), [(2, "done"), (99, "failed")])
@@ -440,7 +456,7 @@ def test_a_stop_lets_the_tasks_that_are_under_way_finish(thread):
             raise outage.pop()
 
     options = {"concurrency": 2, "stop_on": (ConnectionError,), "checkpointer": InMemorySaver()}
-    graph = task_workers(worker, **options)
+    graph = task_workers(worker, repeatable=True, **options)
     with pytest.raises(ConnectionError):
         asyncio.run(graph.ainvoke({"tasks": ["slow", "stops"]}, thread))
     assert set(statuses(graph.invoke(None, thread)).values()) == {"done"} and paid == [1]

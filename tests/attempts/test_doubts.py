@@ -9,9 +9,10 @@ from langchain.agents.structured_output import ToolStrategy
 from langchain_core.tools import StructuredTool, ToolException
 
 from copilot_tools import Outcome, Task, task_workers
+from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.respond import outcome_tool
 from copilot_tools.testing import tool_call
-from tests.helpers import Total, agent, by_turn
+from tests.helpers import DONE, Total, agent, by_turn
 from tests.run_modes import sync_and_async
 
 FIND, REFUND = tool_call("find"), tool_call("refund", order=7)
@@ -91,11 +92,11 @@ def test_after_other_calls_it_is_not_tried_again(run):
         ['{"name": "summarise", "arguments": {}}'],
         [MISSING, REFUND, "Refunded."],
         [tool_call("pay", status="failed"), tool_call("pay", status="done"), "Paid."],
-        [FIND, MISSING, "Order 7 is the only one."],
+        [tool_call("refnud", order=7), REFUND, "Refunded."],
         ["No tool was needed."],
         [REFUND, "I ran this:\nrefund(order=7)"],
     ],
-    ids=["quoted", "data", "not its", "corrected", "paid later", "partly", "no calls", "recap"],
+    ids=["quoted", "data", "not its", "corrected", "paid later", "misspelt", "no calls", "recap"],
 )
 def test_these_are_still_done(script):
     assert work(invoke, *script)[0]["status"] == "done"
@@ -121,7 +122,7 @@ def test_a_check_decides_in_place_of_the_doubt():
     task, _ = work(invoke, MISSING, "There is none.", check=lambda t: "none" in t["result"])
     assert (task["status"], task["result"]) == ("done", "There is none.")
     checked = Task("Refund order 7", changes={7: "refunded"})
-    task, _ = work(invoke, FIND, WRITTEN, task=checked, world={7: "paid"})
+    task, _ = work(invoke, FIND, WRITTEN, task=checked, world={7: "paid"}, repeatable=["find"])
     assert (task["status"], task["attempts"]) == ("failed", 3)
 
 
@@ -144,17 +145,29 @@ def test_a_call_that_was_invalid_is_tried_again(name):
     assert (task["status"], task["attempts"], calls) == ("failed", 3, [])
 
 
-@pytest.mark.parametrize(("status", "attempts"), [("requested", 1), ("partial", 1), ("failed", 3)])
-def test_after_a_failed_check_work_that_is_under_way_is_not_repeated(status, attempts):
+@pytest.mark.parametrize("status", ["done", "requested", "partial", "failed"])
+def test_whatever_a_tool_says_of_itself_it_is_not_run_again(status):
     checked = Task("Pay", changes={7: "paid"})
     script = tool_call("pay", status=status), FIND, "Paid."
-    task, _ = work(invoke, *script, task=checked, world={7: "due"})
-    assert (task["status"], task["attempts"]) == ("failed", attempts)
+    task, _ = work(invoke, *script, task=checked, world={7: "due"}, repeatable=["find"])
+    assert (task["status"], task["attempts"]) == ("failed", 1) and '"pay"' in task["result"]
+
+
+@pytest.mark.parametrize(
+    "script",
+    [[FIND, MISSING], [MISSING, FIND], [REFUND, MISSING], [[REFUND, MISSING]]],
+    ids=["after a look-up", "before a look-up", "after another refund", "beside another refund"],
+)
+@pytest.mark.parametrize("marks", [False, True])
+def test_a_tool_whose_last_call_failed_is_not_made_up_for_by_other_calls(script, marks):
+    options = {"agent_options": {"middleware": [TaskQueueMiddleware(max_reminders=0)] * marks}}
+    task, _ = work(invoke, *script, *[DONE] * marks, "Refunded.", **options)
+    assert task["status"] == "failed" and "The last call of refund failed" in task["result"]
 
 
 def test_a_check_that_passes_makes_a_task_done_after_a_request():
     task, _ = work(invoke, tool_call("pay", status="requested"), "Asked.", check=lambda task: True)
-    assert task["status"] == "done" and "landed" not in task
+    assert task["status"] == "done"
 
 
 def test_an_outcome_in_an_artifact_of_the_users_own_counts():
