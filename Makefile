@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-all lint notebooks crash-test benchmarks server
+.PHONY: demo test test-all lint surface notebooks crash-test benchmarks server
 
 demo: .venv/.invoices
 	$(BIN)/validate-invoices --sample
@@ -17,6 +17,9 @@ lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+
+surface: .venv/.dev
+	$(BIN)/python -m tests.test_public_surface
 
 notebooks: .venv/.notebooks
 	$(BIN)/python -m pip install --quiet jupyterlab

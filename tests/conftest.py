@@ -84,3 +84,10 @@ def short_waits(request, monkeypatch):
 @pytest.fixture
 def real_waits():
     """Keep the default retry policy."""
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def saver_url(request, tmp_path):
+    """Where a checkpointer that several connections share can be."""
+    is_sqlite = request.param == "sqlite"
+    return f"{tmp_path}/c.db" if is_sqlite else request.getfixturevalue("postgres")

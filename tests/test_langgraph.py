@@ -1,14 +1,18 @@
 """One test for each name in `_langgraph`. A failure here says what a new LangGraph has changed."""
 
 import ast
+import asyncio
 import operator
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import pytest
 from deepagents import create_deep_agent
+from langchain.agents.middleware import TodoListMiddleware, before_model
 from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda, ensure_config
 from langchain_core.tools import tool
 from langgraph.channels import EphemeralValue, Topic
@@ -40,13 +44,24 @@ from copilot_tools._langgraph.checkpoints import (
     earlier_subgraph_run,
     graph_around,
     has_inner_checkpoint,
+    is_pruned,
     is_reentry,
     keeps_no_history,
+    list_checkpoints,
+    stored_at,
     stored_run,
     stored_sends,
+    stored_value,
+    was_dropped,
 )
 from copilot_tools._langgraph.detached import DetachedNode
-from copilot_tools._langgraph.errors import ErrorForTheModel, is_retried
+from copilot_tools._langgraph.durability import (
+    DURABILITY,
+    durability_of,
+    wait_for_checkpoint,
+    wait_until_stored,
+)
+from copilot_tools._langgraph.errors import ErrorForTheModel, is_bad_tool_input, is_retried
 from copilot_tools._langgraph.graphs import (
     HANDOFF_DESTINATION,
     as_open_subgraph,
@@ -62,28 +77,43 @@ from copilot_tools._langgraph.graphs import (
 from copilot_tools._langgraph.intercepted import InterceptedGraph, update_unguarded
 from copilot_tools._langgraph.interrupts import (
     INTERRUPT_KEY,
+    answers_by_id,
     earlier_pause,
+    forget_bare_answer,
     is_answer_by_id,
     is_answered,
     resume_answers,
     take_bare_answer,
 )
 from copilot_tools._langgraph.nodes import (
+    FIRST_STEP,
     as_numbered_subgraph,
     caller_position,
+    event_namespace,
+    graph_namespace,
     is_nested,
     is_replay,
     is_subagent,
     node_id,
     node_namespace,
+    node_run,
     node_step,
     read_state,
+    root_checkpoint,
     run_control,
+    run_loop,
     running_node,
     running_tool_call,
     step_memory,
 )
-from copilot_tools._steps import StepsNode, method
+from copilot_tools._langgraph.scratch import ScratchSaver
+from copilot_tools._langgraph.user_code import (
+    OUR_NODE,
+    resumable_graph,
+    unfinished_nodes,
+    user_nodes,
+)
+from copilot_tools._steps import StepsNode, method, run_steps
 from copilot_tools.testing import ScriptedModel, tool_call
 from tests.helpers import agent, answers, chain
 
@@ -118,7 +148,8 @@ def test_every_name_has_a_test():
     files = sorted(Path(_langgraph.__file__).parent.glob("*.py"))
     body = [node for file in files for node in ast.parse(file.read_text(encoding="utf-8")).body]
     names = [node.name for node in body if isinstance(node, ast.FunctionDef | ast.ClassDef)]
-    names += [node.targets[0].id for node in body if isinstance(node, ast.Assign)]
+    targets = [node.targets[0] for node in body if isinstance(node, ast.Assign)]
+    names += [target.id for target in targets if isinstance(target, ast.Name)]
     names += [node.target.id for node in body if isinstance(node, ast.AnnAssign)]
     tested = {
         name.removeprefix("test_").replace("_", "") for name in globals() if name[:5] == "test_"
@@ -381,17 +412,18 @@ def test_stored_sends(thread):
 
 
 def test_earlier_subgraph_run(thread):
-    inner, seen = narrow().with_config(metadata={"mark": "ours"}), []
+    inner = chain(Count, lambda _: {}, lambda _: {}).with_config(metadata={"mark": "ours"})
+    seen = []
 
     def body(state, config):
         earlier = yield from earlier_subgraph_run(config, {"mark": "ours"})
-        seen.append(earlier and inner.get_state(earlier).values)
+        seen.append(earlier and earlier.checkpoint["channel_values"]["n"])
         return inner.invoke(state)
 
     graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
     for n in (1, 2, 3):
         graph.invoke({"n": n}, thread)
-    assert seen == [None, {"n": 1}, {"n": 2}]
+    assert seen == [None, 1, 2]
 
 
 @pytest.mark.parametrize("pauses", [False, True])
@@ -543,9 +575,9 @@ def test_detached_node(thread):
     def ask_twice():
         return interrupt("first"), interrupt("second")
 
-    def outcome(config, own_id, earlier=(), bare=None):
-        node = DetachedNode(config, own_id, resumes=bool(earlier))
-        node.answer(earlier, bare, None)
+    def outcome(config, own_id, earlier=(), by_id=None):
+        node = DetachedNode(config, f"n0:{own_id}", resumes=bool(earlier))
+        node.answer(earlier, by_id or {})
         assert node.context().run(running_node) == f"n0:{own_id}"
         try:
             return node.context().run(ask_twice)
@@ -555,9 +587,9 @@ def test_detached_node(thread):
     config = in_a_node(lambda config: config, thread, checkpointer=InMemorySaver())
     (one, _), (same, _), (other, _) = (outcome(config, own_id) for own_id in "aab")
     assert one.id == same.id != other.id
-    asked, answers = outcome(config, "a", bare=1)
+    asked, answers = outcome(config, "a", by_id={one.id: 1})
     assert (asked.value, answers) == ("second", [1])
-    assert outcome(config, "a", answers, bare=2) == (1, 2)
+    assert outcome(config, "a", answers, {asked.id: 2}) == (1, 2)
 
 
 def test_stored_run(thread):
@@ -623,3 +655,221 @@ def test_update_unguarded(thread):
         graph.update_state(thread, {"n": 1}, START)
     update_unguarded(graph, thread, ({"n": 2}, START)).run()
     assert (graph.get_state(thread).values, graph.get_state(thread).next) == ({"n": 2}, ("only",))
+
+
+def test_durability(thread):
+    config = {"configurable": {**thread["configurable"], DURABILITY: "exit"}}
+    graph = chain(Count, lambda _: {}, lambda _: {}, checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, config)
+    assert len(list(graph.get_state_history(thread))) == 1
+
+
+@pytest.mark.parametrize("given", [None, "sync", "exit"])
+def test_durability_of(run, thread, given):
+    seen = []
+    inner = chain(Count, lambda _, config: seen.append(durability_of(config)), checkpointer=False)
+    run(chain(Count, inner, checkpointer=InMemorySaver()), {"n": 0}, thread, durability=given)
+    assert seen == [given or "async"]
+
+
+class LateSaver(InMemorySaver):
+    def put(self, *args):
+        time.sleep(0.02)
+        return super().put(*args)
+
+
+def test_wait_until_stored(thread):
+    saver, seen = LateSaver(), []
+
+    def body(_, config):
+        yield from wait_until_stored(config)
+        seen.append(saver.get(thread)["id"] == root_checkpoint(config))
+        return {}
+
+    chain(Count, chain(Count, StepsNode(body, "n0")), checkpointer=saver).invoke({"n": 0}, thread)
+    assert seen == [True]
+
+
+def test_wait_for_checkpoint(thread):
+    seen = []
+
+    def is_ready(saved):
+        seen.append(saved.metadata["step"])
+        return len(seen) == 2
+
+    wait = lambda config: run_steps(wait_for_checkpoint(config, "", is_ready))  # noqa: E731
+    in_a_node(wait, thread, checkpointer=LateSaver())
+    assert seen == [0, 0]
+
+
+def test_first_step():
+    assert in_a_node(node_step) == FIRST_STEP
+
+
+def test_root_checkpoint(thread):
+    seen = []
+    inner = chain(Count, lambda _, config: seen.append(root_checkpoint(config)) or interrupt("?"))
+    graph = chain(Count, inner, checkpointer=InMemorySaver())
+    for given in ({"n": 0}, None, {"n": 0}):
+        graph.invoke(given, thread)
+    assert seen[0] == seen[1] != seen[2]
+    assert in_a_node(root_checkpoint) != in_a_node(root_checkpoint)
+
+
+def test_node_run():
+    def twice(config):
+        return node_run(config), RunnableLambda(lambda _, config: node_run(config)).invoke(1)
+
+    (outer, inner), (other, _) = in_a_node(twice), in_a_node(twice)
+    assert outer is inner is not other
+
+
+def test_event_namespace():
+    seen = []
+
+    class Listener(BaseCallbackHandler):
+        def on_chain_start(self, *_, metadata, **__):
+            seen.append(event_namespace(metadata))
+
+    namespace = in_a_node(node_namespace, {"callbacks": [Listener()]})
+    assert (seen[0], seen[-1]) == ("", namespace)
+
+
+def test_graph_namespace():
+    outer, inner = in_a_node(lambda config: (node_namespace(config), in_a_node(graph_namespace)))
+    assert (inner, in_a_node(graph_namespace)) == (outer, "")
+
+
+def test_run_loop():
+    seen = []
+
+    async def main():
+        await chain(Count, lambda _, config: seen.append(run_loop(config))).ainvoke({"n": 0})
+        return asyncio.get_running_loop()
+
+    assert [asyncio.run(main())] == seen and in_a_node(run_loop) is None
+
+
+def test_scratch_saver():
+    ran, saver, unserialisable = [], ScratchSaver(), object()
+    first = lambda _: ran.append("first") or {"n": unserialisable}  # noqa: E731
+    second = lambda _: ran.append("second") or (1 / (len(ran) - 2) and {})  # noqa: E731
+    graph = chain(Count, first, second)
+
+    def twice(config):
+        with suppress(ZeroDivisionError):
+            graph.invoke({"n": 0}, saver.attached(as_first(config), resumes=False))
+        return graph.invoke({"n": 0}, saver.attached(as_first(config), resumes=True))
+
+    def as_first(config):
+        return as_numbered_subgraph(config, 0, hides_answer=False)
+
+    assert in_a_node(twice)["n"] is unserialisable and ran == ["first", "second", "second"]
+
+
+def with_history(thread, *turns):
+    graph = chain(
+        Kinds, lambda state: {"delta": [1 / state["plain"]]}, checkpointer=InMemorySaver()
+    )
+    for turn in turns:
+        with suppress(ZeroDivisionError):
+            graph.invoke({"plain": turn}, thread)
+    return graph
+
+
+def test_list_checkpoints(thread):
+    saver = with_history(thread, 1).checkpointer
+    assert [saved.metadata["step"] for saved in list_checkpoints(saver, thread).run()] == [1, 0, -1]
+
+
+def test_stored_at(thread):
+    saver = with_history(thread, 2).checkpointer
+    assert chain(Kinds, print).get_state(stored_at(saver, "one", "")).values["plain"] == 2
+
+
+def test_was_dropped(thread):
+    graph = with_history(thread, 1, 0, *[1] * 8)
+    steps = [state for state in graph.get_state_history(thread) if state.next == ("n0",)][::-1]
+    ids = [state.config["configurable"]["checkpoint_id"] for state in steps[:3]]
+    dropped = [run_steps(was_dropped(graph.checkpointer, "one", id_)) for id_ in ids]
+    assert dropped == [False, True, False]
+
+
+def test_stored_value(thread):
+    saver = with_history(thread, 1, 2).checkpointer
+    assert run_steps(stored_value(saver, thread, "delta", delta_channel(extend))) == [1, 0.5]
+
+
+def test_is_pruned(thread):
+    saver = with_history(thread, 1, 2).checkpointer
+    assert not run_steps(is_pruned(saver, thread, "delta"))
+    checkpoints = saver.storage["one"][""]
+    for old in sorted(checkpoints)[:-1]:
+        del checkpoints[old]
+    assert run_steps(is_pruned(saver, thread, "delta"))
+
+
+def test_answers_by_id(thread):
+    seen = []
+    ask = lambda _, config: seen.append(answers_by_id(config)) or {"n": interrupt("?")}  # noqa: E731
+    graph = chain(Count, ask, checkpointer=InMemorySaver())
+    answer = {graph.invoke({"n": 0}, thread)[INTERRUPT_KEY][0].id: 1}
+    graph.invoke(Command(resume=answer), thread)
+    assert seen == [{}, answer]
+
+
+def test_forget_bare_answer(thread):
+    seen = []
+
+    def body(_, config):
+        yield from forget_bare_answer(config)
+        seen.append(take_bare_answer(config))
+        raise GraphInterrupt([])
+
+    graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
+    for given in ({"n": 0}, Command(resume="Yes."), None):
+        graph.invoke(given, thread)
+    assert seen == [None, "Yes.", None]
+
+
+def test_is_bad_tool_input():
+    seen = []
+
+    class Listener(BaseCallbackHandler):
+        def on_tool_error(self, error, **_):
+            seen.append(is_bad_tool_input(error))
+
+    @tool
+    def half(n: int) -> float:
+        """Divide one by it."""
+        return 1 / n
+
+    for n in ("x", 0):
+        with suppress(ValueError, ZeroDivisionError):
+            half.invoke({"n": n}, {"callbacks": [Listener()]})
+    assert seen == [True, False]
+
+
+def test_our_node():
+    builder = StateGraph(Count).add_node("ours", print, metadata={OUR_NODE: True})
+    assert list(user_nodes(builder.set_entry_point("ours").compile())) == []
+
+
+def test_resumable_graph():
+    graph = narrow()
+    assert resumable_graph(graph.with_retry()) is graph
+    assert resumable_graph(narrow(checkpointer=False)) is resumable_graph(print) is None
+
+
+def test_user_nodes():
+    mine = before_model(lambda state, runtime: None, name="mine")
+    inner = agent(["Done."], [], middleware=[TodoListMiddleware(), mine])
+    assert list(user_nodes(chain(Count, inner, print))) == ["n0|mine.before_model", "n1"]
+    assert list(user_nodes(create_deep_agent(ScriptedModel(script=["Done."])))) == []
+
+
+def test_unfinished_nodes(thread):
+    graph = chain(Count, chain(Count, lambda _: {}, interrupt), checkpointer=InMemorySaver())
+    graph.invoke({"n": 0}, thread)
+    state = graph.get_state(thread, subgraphs=True)
+    assert list(unfinished_nodes(graph, state)) == [f"n1:{state.tasks[0].state.tasks[0].id}"]

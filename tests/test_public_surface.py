@@ -18,6 +18,7 @@ from copilot_tools.verify import command
 from graphs.invoice_validation import cli
 
 ROOT = Path(__file__).parents[1]
+SNAPSHOT = ROOT / "tests/public_surface.txt"
 PUBLIC = ["copilot_tools"] + [
     f"copilot_tools.{name}" for name in ("journal", "middleware", "respond", "testing", "verify")
 ]
@@ -35,13 +36,20 @@ def parameters(function):
     return str(signature.replace(parameters=bare, return_annotation=signature.empty))
 
 
+def is_shown(kind, field):
+    """Users are not shown a record's bookkeeping, which has a section of its own in the source."""
+    bookkeeping = inspect.getsource(kind).partition("# Bookkeeping")[2].partition("#")[0]
+    return f" {field}:" not in bookkeeping
+
+
 def describe(name, value):
     if inspect.isfunction(value):
         yield name + parameters(value)
     elif not inspect.isclass(value) or not value.__module__.startswith("copilot_tools"):
         yield name
     else:
-        yield f"{name}: {' '.join(vars(value).get('__annotations__', ()))}".rstrip(": ")
+        fields = [key for key in vars(value).get("__annotations__", ()) if is_shown(value, key)]
+        yield f"{name}: {' '.join(fields)}".rstrip(": ")
         for member, found in vars(value).items():
             constructed = member == "__init__" and "Do not construct" not in value.__doc__
             if constructed or not member.startswith(("_", "model_")):
@@ -57,46 +65,9 @@ def surface():
     return lines
 
 
-PINNED = (ROOT / "tests/public_surface.txt").read_text().splitlines()
-
-
-def name_of(line):
-    return re.match(r"[^(:]+", line)[0]
-
-
-def arguments(line):
-    """The positional part of a signature, and each keyword-only argument with its default."""
-    text = line[line.index("(") :].replace("<factory>", "...")
-    found = ast.parse(f"def f{text}: ...").body[0].args
-    pairs = zip(found.kwonlyargs, found.kw_defaults, strict=True)
-    keywords = {keyword.arg: default and ast.unparse(default) for keyword, default in pairs}
-    found.kwonlyargs = found.kw_defaults = []
-    return ast.unparse(found), keywords
-
-
-def still_holds(pinned, now):
-    """Whether `now` differs from `pinned` only by new fields or optional keyword arguments."""
-    if "(" not in pinned:
-        return now.split()[: len(pinned.split())] == pinned.split()
-    (old, old_keywords), (new, new_keywords) = arguments(pinned), arguments(now)
-    optional = all(new_keywords[name] for name in new_keywords.keys() - old_keywords)
-    return old == new and old_keywords.items() <= new_keywords.items() and optional
-
-
-def test_every_pinned_line_still_holds():
-    """Lines are only ever added to the file. Changing or removing one would break programs."""
-    now = {name_of(line): line for line in surface()}
-    assert [line for line in PINNED if not still_holds(line, now[name_of(line)])] == []
-
-
-@pytest.mark.parametrize("now", ["f(a, *, b=2)", "f(a)", "f(x, *, b=1)", "f(a, *, b=1, c)"])
-def test_a_break_would_be_noticed(now):
-    assert still_holds("f(a, *, b=1)", "f(a, *, b=1, c=None)")
-    assert not still_holds("f(a, *, b=1)", now)
-
-
-def test_everything_public_is_pinned():
-    assert [line for line in surface() if line not in PINNED] == []
+def test_the_snapshot_is_current():
+    """A line that changes or goes may break programs, and then needs a step in the changelog."""
+    assert SNAPSHOT.read_text().splitlines() == surface(), "Run `make surface`, and read the diff."
 
 
 def test_what_public_functions_return_is_exported():
@@ -184,3 +155,7 @@ def test_a_users_script_passes_mypy_strict():
     )
     assert done.returncode == 0, done.stdout.decode()
     assert "cast" not in script.read_text() and "type: ignore" not in script.read_text()
+
+
+if __name__ == "__main__":
+    SNAPSHOT.write_text("\n".join(surface()) + "\n")

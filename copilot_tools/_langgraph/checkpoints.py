@@ -12,7 +12,7 @@ from langgraph.types import StateSnapshot
 from .._steps import Step, Steps, method
 from .channels import Channel
 from .graphs import Graph
-from .nodes import graph_namespace
+from .nodes import FIRST_STEP, graph_namespace
 from .scratch import ScratchSaver
 
 
@@ -77,11 +77,11 @@ def list_checkpoints(saver: Any, config: RunnableConfig, **options: Any) -> Step
 def earlier_subgraph_run(
     config: RunnableConfig, metadata: dict[str, Any]
 ) -> Steps[CheckpointTuple | None]:
-    """In a node: the first checkpoint of the thread's last earlier run with this metadata."""
+    """In a node: a checkpoint of the last earlier run with this metadata that got past one node."""
     known = config["configurable"]
     thread: RunnableConfig = {"configurable": {"thread_id": str(known["thread_id"])}}
     before = {"configurable": {"checkpoint_id": max(known["checkpoint_map"].values())}}
-    wanted = metadata | {"source": "input"}
+    wanted = metadata | {"step": FIRST_STEP}
     found = yield list_checkpoints(checkpointer_of(config), thread, filter=wanted, before=before)
     return max(found, key=lambda saved: saved.checkpoint["id"], default=None)
 

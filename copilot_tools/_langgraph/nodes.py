@@ -6,6 +6,9 @@ from typing import Any, cast
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 
+FIRST_STEP = 1
+"""The number of the step in which a new graph runs its first node."""
+
 
 def node_namespace(config: RunnableConfig) -> str:
     """The running node and those around it, as `name:id|name:id`. A resume keeps the ids."""

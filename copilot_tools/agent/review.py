@@ -11,11 +11,12 @@ from langchain_core.runnables import ensure_config
 
 from ..attempts import stops
 from ..attempts.endings import Ending, Limits, Verdict, end_attempt
-from ..attempts.history import attempt_turns, before_next_task, turns_backwards
+from ..attempts.history import attempt_turns, turns_backwards
 from ..attempts.log import Repeatable
 from ..tasks.records import TaskRecord, revised
 from ..tasks.state import is_task_reply, read_queue, uses_records
 from ..tasks.transitions import Stamp
+from .positions import before_next_task
 from .tool import visible_queue
 
 

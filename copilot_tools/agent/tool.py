@@ -19,7 +19,7 @@ from .._steps import Steps, arun_steps, run_steps
 from ..attempts import history
 from ..attempts.checks import Check, TaskChecker
 from ..attempts.endings import Limits
-from ..attempts.history import TASK_TOOL_MARK, CallPosition, Turn
+from ..attempts.history import TASK_TOOL_MARK, Turn
 from ..attempts.log import Repeatable
 from ..respond.outcome import Outcome, with_guidance
 from ..tasks import context
@@ -31,8 +31,10 @@ from ..tasks.view import Queue, titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
+from . import positions
 from .dropped_steps import remember
 from .handoff import HANDOFF_PREFIX, Injected
+from .positions import CallPosition
 from .replies import MODES, CallContext, Reply, ToolOptions, apply, next_step
 
 _DESCRIPTION = """\
@@ -146,7 +148,7 @@ def _answer(
     start = visible_queue(state, config)
     messages = values.get("messages") or []
     this, previous = _turns(messages, call_id)
-    tampered = previous is not None and history.was_tampered_with(previous)
+    tampered = previous is not None and positions.was_tampered_with(previous)
     if uses_records(values) and not start.assigned and _may_be_pruned(start, previous):
         yield from context.refuse_pruned_around(config)
     _check_layout(state, start, None if tampered else previous, tool.checker)
@@ -173,7 +175,7 @@ def _answer(
         )
         seen = messages
         if this:
-            own = history.before_next_task(this, step_id, tool.auto_advance)
+            own = positions.before_next_task(this, step_id, tool.auto_advance)
             seen = [*([] if is_new else messages[: this.begin]), this.reply, *own]
         token = digest(this.reply.id if this and this.reply.id else uuid4().hex, claim, thread)
         call = CallContext(tool, can_fail, busy, origin, claim, token, seen, messages)
@@ -210,7 +212,7 @@ def _answer(
     if queue.current and not uses_records(values):  # plain lists have no other place for it
         message.artifact["idempotency_key"] = idempotency_key(queue.current)
     if len(position.siblings) > 1:
-        message.artifact["call"] = history.fingerprint(call_id, args)
+        message.artifact["call"] = positions.fingerprint(call_id, args)
         message.artifact["siblings"] = position.siblings
     return Command(update={**update, "messages": [message]})
 
@@ -256,7 +258,7 @@ def _check_layout(state: Any, queue: Queue, previous: Turn | None, checker: Task
     values = as_dict(state)
     last = previous.artifacts()[-1] if previous else None
     if uses_records(values):
-        if last and not queue.records and history.open_tasks_reported(values.get("messages")):
+        if last and not queue.records and positions.open_tasks_reported(values.get("messages")):
             raise missing_keys("Tasks that an earlier call left open did not reach this agent.")
         shrank = last and sum(last["counts"].values()) > len(queue.records) > 0
         if last and shrank and [task["id"] for task in queue.records] == last["ids"]:

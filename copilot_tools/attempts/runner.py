@@ -92,12 +92,12 @@ class Runner:
             task = logged(task, *(call for call in stored if call not in task.get("log", ())))
             unfinished = yield from self.unfinished(namespace, scratch, config)
             observer.seen.missed_the_end = unfinished == set() and not self.worker.user_nodes
-        if (
-            self.worker.graph
-            and unfinished is None
-            and task.get("log", [])[-1:] == [entry(Event.PAUSED)]
-        ):
-            task = logged(task, entry(Event.BROKE))  # the checkpoint to go on from has gone
+        # What an open attempt has done is known only to the thread and the checkpoint that it had.
+        last = task["log"][-1]["event"] if task.get("log") else Event.ENDED
+        is_open = last not in (Event.ENDED, Event.RETRIED, Event.UNCHECKED)
+        has_lost_its_pause = self.worker.graph and last == Event.PAUSED and unfinished is None
+        if has_lost_its_pause or (is_open and not is_resume):
+            task = logged(task, self._whole_worker())
         decision = decide(
             task.get("log", ()),
             repeatable,
@@ -117,7 +117,10 @@ class Runner:
         """A worker whose calls cannot be stored one by one counts as a single call."""
         if self.limits.repeatable.everything or (self.worker.shows_calls and not self.executor):
             return [entry(Event.BEGAN)]
-        return [entry(Event.BEGAN), entry(Event.CALLED, id=uuid4().hex[:8], name=self.worker.name)]
+        return [entry(Event.BEGAN), self._whole_worker()]
+
+    def _whole_worker(self) -> Entry:
+        return entry(Event.CALLED, id=uuid4().hex[:8], name=self.worker.name)
 
     def unfinished(
         self, namespace: str, scratch: ScratchSaver | None, config: RunnableConfig

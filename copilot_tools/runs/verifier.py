@@ -9,7 +9,7 @@ from uuid import uuid4
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
 from .._text import plural, shorten, some
-from ..attempts.history import open_tasks_reported
+from ..agent.positions import open_tasks_reported
 from ..tasks.context import redactor_for
 from ..tasks.records import FINISHED, TaskRecord, digest
 from ..tasks.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
@@ -133,7 +133,7 @@ class RunVerifier:
         if "watch" in known:
             watch = load_watch(world, known["watch"])
         else:  # version 1 stored the bare snapshot
-            watch = Watch(world, unpack(known["world"]) if start else {})
+            watch = Watch(world, unpack(known["world"]), version=1) if start else Watch(world, {})
         # A journal has undone the tasks that failed. If that is allowed, they ask for nothing.
         allowed = (
             queue.having("failed") if self.records and self.spec.ignoring(("failed_tasks",)) else []

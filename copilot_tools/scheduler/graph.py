@@ -20,7 +20,14 @@ from .._extras import require
 from .._langgraph.checkpoints import checkpointer_of, graph_around
 from .._langgraph.graphs import Graph, declare_subgraph, local_graph, own_step_limit
 from .._langgraph.interrupts import earlier_pause, take_bare_answer
-from .._langgraph.nodes import graph_namespace, is_replay, node_id, read_state
+from .._langgraph.nodes import (
+    FIRST_STEP,
+    graph_namespace,
+    is_replay,
+    node_id,
+    node_step,
+    read_state,
+)
 from .._steps import Steps, StepsNode
 from .._text import plural
 from ..attempts.additions import admit_additions
@@ -123,14 +130,15 @@ class _Nodes:
         log = WriteAheadLog(config, graph_namespace(config), node_id(config))
         tasks, handed = yield from log.replay(queue.records, state[UNDER_WAY])
         tasks += admit_additions(queue, state.get("added") or [])
-        handed |= invocation.taken_over
+        taken_over = invocation.taken_over if node_step(config) == FIRST_STEP else {}
+        handed |= taken_over
         assignments = {i: a for i, a in (state[UNDER_WAY] | handed).items() if a}
         scheduler = Scheduler(
             self._settings, merge(queue.records, tasks), assignments, config, limit
         )
         scheduler.note_unstored(tasks, handed)
         invocation.scheduler = scheduler
-        is_fork = is_replay(config) and not invocation.taken_over
+        is_fork = is_replay(config) and not taken_over
         yield from scheduler.begin(config, invocation.bare_answer, is_fork=is_fork)
         return scheduler
 

@@ -328,11 +328,13 @@ class Scheduler:
         if not self._due:
             return
         is_alone = may_block and self._is_alone() and not (yield is_async())
+        # Even repeatable work is stored when it is resumed, as it may be what kills the process.
+        is_resume = not self._prefetcher.resumed.isdisjoint(self._due)
         attempts: list[RunningAttempt] = []
         try:
             for task_id in self._due:
                 attempts.append((yield from self._prepare(task_id, config)))
-            if is_alone or not self._pipeline.checker.limits.repeatable.everything:
+            if is_alone or is_resume or not self._pipeline.checker.limits.repeatable.everything:
                 yield from log.write(
                     self.backlog.changed, self._prefetcher.changed, self._added_in_step
                 )

@@ -9,7 +9,7 @@ from langgraph.types import Checkpointer
 
 from copilot_tools import TaskState, VerificationState, add_tasks, task_workers, with_verification
 
-from . import job, review
+from . import job, migrations, review
 from .context import build_contexts
 from .errors import LedgerUnavailable
 from .identity import with_ledger_entries
@@ -70,6 +70,11 @@ def build_graph(
         report = ledger.confirm(state["entries"], known, state["other_rows"])
         return {} if report.passed else {"verification": report.to_dict()}
 
+    def after_workers(state: InvoiceState) -> str:
+        if migrations.is_from_version_1(state):
+            return "load"
+        return "confirm" if (state["verification"] or {})["passed"] else END
+
     def needs_review(state: InvoiceState) -> str:
         wanted = state.get("ask_for_review") and (state["verification"] or {})["passed"]
         return "ask" if wanted and review.waiting(ledger, state["entries"]) else END
@@ -83,12 +88,12 @@ def build_graph(
     options = {"check": count, "stop_on": (LedgerUnavailable,), "repeatable": is_ours, **options}
     workers = task_workers(worker or RulesWorker(ledger, policy), world=journal, **options)
     builder = StateGraph(InvoiceState).add_node(load).add_node(confirm).add_node(ask)
-    builder.add_node("workers", with_verification(workers, world=journal))
+    verified = with_verification(workers, world=journal)
+    builder.add_node("workers", migrations.unless_from_version_1(verified))
+    migrations.add_nodes_of_version_1(builder)
     builder.add_node("record_reviews", lambda state: ledger.record_reviews(state["reviews"]))
     builder.add_edge(START, "load").add_edge("load", "workers").add_edge("ask", "record_reviews")
-    builder.add_conditional_edges(
-        "workers", lambda state: state["verification"]["passed"], {True: "confirm", False: END}
-    )
+    builder.add_conditional_edges("workers", after_workers, ["confirm", "load", END])
     for node in ("confirm", "record_reviews"):
         builder.add_conditional_edges(node, needs_review, ["ask", END])
     return builder.compile(checkpointer, name="invoice_validation")

@@ -43,13 +43,6 @@ def shaped(shape, worker, saver, world=None, **options):
     return with_verification(graph, world=world or {}) if "verified" in shape else graph
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def url(request, tmp_path):
-    return (
-        request.getfixturevalue("postgres") if request.param == "postgres" else f"{tmp_path}/c.db"
-    )
-
-
 @contextmanager
 def connected(url):
     with (PostgresSaver if "://" in url else SqliteSaver).from_conn_string(url) as saver:
@@ -63,7 +56,7 @@ def by_title(control):
 
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize("ending", ["finished", "paused", "crashed"])
-def test_retry_cancel_and_add(url, thread, shape, ending):
+def test_retry_cancel_and_add(saver_url, thread, shape, ending):
     world, ran, broken = dict.fromkeys("abcdx", 0), Counter(), {"b", "c"}
 
     def worker(state):
@@ -75,9 +68,9 @@ def test_retry_cancel_and_add(url, thread, shape, ending):
 
     options = {"max_attempts": 1, "stop_on": (ZeroDivisionError,)}
     tasks = [Task(t, changes={t: 1}) for t in "abcd"] + [Task("e", depends_on=["c"])]
-    with connected(url) as saver, suppress(ZeroDivisionError):
+    with connected(saver_url) as saver, suppress(ZeroDivisionError):
         shaped(shape, worker, saver, world, **options).invoke({"tasks": tasks}, thread)
-    with connected(url) as saver:
+    with connected(saver_url) as saver:
         control = QueueControl(shaped(shape, worker, saver, world, **options), thread)
         d = "done" if ending == "finished" else "current"
         assert list(by_title(control).values()) == ["done", "failed", "failed", d, "pending"]
@@ -85,7 +78,7 @@ def test_retry_cancel_and_add(url, thread, shape, ending):
         (added,) = control.add([Task("x", changes={"x": 1}, depends_on=["b"])])
         assert control.cancel(["e"])[0]["status"] == "cancelled" and control.tasks()[-1] == added
     broken.clear()
-    with connected(url) as saver:
+    with connected(saver_url) as saver:
         final = shaped(shape, worker, saver, world, **options).invoke(None, thread)
     assert statuses(final) == dict.fromkeys("abcdx", "done") | {"e": "cancelled"}
     assert task_lists(final)["failed_tasks"] == ["e"] and set(world.values()) == {1}
@@ -94,10 +87,10 @@ def test_retry_cancel_and_add(url, thread, shape, ending):
         assert found(final) == [("missing", ("failed_tasks", "e"))]
 
 
-def test_the_async_twins(url, thread):
+def test_the_async_twins(saver_url, thread):
     async def main():
-        kind = AsyncPostgresSaver if "://" in url else AsyncSqliteSaver
-        async with kind.from_conn_string(url) as saver:
+        kind = AsyncPostgresSaver if "://" in saver_url else AsyncSqliteSaver
+        async with kind.from_conn_string(saver_url) as saver:
             await saver.setup()
             graph = shaped("verified", lambda _: ok, saver, max_attempts=1)
             control = QueueControl(graph, thread)
@@ -125,9 +118,12 @@ with connected(sys.argv[1]) as saver:
 
 
 @pytest.mark.slow
-def test_a_run_in_another_process_is_seen_and_not_raced_until_it_is_killed(url, thread):
+def test_a_run_in_another_process_is_seen_and_not_raced_until_it_is_killed(saver_url, thread):
     ran = []
-    with connected(url) as saver, subprocess.Popen([sys.executable, "-c", ELSEWHERE, url]) as other:
+    with (
+        connected(saver_url) as saver,
+        subprocess.Popen([sys.executable, "-c", ELSEWHERE, saver_url]) as other,
+    ):
         graph = shaped("verified", lambda state: ran.append(state["current_task"]), saver)
         control = QueueControl(graph, thread)
         try:
@@ -143,11 +139,11 @@ def test_a_run_in_another_process_is_seen_and_not_raced_until_it_is_killed(url, 
     assert ran == ["c"]
 
 
-def test_changes_and_runs_that_race_lose_nothing(url, thread):
+def test_changes_and_runs_that_race_lose_nothing(saver_url, thread):
     ran = Counter()
 
     def act(name):
-        with connected(url) as saver:
+        with connected(saver_url) as saver:
             graph = shaped("alone", lambda state: ran.update([state["current_task"]]), saver)
             if name == "run":
                 return [time.sleep(0.02) or graph.invoke(None, thread) for _ in range(8)] and None
@@ -155,7 +151,7 @@ def test_changes_and_runs_that_race_lose_nothing(url, thread):
                 with suppress(SetupError):
                     return QueueControl(graph, thread).add([name])
 
-    with connected(url) as saver:
+    with connected(saver_url) as saver:
         shaped("alone", print, saver).invoke({"tasks": []}, thread)
     with ThreadPoolExecutor(5) as threads:
         list(threads.map(act, ["run", *"abcdefgh"]))
@@ -245,7 +241,7 @@ def test_a_retry_after_a_failed_verification_still_answers_for_the_whole_turn(th
 
 
 @pytest.mark.parametrize("on_failure", ["record", "interrupt"])
-def test_no_change_excuses_a_failed_turn(url, thread, on_failure):
+def test_no_change_excuses_a_failed_turn(saver_url, thread, on_failure):
     world, works = dict.fromkeys("abx", 0), []
 
     def worker(state):
@@ -258,7 +254,7 @@ def test_no_change_excuses_a_failed_turn(url, thread, on_failure):
         final = graph.invoke(None, thread)
         return found(final["__interrupt__"][0].value if on_failure == "interrupt" else final)
 
-    with connected(url) as saver:
+    with connected(saver_url) as saver:
         workers = task_workers(
             worker, repeatable=True, concurrency=2, world=world, checkpointer=saver
         )

@@ -45,6 +45,10 @@ class World(ABC):
         """
         raise TypeError(f"{type(self).__name__} cannot be copied. Give it a `copy` method.")
 
+    def _parts_and_attached(self) -> tuple[list[str], list[str]]:
+        """For a database: the tables that are read as parts of others, and the attached ones."""
+        return [], []
+
     def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
         """For each `changes`, a state that holds at least what it names. A world may read less.
 

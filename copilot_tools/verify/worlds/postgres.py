@@ -22,6 +22,9 @@ select n.nspname, c.relname, c.oid, c.relkind::text, row_security_active(c.oid)
 from pg_catalog.pg_class c join pg_catalog.pg_namespace n on n.oid = c.relnamespace
 where c.relkind in ('r', 'p', 'f', 'v', 'm') and not c.relispartition
   and n.nspname !~ '^pg_' and n.nspname <> 'information_schema' order by 1, 2"""
+_PARTITIONS = """
+select n.nspname, c.relname from pg_catalog.pg_class c
+join pg_catalog.pg_namespace n on n.oid = c.relnamespace where c.relispartition"""
 _COLUMNS = """
 select a.attname, a.atttypid::regtype::text, array_position(k.conkey, a.attnum)
 from pg_catalog.pg_attribute a
@@ -69,14 +72,20 @@ class PostgresReader(Reader):
 
     @cached_property
     def _relations(self) -> dict[Table, tuple[int, str, bool]]:
-        default = self.connection.dialect.default_schema_name
         return {
-            Table(name if schema == default else f"{schema}.{name}", schema, name): tuple(facts)
+            Table(self._label(schema, name), schema, name): tuple(facts)
             for schema, name, *facts in self._query(_RELATIONS)
         }
 
     def list_tables(self) -> list[Table]:
         return [table for table, (_, kind, _) in self._relations.items() if kind in "rpf"]
+
+    def parts_and_attached(self) -> tuple[list[str], list[str]]:
+        return [self._label(*partition) for partition in self._query(_PARTITIONS)], []
+
+    def _label(self, schema: str, name: str) -> str:
+        is_default = schema == self.connection.dialect.default_schema_name
+        return name if is_default else f"{schema}.{name}"
 
     def _columns(self, table: Table) -> list[Any]:
         return self._query(_COLUMNS.format(self._relations[table][0]))

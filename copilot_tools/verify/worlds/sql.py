@@ -120,6 +120,10 @@ class SqlWorld(World):
             with pooled.begin():
                 yield kind(pooled, self._exclude)
 
+    def _parts_and_attached(self) -> tuple[list[str], list[str]]:
+        with self._reader() as reader:
+            return reader.parts_and_attached()
+
     def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
         if type(self).snapshot is not SqlWorld.snapshot:  # a subclass gives it another shape
             return super()._read_parts(goals, exact=exact)

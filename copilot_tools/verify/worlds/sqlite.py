@@ -65,6 +65,11 @@ class SqliteReader(Reader):
     def list_tables(self) -> list[Table]:
         return [table for table, kind, _, _ in self._catalog if kind == "table"]
 
+    def parts_and_attached(self) -> tuple[list[str], list[str]]:
+        listed = self._cursor.execute("select name, sql from sqlite_master where type = 'table'")
+        parts = [part for name, sql in listed.fetchall() for part in shadow_tables(name, sql)]
+        return parts, [table.label for table in self.list_tables() if table.schema != "main"]
+
     def _query(self, table: Table, sql: str, values: Any = ()) -> list[Any]:
         try:
             return self._cursor.execute(sql, values).fetchall()

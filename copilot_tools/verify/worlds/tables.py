@@ -71,6 +71,10 @@ class Reader(ABC):
         """What must stay the same about the table's rows, beyond their columns."""
         return {}
 
+    def parts_and_attached(self) -> tuple[list[str], list[str]]:
+        """The labels of the tables that are parts of others, and of those in attached databases."""
+        return [], []
+
     def includes(self, table: Table) -> bool:
         """Whether it is the user's own, and the user has not excluded it."""
         is_ours = table.schema == JOURNAL or table.name.startswith(JOURNAL)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..._errors import SetupError
+from ...migrations.starts import upgrade_tables, upgrade_watch
 from ..diff.differ import Differ
 from ..expect.encoding import pack, unpack
 from ..expect.footprint import cut_down
@@ -33,6 +34,7 @@ class Watch:
     """Whether only the paths that a spec's `changes` name are watched."""
     has_hidden: bool = False
     """Whether `start` holds digests in place of redacted values."""
+    version: int = 2
 
     @classmethod
     def begin(cls, world: World) -> "Watch":
@@ -48,6 +50,8 @@ class Watch:
         """What is watched, as it was when the watch began and as it is now."""
         now = _read_paths(self.world, [spec])[0] if self.partial else self.world.snapshot()
         start = reveal(self.start, now) if self.has_hidden else self.start
+        if self.version == 1 and not self.partial:
+            start = upgrade_tables(start, now, *self.world._parts_and_attached())
         # Version 1 stored the whole of a list of which a task named one item.
         return cut_down(start, spec.changes, Differ(spec)) if self.partial else start, now
 
@@ -63,8 +67,8 @@ class Watch:
     def load(cls, world: World, saved: str) -> "Watch":
         """Go on with a watch that `save` stored."""
         refuse_recording(saved)
-        partial, start, *has_hidden = unpack(saved)
-        return cls(world, start, partial, *has_hidden)
+        partial, start, has_hidden, version = upgrade_watch(unpack(saved))
+        return cls(world, start, partial, has_hidden, version)
 
 
 def save_recording(recording: Recording, *, strict: bool = True) -> str:

@@ -1,0 +1,106 @@
+"""A run that an earlier release left unfinished goes on, and repeats nothing.
+
+`fixtures/jobs.py` has the jobs. Each `fixtures/unfinished_N` was stored with version N of the
+task record, and version 3 also has version 1 of the attempt log.
+"""
+
+import json
+import shutil
+import sqlite3
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+
+import pytest
+from langgraph.types import Command
+
+from copilot_tools import QueueControl, task_lists, task_workers
+from graphs.invoice_validation.graph import build_graph
+from graphs.invoice_validation.ledger import Ledger
+from graphs.invoice_validation.readers import read_invoices
+from tests.fixtures import jobs
+from tests.helpers import found, lists, statuses
+from tests.servers import execute
+
+REFUND = "update orders set status = 'refunded' where id = 1;"
+in_each_version = pytest.mark.parametrize("saver", [1, 2, 3], indirect=True)
+
+
+@pytest.fixture
+def saver(request, tmp_path, monkeypatch):
+    folder = Path(jobs.__file__).parent / f"unfinished_{getattr(request, 'param', 1)}"
+    shutil.copytree(folder, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    with jobs.strict_saver("checkpoints.db") as saver:
+        yield saver
+
+
+def named(thread_id):
+    return {"configurable": {"thread_id": thread_id}}
+
+
+@in_each_version
+@pytest.mark.parametrize("shape", jobs.SHAPES)
+def test_a_paused_task_keeps_its_key(saver, shape):
+    keys = []
+    final = jobs.keyed(saver, keys, shape).invoke(Command(resume="Yes."), named(shape))
+    assert keys == [json.loads(Path("keys.json").read_text())[shape]]
+    assert "__interrupt__" not in final
+    if shape != "a queue in a node":  # that queue is private to its node
+        assert task_lists(final) == lists(done=["Pay"])
+
+
+@in_each_version
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_after_a_kill_in_a_tool_the_rest_is_done(saver, repeatable):
+    sent = []
+    final = jobs.mailing(saver, sent.append, repeatable=repeatable).invoke(None, named("killed"))
+    assert statuses(final) == {"a": "done", "b": "done" if repeatable else "failed", "c": "done"}
+    assert sent == ["b"] * repeatable + ["c"]
+
+
+@pytest.mark.parametrize("saver", [2], indirect=True)
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_what_a_failed_task_may_have_done_is_in_its_log(saver, repeatable):
+    control = QueueControl(
+        task_workers(print, checkpointer=saver, repeatable=repeatable), named("failed")
+    )
+    assert not any(task.keys() & {"landed", "requested"} for task in control.tasks())
+    with pytest.warns(UserWarning, match='"landed", "requested"'):
+        assert [task["title"] for task in control.retry()] == ["plain"] * repeatable
+    assert control.retry(["requested"])[0]["status"] == "pending"
+
+
+@pytest.mark.parametrize(
+    ("stray", "path"),
+    [("", None), ("insert into notes values ('x');", "notes"), ("drop table notes;", "notes")],
+)
+def test_a_version_1_start_with_a_search_index_and_an_attached_database(saver, stray, path):
+    with closing(sqlite3.connect(":memory:", check_same_thread=False)) as shop:
+        shop.executescript(jobs.SHOP + jobs.SEARCH_AND_ARCHIVE)
+        graph = jobs.refund_when_told(saver, shop, shop.executescript)
+        final = graph.invoke(Command(resume=REFUND + stray), named("sqlite"))
+    assert statuses(final) == {"Refund": "failed" if stray else "done"}
+    assert (path in {path[0] for _, path in found(final)}) if stray else found(final) == []
+
+
+@pytest.mark.parametrize("stray", ["", "insert into events values (2);"])
+def test_a_version_1_start_with_partitions(saver, postgres, stray):
+    execute(postgres, jobs.SHOP + jobs.PARTITIONS)
+    graph = jobs.refund_when_told(saver, postgres, partial(execute, postgres))
+    final = graph.invoke(Command(resume=REFUND + stray), named("postgres"))
+    failures = [("missing", ("failed_tasks", "Refund")), ("side_effect", ("events", 2))]
+    assert sorted(found(final)) == failures * bool(stray)
+
+
+@pytest.mark.parametrize("node", ["start", "workers", "verify"])
+def test_a_version_1_invoice_run_goes_on_from_where_it_broke_off(saver, node):
+    execute("ledger.db", Path(f"ledger_at_{node}.sql").read_text())
+    with closing(Ledger("ledger.db")) as ledger:
+        earlier = ledger.rows()
+        graph = build_graph(ledger, read_invoices, checkpointer=saver)
+        final = graph.invoke(None, named(f"invoices at {node}"))
+        rows = ledger.rows()
+    assert final["verification"]["passed"] and earlier.items() <= rows.items()
+    assert sorted(row["number"] for row in rows.values()) == ["1", "2", "3"]
+    assert final["entries"].keys() == rows.keys()
