@@ -26,14 +26,12 @@ def worker(_):
 DBOS.workflow(name="worker")(worker)
 
 
-def ours(server, durability):
+def ours(server, repeatable):
     with PostgresSaver.from_conn_string(server.create_database(f"d{uuid4().hex}")) as saver:
         saver.setup()
-        graph = task_workers(worker, concurrency=WORKERS, checkpointer=saver)
+        graph = task_workers(worker, concurrency=WORKERS, repeatable=repeatable, checkpointer=saver)
         job = {"tasks": [f"Task {n}" for n in range(TASKS)]}
-        return TASKS / seconds(
-            lambda: assert_done(graph.invoke(job, THREAD, durability=durability))
-        )
+        return TASKS / seconds(lambda: assert_done(graph.invoke(job, THREAD)))
 
 
 def theirs(server, limit, polling, threads):
@@ -78,11 +76,9 @@ def main():
             rates[settings] = theirs(server, *settings)
             row(*settings, f"{rates[settings]:,.0f}")
         best = max(rates, key=rates.get)
-        turns = [
-            (theirs(server, *best), ours(server, "async"), ours(server, "sync")) for _ in range(5)
-        ]
+        turns = [(theirs(server, *best), ours(server, False), ours(server, True)) for _ in range(5)]
         header("Median of 5 turns", "Tasks a second", "Of DBOS at its best")
-        for n, name in enumerate(("DBOS", "`task_workers`", 'With `durability="sync"`')):
+        for n, name in enumerate(("DBOS", "`task_workers`", "With `repeatable=True`")):
             rate, ratio = median(t[n] for t in turns), median(t[n] / t[0] for t in turns)
             row(name, f"{rate:,.0f}", f"{ratio:.1f}×")
 

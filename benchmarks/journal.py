@@ -111,7 +111,9 @@ def assert_all_done(state):
 def work(engine, world, tasks):
     """Seconds for each of `tasks` refunds, one at a time."""
     job = [refund_task(next(orders)) for _ in range(tasks)]
-    graph = task_workers(partial(refund_current, engine), world=world)
+    graph = task_workers(
+        partial(refund_current, engine), world=world, repeatable=isinstance(world, Journal)
+    )
     return seconds(lambda: assert_all_done(graph.invoke({"tasks": job}))) / tasks
 
 

@@ -103,7 +103,12 @@ def with_workers(model, engine, job, transcript, *, rules=(), changes=False):
         journal.install()
     # A provider's error must stop the benchmark, and not count as the model's failure.
     workers = task_workers(
-        clerk(model, engine, 1), concurrency=1, world=journal, rules=rules, stop_on=(Exception,)
+        clerk(model, engine, 1),
+        concurrency=1,
+        world=journal,
+        rules=rules,
+        repeatable=journal is not None,
+        stop_on=(Exception,),
     )
     tasks = [Task(r.title, changes=r.changes) if changes else r.title for r in job.requests]
     return claims(workers.invoke({"tasks": tasks}, {"callbacks": [transcript]}))

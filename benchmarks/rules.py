@@ -69,7 +69,9 @@ def transactions(name, server):
 def tasks(name, server):
     def turn(engine, journal, rules):
         job = [refund_task(next(orders)) for _ in range(10)]
-        graph = task_workers(partial(refund_current, engine), world=journal, rules=rules)
+        graph = task_workers(
+            partial(refund_current, engine), world=journal, rules=rules, repeatable=True
+        )
         return seconds(lambda: assert_all_done(graph.invoke({"tasks": job})))
 
     orders = iter(range(1, 1000))

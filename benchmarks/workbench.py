@@ -85,7 +85,7 @@ class Office:
                 with suppress(*[Refused] * goes_on):
                     self.write(step["writes"])
 
-        graph = task_workers(work, world=self.journal, max_attempts=1)
+        graph = task_workers(work, world=self.journal, repeatable=True, max_attempts=1)
         (task,) = graph.invoke({"tasks": [Task("Replay", **expectation)]})["tasks"]
         if has_trace := self.read() != self.untouched:
             self.journal.undo(scopes[0])

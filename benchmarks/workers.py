@@ -4,6 +4,7 @@ import asyncio
 import heapq
 import random
 import time
+from functools import partial
 from statistics import median
 
 from copilot_tools import Task, task_lists, task_workers
@@ -17,7 +18,9 @@ def sleeper(state):
 
 
 def run(waits, concurrency, how="invoke", checkpointer=None):
-    graph = task_workers(sleeper, concurrency=concurrency, checkpointer=checkpointer)
+    graph = task_workers(
+        sleeper, concurrency=concurrency, repeatable=True, checkpointer=checkpointer
+    )
     job = {"tasks": [Task("wait", data=wait) for wait in waits]}
 
     def once():
@@ -64,10 +67,15 @@ def ceiling():
         row(concurrency, int(wait * 1000), f"{count:,}", f"{rate:,.0f}", ideal)
 
 
-def each(tasks):
+def each(tasks, *, concurrency=16, repeatable=True):
     """Milliseconds for each task that does nothing."""
     with saver() as checkpointer:
-        graph = task_workers(lambda _: None, concurrency=16, checkpointer=checkpointer)
+        graph = task_workers(
+            lambda _: None,
+            concurrency=concurrency,
+            repeatable=repeatable,
+            checkpointer=checkpointer,
+        )
         return (
             seconds(lambda: assert_done(graph.invoke({"tasks": tasks}, THREAD))) / len(tasks) * 1e3
         )
@@ -92,6 +100,17 @@ def growth():
         row(name, f"{count:,}", f"{median(small for small, _ in turns):.2f}", f"{ratio:.2f}×")
 
 
+def storing_each_start():
+    """Work that is not repeatable is stored before it starts."""
+    header("2,000 empty functions", "`repeatable=True`, ms a task", "Default", "Ratio")
+    for concurrency in (1, 16):
+        measure = partial(each, ["t"] * 2000, concurrency=concurrency)
+        turns = [(measure(repeatable=True), measure(repeatable=False)) for _ in range(5)]
+        times = (f"{median(side):.2f}" for side in zip(*turns, strict=True))
+        ratio = median(default / repeatable for repeatable, default in turns)
+        row(f"{concurrency} at a time", *times, f"{ratio:.2f}×")
+
+
 def beside_a_send_loop():
     def turn(design):
         with saver() as checkpointer:
@@ -105,5 +124,5 @@ def beside_a_send_loop():
 
 
 if __name__ == "__main__":
-    for measure in (beside_a_send_loop, growth, ceiling, overlap):
+    for measure in (beside_a_send_loop, storing_each_start, growth, ceiling, overlap):
         measure()
