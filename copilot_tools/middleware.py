@@ -20,7 +20,7 @@ from .agent.call_guard import run_once
 from .agent.journalled_calls import run_in_task
 from .agent.reminders import Reminders, after_stop
 from .agent.replies import ToolOptions
-from .agent.review import rejections_to_record, with_calls_disabled
+from .agent.review import failures_to_record, with_calls_disabled
 from .agent.tool import build_task_tool, visible_queue
 from .attempts.checks import Check, TaskChecker
 from .attempts.endings import Limits
@@ -189,7 +189,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     ) -> Any:
         """Add the system prompt, fold finished work, and keep the current task in sight."""
         request = self._shaped(request)
-        return self._with_rejections(_checked(handler(request), request), request)
+        return self._with_failures(_checked(handler(request), request), request)
 
     async def awrap_model_call(
         self,
@@ -198,10 +198,10 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     ) -> Any:
         """The async form of `wrap_model_call`."""
         request = self._shaped(request)
-        return self._with_rejections(_checked(await handler(request), request), request)
+        return self._with_failures(_checked(await handler(request), request), request)
 
-    def _with_rejections(self, response: ModelResponse[Any], request: ModelRequest[Any]) -> Any:
-        if records := rejections_to_record(request.state, self._auto_advance):
+    def _with_failures(self, response: ModelResponse[Any], request: ModelRequest[Any]) -> Any:
+        if records := failures_to_record(request.state, self._auto_advance):
             return ExtendedModelResponse(response, Command(update={"tasks": records}))
         return response
 

@@ -40,6 +40,14 @@ def thread():
     return {"configurable": {"thread_id": "one"}}
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Making a database for each test is slow, so the quick suite keeps to SQLite."""
+    for item in items:
+        if "postgres_server" in item.fixturenames or "postgres" in item.name.partition("[")[2]:
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session")
 def data():
     default = Path(__file__).resolve().parents[2] / "shared" / "data"

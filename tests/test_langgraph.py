@@ -4,13 +4,14 @@ import ast
 import asyncio
 import operator
 import time
+import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import pytest
 from deepagents import create_deep_agent
-from langchain.agents.middleware import TodoListMiddleware, before_model
+from langchain.agents.middleware import TodoListMiddleware, ToolCallLimitMiddleware, before_model
 from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda, ensure_config
@@ -41,17 +42,18 @@ from copilot_tools._langgraph.channels import (
 )
 from copilot_tools._langgraph.checkpoints import (
     checkpointer_of,
-    earlier_subgraph_run,
     graph_around,
     has_inner_checkpoint,
     is_pruned,
     is_reentry,
     keeps_no_history,
     list_checkpoints,
+    ran_beside,
     stored_at,
     stored_run,
     stored_sends,
     stored_value,
+    subgraph_runs,
     was_dropped,
 )
 from copilot_tools._langgraph.detached import DetachedNode
@@ -94,6 +96,7 @@ from copilot_tools._langgraph.nodes import (
     is_nested,
     is_replay,
     is_subagent,
+    node_attempt,
     node_id,
     node_namespace,
     node_run,
@@ -105,17 +108,23 @@ from copilot_tools._langgraph.nodes import (
     running_node,
     running_tool_call,
     step_memory,
+    without_call_numbers,
 )
 from copilot_tools._langgraph.scratch import ScratchSaver
 from copilot_tools._langgraph.user_code import (
+    EDGE_MODULE,
     OUR_NODE,
+    can_resume_faithfully,
+    chain_steps,
     resumable_graph,
+    unbound,
     unfinished_nodes,
     user_nodes,
+    with_stored_run_limits,
 )
 from copilot_tools._steps import StepsNode, method, run_steps
 from copilot_tools.testing import ScriptedModel, tool_call
-from tests.helpers import agent, answers, chain
+from tests.helpers import NEXT, agent, answers, chain
 
 
 def extend(items, writes):
@@ -411,19 +420,13 @@ def test_stored_sends(thread):
     assert stored_sends(saver.get_tuple(thread)) == [{"n": 7}]
 
 
-def test_earlier_subgraph_run(thread):
+def test_subgraph_runs(thread):
     inner = chain(Count, lambda _: {}, lambda _: {}).with_config(metadata={"mark": "ours"})
-    seen = []
-
-    def body(state, config):
-        earlier = yield from earlier_subgraph_run(config, {"mark": "ours"})
-        seen.append(earlier and earlier.checkpoint["channel_values"]["n"])
-        return inner.invoke(state)
-
-    graph = chain(Count, StepsNode(body, "n0"), checkpointer=InMemorySaver())
-    for n in (1, 2, 3):
+    graph = chain(Count, inner, narrow(), checkpointer=InMemorySaver())
+    for n in (1, 2):
         graph.invoke({"n": n}, thread)
-    assert seen == [None, 1, 2]
+    runs = run_steps(subgraph_runs(stored_run(thread, graph.checkpointer), {"mark": "ours"}))
+    assert sorted(run.checkpoint["channel_values"]["n"] for run in runs) == [1, 2]
 
 
 @pytest.mark.parametrize("pauses", [False, True])
@@ -873,3 +876,87 @@ def test_unfinished_nodes(thread):
     graph.invoke({"n": 0}, thread)
     state = graph.get_state(thread, subgraphs=True)
     assert list(unfinished_nodes(graph, state)) == [f"n1:{state.tasks[0].state.tasks[0].id}"]
+
+
+def test_ran_beside(thread):
+    def latest():
+        return graph.get_state(thread).config
+
+    def beside(*configs):
+        ids = (config["configurable"]["checkpoint_id"] for config in configs)
+        return run_steps(ran_beside(graph.checkpointer, "one", *ids))
+
+    graph = with_history(thread, 1)
+    start = latest()
+    graph.invoke({"plain": 1}, thread)
+    first = latest()
+    graph.invoke({"plain": 1}, start)
+    second = latest()
+    on_purpose = graph.update_state(start, {"plain": 2})
+    assert [beside(first, start), beside(second, first), beside(on_purpose, first)] == [0, 1, 0]
+
+
+AT_ONCE = RetryPolicy(0, jitter=False, retry_on=Exception)
+
+
+def test_node_attempt():
+    seen = []
+    node = lambda _, config: seen.append(node_attempt(config)) or (1 / (len(seen) - 1) and {})  # noqa: E731
+    builder = StateGraph(Count).add_node("a", node, retry_policy=AT_ONCE)
+    builder.set_entry_point("a").compile().invoke({"n": 0})
+    assert seen == [1, 2]
+
+
+def test_without_call_numbers():
+    seen = []
+    node = lambda _, config: seen.append(graph_namespace(config)) or (1 / (len(seen) - 1) and {})  # noqa: E731
+    builder = StateGraph(Count).add_node("a", chain(Count, node), retry_policy=AT_ONCE)
+    builder.set_entry_point("a").compile().invoke({"n": 0})
+    assert seen[0] == without_call_numbers(seen[1]) != seen[1]
+
+
+def test_edge_module():
+    seen = []
+
+    def edge(_):
+        frames = traceback.walk_stack(None)
+        seen.extend(frame.f_globals["__name__"] for frame, _ in frames)
+        return []
+
+    builder = StateGraph(Count).add_node("a", lambda _: {}).add_conditional_edges("a", edge)
+    builder.set_entry_point("a").compile().invoke({"n": 0})
+    assert EDGE_MODULE in seen
+
+
+def test_chain_steps():
+    steps = [RunnableLambda(print), RunnableLambda(dict)]
+    assert chain_steps(narrow(steps[0] | steps[1]).nodes["only"].node) == steps
+    assert chain_steps(steps[0]) == []
+
+
+def limited(**options):
+    return agent([NEXT, "Done."], middleware=[ToolCallLimitMiddleware(run_limit=5)], **options)
+
+
+def test_with_stored_run_limits(thread):
+    graph = with_stored_run_limits(limited(checkpointer=InMemorySaver()))
+    graph.invoke({"messages": "Go."}, thread)
+    assert graph.checkpointer.get(thread)["channel_values"]["run_tool_call_count"] == {"__all__": 1}
+
+
+def test_can_resume_faithfully(thread):
+    builder = StateGraph(Count).add_node("a", lambda state: {"n": 1 // state["n"] - 1})
+    builder.set_entry_point("a").add_conditional_edges("a", lambda state: 1 / state["n"])
+    graph = chain(Count, builder.compile(), checkpointer=InMemorySaver())
+    found = []
+    for n in (0, 1):
+        with suppress(ZeroDivisionError):
+            graph.invoke({"n": n}, thread)
+        found.append(can_resume_faithfully(graph, graph.get_state(thread, subgraphs=True)))
+    assert found == [True, False] and graph.invoke(None, thread) == {"n": 0}
+    assert not can_resume_faithfully(limited(), graph.get_state(thread))
+
+
+def test_unbound():
+    model = ScriptedModel(script=[])
+    assert unbound(model.bind(stop=["."]).with_retry()) is model

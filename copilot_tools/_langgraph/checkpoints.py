@@ -74,16 +74,27 @@ def list_checkpoints(saver: Any, config: RunnableConfig, **options: Any) -> Step
     return Step(read, aread)
 
 
-def earlier_subgraph_run(
-    config: RunnableConfig, metadata: dict[str, Any]
-) -> Steps[CheckpointTuple | None]:
-    """In a node: a checkpoint of the last earlier run with this metadata that got past one node."""
-    known = config["configurable"]
-    thread: RunnableConfig = {"configurable": {"thread_id": str(known["thread_id"])}}
-    before = {"configurable": {"checkpoint_id": max(known["checkpoint_map"].values())}}
+def subgraph_runs(config: RunnableConfig, metadata: dict[str, Any]) -> Steps[list[CheckpointTuple]]:
+    """A checkpoint of each run in the thread with this metadata that got past one node."""
+    thread: RunnableConfig = {
+        "configurable": {"thread_id": str(config["configurable"]["thread_id"])}
+    }
     wanted = metadata | {"step": FIRST_STEP}
-    found = yield list_checkpoints(checkpointer_of(config), thread, filter=wanted, before=before)
-    return max(found, key=lambda saved: saved.checkpoint["id"], default=None)
+    return list((yield list_checkpoints(checkpointer_of(config), thread, filter=wanted)))
+
+
+def ran_beside(saver: Any, thread_id: Any, own_id: str, other_id: str) -> Steps[bool]:
+    """Whether two runs of the outermost graph have forked, though nobody went back on purpose."""
+    ids = sorted([own_id, other_id])
+    while ids[0] != ids[1]:
+        address = {"thread_id": str(thread_id), "checkpoint_ns": "", "checkpoint_id": ids[1]}
+        saved = yield method(saver, "get_tuple", {"configurable": address})
+        if saved is None or saved.metadata.get("source") in ("fork", "update"):
+            return False
+        if saved.parent_config is None:
+            return True
+        ids = sorted([ids[0], saved.parent_config["configurable"]["checkpoint_id"]])
+    return ids[0] != other_id
 
 
 def was_dropped(saver: Any, thread_id: Any, checkpoint_id: str) -> Steps[bool]:

@@ -1,6 +1,7 @@
 """What the code in a running node can learn from its config."""
 
 import dataclasses
+import re
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -123,3 +124,14 @@ def run_loop(config: RunnableConfig) -> Any:
     """In a node, also one in a thread: the event loop of an async run, or else `None`."""
     start_task = config.get("configurable", {}).get("__pregel_call")
     return getattr(start_task, "keywords", {}).get("loop")
+
+
+def node_attempt(config: RunnableConfig) -> int:
+    """In a node: how many times its `RetryPolicy` has started it, this time included."""
+    runtime = config.get("configurable", {}).get("__pregel_runtime")
+    return getattr(getattr(runtime, "execution_info", None), "node_attempt", 1)
+
+
+def without_call_numbers(namespace: str) -> str:
+    """A subgraph's namespace without the number that tells a node's calls, or retries, apart."""
+    return re.sub(r"\|\d+(?=\||$)", "", namespace)

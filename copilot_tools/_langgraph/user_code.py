@@ -1,12 +1,16 @@
 """Tell the code that a user has put in a graph from the code that comes with the frameworks."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
+from langchain_core.runnables import RunnableSequence
 from langchain_core.runnables.base import RunnableBindingBase
+from langgraph._internal._runnable import RunnableSeq
+from langgraph.channels import LastValue, UntrackedValue
 from langgraph.graph import START
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.prebuilt import ToolNode
+from langgraph.pregel._write import ChannelWrite
 from langgraph.types import StateSnapshot
 
 from .graphs import Graph
@@ -14,14 +18,24 @@ from .graphs import Graph
 OUR_NODE = "__copilot_tools_node"
 """In a node's metadata: the node does no work of its own, apart from running its subgraph."""
 
+EDGE_MODULE = "langgraph.graph._branch"
+"""The module whose code calls the function of a conditional edge."""
+
+_RUN_LIMITS = ("run_tool_call_count", "run_model_call_count")
 _MODEL_NODES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 _MIDDLEWARE = ("langchain.", "deepagents.", "copilot_tools.")
 
 
-def resumable_graph(runnable: Any) -> Graph | None:
-    """The graph that this is, if it keeps its steps in the checkpointer of whatever calls it."""
+def unbound(runnable: Any) -> Any:
+    """What is inside `bind`, `with_config` and `with_retry`."""
     while isinstance(runnable, RunnableBindingBase):
         runnable = runnable.bound
+    return runnable
+
+
+def resumable_graph(runnable: Any) -> Graph | None:
+    """The graph that this is, if it keeps its steps in the checkpointer of whatever calls it."""
+    runnable = unbound(runnable)
     if isinstance(runnable, CompiledStateGraph) and not isinstance(runnable.checkpointer, bool):
         return runnable
     return None
@@ -49,6 +63,40 @@ def unfinished_nodes(graph: Graph, state: StateSnapshot) -> Iterator[str]:
             yield from unfinished_nodes(inner, task.state)
         else:
             yield f"{task.name}:{task.id}"
+
+
+def chain_steps(runnable: Any) -> list[Any]:
+    """The steps of a chain, also one that LangGraph has taken apart to make it a node."""
+    steps = runnable.steps if isinstance(runnable, RunnableSequence | RunnableSeq) else []
+    return [step for step in steps if not ChannelWrite.is_writer(step)]
+
+
+def with_stored_run_limits(runnable: Any) -> Any:
+    """A copy of an agent that stores what LangChain's `run_limit` has counted, if it has one.
+
+    A worker's checkpoints are those of one attempt, and going on would otherwise count from zero.
+    """
+    channels = runnable.channels if isinstance(runnable, CompiledStateGraph) else {}
+    counts: dict[str, Any] = {key: LastValue(Any, key) for key in _RUN_LIMITS if key in channels}
+    return runnable.copy({"channels": channels | counts}) if counts else runnable
+
+
+def can_resume_faithfully(graph: Graph, state: StateSnapshot) -> bool:
+    """Whether a resume from this state would do what the run would have done.
+
+    It would not if a conditional edge has raised, since LangGraph then takes the node as finished
+    and skips the edge. Nor would it if it forgets how many tool calls a limit has counted.
+    """
+    if isinstance(graph.channels.get(_RUN_LIMITS[0]), UntrackedValue):
+        return False
+    for task in state.tasks:
+        if task.error and task.result is not None and task.name in graph.builder.branches:
+            return False
+        inner = _subgraph(graph.nodes[task.name])
+        has_begun = isinstance(task.state, StateSnapshot) and task.result is None
+        if inner and has_begun and not can_resume_faithfully(inner, cast(Any, task.state)):
+            return False
+    return True
 
 
 def _subgraph(node: Any) -> Graph | None:

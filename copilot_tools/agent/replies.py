@@ -13,7 +13,7 @@ from .._text import plural, printable, shorten, some
 from ..attempts.checks import TaskChecker
 from ..attempts.doubts import doubt_in
 from ..attempts.endings import Ending
-from ..attempts.history import attempt_turns
+from ..attempts.history import attempt_turns, is_from_user
 from ..attempts.stops import veto_ending
 from ..respond.outcome import Outcome
 from ..tasks.records import TaskRecord, create, merge
@@ -221,7 +221,9 @@ def _mark_done(task: TaskRecord, note: str | None, stamp: Stamp, call: CallConte
             "then call mark_done in a message without them."
         )
     turns = attempt_turns(call.messages, task)
-    ending = veto_ending(turns, task.get("rejected")) or Ending("finished", doubt=doubt_in(turns))
+    # A person's new message may lift a rejection, but it does not make a failed call succeed.
+    doubt = doubt_in(attempt_turns([m for m in call.messages if not is_from_user(m)], task))
+    ending = veto_ending(turns, task.get("rejected")) or Ending("finished", doubt=doubt)
     if ending.kind == "finished":  # a pool that checks the task weighs any doubt itself
         ending = ending._replace(text=note, doubt=None if checked_later else ending.doubt)
     if (ending.kind != "finished" or ending.doubt) and not call.can_fail:

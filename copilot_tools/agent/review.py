@@ -10,8 +10,9 @@ from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.runnables import ensure_config
 
 from ..attempts import stops
+from ..attempts.doubts import doubt_in
 from ..attempts.endings import Ending, Limits, Verdict, end_attempt
-from ..attempts.history import attempt_turns, turns_backwards
+from ..attempts.history import Turn, attempt_turns, turns_backwards
 from ..attempts.log import Repeatable
 from ..tasks.records import TaskRecord, revised
 from ..tasks.state import is_task_reply, read_queue, uses_records
@@ -20,26 +21,26 @@ from .positions import before_next_task
 from .tool import visible_queue
 
 
-def rejections_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[TaskRecord]:
-    """The records to write if a call in the last turn was rejected.
+def failures_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[TaskRecord]:
+    """The records to write if a call in the last turn failed or was rejected.
 
-    The current task keeps a note of it, since a summary may replace the message. A task that was
-    marked done beside the call, before the person had answered, fails after all.
+    A task that was marked done beside the call, before that was known, fails after all. The current
+    task keeps a note of a rejection, since a summary may replace the message.
     """
     turn = next(turns_backwards(state["messages"]), None)
-    if not turn or not any(map(stops.is_veto, turn.answers)) or not uses_records(state):
+    if not turn or not _failure_in(turn) or not uses_records(state):
         return []
     whole = read_queue(state)
     records = []
     for answer in filter(is_task_reply, turn.answers if not whole.assigned else ()):
         own = replace(turn, answers=before_next_task(turn, answer.tool_call_id, auto_advance))
         marked = [t for t in whole.having("done") if t["id"] in answer.artifact["ids"]]
-        if answer.artifact["mode"] == "mark_done" and marked and (veto := stops.veto_ending([own])):
+        if answer.artifact["mode"] == "mark_done" and marked and (ending := _failure_in(own)):
             claim = max(c for c in marked[0]["claims"] if c.startswith("end:")).removeprefix("end:")
             stamp = Stamp(claim, marked[0]["finished"])
             records.append(
                 end_attempt(
-                    marked[0], veto, Verdict(), Limits(1, Repeatable(everything=True)), stamp
+                    marked[0], ending, Verdict(), Limits(1, Repeatable(everything=True)), stamp
                 )
             )
     # A subagent with no task of its own is working on its parent's.
@@ -47,6 +48,11 @@ def rejections_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[T
     if task and (veto := stops.veto_ending(attempt_turns(state["messages"], task)[:1])):
         records.append(revised(task, rejected=veto.doubt or veto.text))
     return records
+
+
+def _failure_in(turn: Turn) -> Ending | None:
+    doubt = doubt_in([turn])
+    return stops.veto_ending([turn]) or (Ending("stopped", doubt) if doubt else None)
 
 
 def with_calls_disabled(reply: AIMessage, *, needs_signal: bool) -> AIMessage | None:

@@ -144,5 +144,6 @@ def _having(entries: Iterable[Entry], event: Event) -> Sequence[Entry]:
 
 
 def _runs_again(call: Entry, unfinished: Collection[str]) -> bool:
-    """A call that was made in no node is the worker as a whole, which no checkpoint holds."""
-    return "node" not in call or any(node in unfinished for node in call["node"].split("|"))
+    if "node" not in call:  # it is the worker as a whole
+        return bool(unfinished)
+    return any(node in unfinished for node in call["node"].split("|"))

@@ -19,6 +19,7 @@ from ..tasks.records import TaskRecord, as_items, is_record
 from . import stops
 from .calls import CallLog, GivenUp
 from .endings import Ending
+from .model_calls import was_first_act
 
 
 class ReplyCutOff(Exception):
@@ -37,14 +38,17 @@ class Seen:
     said_at_stop: str | None = None
     """What was said then, by which the stop is known if a worker returns only the text."""
     model_error: BaseException | None = None
-    model_node: str = ""
-    """The namespace of the node in which `model_error` was raised."""
     missed_the_end: bool = False
     """Whether an agent had ended in a process that died, so that no stop of it has been seen."""
     tokens: list[tuple[int, int]] = field(default_factory=list)
     """The input and output tokens of each call of a model."""
     tools: set[str] = field(default_factory=set)
     """The names of the tools that its models were offered."""
+
+    @property
+    def is_marked(self) -> bool:
+        """Whether the worker's own tool has marked its task as done."""
+        return self.record is not None and self.record["status"] == "done"
 
 
 class Observer(BaseCallbackHandler):
@@ -55,6 +59,7 @@ class Observer(BaseCallbackHandler):
     def __init__(self, task_key: str, calls: CallLog) -> None:
         self._task_key = task_key
         self._nodes: dict[UUID, str] = {}
+        self._model_errors: list[tuple[BaseException, str]] = []
         self._must_signal: set[UUID] = set()
         self._streamed: set[UUID] = set()
         self._cut_off_calls: set[str | None] = set()
@@ -97,7 +102,15 @@ class Observer(BaseCallbackHandler):
         self.seen.stop = stops.error_ending(error)
         self.seen.said_at_stop = None
         self.seen.model_error = error
-        self.seen.model_node = self._nodes.get(run_id, "")
+        self._model_errors.append((error, self._nodes.get(run_id, "")))
+
+    def on_worker_error(self, error: BaseException) -> None:
+        """Note if this is a model's error. After fallbacks it is the first, and not the last."""
+        for model_error, node in self._model_errors:
+            if error is model_error:
+                self.seen.model_error = error
+                if was_first_act(error):
+                    self.calls.clear_node(node)
 
     def on_tool_start(self, *args: Any, tool_call_id: str | None = None, **kwargs: Any) -> None:
         if tool_call_id and tool_call_id in self._cut_off_calls:

@@ -48,6 +48,10 @@ def read_ending(task: TaskRecord, returned: Returned) -> tuple[Ending, list[Task
     """How the worker ended, and the tasks that it added."""
     value = _unwrapped(returned.value)
     ending, added = _ending(task, value, returned)
+    stop = returned.seen.stop
+    # What was made of a reply that was cut off or refused, such as parsed JSON, is not whole.
+    if ending.kind == "finished" and stop and not stop.raised and not returned.seen.is_marked:
+        ending = ending._replace(doubt=stop.text)
     return ending._replace(output=output_of(value) if ending.kind == "finished" else None), added
 
 
@@ -92,8 +96,7 @@ def _without_state(value: Any, task: TaskRecord, returned: Returned) -> Ending:
     if returned.is_remote:
         return Ending("unfinished", "The remote worker returned no state.")
     seen = returned.seen
-    marked = seen.record and seen.record["status"] == "done"
-    if seen.stop and not marked and isinstance(value, str) and value == seen.said_at_stop:
+    if seen.stop and not seen.is_marked and isinstance(value, str) and value == seen.said_at_stop:
         return seen.stop
     ending = of_value(value)
     if ending.kind != "finished" or ending.doubt or not (seen.record or seen.rejection):
@@ -188,9 +191,18 @@ def _of_state(
     if veto:
         return veto._replace(text=ending.text)
     # The worker's own tool has weighed the doubts, unless it has left the check to the pool.
-    is_weighed = _is_proven(report) or (marked and task["assigned"] == "checked_here")
+    is_weighed = (
+        marked and task["assigned"] == "checked_here" and not any(map(_marks_unseen, turns))
+    )
+    is_weighed = is_weighed or _is_proven(report)
     tools = () if marked else returned.seen.tools
     return ending if is_weighed else ending._replace(doubt=doubt_in(turns, tools) or ending.doubt)
+
+
+def _marks_unseen(turn: Turn) -> bool:
+    """Whether `mark_done` was sent beside other calls, and so before their results were known."""
+    artifacts = turn.artifacts()
+    return len(artifacts) < len(turn.answers) and any(found["finished"] for found in artifacts)
 
 
 def _is_proven(report: Mapping[str, Any]) -> bool:

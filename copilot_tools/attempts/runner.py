@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 from langchain_core.messages import HumanMessage
@@ -15,7 +15,7 @@ from langchain_core.runnables import RunnableConfig
 from .._langgraph.checkpoints import checkpointer_of, stored_at
 from .._langgraph.nodes import node_namespace
 from .._langgraph.scratch import ScratchSaver
-from .._langgraph.user_code import unfinished_nodes
+from .._langgraph.user_code import can_resume_faithfully, unfinished_nodes
 from .._steps import Background, Steps, method
 from ..tasks.context import EnclosingAttempt
 from ..tasks.records import FINISHED, TaskRecord, copy_of, revised
@@ -24,7 +24,6 @@ from .calls import CallLog
 from .endings import Limits
 from .executors import Shipment, refuse_unsendable, run_on
 from .log import Action, Decision, Entry, Event, decide, entry, logged
-from .model_calls import was_first_act
 from .observer import Observer
 from .results import Returned
 from .store import LogStore
@@ -32,6 +31,16 @@ from .timeouts import within
 from .worker import Worker, run_worker
 
 logger = logging.getLogger(__name__)
+
+
+class Prospect(NamedTuple):
+    """A task with all that is known of its earlier runs, and what may be done for it now."""
+
+    task: TaskRecord
+    decision: Decision
+    scratch: ScratchSaver | None
+    has_ended: bool
+    """Whether the worker's checkpoint shows that it ran to its end."""
 
 
 @dataclass
@@ -63,7 +72,7 @@ class Runner:
         """Whether the worker's own steps, and each call that it starts, go in the checkpointer."""
         return bool(self.worker.graph and not self.executor and checkpointer_of(config))
 
-    def prepare(
+    def decide(
         self,
         task: TaskRecord,
         namespace: str,
@@ -71,47 +80,61 @@ class Runner:
         *,
         is_resume: bool,
         scratch: ScratchSaver | None,
-        confirm_lease: Callable[[], Steps[None]],
-    ) -> Steps[Launch]:
-        """Ask the log what may run. The launch's task says that it has begun, so store that first.
+    ) -> Steps[Prospect]:
+        """Ask the log what may run.
 
         On a resume, the worker may have run in this namespace before, or with this `scratch`.
         """
-        repeatable = self.limits.repeatable
-        calls = CallLog(
-            repeatable, () if repeatable.everything else self.worker.user_nodes, namespace
-        )
-        observer = Observer(task["idempotency_key"], calls)
-        store = LogStore.of(config, "calls", namespace) if self.uses_checkpointer(config) else None
-        if store and not repeatable.everything:
-            calls.store_with(partial(_store_call, store, confirm_lease))
+        store = self._call_store(namespace, config) if is_resume else None
+        # A process that dies leaves its last calls in the store, and not in the record.
+        stored = (yield from store.read()) if store else []
+        task = logged(task, *(call for call in stored if call not in task.get("log", ())))
+        last = task["log"][-1]["event"] if task.get("log") else Event.ENDED
+        is_paused = last == Event.PAUSED
         unfinished = None
         if is_resume:
-            # A process that dies leaves its last calls in the store, and not in the record.
-            stored = (yield from store.read()) if store else []
-            task = logged(task, *(call for call in stored if call not in task.get("log", ())))
-            unfinished = yield from self.unfinished(namespace, scratch, config)
-            observer.seen.missed_the_end = unfinished == set() and not self.worker.user_nodes
+            unfinished = yield from self.unfinished(namespace, scratch, config, is_paused=is_paused)
         # What an open attempt has done is known only to the thread and the checkpoint that it had.
-        last = task["log"][-1]["event"] if task.get("log") else Event.ENDED
         is_open = last not in (Event.ENDED, Event.RETRIED, Event.UNCHECKED)
-        has_lost_its_pause = self.worker.graph and last == Event.PAUSED and unfinished is None
-        if has_lost_its_pause or (is_open and not is_resume):
+        has_lost_its_pause = self.worker.graph and is_paused and unfinished is None
+        has_run_unlogged = unfinished is not None and last == Event.ENDED
+        if has_lost_its_pause or has_run_unlogged or (is_open and not is_resume):
             task = logged(task, self._whole_worker())
         decision = decide(
             task.get("log", ()),
-            repeatable,
+            self.limits.repeatable,
             unfinished=unfinished,
             max_deaths=self.limits.max_attempts,
         )
         if task.get("log"):
             logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
+        return Prospect(task, decision, scratch, has_ended=unfinished == set())
+
+    def prepare(
+        self,
+        prospect: Prospect,
+        namespace: str,
+        config: RunnableConfig,
+        confirm_lease: Callable[[], Steps[None]],
+    ) -> Launch:
+        """Set the run up. The launch's task says that it has begun, so store that first."""
+        task, decision, scratch, has_ended = prospect
+        repeatable = self.limits.repeatable
+        nodes = () if repeatable.everything else self.worker.user_nodes
+        observer = Observer(task["idempotency_key"], CallLog(repeatable, nodes, namespace))
+        observer.seen.missed_the_end = has_ended and not self.worker.user_nodes
+        store = self._call_store(namespace, config)
+        if store and not repeatable.everything:
+            observer.calls.store_with(partial(_store_call, store, confirm_lease))
         if decision.action is not Action.GO_ON:
             is_here = isinstance(self.executor, ThreadPoolExecutor | None)
             scratch = ScratchSaver() if self.worker.graph and is_here and not store else None
         if decision.action in (Action.START, Action.GO_ON) and task["status"] not in FINISHED:
             task = revised(logged(task, *self._beginning()), status="current")
         return Launch(task, decision, observer, scratch)
+
+    def _call_store(self, namespace: str, config: RunnableConfig) -> LogStore | None:
+        return LogStore.of(config, "calls", namespace) if self.uses_checkpointer(config) else None
 
     def _beginning(self) -> list[Entry]:
         """A worker whose calls cannot be stored one by one counts as a single call."""
@@ -123,7 +146,12 @@ class Runner:
         return entry(Event.CALLED, id=uuid4().hex[:8], name=self.worker.name)
 
     def unfinished(
-        self, namespace: str, scratch: ScratchSaver | None, config: RunnableConfig
+        self,
+        namespace: str,
+        scratch: ScratchSaver | None,
+        config: RunnableConfig,
+        *,
+        is_paused: bool = False,
     ) -> Steps[set[str] | None]:
         """The nodes that the worker would run again if it went on, or `None` if it cannot."""
         graph = self.worker.graph
@@ -135,7 +163,9 @@ class Runner:
         else:
             address = stored_at(scratch or checkpointer_of(config), thread_id or "", namespace)
         state = yield method(graph, "get_state", address, subgraphs=True)
-        return set(unfinished_nodes(graph, state)) if state.created_at else None
+        if not state.created_at or not (is_paused or can_resume_faithfully(graph, state)):
+            return None
+        return set(unfinished_nodes(graph, state))
 
     def run(
         self, launch: Launch, task: TaskRecord, prompt: str, config: RunnableConfig
@@ -156,10 +186,6 @@ class Runner:
                 value = yield from self._on_executor(self.executor, launch, state, attempt)
             else:
                 value = yield from self._here(launch, state, attempt, config)
-        except Exception as error:
-            if error is observer.seen.model_error and was_first_act(error):
-                observer.calls.clear_node(observer.seen.model_node)
-            raise
         finally:
             observer.calls.is_closed = True
             launch.task = logged(launch.task, *observer.calls.entries)

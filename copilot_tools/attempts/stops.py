@@ -27,6 +27,7 @@ CUT_OFF = re.compile(
 _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 _LIMIT_NOTICE = re.compile(
     r"Model call limits exceeded: |Model call failed after \d+ attempt|(Tool|'.+' tool) call limit "
+    r"|Sorry, need more steps to process this request"
 )
 _GENERATED_ID = re.compile(r"(lc_)?[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _REFUSAL_ERRORS = {"ModelRefusalError", "ContentFilterFinishReasonError", "PIIDetectionError"}

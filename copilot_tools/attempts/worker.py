@@ -7,25 +7,22 @@ from collections.abc import Callable, Sequence
 from contextvars import Context
 from typing import Any, TypeAlias
 
-from langchain_core.language_models import BaseLanguageModel
-from langchain_core.output_parsers import BaseOutputParser
-from langchain_core.prompts import BasePromptTemplate
-from langchain_core.runnables import Runnable, RunnableConfig, RunnableSequence
+from langchain_core.runnables import Runnable, RunnableConfig
 
 from .._langgraph.channels import state_channels
 from .._langgraph.graphs import bound_tools, is_remote, local_graph
-from .._langgraph.user_code import resumable_graph, user_nodes
+from .._langgraph.user_code import resumable_graph, user_nodes, with_stored_run_limits
 from .._steps import Steps, call, is_async, method
 from .._text import shorten
 from ..tasks.context import EnclosingAttempt, enclosing_attempt
 from ..tasks.records import TaskRecord
 from ..tasks.state import missing_keys
 from .history import TASK_TOOL_MARK
+from .model_calls import only_calls_models
 from .observer import Observer, current_calls, current_observer
 
 WorkerLike: TypeAlias = Runnable[Any, Any] | Callable[[Any], Any]
 MOST_INPUT_CHARACTERS = 100_000
-_ONLY_A_MODEL_CALL = (BasePromptTemplate, BaseLanguageModel, BaseOutputParser)
 
 
 class Worker:
@@ -36,13 +33,13 @@ class Worker:
             raise TypeError(f"A worker is a graph, an agent or a function, not {body!r}.")
         if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
             raise TypeError("A worker must return its result. With `yield`, it would never run.")
+        body = with_stored_run_limits(body)
         self.body = body
         self.is_remote = is_remote(body)
         self.graph = resumable_graph(body)
         """Set if it can go on from a checkpoint of its own."""
         self.user_nodes = frozenset(user_nodes(self.graph) if self.graph else ())
-        steps = body.steps if isinstance(body, RunnableSequence) else [body]
-        self.shows_calls = bool(self.graph) or all(isinstance(s, _ONLY_A_MODEL_CALL) for s in steps)
+        self.shows_calls = bool(self.graph) or only_calls_models(body)
         """Whether the callbacks report on all that it does. They cannot see into a function."""
         self.name = f"the worker {getattr(body, '__name__', type(body).__name__)}"
         tools = bound_tools(graph) if (graph := local_graph(body)) else []
@@ -71,6 +68,9 @@ def run_worker(
         if isinstance(body, Runnable):
             return (yield method(body, "invoke", state, config))
         return (yield call(body, state))
+    except Exception as error:
+        observer.on_worker_error(error)
+        raise
     except asyncio.CancelledError as error:
         if own_task and own_task.cancelling():
             raise

@@ -64,7 +64,10 @@ def assignment_from_send(sent: Mapping[str, Any], node_id: str, pause: Any) -> d
 
 def _unknown_work() -> list[dict[str, Any]]:
     """What a worker ran was not stored, so it may have been anything."""
-    return [{"event": "began"}, {"event": "called", "name": "its worker", "id": "before version 3"}]
+    return [
+        {"event": "began"},
+        {"event": "called", "name": "a worker of an earlier release", "id": "before version 3"},
+    ]
 
 
 def _upgrade_ending(old: list[Any]) -> dict[str, Any]:

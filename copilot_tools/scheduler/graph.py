@@ -51,7 +51,7 @@ from . import pacing
 from .assignments import Assignments
 from .guarded_graph import RunContext, with_world
 from .loop import Scheduler, Settings
-from .recovery import QUEUE_PATH, REPEATABLE, Invocation, WorkersGraph
+from .recovery import IS_QUEUE, QUEUE_PATH, REPEATABLE, Invocation, WorkersGraph
 from .write_ahead import WriteAheadLog
 
 _NO_STEP_LIMIT = 200_003
@@ -250,7 +250,7 @@ def task_workers(
         "work",
         StepsNode(nodes.work, "work"),
         input_schema=_UnderWay,
-        metadata={QUEUE_PATH: ""},
+        metadata={IS_QUEUE: False, QUEUE_PATH: ""},
         destinations=("work", "dispatch"),
     )
     builder.add_edge(START, "dispatch")

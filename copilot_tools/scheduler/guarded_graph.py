@@ -16,7 +16,15 @@ from .._langgraph.durability import DURABILITY, wait_until_stored
 from .._langgraph.graphs import effective_config
 from .._langgraph.intercepted import InterceptedGraph
 from .._langgraph.interrupts import forget_bare_answer, is_answer_by_id
-from .._langgraph.nodes import graph_namespace, is_nested, node_namespace, node_run, root_checkpoint
+from .._langgraph.nodes import (
+    graph_namespace,
+    is_nested,
+    node_attempt,
+    node_namespace,
+    node_run,
+    root_checkpoint,
+    step_memory,
+)
 from .._state import as_dict
 from .._steps import Steps, arun_steps, method, run_steps
 from ..tasks import context
@@ -27,6 +35,11 @@ from .stop import Stop
 
 _HAS_WORLD = "__watches_world"
 _CONTEXT = "__queue_run_context"
+_RETRIED_NODE = (
+    "This node has raised, and its `retry_policy` would start the graph inside it anew, which "
+    "forgets what that has done. Take the policy off the node, and after an error resume with "
+    "graph.invoke(None, config)."
+)
 _OWNS = "__owns_queue_run_context"
 
 
@@ -77,6 +90,10 @@ class GuardedGraph(InterceptedGraph):
         """Whether `tasks` is the queue, and not a key of the user's own."""
         return True
 
+    def may_run_again(self, tasks: list[Any]) -> bool:
+        """Whether it does no harm to start it anew with these tasks."""
+        return False
+
     def check_command(self, command: Command[Any], state: StateSnapshot) -> None:
         """Raise if a `Command` must not be given to the thread in this state."""
 
@@ -94,6 +111,9 @@ class GuardedGraph(InterceptedGraph):
         if saver:  # a start that is still on its way to the checkpointer protects nothing
             own[DURABILITY] = "sync"
         tasks = tasks_in(input) if self.has_queue() else []
+        attempt = node_attempt(full)
+        if step_memory().setdefault(__name__, attempt) < attempt and not self.may_run_again(tasks):
+            raise SetupError(_RETRIED_NODE)
         # Records, and what `with_verification` hands in, are the outer graph's own queue.
         if is_nested(full) and tasks and not any(is_record(t) or is_overwrite(t) for t in tasks):
             own |= as_private_queue(full, tasks)

@@ -189,6 +189,8 @@ def _is_live(lease_id: str, lease: dict[str, Any]) -> bool:
         os.kill(lease["process"], 0)  # sends nothing
     except OSError as error:
         return not isinstance(error, ProcessLookupError)
+    with suppress(OSError):  # a process that has died is listed until its parent asks after it
+        return "\nState:\tZ" not in Path(f"/proc/{lease['process']}/status").read_text()
     return True
 
 

@@ -361,21 +361,22 @@ class Scheduler:
         before = self.backlog.records[task_id]
         graph = graph_namespace(config)
         is_resume = task_id in prefetcher.resumed
-        launch = yield from runner.prepare(
+        prospect = yield from runner.decide(
             {**before, "idempotency_key": self._key_of(before)},
             attempt_namespace(prefetcher.assignments[task_id], graph),
             config,
             is_resume=is_resume,
             scratch=self._scratch.pop(task_id, None),
-            confirm_lease=self._run.confirm_lease,
         )
-        starts_anew = launch.decision.action is Action.START
-        if starts_anew and is_resume and not runner.worker.graph:
+        starts_anew = prospect.decision.action is Action.START
+        if starts_anew and is_resume:
             prefetcher.renew(task_id)
         assignment = prefetcher.assignments[task_id].copy()
+        namespace = attempt_namespace(assignment, graph)
+        launch = runner.prepare(prospect, namespace, config, self._run.confirm_lease)
         node = DetachedNode(
             {**config, "recursion_limit": self._step_limit},
-            attempt_namespace(assignment, graph),
+            namespace,
             resumes=not starts_anew,
         )
         # LangGraph would also give the next question an answer that names the one before it.

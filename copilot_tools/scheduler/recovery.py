@@ -11,15 +11,16 @@ from langgraph.types import Command, PregelTask, StateSnapshot, StateUpdate
 
 from .._langgraph.checkpoints import (
     checkpointer_of,
-    earlier_subgraph_run,
+    ran_beside,
     stored_at,
     stored_run,
     stored_sends,
+    subgraph_runs,
     was_dropped,
 )
 from .._langgraph.graphs import effective_config
 from .._langgraph.intercepted import update_unguarded
-from .._langgraph.nodes import is_nested, node_namespace
+from .._langgraph.nodes import is_nested, is_replay, node_namespace, root_checkpoint
 from .._state import as_dict
 from .._steps import Steps, method
 from ..attempts.additions import admit_additions
@@ -43,8 +44,9 @@ from .loop import Scheduler
 from .write_ahead import WriteAheadLog
 
 logger = logging.getLogger(__name__)
+IS_QUEUE = "is_task_queue"
 QUEUE_PATH = "task_queue_path"
-"""The metadata key by which a subgraph finds its own earlier runs in a thread."""
+"""The metadata keys by which a subgraph finds earlier runs in a thread, and knows its own."""
 REPEATABLE = "__task_workers_repeatable"
 """The key in the graph's own `configurable` that holds its `Repeatable`."""
 _INVOCATION = "__task_workers_invocation"
@@ -78,6 +80,11 @@ class WorkersGraph(GuardedGraph):
 
     def would_lose_work(self, state: StateSnapshot) -> bool:
         return any(task.name == "work" for task in state.tasks)
+
+    def may_run_again(self, tasks: list[Any]) -> bool:
+        """Only a node's own tasks keep their idempotency keys."""
+        repeatable = (self.config or {})["configurable"][REPEATABLE]
+        return repeatable.everything and not any(map(is_record, tasks))
 
     def check_tasks(self, queue: Sequence[TaskRecord], new: list[Any]) -> None:
         unmarked = [without(task, "resent") if "resent" in task else task for task in queue]
@@ -162,36 +169,32 @@ class WorkersGraph(GuardedGraph):
         full = effective_config(self, config)
         config = with_configurable(config, {_INVOCATION: Invocation(full["recursion_limit"])})
         if self._works_the_outer_queue(input, full):
-            config["metadata"] = {**config.get("metadata", {}), **_mark(full)}
+            marks = {IS_QUEUE: True, QUEUE_PATH: _path(full)}
+            config["metadata"] = {**config.get("metadata", {}), **marks}
         return input, {**config, "recursion_limit": _ENDLESS}
 
     def begin_run(self, input: Any, config: Any) -> Steps[Any]:
-        """As a subgraph, take over from an earlier run whose step the graph around it has dropped.
+        """As a subgraph, take over from the runs whose results never reached the graph around it.
 
-        That happens on new input or `update_state`, which a subgraph has no way to refuse.
+        That graph drops a step on new input or `update_state`, which a subgraph cannot refuse.
         """
         input = yield from super().begin_run(input, config)
         full = effective_config(self, config)
         if not self._works_the_outer_queue(input, full):
             return input
-        earlier = yield from earlier_subgraph_run(full, _mark(full))
-        if earlier is None:
-            return input
-        saver = checkpointer_of(full)
-        if not (
-            yield from was_dropped(
-                saver, full["configurable"]["thread_id"], earlier.metadata["parents"][""]
-            )
-        ):
-            return input
-        given = tasks_in(input)
-        records, assignments = yield from self._left_in(stored_run(earlier.config, saver))
-        titles = {(task["id"], task["title"]) for task in given if is_record(task)}
-        if titles.isdisjoint((task["id"], task["title"]) for task in records):
-            return input
-        logger.info("The workers take over from a run that was dropped.")
-        Invocation.of(config).taken_over = assignments
-        return {**as_dict(input), "tasks": [*given, *records]}
+        tasks = tasks_in(input)
+        titles = {(task["id"], task["title"]) for task in tasks if is_record(task)}
+        for run in (yield from _lost_runs(full)):
+            address = stored_run(run.config, checkpointer_of(full))
+            records, assignments = yield from self._left_in(address)
+            if titles.isdisjoint((task["id"], task["title"]) for task in records):
+                continue
+            logger.info("The workers take over from a run that was dropped.")
+            tasks += records
+            # No other worker can go on from those checkpoints.
+            if run.metadata[QUEUE_PATH] == _path(full):
+                Invocation.of(config).taken_over = assignments
+        return {**as_dict(input), "tasks": tasks}
 
     def _works_the_outer_queue(self, input: Any, config: RunnableConfig) -> bool:
         """Only records are sure to be the same tasks as before: they are the outer graph's own."""
@@ -219,8 +222,36 @@ class WorkersGraph(GuardedGraph):
         return merge(records, changed), moved
 
 
-def _mark(config: RunnableConfig) -> dict[str, str]:
-    return {QUEUE_PATH: context.without_ids(node_namespace(config))}
+def _lost_runs(config: RunnableConfig) -> Steps[list[Any]]:
+    """Of this node's last run, and the latest of other nodes, those whose results were lost."""
+    own_step = root_checkpoint(config) or ""
+    thread_id = config["configurable"]["thread_id"]
+    saver = checkpointer_of(config)
+    runs = yield from subgraph_runs(config, {IS_QUEUE: True})
+    if not runs:  # an earlier release marked a run only with its path
+        runs = yield from subgraph_runs(config, {QUEUE_PATH: _path(config)})
+    others: list[Any] = [run for run in runs if _step_of(run) != own_step]
+    others.sort(key=lambda run: run.checkpoint["id"])
+    lost = []
+    for path, run in {run.metadata[QUEUE_PATH]: run for run in others}.items():
+        step = _step_of(run)
+        if path != _path(config) and step != _step_of(others[-1]):
+            continue
+        is_lost = step < own_step and (yield from was_dropped(saver, thread_id, step))
+        if not is_lost and not is_replay(config):
+            is_lost = yield from ran_beside(saver, thread_id, own_step, step)
+        if is_lost:
+            lost.append(run)
+    return lost
+
+
+def _step_of(run: Any) -> str:
+    """The id of the outermost graph's checkpoint from which a subgraph was run."""
+    return str(run.metadata["parents"][""])
+
+
+def _path(config: RunnableConfig) -> str:
+    return context.without_ids(node_namespace(config))
 
 
 def _leading_to_dispatch(update: StateUpdate) -> StateUpdate:

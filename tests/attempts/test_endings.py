@@ -264,7 +264,8 @@ def test_a_stop_is_noticed_when_only_its_text_is_returned(run):
     ):
         assert outcome(run, worker)[0] == "failed"
     recovers = lambda state: model.invoke("Try.") and "I did it another way."  # noqa: E731
-    assert outcome(run, recovers)[:2] == ("done", 1)
+    assert outcome(run, recovers)[0] == "failed"  # nothing shows that it did
+    assert outcome(run, recovers, check=lambda _: True)[:2] == ("done", 1)
 
 
 def test_work_that_was_marked_done_stays_done_if_the_last_reply_is_cut_off(run):

@@ -23,13 +23,15 @@ from langchain.agents.middleware import (
     HumanInTheLoopMiddleware,
     ModelCallLimitMiddleware,
     ModelRetryMiddleware,
+    ToolCallLimitMiddleware,
     after_agent,
 )
 from langchain_core.prompts import ChatPromptTemplate
+from langchain_core.runnables import RunnableParallel
 from langchain_core.tools import tool
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
-from langgraph.graph import MessagesState
+from langgraph.graph import MessagesState, StateGraph
 from langgraph.types import Command, interrupt
 
 from copilot_tools import QueueControl, task_workers, with_verification
@@ -218,12 +220,21 @@ def test_a_subagents_model_call_is_inside_a_tool(run, thread, office, saver, rep
         ("assigns_first", "failed", 1),
         ("acts_in_a_loop", "failed", 1),
         ("acts_in_the_arguments_with_a_tool", "failed", 1),
+        ("acts_in_the_arguments", "failed", 1),
+        ("acts_finally", "failed", 1),
+        ("acts_in_a_chain", "failed", 1),
+        ("is_a_chain_that_acts", "failed", 1),
+        ("acts_in_parallel", "failed", 1),
+        ("acts_afterwards", "done", 1),
+        ("logs_first", "done", 0),
+        ("is_a_chain", "done", 0),
+        ("has_a_fallback", "done", 0),
     ],
 )
 def test_a_node_of_your_own_goes_on_only_if_it_had_done_nothing_else(
     run, office, node, status, calls
 ):
-    errors = [http_error(429)]
+    errors = [http_error(429) for _ in range(1 + (node == "has_a_fallback"))]
 
     def reply(messages):
         if errors and messages[-1].text != "first":
@@ -258,7 +269,44 @@ def test_a_node_of_your_own_goes_on_only_if_it_had_done_nothing_else(
     def acts_in_the_arguments_with_a_tool(state):
         return {"messages": [model.invoke(office.email.invoke({}))]}
 
-    graph = task_workers(chain(MessagesState, locals()[node]))
+    def act(_=None):
+        office.calls.append(1)
+        return "Go."
+
+    def acts_in_the_arguments(state):
+        model.invoke(f"Thank them for {act()}")
+
+    def acts_finally(state):
+        try:
+            model.invoke("Go.")
+        finally:
+            act()
+
+    def acts_in_a_chain(state):
+        (act | model).invoke("Go.")
+
+    def acts_in_parallel(state):
+        both.invoke("Go.")
+
+    def acts_afterwards(state):
+        model.invoke("Go.")
+        act()
+
+    def logs_first(state):
+        logger.debug("Asking about %s.", state.get("current_task"))
+        model.invoke("Go.")
+
+    def has_a_fallback(state):
+        either.invoke("Go.")
+
+    logger = logging.getLogger(__name__)
+    both = RunnableParallel(act=act, ask=model)
+    either = model.with_fallbacks([model])
+    nodes = locals() | {
+        "is_a_chain": ChatPromptTemplate(["Go."]) | model | (lambda _: {}),
+        "is_a_chain_that_acts": act | model | (lambda _: {}),
+    }
+    graph = task_workers(chain(MessagesState, nodes[node]))
     final = asyncio.run(graph.ainvoke(JOB)) if node == "only_awaits" else run(graph, JOB)
     assert (statuses(final)["Mail"], len(office.calls)) == (status, calls)
 
@@ -438,3 +486,40 @@ def test_dask_does_not_run_the_work_of_a_machine_that_died_again(tmp_path):
         (task,) = graph.invoke({"tasks": [f"{tmp_path / 'charges'} die"]})["tasks"]
     assert task["status"] == "failed" and "lost the worker" in task["result"]
     assert (tmp_path / "charges").read_text() == "x"
+
+
+@with_or_without_a_checkpointer
+@pytest.mark.parametrize("stop_on", [(), (ConnectionError,)])
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_an_edge_whose_model_call_broke_is_not_skipped(thread, office, saver, stop_on, repeatable):
+    errors = [ConnectionError()]
+
+    def route(messages):
+        if errors:
+            raise errors.pop()
+        return "send"
+
+    router = ScriptedModel(script=route)
+    builder = StateGraph(MessagesState).add_node("draft", lambda _: {"messages": ["Draft."]})
+    builder.add_node("send", lambda _: office.email.invoke({}) and {}).set_entry_point("draft")
+    builder.add_conditional_edges("draft", lambda _: router.invoke("Where to?").text)
+    graph = task_workers(
+        builder.compile(), repeatable=repeatable, stop_on=stop_on, checkpointer=saver()
+    )
+    try:
+        final = graph.invoke(JOB, thread)
+    except ConnectionError:
+        final = graph.invoke(None if graph.checkpointer else JOB, thread)
+    runs_anew = repeatable or (stop_on and not graph.checkpointer)
+    expected = ("done", ["email"]) if runs_anew else ("failed", [])
+    assert (statuses(final)["Mail"], office.calls) == expected
+
+
+@with_or_without_a_checkpointer
+@pytest.mark.parametrize("is_nested", [False, True])
+def test_going_on_does_not_reset_a_limit_on_tool_calls(thread, office, saver, is_nested):
+    limit = ToolCallLimitMiddleware(tool_name="email", run_limit=1)
+    worker = office.agent(EMAIL, EMAIL, "Done.", errors=[http_error(429)], middleware=[limit])
+    worker = chain(MessagesState, worker) if is_nested else worker
+    (task,) = task_workers(worker, checkpointer=saver()).invoke(JOB, thread)["tasks"]
+    assert office.calls == ["email"] and ("limit exceeded" in task["result"]) != is_nested

@@ -1,6 +1,9 @@
 """A thread has one run at a time, an answer is used once, and a pruned thread is refused."""
 
+import os
 import sqlite3
+import subprocess
+import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -89,6 +92,18 @@ def test_a_run_waits_for_the_lease_of_one_that_died_on_another_machine(thread, m
         graph.invoke({"tasks": ["a"]}, thread)
     assert statuses(graph.invoke(Command(resume=1), thread)) == {"a": "done"}
     assert time.monotonic() - began >= 0.5
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It needs /proc.")
+def test_a_run_takes_over_from_a_dead_process_that_nobody_has_waited_for(thread, monkeypatch):
+    graph = shaped("alone", lambda _: interrupt("?"), InMemorySaver())
+    with subprocess.Popen(["true"]) as dead:
+        os.waitid(os.P_PID, dead.pid, os.WEXITED | os.WNOWAIT)
+        with monkeypatch.context() as there:
+            there.setattr(os, "getpid", lambda: dead.pid)
+            there.setattr(lease.Lease, "_give_up", lambda _: iter(()))
+            graph.invoke({"tasks": ["a"]}, thread)
+        assert statuses(graph.invoke(Command(resume=1), thread)) == {"a": "done"}
 
 
 def test_a_run_that_wakes_after_it_was_taken_over_calls_and_stores_nothing(thread, monkeypatch):

@@ -262,7 +262,7 @@ def test_a_nested_queues_key_lasts_through_a_nodes_retry(thread, by):
         if by == "with_retry" and len(keys) == 1:
             raise ConnectionError
 
-    steps = task_workers(charge, stop_on=(ConnectionError,)).with_retry(
+    steps = task_workers(charge, repeatable=True, stop_on=(ConnectionError,)).with_retry(
         wait_exponential_jitter=False
     )
 
