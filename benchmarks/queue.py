@@ -121,8 +121,8 @@ def worker(meter):
     return create_agent(model, [task_management_tool], state_schema=TaskState)
 
 
-def workers(meter, titles, checkpointer):
-    graph = task_workers(worker(meter), concurrency=4, checkpointer=checkpointer)
+def workers(meter, titles, checkpointer, make=worker):
+    graph = task_workers(make(meter), concurrency=4, checkpointer=checkpointer)
     return task_lists(graph.invoke({"tasks": titles}, THREAD))["done_tasks"]
 
 
@@ -130,8 +130,8 @@ class Fan(TypedDict):
     done: Annotated[list, operator.add]
 
 
-def send_loop(meter, titles, checkpointer):
-    agent = worker(meter)
+def send_loop(meter, titles, checkpointer, make=worker):
+    agent = make(meter)
     # The worker's tool needs a current task, as it has under task_workers.
     (record,) = task_workers(lambda _: None).invoke({"tasks": ["t"]})["tasks"]
 

@@ -7,10 +7,13 @@ import time
 from functools import partial
 from statistics import median
 
-from copilot_tools import Task, task_lists, task_workers
+from langchain.agents import create_agent
+
+from copilot_tools import Task, TaskState, task_lists, task_management_tool, task_workers
+from copilot_tools.testing import task_call, tool_call
 
 from .common import THREAD, header, row, saver, seconds
-from .queue import Meter, send_loop, workers
+from .queue import Meter, send_loop, worker, workers
 
 
 def sleeper(state):
@@ -111,16 +114,29 @@ def storing_each_start():
         row(f"{concurrency} at a time", *times, f"{ratio:.2f}×")
 
 
+def mailer(meter):
+    """An agent with a tool that is not repeatable, so that each call is stored before it runs."""
+
+    def send_email() -> str:
+        """Send an email."""
+        return "Sent."
+
+    script = [tool_call("send_email"), task_call("mark_done"), "Done."]
+    model = meter.model(lambda messages: script[len(messages) // 2])
+    return create_agent(model, [task_management_tool, send_email], state_schema=TaskState)
+
+
 def beside_a_send_loop():
-    def turn(design):
+    def turn(design, make):
         with saver() as checkpointer:
-            return seconds(lambda: design(Meter(), titles, checkpointer)) / len(titles) * 1e3
+            return seconds(lambda: design(Meter(), titles, checkpointer, make)) / len(titles) * 1e3
 
     titles = [f"Task {n}" for n in range(300)]
-    turns = [(turn(workers), turn(send_loop)) for _ in range(7)]
     header("300 tasks for an agent, 4 at a time", "Bare `Send` loop, ms a task", "`task_workers`")
-    ratio = median(ours / bare for ours, bare in turns)
-    row("Median of 7 turns", f"{median(bare for _, bare in turns):.1f}", f"{ratio:.2f}×")
+    for name, make in [("It only marks its task", worker), ("It first calls a tool", mailer)]:
+        turns = [(turn(workers, make), turn(send_loop, make)) for _ in range(7)]
+        ratio = median(ours / bare for ours, bare in turns)
+        row(name, f"{median(bare for _, bare in turns):.1f}", f"{ratio:.2f}×")
 
 
 if __name__ == "__main__":
