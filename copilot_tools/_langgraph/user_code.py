@@ -74,9 +74,10 @@ def chain_steps(runnable: Any) -> list[Any]:
 def with_stored_run_limits(runnable: Any) -> Any:
     """A copy of an agent that stores what LangChain's `run_limit` has counted, if it has one.
 
-    A worker's checkpoints are those of one attempt, and going on would otherwise count from zero.
+    Going on would otherwise count from zero. An agent whose checkpoints outlast one attempt is
+    left as it is, or its tasks would share the count.
     """
-    channels = runnable.channels if isinstance(runnable, CompiledStateGraph) else {}
+    channels = runnable.channels if resumable_graph(runnable) is runnable else {}
     counts: dict[str, Any] = {key: LastValue(Any, key) for key in _RUN_LIMITS if key in channels}
     return runnable.copy({"channels": channels | counts}) if counts else runnable
 

@@ -523,3 +523,11 @@ def test_going_on_does_not_reset_a_limit_on_tool_calls(thread, office, saver, is
     worker = chain(MessagesState, worker) if is_nested else worker
     (task,) = task_workers(worker, checkpointer=saver()).invoke(JOB, thread)["tasks"]
     assert office.calls == ["email"] and ("limit exceeded" in task["result"]) != is_nested
+
+
+@pytest.mark.parametrize("own", [None, True])
+def test_each_task_has_a_run_limit_of_its_own(thread, own):
+    limit = ModelCallLimitMiddleware(run_limit=1)
+    worker = agent(lambda _: "Done.", [], None, middleware=[limit], checkpointer=own)
+    final = task_workers(worker, checkpointer=InMemorySaver()).invoke({"tasks": list("ab")}, thread)
+    assert statuses(final) == {"a": "done", "b": "done"}
