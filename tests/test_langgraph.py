@@ -75,6 +75,7 @@ from copilot_tools._langgraph.graphs import (
     local_graph,
     only_way_into,
     own_step_limit,
+    unbound,
 )
 from copilot_tools._langgraph.intercepted import InterceptedGraph, update_unguarded
 from copilot_tools._langgraph.interrupts import (
@@ -117,7 +118,6 @@ from copilot_tools._langgraph.user_code import (
     can_resume_faithfully,
     chain_steps,
     resumable_graph,
-    unbound,
     unfinished_nodes,
     user_nodes,
     with_stored_run_limits,

@@ -39,7 +39,7 @@ def parameters(function):
 def is_shown(kind, field):
     """Users are not shown a record's bookkeeping, which has a section of its own in the source."""
     bookkeeping = inspect.getsource(kind).partition("# Bookkeeping")[2].partition("#")[0]
-    return f" {field}:" not in bookkeeping
+    return field != "_" and f" {field}:" not in bookkeeping
 
 
 def describe(name, value):

@@ -67,9 +67,15 @@ def declare_subgraph(graph: Graph, node: str, inner: Any) -> None:
         graph.nodes[node].subgraphs = [inner]
 
 
+def unbound(runnable: Any) -> Any:
+    """What is inside `bind`, `with_config` and `with_retry`."""
+    while isinstance(runnable, RunnableBindingBase):
+        runnable = runnable.bound
+    return runnable
+
+
 def _unwrapped(runnable: Any) -> Any:
-    if isinstance(runnable, RunnableBindingBase):
-        return _unwrapped(runnable.bound)
+    runnable = unbound(runnable)
     if isinstance(runnable, RunnableWithFallbacks):
         return _unwrapped(runnable.runnable)
     return _unwrapped(runnable.last) if isinstance(runnable, RunnableSequence) else runnable

@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableSequence
-from langchain_core.runnables.base import RunnableBindingBase
 from langgraph._internal._runnable import RunnableSeq
 from langgraph.channels import LastValue, UntrackedValue
 from langgraph.graph import START
@@ -13,7 +12,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel._write import ChannelWrite
 from langgraph.types import StateSnapshot
 
-from .graphs import Graph
+from .graphs import Graph, unbound
 
 OUR_NODE = "__copilot_tools_node"
 """In a node's metadata: the node does no work of its own, apart from running its subgraph."""
@@ -24,13 +23,6 @@ EDGE_MODULE = "langgraph.graph._branch"
 _RUN_LIMITS = ("run_tool_call_count", "run_model_call_count")
 _MODEL_NODES = ("langchain.agents.factory", "langgraph.prebuilt.chat_agent_executor")
 _MIDDLEWARE = ("langchain.", "deepagents.", "copilot_tools.")
-
-
-def unbound(runnable: Any) -> Any:
-    """What is inside `bind`, `with_config` and `with_retry`."""
-    while isinstance(runnable, RunnableBindingBase):
-        runnable = runnable.bound
-    return runnable
 
 
 def resumable_graph(runnable: Any) -> Graph | None:
@@ -77,7 +69,8 @@ def with_stored_run_limits(runnable: Any) -> Any:
     Going on would otherwise count from zero. An agent whose checkpoints outlast one attempt is
     left as it is, or its tasks would share the count.
     """
-    channels = runnable.channels if resumable_graph(runnable) is runnable else {}
+    graph = resumable_graph(runnable)
+    channels = graph.channels if graph and graph is runnable else {}
     counts: dict[str, Any] = {key: LastValue(Any, key) for key in _RUN_LIMITS if key in channels}
     return runnable.copy({"channels": channels | counts}) if counts else runnable
 

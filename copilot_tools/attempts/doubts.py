@@ -21,11 +21,13 @@ def doubt_in(turns: Sequence[Turn], tools: Collection[str] = ()) -> str | None:
     if name := next((name for name in unsent_calls(turns, tools) if name in tools), None):
         return f"The model wrote a call of {name} as text, so it did not run."
     called_later: set[str | None] = set()
+    asked_later: set[str] = set()
     for index, turn in enumerate(turns):
+        asked = {call["name"] for call in turn.calls}
         # A tool that raised and ended the run has left no answer.
-        repeated = {call["name"] for later in turns[:index] for call in later.calls}
-        if index and not turn.answers and (lost := {c["name"] for c in turn.calls} - repeated):
+        if index and not turn.answers and (lost := asked - asked_later):
             return f"The last call of {min(lost)} never gave a result."
+        asked_later |= asked
         answers = list(filter(_is_work, turn.answers))
         if stops.reply_ending(turn.reply) and any(a.status == "success" for a in answers):
             return "A tool ran on a reply that was cut off part of the way."

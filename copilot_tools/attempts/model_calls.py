@@ -19,7 +19,8 @@ from langchain_core.output_parsers import BaseOutputParser
 from langchain_core.prompts import BasePromptTemplate
 from langchain_core.runnables import RunnableSequence, RunnableSerializable, RunnableWithFallbacks
 
-from .._langgraph.user_code import EDGE_MODULE, chain_steps, unbound
+from .._langgraph.graphs import unbound
+from .._langgraph.user_code import EDGE_MODULE, chain_steps
 from ..tasks.helpers import get_current_task
 
 _FRAMEWORKS = {"copilot_tools", "langchain", "langchain_core", "langgraph", "langsmith", "tenacity"}

@@ -29,6 +29,7 @@ READS_ONLY = Repeatable.of(["read"])
         ([BEGAN, EMAIL, BROKE], ["tools:b"], Action.FAIL),
         ([BEGAN, EMAIL, BROKE], ["team:x"], Action.FAIL),
         ([BEGAN, BODY, BROKE], ["model:c"], Action.FAIL),
+        ([BEGAN, BODY], [], Action.GO_ON),
         ([BEGAN, BODY, PAUSED], None, Action.GO_ON),
         ([BEGAN, BODY, PAUSED, BEGAN], None, Action.FAIL),
         ([BEGAN, BODY, entry(Event.UNCHECKED)], None, Action.CHECK),
