@@ -156,7 +156,8 @@ def test_parallel_tasks_write_files_by_renaming(tmp_path):
 def test_a_key_that_is_deleted_can_be_generated_again(concurrency):
     rows = {2: {"v": "old"}}
     steps = [
-        ({2: ABSENT}, rows.clear),
+        # Slow, so that the other task would overtake it if the two ran side by side.
+        ({2: ABSENT}, lambda: (threading.Event().wait(0.1), rows.clear())),
         (NewRecords({"v": "new"}), lambda: rows.update({2: {"v": "new"}})),
     ]
     assert_all_is_well(

@@ -72,7 +72,8 @@ class Claims:
             records = (dict(r) for alike in self._records.get(table, {}).values() for r in alike)
             free = free and not any(_could_make(edit, record) for record in records)
         for table, record in claims:
-            free = free and not (record and any(_could_make(e, record) for e in self._edits[table]))
+            if record is not None:
+                free = free and not any(_could_make(edit, record) for edit in self._edits[table])
         for table, edit in edits:
             self._edits[table].append(edit)
         for path, fields in claims:
@@ -117,11 +118,13 @@ def _edits(changes: Any, path: Path) -> Iterator[tuple[Path, dict[Path, Any]]]:
     """For each record that `changes` names by its key: its table, and the literal values set."""
     if isinstance(changes, Mapping | NewRecords):
         for key, change in parts_of(changes)[1].items():
-            yield path, dict(_literals(change, ()))
+            yield path, {(): ABSENT} if change is ABSENT else dict(_literals(change, ()))
             yield from _edits(change, (*path, key))
 
 
 def _could_make(edit: dict[Path, Any], record: dict[Path, Any]) -> bool:
+    if edit.get(()) is ABSENT:  # a new record may be given the key that a deletion has freed
+        return True
     shared = edit.keys() & record.keys()
     return bool(shared) and all(edit[field] == record[field] for field in shared)
 
