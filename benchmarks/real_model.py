@@ -1,4 +1,4 @@
-"""Give a real chat model the same jobs in six ways, and count what it gets right and wrong.
+"""Give a real chat model the same jobs in eight ways, and count what it gets right and wrong.
 
 python -m benchmarks.real_model PROVIDER:MODEL
 python -m benchmarks.real_model MODEL --url http://127.0.0.1:8080/v1
@@ -23,7 +23,7 @@ from langchain.agents.middleware import ModelCallLimitMiddleware, TodoListMiddle
 from langchain.chat_models import init_chat_model
 from langchain_core.callbacks import BaseCallbackHandler
 
-from copilot_tools import Task, task_workers
+from copilot_tools import Task, TaskState, task_management_tool, task_workers
 from copilot_tools.journal import Journal
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.verify import Allow, AtLeast, AtMost
@@ -35,6 +35,7 @@ SYSTEM = (
     "You work at an order desk. Do what is asked by calling the tools. "
     "Never guess an order's id: if a task names a customer, call find_orders first. Be brief."
 )
+TOOL_REQUEST = "Do all of the tasks in the task list. Take the first with get_next."
 CALLS_PER_TASK = 6
 RULES = [
     Allow("orders.*.status"),
@@ -71,10 +72,15 @@ class Transcript(BaseCallbackHandler):
         self.conversation = [*prompt, reply]
 
 
-def clerk(model, engine, tasks, *middleware):
+def clerk(model, engine, tasks, *middleware, tool=False):
     limit = ModelCallLimitMiddleware(run_limit=CALLS_PER_TASK * tasks)
-    tools = make_tools(engine)
-    return create_agent(model, tools, system_prompt=SYSTEM, middleware=[limit, *middleware])
+    return create_agent(
+        model,
+        make_tools(engine) + ([task_management_tool] if tool else []),
+        system_prompt=SYSTEM,
+        middleware=[limit, *middleware],
+        state_schema=TaskState if tool else None,
+    )
 
 
 def with_list_in_prompt(model, engine, job, transcript, *, todos):
@@ -91,10 +97,24 @@ def with_list_in_prompt(model, engine, job, transcript, *, todos):
     return [{"yes": True, "no": False}.get(word) for word in words], answers
 
 
-def with_middleware(model, engine, job, transcript):
-    agent = clerk(model, engine, len(job.requests), TaskQueueMiddleware())
-    start = {"messages": "Do all of the tasks.", "tasks": [r.title for r in job.requests]}
+def with_tool(model, engine, job, transcript):
+    agent = clerk(model, engine, len(job.requests), tool=True)
+    start = {"messages": TOOL_REQUEST, "tasks": [r.title for r in job.requests]}
     return claims(agent.invoke(start, {"callbacks": [transcript]}))
+
+
+def with_middleware(model, engine, job, transcript, *, changes=False):
+    journal = Journal(engine) if changes else None
+    if journal:
+        journal.install()
+    queue = TaskQueueMiddleware(world=journal, repeatable=changes)
+    agent = clerk(model, engine, len(job.requests), queue)
+    start = {"messages": "Do all of the tasks.", "tasks": tasks_of(job, changes)}
+    return claims(agent.invoke(start, {"callbacks": [transcript]}))
+
+
+def tasks_of(job, changes):
+    return [Task(r.title, changes=r.changes) if changes else r.title for r in job.requests]
 
 
 def with_workers(model, engine, job, transcript, *, rules=(), changes=False):
@@ -110,8 +130,7 @@ def with_workers(model, engine, job, transcript, *, rules=(), changes=False):
         repeatable=journal is not None,
         stop_on=(Exception,),
     )
-    tasks = [Task(r.title, changes=r.changes) if changes else r.title for r in job.requests]
-    return claims(workers.invoke({"tasks": tasks}, {"callbacks": [transcript]}))
+    return claims(workers.invoke({"tasks": tasks_of(job, changes)}, {"callbacks": [transcript]}))
 
 
 def claims(state):
@@ -124,7 +143,9 @@ def claims(state):
 ARMS = {
     "plain": partial(with_list_in_prompt, todos=False),
     "write_todos": partial(with_list_in_prompt, todos=True),
+    "tool": with_tool,
     "middleware": with_middleware,
+    "middleware_changes": partial(with_middleware, changes=True),
     "workers": with_workers,
     "rules": partial(with_workers, rules=RULES),
     "changes": partial(with_workers, changes=True),

@@ -2,6 +2,7 @@
 
 from ._errors import SetupError
 from .agent.handoff import make_handoff_tool
+from .agent.planning import planning_tool
 from .agent.tool import make_task_tool, task_management_tool
 from .respond.outcome import Outcome
 from .runs.control import QueueControl
@@ -10,7 +11,7 @@ from .runs.node import VerificationNode, VerificationState, verification_node
 from .runs.trials import Trials, pass_hat_k, run_trials
 from .runs.wrapper import with_verification
 from .scheduler.graph import task_workers
-from .tasks.helpers import add_tasks, get_current_task, task_table
+from .tasks.helpers import add_tasks, cancel_tasks, get_current_task, task_table
 from .tasks.records import Task, TaskRecord
 from .tasks.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
 from .tasks.view import TaskLists
@@ -37,10 +38,12 @@ __all__ = [
     "VerificationState",
     "add_tasks",
     "assert_state",
+    "cancel_tasks",
     "get_current_task",
     "make_handoff_tool",
     "make_task_tool",
     "pass_hat_k",
+    "planning_tool",
     "run_trials",
     "task_lists",
     "task_management_tool",

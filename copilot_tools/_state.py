@@ -21,6 +21,23 @@ def as_dict(state: Any) -> Mapping[str, Any]:
     )
 
 
+def messages_key(values: Mapping[str, Any], call_id: str | None) -> str:
+    """The key of the conversation in which this call was made. A `ToolNode` may name any."""
+    for key in sorted(values, key=lambda key: key != "messages"):
+        messages = values[key] if isinstance(values[key], list) else []
+        reply = next((item for item in reversed(messages) if isinstance(item, AIMessage)), None)
+        if reply and any(call["id"] == call_id for call in reply.tool_calls):
+            return key
+    return "messages"
+
+
+def has_sibling_calls(values: Mapping[str, Any], call_id: str | None) -> bool:
+    """Whether this tool call came in one message with others, whose updates it cannot see."""
+    messages = values.get(messages_key(values, call_id)) if call_id else None
+    replies = (item for item in reversed(messages or []) if isinstance(item, AIMessage))
+    return len(next(replies, AIMessage("")).tool_calls) > 1
+
+
 def last_words(messages: Any) -> str | None:
     """The last thing that an agent said in this turn."""
     for item in reversed(messages if isinstance(messages, list) else []):

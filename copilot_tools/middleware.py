@@ -1,6 +1,7 @@
 """The queue for `create_agent` and deepagents, in one line."""
 
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NotRequired, Required
 from uuid import NAMESPACE_OID, uuid5
@@ -11,25 +12,41 @@ from langchain_core.runnables import ensure_config
 from langgraph.graph import add_messages
 from langgraph.types import Command
 
+from ._errors import SetupError
 from ._extras import require
+from ._langgraph.builders import builder_of_caller, replace_messages_channel
 from ._langgraph.channels import delta_channel
-from ._langgraph.nodes import run_loop
-from ._steps import Step, Steps, arun_steps, run_steps, run_steps_beside
+from ._langgraph.checkpoints import checkpointer_of, graph_around
+from ._steps import Step, Steps, arun_steps, run_steps
 from .agent import prompt, thinking
 from .agent.call_guard import run_once
+from .agent.handoff import carrying_queue
+from .agent.handout import Handout
 from .agent.journalled_calls import run_in_task
-from .agent.reminders import Reminders, after_stop
-from .agent.replies import ToolOptions
-from .agent.review import failures_to_record, with_calls_disabled
-from .agent.tool import build_task_tool, visible_queue
+from .agent.layout import refuse_lost_in_handoff
+from .agent.modes import ToolOptions
+from .agent.review import failures_to_record, with_calls_disabled, with_whole_arguments
+from .agent.stopping import TURN_KEY, Stop, TurnCounts, counts_at_start
+from .agent.stuck import STUCK_KEY, why_stuck
+from .agent.tool import build_task_tool
+from .agent.updates import visible_queue
 from .attempts.checks import Check, TaskChecker
 from .attempts.endings import Limits
-from .attempts.history import is_bookkeeping, is_from_user
+from .attempts.history import (
+    ATTEMPT_KEY,
+    REMINDER_NAME,
+    WORK_KEY,
+    attempt_name,
+    attempt_turns,
+    is_bookkeeping,
+)
 from .attempts.log import Repeatable
-from .tasks.context import refuse_pruned_around
-from .tasks.records import digest, merge
-from .tasks.state import CurrentTask, TaskQueue, read_queue
-from .tasks.todos import Todos, as_todos
+from .attempts.stops import is_by_model
+from .tasks.context import refuse_pruned, refuse_pruned_around
+from .tasks.records import TaskRecord, digest, revised
+from .tasks.state import CurrentTask, TaskQueue
+from .tasks.todos import Todos
+from .tasks.view import Queue
 from .verify.diff.paths import Ignore, Redact, Unordered
 from .verify.rules.files import Rules
 from .verify.spec import Spec
@@ -48,9 +65,8 @@ from langchain.agents.middleware.types import (
 __all__ = ["SYSTEM_PROMPT", "CompactState", "TaskQueueMiddleware"]
 
 SYSTEM_PROMPT = (
-    "You have a task queue, in task_management_tool. Add any work that has several steps. "
-    "Take one task with get_next, do it, read the results, then call mark_done, or mark_failed "
-    "with the reason. Go on until no task is left. Report as done only what the queue has as done."
+    "You have a task queue, which gives you one task at a time. Do only that task, and then say "
+    "what you did. If it cannot be done, or the user has called it off, use mark_failed."
 )
 """What `TaskQueueMiddleware` adds to the agent's system prompt. Extend it or replace it.
 
@@ -97,8 +113,8 @@ class CompactState(AgentState[Any]):
 class _State(AgentState[Any]):
     tasks: NotRequired[TaskQueue]
     current_task: NotRequired[CurrentTask]
-    task_reminders: NotRequired[Annotated[Reminders, PrivateStateAttr]]
-    tasks_announced: NotRequired[Annotated[list[str], PrivateStateAttr]]
+    task_turn: NotRequired[Annotated[TurnCounts, PrivateStateAttr]]
+    messages_are_deltas: NotRequired[Annotated[bool, PrivateStateAttr]]
 
 
 class _StateWithTodos(_State):
@@ -106,29 +122,32 @@ class _StateWithTodos(_State):
 
 
 class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
-    """Gives an agent the task state, the tool and a prompt, and keeps it from stopping early.
+    """Hands an agent its tasks one at a time, and keeps it from stopping early.
 
-    It yields to a guardrail, a call limit, a refusal, a `return_direct` tool and a question for
-    the user. List it last, so that it sees the prompt after any trimming.
+    The agent gets the task state, the tool and a prompt. The middleware yields to a guardrail, a
+    call limit, a refusal, a `return_direct` tool and a question for the user. List it last, so that
+    it sees the prompt after any trimming.
 
     Args:
-        world, check, ignore, unordered, redact, rules, max_attempts, auto_advance: As in
+        world, check, ignore, unordered, redact, rules, max_attempts, auto_advance, assignee: As in
             `make_task_tool`. Here the world may also be a `Journal`, which undoes the writes of a
             task that fails.
-        max_reminders: How often the agent is sent back without finishing a task in between.
-            After that the run ends with a message that lists the open tasks.
-        fold_finished: Leave the messages about finished tasks out of the prompt, many at a time.
+        max_reminders: How often the agent is sent back to one task. Then that task fails.
+        fold_finished: Leave the messages about finished tasks out of the prompt.
         system_prompt: Added to the agent's own. It never changes, so prompt caching holds.
         todos: Mirror the queue in `state["todos"]`, in the shape of LangChain's `write_todos`.
-        repeatable: The tools that may run again after a crash, or `True` for all. See
-            `task_workers`. If any other call was under way then, its task fails.
+        repeatable: The tools that may run again, or `True` for all. See `task_workers`. If any
+            other call was under way in a crash, its task fails.
 
     >>> from langchain.agents import create_agent
-    >>> from copilot_tools.testing import ScriptedModel, task_call
-    >>> script = ["All done!", task_call("get_next"), task_call("mark_done"), "Now it is."]
-    >>> agent = create_agent(ScriptedModel(script=script), middleware=[TaskQueueMiddleware()])
-    >>> agent.invoke({"messages": "Go.", "tasks": ["Refund A17"]})["tasks"][0]["status"]
-    'done'
+    >>> from copilot_tools.testing import ScriptedModel, tool_call
+    >>> def refund(order: str) -> str:
+    ...     "Refund an order."
+    ...     return "Refunded."
+    >>> model = ScriptedModel(script=["All done!", tool_call("refund", order="A17"), "Now it is."])
+    >>> agent = create_agent(model, [refund], middleware=[TaskQueueMiddleware()])
+    >>> agent.invoke({"messages": "Go.", "tasks": ["Refund A17"]})["tasks"][0]["result"]
+    'Now it is.'
     """
 
     state_schema = _State
@@ -140,56 +159,76 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         check: Check | None = None,
         ignore: Ignore | None = None,
         max_attempts: int = 3,
-        auto_advance: bool = False,
+        auto_advance: bool = True,
         max_reminders: int = 3,
-        fold_finished: bool = False,
+        fold_finished: bool = True,
         system_prompt: str = SYSTEM_PROMPT,
         unordered: Unordered | None = None,
         redact: Redact = (),
         rules: Rules = (),
         todos: bool = False,
         repeatable: bool | Collection[Any] = False,
+        assignee: str | None = None,
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
         spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-        self._checker = TaskChecker(
-            world, check, spec, Limits(max_attempts, Repeatable.of(repeatable))
+        checker = TaskChecker(world, check, spec, Limits(max_attempts, Repeatable.of(repeatable)))
+        self._options = ToolOptions(
+            checker, auto_advance, todos=todos, assignee=assignee, has_middleware=True
         )
-        self._options = ToolOptions(self._checker, auto_advance, todos=todos)
         if todos:
             self.state_schema = _StateWithTodos
         self.tools = [build_task_tool(self._options)]
         self._max_reminders = max_reminders
         self._fold_finished = fold_finished
         self._system_prompt = system_prompt
-        self._auto_advance = auto_advance
+        self._has_seen_builder = False
+
+    @property
+    def name(self) -> str:
+        """The name of the middleware's nodes.
+
+        `create_agent` asks for it while it builds the graph, which is the one chance to make the
+        graph store messages as `CompactState` does.
+        """
+        if builder := builder_of_caller():
+            replace_messages_channel(builder, delta_channel(_add_all_messages))
+            self._has_seen_builder = True
+        return super().name
 
     def before_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
-        """Start this turn's count of reminders, and note whether tasks are waiting already."""
-        config = ensure_config()
-        queue = visible_queue(state, config)
-        if not queue.assigned and (not queue.records or queue.records[0]["position"]):
-            run_steps_beside(run_loop(config), partial(refuse_pruned_around, config))
-        last = state["messages"][-1:]
-        update: dict[str, Any] = {"task_reminders": {"sent": 0, "finished": queue.finished_count}}
-        if last and is_from_user(last[0]) and last[0].id and not queue.current and queue.ready():
-            # Kept, so that later prompts begin as this one does, and the provider's cache holds.
-            update["tasks_announced"] = [*state.get("tasks_announced", ()), last[0].id]
-        return self._mirrored(state, update)
+        """Go on with the current task, or hand out the next."""
+        return run_steps(self._begin_turn(state))
 
-    def _mirrored(self, state: _State, update: dict[str, Any]) -> dict[str, Any]:
-        if not self._options.todos:
-            return update
-        records = merge(read_queue(state).records, update.get("tasks", ()))
-        return {**update, "todos": as_todos(records)}
+    async def abefore_agent(self, state: _State, runtime: Any) -> dict[str, Any]:
+        """The async form of `before_agent`."""
+        return await arun_steps(self._begin_turn(state))
+
+    def _begin_turn(self, state: _State) -> Steps[dict[str, Any]]:
+        config = ensure_config()
+        handout = Handout(state, self._options)
+        queue = handout.queue
+        if state.get("messages_are_deltas") and not self._has_seen_builder:
+            raise SetupError(
+                "This thread's messages are stored as `CompactState` stores them, and this agent "
+                "cannot read them. Build it with `state_schema=CompactState`."
+            )
+        if not queue.assigned:
+            if not queue.records or queue.records[0]["position"]:
+                yield from refuse_pruned_around(config)
+            if checkpointer_of(config):
+                yield from refuse_pruned(graph_around(config), "messages")
+        refuse_lost_in_handoff(state["messages"], queue)
+        yield from handout.begin_turn()
+        facts = {TURN_KEY: counts_at_start(queue), "messages_are_deltas": self._has_seen_builder}
+        return handout.update() | facts
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> Any:
-        """Add the system prompt, fold finished work, and keep the current task in sight."""
-        request = self._shaped(request)
-        return self._with_failures(_checked(handler(request), request), request)
+        """Ask the model about the current task, unless it is stuck there."""
+        return run_steps(self._ask(request, handler))
 
     async def awrap_model_call(
         self,
@@ -197,20 +236,33 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]],
     ) -> Any:
         """The async form of `wrap_model_call`."""
-        request = self._shaped(request)
-        return self._with_failures(_checked(await handler(request), request), request)
+        return await arun_steps(self._ask(request, handler))
 
-    def _with_failures(self, response: ModelResponse[Any], request: ModelRequest[Any]) -> Any:
-        if records := failures_to_record(request.state, self._auto_advance):
+    def _ask(self, request: ModelRequest[Any], handler: Callable[..., Any]) -> Steps[Any]:
+        state = request.state
+        records = failures_to_record(state, self._options.assignee)
+        queue = visible_queue(state, ensure_config(), self._options.assignee).with_changes(records)
+        task = queue.current
+        if task and (stuck := why_stuck(attempt_turns(state["messages"], task))):
+            facts = {ATTEMPT_KEY: attempt_name(task), STUCK_KEY: stuck}
+            response = ModelResponse(
+                [AIMessage(stuck, name=REMINDER_NAME, response_metadata=facts)]
+            )
+        else:
+            request = self._shaped(request, queue)
+            response = yield Step(partial(handler, request), partial(handler, request))
+            response = _checked(response, request, task)
+        work = response.result[0].response_metadata.get(WORK_KEY, ()) if response.result else ()
+        if task and "tools" in task and not set(work) <= set(task["tools"]):
+            # In the record too, since a summary may replace the message.
+            records.append(revised(task, tools=sorted({*task["tools"], *work})))
+        if records:
             return ExtendedModelResponse(response, Command(update={"tasks": records}))
         return response
 
-    def _shaped(self, request: ModelRequest[Any]) -> ModelRequest[Any]:
-        announced: Any = request.state.get("tasks_announced", ())
-        messages = prompt.with_tasks_announced(request.messages, announced)
-        messages = prompt.fold(messages) if self._fold_finished else messages
-        messages = prompt.with_current_task(messages, visible_queue(request.state, ensure_config()))
-        messages = prompt.with_turns_taken(messages)
+    def _shaped(self, request: ModelRequest[Any], queue: Queue) -> ModelRequest[Any]:
+        messages = prompt.for_current_task(request.messages, queue, folds=self._fold_finished)
+        messages = prompt.with_turns_taken(list(map(with_whole_arguments, messages)))
         system = request.system_message
         if self._system_prompt:
             own = system.content if system else ""
@@ -220,9 +272,12 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
                 else [*own, {"type": "text", "text": f"\n\n{self._system_prompt}"}]
             )
         request = request.override(messages=messages, system_message=system)
-        if any(map(thinking.has_thinking, messages)):
-            return request.override(messages=thinking.keep_valid(_setup(request), messages)[0])
-        return request
+        if not any(map(thinking.has_thinking, messages)):
+            return request
+        valid = thinking.keep_valid(_setup(request), messages)[0]
+        if thinking.breaks_tool_loop(messages, valid):
+            valid.append(prompt.note("Go on."))
+        return request.override(messages=valid)
 
     def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[..., Any]) -> Any:
         """Keep a call from running twice, and on a journal record its writes as the task's."""
@@ -236,22 +291,22 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         run = Step(partial(handler, request), partial(handler, request))
         tool_call = request.tool_call
         if is_bookkeeping(tool_call["name"], getattr(request.tool, "metadata", None)):
-            return (yield run)
-        recorded = run_in_task(tool_call, request.state, run, self._options)
-        return (yield from run_once(tool_call, request.state, recorded, self._options))
+            result = yield run
+        else:
+            recorded = run_in_task(tool_call, request.state, run, self._options)
+            result = yield from run_once(tool_call, request.state, recorded, self._options)
+        return carrying_queue(result, request.state)
 
     # After the agent, not after each model call, which would add a step to every turn.
     @hook_config(can_jump_to=["model"])
     def after_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
-        """Send the agent back if it stopped with tasks open, unless the run was meant to end."""
-        update = run_steps(after_stop(state, self._checker, self._max_reminders))
-        return self._mirrored(state, update) or None
+        """End the task and hand out the next, or send the agent back, or let the run end."""
+        return run_steps(Stop(state, self._options, self._max_reminders).update()) or None
 
     @hook_config(can_jump_to=["model"])
     async def aafter_agent(self, state: _State, runtime: Any) -> dict[str, Any] | None:
         """The async form of `after_agent`."""
-        update = await arun_steps(after_stop(state, self._checker, self._max_reminders))
-        return self._mirrored(state, update) or None
+        return await arun_steps(Stop(state, self._options, self._max_reminders).update()) or None
 
 
 def _setup(request: ModelRequest[Any]) -> list[Any]:
@@ -260,14 +315,25 @@ def _setup(request: ModelRequest[Any]) -> list[Any]:
     return [request.system_message.text if request.system_message else "", tools]
 
 
-def _checked(response: ModelResponse[Any], request: ModelRequest[Any]) -> ModelResponse[Any]:
-    """The response with no call that was cut off, and with a note of the prompt that it answers."""
+def _checked(
+    response: ModelResponse[Any], request: ModelRequest[Any], task: TaskRecord | None
+) -> ModelResponse[Any]:
+    """The response with no call that was cut off, and with notes of what it answers."""
     reply = response.result[0] if response.result else None
     if not isinstance(reply, AIMessage):
         return response
-    if thinking.has_thinking(reply):
-        stamp = thinking.keep_valid(_setup(request), request.messages)[1]
-        reply.response_metadata[thinking.PROMPT_DIGEST] = stamp
     needs_signal = getattr(request.model, "require_finish_signal", None) is not False
-    disabled = with_calls_disabled(reply, needs_signal=needs_signal)
-    return ModelResponse([disabled]) if disabled else response
+    if disabled := with_calls_disabled(reply, needs_signal=needs_signal):
+        reply = disabled
+        response = ModelResponse([disabled])
+    notes: dict[str, Any] = {}
+    if thinking.has_thinking(reply):
+        notes[thinking.PROMPT_DIGEST] = thinking.keep_valid(_setup(request), request.messages)[1]
+    if task and is_by_model(reply):
+        tools = (tool for tool in request.tools if not isinstance(tool, dict))
+        for_work = {tool.name for tool in tools if not is_bookkeeping(tool.name, tool.metadata)}
+        notes[ATTEMPT_KEY] = attempt_name(task)
+        if work := sorted(for_work & {call["name"] for call in reply.tool_calls}):
+            notes[WORK_KEY] = work
+    reply = reply.model_copy(update={"response_metadata": reply.response_metadata | notes})
+    return replace(response, result=[with_whole_arguments(reply), *response.result[1:]])

@@ -13,6 +13,8 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 from langgraph.pregel.protocol import PregelProtocol
 
+from .nodes import agent_name
+
 Graph: TypeAlias = CompiledStateGraph[Any, Any, Any, Any]
 
 
@@ -61,10 +63,15 @@ def only_way_into(graph: Graph, node: str) -> str | None:
     return None
 
 
-def declare_subgraph(graph: Graph, node: str, inner: Any) -> None:
-    """Say that `node` runs `inner`, for drawings and for `get_state(subgraphs=True)`."""
-    if isinstance(inner, PregelProtocol) and getattr(inner, "checkpointer", None) is not False:
-        graph.nodes[node].subgraphs = [inner]
+def keeps_checkpoints(inner: Any) -> bool:
+    """Whether this is a graph whose state can be read when it runs inside another."""
+    return isinstance(inner, PregelProtocol) and getattr(inner, "checkpointer", None) is not False
+
+
+def declare_subgraph(graph: Graph, node: str, *inner: Any) -> None:
+    """Say that `node` runs one of these, for drawings and for `get_state(subgraphs=True)`."""
+    if graphs := list(filter(keeps_checkpoints, inner)):
+        graph.nodes[node].subgraphs = graphs
 
 
 def unbound(runnable: Any) -> Any:
@@ -98,3 +105,8 @@ def bound_tools(graph: Any) -> list[BaseTool]:
     members = [graph, *(subgraph for _, subgraph in graph.get_subgraphs(recurse=True))]
     nodes = [node.bound for member in members for node in getattr(member, "nodes", {}).values()]
     return [tool for n in nodes if isinstance(n, ToolNode) for tool in n.tools_by_name.values()]
+
+
+def name_of_agent(graph: Any) -> str:
+    """The `name` that `create_agent` gave this graph, which is empty if it has none."""
+    return agent_name(getattr(graph, "config", None) or RunnableConfig())

@@ -135,3 +135,8 @@ def node_attempt(config: RunnableConfig) -> int:
 def without_call_numbers(namespace: str) -> str:
     """A subgraph's namespace without the number that tells a node's calls, or retries, apart."""
     return re.sub(r"\|\d+(?=\||$)", "", namespace)
+
+
+def agent_name(config: RunnableConfig) -> str:
+    """The `name` that `create_agent` gave the running agent, which is empty if it has none."""
+    return str(config.get("metadata", {}).get("lc_agent_name") or "")

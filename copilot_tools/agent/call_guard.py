@@ -28,15 +28,15 @@ from ..tasks.keys import idempotency_key
 from ..tasks.records import digest
 from ..tasks.transitions import Stamp
 from ..tasks.view import Queue
-from .replies import ToolOptions
+from .modes import ToolOptions
 from .taking import end_in_conversation
-from .tool import visible_queue
+from .updates import visible_queue
 
 
 def run_once(tool_call: ToolCall, state: Any, run: Steps[Any], tool: ToolOptions) -> Steps[Any]:
     """Run a call of a tool, unless that could repeat an earlier one, and give its result."""
     config = ensure_config()
-    queue = visible_queue(state, config)
+    queue = visible_queue(state, config, tool.assignee)
     repeatable = tool.checker.limits.repeatable
     is_harmless = repeatable.covers(tool_call["name"])
     # A pool of workers logs its own agents' calls.

@@ -1,6 +1,8 @@
 """A handoff between agents that carries the queue."""
 
 import re
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Annotated, Any
 
 from langchain_core.messages import ToolMessage
@@ -11,7 +13,7 @@ from pydantic import BaseModel, Field
 from pydantic.json_schema import SkipJsonSchema
 
 from .._langgraph.graphs import HANDOFF_DESTINATION
-from .._state import as_dict
+from .._state import as_dict, messages_key
 from ..attempts.history import turns_backwards
 from ..respond.outcome import Outcome
 from ..tasks.state import LIST_KEYS, uses_records
@@ -50,7 +52,8 @@ def make_handoff_tool(agent_name: str, *, description: str | None = None) -> Bas
         state: Annotated[Any, InjectedState], tool_call_id: Annotated[str, InjectedToolCallId]
     ) -> ToolMessage | Command[str]:
         values = as_dict(state)
-        messages = values["messages"]
+        key = messages_key(values, tool_call_id)
+        messages = values[key]
         turn = next(turns_backwards(messages), None)
         if turn and len(turn.unanswered()) > 1:
             reason = f"Not transferred. Call {name} alone, in a message with no other tool calls."
@@ -60,15 +63,13 @@ def make_handoff_tool(agent_name: str, *, description: str | None = None) -> Bas
         outcome = Outcome("done", f"Transferred to {agent_name}.")
         answer = outcome.to_message(tool_call_id, name=name)
         answer.response_metadata[HANDOFF_DESTINATION] = agent_name
-        keys = ("tasks", "current_task") if uses_records(values) else LIST_KEYS
-        update = {key: values[key] for key in keys if key in values}
         carried = [*messages, answer]
         if any(map(has_thinking, messages)):
             # It was signed for this agent's prompt and tools. The note starts a new turn, which
             # need not begin with thinking as a tool loop must.
             carried = [without_thinking(m) if has_thinking(m) else m for m in carried]
             carried.append(note(f"[{agent_name} takes over from here.]"))
-        update |= {"messages": carried, "active_agent": agent_name}
+        update = queue_keys(values) | {key: carried, "active_agent": agent_name}
         return Command(graph=Command.PARENT, goto=agent_name, update=update)
 
     return StructuredTool(
@@ -78,3 +79,18 @@ def make_handoff_tool(agent_name: str, *, description: str | None = None) -> Bas
         func=hand_off,
         metadata={HANDOFF_DESTINATION: agent_name},
     )
+
+
+def queue_keys(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The part of a state that holds the queue."""
+    keys = ("tasks", "current_task") if uses_records(values) else LIST_KEYS
+    return {key: values[key] for key in keys if key in values}
+
+
+def carrying_queue(result: Any, state: Any) -> Any:
+    """A tool's result, with the queue added if it is a handoff that would leave that behind."""
+    if not isinstance(result, Command) or result.graph != Command.PARENT:
+        return result
+    if not isinstance(result.update, dict) or result.update.keys() & {"tasks", *LIST_KEYS}:
+        return result
+    return replace(result, update=queue_keys(as_dict(state)) | result.update)

@@ -16,8 +16,8 @@ from ..respond.outcome import Outcome
 from ..tasks.context import redactor_for
 from ..tasks.records import digest
 from ..verify.worlds.recording import RecordingWorld, writing_as
-from .replies import ToolOptions
-from .tool import visible_queue
+from .modes import ToolOptions
+from .updates import visible_queue
 
 
 def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -> Steps[Any]:
@@ -26,7 +26,7 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
     checker = tool.checker
     if not checker.records:
         return (yield run)
-    queue = visible_queue(state, config)
+    queue = visible_queue(state, config, tool.assignee)
     if queue.assigned:  # a pool of workers has a scope around the whole agent
         return (yield run)
     if queue.current is None and queue.ready() and _takes_a_task(state, tool.name):

@@ -12,18 +12,17 @@ from ..tasks.records import digest
 from ..tasks.state import is_task_reply
 
 
-def before_next_task(turn: Turn, call_id: str | None, auto_advance: bool) -> list[ToolMessage]:
+def before_next_task(turn: Turn, call_id: str | None) -> list[ToolMessage]:
     """The answers in a turn, without those to calls that come after its next task is taken."""
     ids = [c["id"] for c in turn.calls]
     modes = [c["args"].get("mode") for c in turn.calls]
     at = ids.index(call_id) if call_id in ids else len(ids)
-    if not auto_advance:
-        at = modes.index("get_next", at) if "get_next" in modes[at:] else len(ids)
+    at = modes.index("get_next", at) if "get_next" in modes[at:] else len(ids)
     return [answer for answer in turn.answers if answer.tool_call_id not in ids[at + 1 :]]
 
 
 def fingerprint(call_id: str | None, args: Mapping[str, Any]) -> str:
-    return digest(call_id, args.get("mode"), args.get("new_tasks"), args.get("note"))
+    return digest(call_id, {name: value for name, value in args.items() if value is not None})
 
 
 @dataclass(frozen=True)

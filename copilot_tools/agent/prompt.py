@@ -1,21 +1,45 @@
-"""Shape the prompt of an agent that works a queue. The stored messages are never changed."""
+"""Choose what an agent that works a queue sees. The stored messages are never changed."""
 
-from collections.abc import Sequence
-from itertools import zip_longest
+import json
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+from itertools import islice, zip_longest
+from typing import NamedTuple
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
-from .._text import plural
-from ..attempts.history import REMINDER_NAME, Turn, turns_backwards
+from .._text import plural, shorten
+from ..attempts.history import (
+    REMINDER_NAME,
+    Turn,
+    attempt_name,
+    is_from_user,
+    task_id_of,
+    turns_backwards,
+)
+from ..tasks.records import TaskRecord
 from ..tasks.state import is_task_reply
 from ..tasks.view import Queue
-from .thinking import has_thinking
+from .mentions import named_values, words_of
+from .replies import ALREADY_WORKED, request_for
 
-# Each fold changes the prompt's start, which a provider must then cache anew. So it waits until
-# this many tasks, or this many characters about them, have built up.
 FOLD_AFTER_TASKS = 16
-FOLD_AFTER_CHARACTERS = 32_000
-_TASKS_WAITING = "Tasks are waiting in the queue. Call task_management_tool with mode get_next."
+"""Each fold changes the prompt's start, which a provider must cache anew. So it takes this many."""
+_MOST_EARLIER_CALLS = 10
+
+
+class _Span(NamedTuple):
+    """The turns that were spent on one task, one after another."""
+
+    attempt: str | None
+    """It is `None` for turns that the middleware has not seen, which give only the `title`."""
+    title: str | None
+    turns: list[Turn]
+
+    def is_for(self, task: TaskRecord | None) -> bool:
+        if task is None:
+            return False
+        return self.attempt == attempt_name(task) if self.attempt else self.title == task["title"]
 
 
 def note(text: str) -> HumanMessage:
@@ -23,56 +47,164 @@ def note(text: str) -> HumanMessage:
     return HumanMessage(text, name=REMINDER_NAME)
 
 
-def with_tasks_announced(messages: Sequence[AnyMessage], ids: Sequence[str]) -> list[AnyMessage]:
-    """Say, after each of these user messages, that tasks were waiting when it came.
+def for_current_task(
+    messages: Sequence[AnyMessage], queue: Queue, *, folds: bool
+) -> list[AnyMessage]:
+    """The conversation with the current task in it as a request, and without what it can spare.
 
-    A small model that is not told so asks which tasks are meant, and never looks.
+    A task from the user's code sees no other task's messages. One that a model planned needs them,
+    and so does a reply to the user, so there only the oldest are left out.
     """
+    task = queue.current
+    turns = list(turns_backwards(messages))[::-1]
+    spans = _spans(turns, queue)
+    others = [span for span in spans if not span.is_for(task)]
+    is_alone = folds and task is not None and "planned" not in task
+    hidden = []
+    if folds:
+        hidden = others if is_alone else _oldest(others, task)
+    left_out = _indexes(messages, (turn for span in hidden for turn in span.turns))
+    notes: defaultdict[int, list[AnyMessage]] = defaultdict(list)
+    if hidden and not is_alone:
+        horizon = hidden[-1].turns[-1].end
+        plans = (turn for turn in turns if turn.end <= horizon and _is_only_about_queue(turn))
+        left_out |= _indexes(messages, plans)
+        notes[horizon].append(note(_about_folded(hidden)))
+
+    def ask(text: str, title: str, first: Turn | None) -> None:
+        begin = first.begin if first else len(messages)
+        before = (messages[i] for i in reversed(range(begin)) if i not in left_out)
+        nearby = [*islice(before, 1), *(first.answers if first else ())]
+        if not any(_gives(title, message) for message in nearby):
+            notes[begin].append(note(text))
+
+    planned = {record["title"] for record in queue.records if "planned" in record}
+    for span in others[len(hidden) :]:
+        if span.title and span.attempt:
+            text = _for_planned(span.title) if span.title in planned else span.title
+            ask(text, span.title, span.turns[0])
+    if task:
+        first = next((span.turns[0] for span in spans if span.is_for(task)), None)
+        before = messages[: first.begin] if first else messages
+        ask(_request(task, queue, before, hidden if is_alone else []), task["title"], first)
     shaped: list[AnyMessage] = []
-    for message in messages:
-        shaped += [message, note(_TASKS_WAITING)] if message.id in ids else [message]
-    return shaped
+    for index, message in enumerate(messages):
+        shaped += notes.get(index, ())
+        shaped += [] if index in left_out else [message]
+    return [*shaped, *notes[len(messages)]]
 
 
-def fold(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
-    """Leave out the work on finished tasks, in whole turns, so no call loses its result.
+def _oldest(finished: list[_Span], task: TaskRecord | None) -> list[_Span]:
+    """Those to fold. The latest never is, and no fold falls between a task and the last words."""
+    count = max(0, len(finished) - (1 if task else 2))
+    return finished[: count - count % FOLD_AFTER_TASKS]
 
-    Where it folds depends only on the messages before that point, so it stays put as more come.
-    """
-    foldable: list[Turn] = []
-    last = None
-    on_task = False
-    tasks = 0
-    characters = 0
-    for turn in reversed(list(turns_backwards(messages))):
+
+def _spans(turns: Sequence[Turn], queue: Queue) -> list[_Span]:
+    titles = {task["id"]: task["title"] for task in queue.records}
+    spans: list[_Span] = []
+    held = None
+    for turn in turns:
         artifacts = turn.artifacts()
-        finished = sum(len(artifact["finished"]) for artifact in artifacts)
-        if on_task or finished or (artifacts and len(artifacts) == len(turn.answers)):
-            foldable.append(turn)
-            contents = [turn.calls, *(m.content for m in messages[turn.begin : turn.end])]
-            characters += sum(len(str(content)) for content in contents)
-        on_task = artifacts[-1]["current_task"] is not None if artifacts else on_task
-        tasks += finished
-        if finished and (tasks >= FOLD_AFTER_TASKS or characters >= FOLD_AFTER_CHARACTERS):
-            last = turn
-            tasks = 0
-            characters = 0
-    if last is None:
-        return list(messages)
-    counts = last.artifacts()[-1]["counts"]
-    text = (
-        f"[Messages about finished tasks are left out: {counts['done']} done, "
-        f"{counts['failed']} failed, {plural(counts['pending'], 'task')} pending.]"
+        taken = artifacts[-1]["current_task"] if artifacts else held
+        title = titles.get(task_id_of(turn.attempt)) if turn.attempt else held or taken
+        held = None if turn.attempt else taken
+        if not turn.attempt and title is None:
+            continue
+        last = spans[-1] if spans else None
+        # The call that takes a task comes before the turns that are marked as that task's.
+        if last and last.title == title and last.attempt in (None, turn.attempt):
+            spans[-1] = _Span(turn.attempt, title, [*last.turns, turn])
+        else:
+            spans.append(_Span(turn.attempt, title, [turn]))
+    return spans
+
+
+def _indexes(messages: Sequence[AnyMessage], turns: Iterator[Turn]) -> set[int]:
+    """Where these turns are, with the reminders after them. What the user has answered stays."""
+    found: set[int] = set()
+    for turn in turns:
+        end = turn.end
+        while end < len(messages) and _is_reminder(messages[end]):
+            end += 1
+        is_answered = not turn.answers and end < len(messages) and is_from_user(messages[end])
+        found.update(() if is_answered else range(turn.begin, end))
+    return found
+
+
+def _is_reminder(message: AnyMessage) -> bool:
+    return isinstance(message, HumanMessage) and message.name == REMINDER_NAME
+
+
+def _is_only_about_queue(turn: Turn) -> bool:
+    return bool(turn.answers) and all(map(is_task_reply, turn.answers))
+
+
+def _about_folded(hidden: Sequence[_Span]) -> str:
+    return (
+        f"[The messages about {plural(len(hidden), 'earlier task')} are left out. "
+        "The mode status gives the queue, or the result of one `task`.]"
     )
-    # The last turn stays, for the agent to read its results. One that began with thinking cannot:
-    # its signature no longer fits, and a tool loop must not go on without it.
-    horizon = last.begin
-    if has_thinking(last.reply):
-        horizon = last.end
-        text += "".join(f"\n{answer.name}: {answer.text}" for answer in last.answers)
-    dropped = {index for turn in foldable for index in range(turn.begin, turn.end)}
-    kept = (m for i, m in enumerate(messages[:horizon]) if i not in dropped)
-    return [*(m for m in kept if m.name != REMINDER_NAME), note(text), *messages[horizon:]]
+
+
+def _gives(title: str, message: AnyMessage) -> bool:
+    """Whether a message gives the model this task, as a worker's first message and the tool do."""
+    if isinstance(message, HumanMessage):
+        return f"{message.text}\n".startswith(f"{title}\n")
+    return is_task_reply(message) and f"Your task: {title}\n" in message.text
+
+
+def _for_planned(request: str) -> str:
+    return f"Your task: {request}\n{ALREADY_WORKED}"
+
+
+def _request(
+    task: TaskRecord, queue: Queue, before: Sequence[AnyMessage], hidden: Collection[_Span]
+) -> str:
+    """The current task's request. `hidden` is the work on other tasks that it does not see."""
+    parts = [request_for(task, queue)]
+    if task["result"] and task["attempts"] and _was_begun_anew(task):
+        parts.append(f"An earlier attempt was not accepted:\n{task['result']}")
+    if "planned" in task:
+        return _for_planned("\n\n".join(parts))
+    if calls := _calls_not_to_repeat(task, before, hidden):
+        parts.append("\n".join(["These calls were made earlier. Do not repeat them:", *calls]))
+    return "\n\n".join(parts)
+
+
+def _was_begun_anew(task: TaskRecord) -> bool:
+    return not attempt_name(task).endswith(("/0", "/1"))
+
+
+def _calls_not_to_repeat(
+    task: TaskRecord, before: Sequence[AnyMessage], hidden: Collection[_Span]
+) -> list[str]:
+    """The calls that are out of sight, and that the model would be apt to make again.
+
+    They changed the plan, or did something that the user's messages or this task ask for.
+    """
+    asked = words_of("\n".join(message.text for message in before if is_from_user(message)))
+    title = words_of(task["title"])
+    for_task = []
+    for_user = []
+    for span in hidden:
+        if span.attempt and task_id_of(span.attempt) == task["id"]:
+            continue  # an attempt that was undone
+        for turn in span.turns:
+            results = {a.tool_call_id: a for a in turn.answers if a.status == "success"}
+            for call in (call for call in turn.calls if call["id"] in results):
+                answer = results[call["id"] or ""]
+                if is_task_reply(answer) and answer.artifact["mode"] != "add_tasks":
+                    continue
+                named = named_values(call, title)
+                if named and named - named_values(call, words_of(span.title or "")):
+                    for_task.append(call)
+                elif (turn.attempt and call["name"] not in turn.work) or named_values(call, asked):
+                    for_user.append(call)
+    return [
+        shorten(f"- {call['name']} {json.dumps(call['args'], ensure_ascii=False)}", 300)
+        for call in [*for_user, *for_task][-_MOST_EARLIER_CALLS:]
+    ]
 
 
 def with_turns_taken(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
@@ -84,22 +216,3 @@ def with_turns_taken(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
         if isinstance(message, AIMessage) and not message.tool_calls and is_unanswered:
             shaped.append(note("[Continue from here.]"))
     return shaped
-
-
-def with_current_task(messages: Sequence[AnyMessage], queue: Queue) -> list[AnyMessage]:
-    """Name the current task, if summarising or trimming took away the message that did."""
-    task = queue.current
-    if task is None or any(_names(message, task["title"]) for message in reversed(messages)):
-        return list(messages)
-    # First, where it cannot come between a call and its result, and stays put for the cache.
-    lead = next((i for i, m in enumerate(messages) if m.type != "system"), len(messages))
-    return [*messages[:lead], note(f"[Your current task: {task['title']}]"), *messages[lead:]]
-
-
-def _names(message: AnyMessage, title: str) -> bool:
-    if isinstance(message, HumanMessage):
-        if message.name == REMINDER_NAME:
-            return f'still to do: "{title}"' in message.text
-        return message.text == title or message.text.startswith(f"{title}\n")
-    artifact = getattr(message, "artifact", {})
-    return is_task_reply(message) and artifact["current_task"] == title and title in message.text

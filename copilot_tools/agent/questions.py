@@ -1,15 +1,25 @@
 """Tell an agent that needs an answer from one that has simply stopped."""
 
 import re
-from typing import Literal
+from collections.abc import Sequence
+from typing import Any, Literal
+
+from langchain_core.messages import AIMessage
+
+from ..attempts.history import REMINDER_NAME
 
 _QUESTION = re.compile(
     r"[?？؟](?!\w)|？|\bplease (tell|confirm|provide|specify|choose|clarify|send|give|share)\b"
     r"|\blet me know (which|what|whether|who|when|where|how)\b",
     re.IGNORECASE,
 )
+_COURTESY = re.compile(
+    r"\b(anything|something|what) (else|more)\b|\b(any|other|more|further) questions\b"
+    r"|\bhow (else )?(can|may) i (help|assist)\b",
+    re.IGNORECASE,
+)
 _OFFER = re.compile(
-    r"\b(anything|something|what) (else|more)\b|\b(shall|should|may|can|want|like|ready)\b[^.?]*"
+    r"\b(shall|should|may|can|want|like|ready)\b[^.?]*"
     r"\b(continue|proceed|go on|go ahead|carry on|keep going|move on|next|the rest|remaining)\b",
     re.IGNORECASE,
 )
@@ -20,8 +30,32 @@ _REQUEST = re.compile(
 
 def kind_of_question(text: str) -> Literal["question", "offer"] | None:
     """Whether a reply asks the user something, or only offers to go on, or does neither."""
-    asking = [part for part in re.split(r"(?<=[.!?])\s+|\n", text) if _QUESTION.search(part)]
+    asking = list(filter(_asks, _sentences(text)))
     if not asking:
         return None
     offers = (_OFFER.search(part) and not _REQUEST.search(part) for part in asking)
     return "offer" if all(offers) else "question"
+
+
+def only_asks(text: str) -> bool:
+    """Whether a reply is nothing but questions, and so claims nothing."""
+    return kind_of_question(text) == "question" and all(map(_asks, _sentences(text)))
+
+
+def closing_question(messages: Sequence[Any]) -> Literal["question", "offer"] | None:
+    """The kind of question on which an agent has ended its turn, if it has."""
+    for message in reversed(messages):
+        if not isinstance(message, AIMessage) or message.tool_calls:
+            break
+        if message.name != REMINDER_NAME:
+            return kind_of_question(message.text)
+    return None
+
+
+def _sentences(text: str) -> list[str]:
+    return [part for part in re.split(r"(?<=[.!?])\s+|\n", text) if part.strip()]
+
+
+def _asks(sentence: str) -> bool:
+    is_courtesy = _COURTESY.search(sentence) and not _REQUEST.search(sentence)
+    return bool(_QUESTION.search(sentence)) and not is_courtesy

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, AnyMessage
 from langchain_core.messages.tool import invalid_tool_call
 from langchain_core.runnables import ensure_config
 
@@ -18,10 +18,10 @@ from ..tasks.records import TaskRecord, revised
 from ..tasks.state import is_task_reply, read_queue, uses_records
 from ..tasks.transitions import Stamp
 from .positions import before_next_task
-from .tool import visible_queue
+from .updates import visible_queue
 
 
-def failures_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[TaskRecord]:
+def failures_to_record(state: Mapping[str, Any], assignee: str | None) -> list[TaskRecord]:
     """The records to write if a call in the last turn failed or was rejected.
 
     A task that was marked done beside the call, before that was known, fails after all. The current
@@ -33,10 +33,10 @@ def failures_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[Tas
     whole = read_queue(state)
     records = []
     for answer in filter(is_task_reply, turn.answers if not whole.assigned else ()):
-        own = replace(turn, answers=before_next_task(turn, answer.tool_call_id, auto_advance))
+        own = replace(turn, answers=before_next_task(turn, answer.tool_call_id))
         marked = [t for t in whole.having("done") if t["id"] in answer.artifact["ids"]]
         if answer.artifact["mode"] == "mark_done" and marked and (ending := _failure_in(own)):
-            claim = max(c for c in marked[0]["claims"] if c.startswith("end:")).removeprefix("end:")
+            claim = max(c for c in marked[0]["claims"] if c.startswith("end")).partition(":")[2]
             stamp = Stamp(claim, marked[0]["finished"])
             records.append(
                 end_attempt(
@@ -44,7 +44,7 @@ def failures_to_record(state: Mapping[str, Any], auto_advance: bool) -> list[Tas
                 )
             )
     # A subagent with no task of its own is working on its parent's.
-    task = visible_queue(state, ensure_config()).current or whole.current
+    task = visible_queue(state, ensure_config(), assignee).current or whole.current
     if task and (veto := stops.veto_ending(attempt_turns(state["messages"], task)[:1])):
         records.append(revised(task, rejected=veto.doubt or veto.text))
     return records
@@ -73,3 +73,33 @@ def with_calls_disabled(reply: AIMessage, *, needs_signal: bool) -> AIMessage | 
     # Gemini's client would send this copy of the call back, with no result.
     rest = {key: value for key, value in reply.additional_kwargs.items() if key != "function_call"}
     return reply.model_copy(update={**calls, "additional_kwargs": rest})
+
+
+def with_whole_arguments(message: AnyMessage) -> AnyMessage:
+    """The message without half-written arguments, for which a server may refuse a prompt."""
+    if not isinstance(message, AIMessage) or not message.invalid_tool_calls:
+        return message
+    fields = {
+        "invalid_tool_calls": message.invalid_tool_calls,
+        "content": message.content,
+        "additional_kwargs": message.additional_kwargs,
+    }
+    return message.model_copy(update=_emptied(fields))
+
+
+def _emptied(value: Any) -> Any:
+    """A copy in which half-written arguments are empty, wherever a provider's client keeps them."""
+    if isinstance(value, list):
+        return list(map(_emptied, value))
+    if not isinstance(value, dict):
+        return value
+    return {key: "{}" if _is_half(key, item) else _emptied(item) for key, item in value.items()}
+
+
+def _is_half(key: str, value: Any) -> bool:
+    if key not in ("args", "arguments", "partial_json") or not isinstance(value, str | None):
+        return False
+    try:
+        return not isinstance(json.loads(value or ""), dict)
+    except (ValueError, RecursionError):
+        return True

@@ -53,3 +53,13 @@ def keep_valid(setup: Any, messages: Sequence[AnyMessage]) -> tuple[list[AnyMess
         running.update(json.dumps(content, default=str, sort_keys=True).encode())
         kept.append(message)
     return kept, running.hexdigest()
+
+
+def breaks_tool_loop(messages: Sequence[AnyMessage], valid: Sequence[AnyMessage]) -> bool:
+    """Whether the loop of calls that is under way has lost its thinking, and so cannot go on."""
+    for message, kept in zip(reversed(messages), reversed(valid), strict=True):
+        if message.type == "human":
+            break
+        if has_thinking(message) and not has_thinking(kept):
+            return True
+    return False

@@ -1,49 +1,44 @@
 """The task-management tool: a thin shell over the queue's rules."""
 
-from collections.abc import Mapping
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any
 from uuid import uuid4
 
 from langchain_core.messages import ToolMessage
-from langchain_core.runnables import RunnableConfig, ensure_config
+from langchain_core.runnables import ensure_config
 from langchain_core.tools import InjectedToolCallId, StructuredTool
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
-from pydantic import Field, WithJsonSchema, model_validator
+from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
 
 from .._errors import SetupError
-from .._langgraph.checkpoints import checkpointer_of
-from .._state import as_dict
+from .._state import as_dict, messages_key
 from .._steps import Steps, arun_steps, run_steps
 from ..attempts import history
 from ..attempts.checks import Check, TaskChecker
 from ..attempts.endings import Limits
 from ..attempts.history import TASK_TOOL_MARK, Turn
 from ..attempts.log import Repeatable
-from ..respond.outcome import Outcome, with_guidance
+from ..respond.outcome import Outcome
 from ..tasks import context
 from ..tasks.keys import idempotency_key
-from ..tasks.records import digest
-from ..tasks.state import LIST_KEYS, missing_keys, no_task, read_queue, uses_records
+from ..tasks.records import FINISHED, digest
+from ..tasks.state import uses_records
 from ..tasks.todos import as_todos
 from ..tasks.view import Queue, titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from . import positions
-from .dropped_steps import remember
+from .arguments import MODES
 from .handoff import HANDOFF_PREFIX, Injected
+from .layout import check_layout
+from .modes import CallContext, Reply, ToolOptions, apply
 from .positions import CallPosition
-from .replies import MODES, CallContext, Reply, ToolOptions, apply, next_step
+from .replies import next_step
+from .updates import publish, state_update, visible_queue
 
-_DESCRIPTION = """\
-Keep track of the shared task queue. This tool does none of the tasks' work. Modes:
-add_tasks: append new_tasks.
-get_next: take the next task as your current task.
-mark_done: finish the current task, once its work has really succeeded.
-mark_failed: give up on the current task.
-status: list current, pending, done and failed tasks."""
+_DESCRIPTION = "Keeps the list of tasks. It does none of their work."
 _SNAPSHOT_SIZE = 20
 
 
@@ -54,12 +49,17 @@ def _nullable(schema: dict[str, Any]) -> WithJsonSchema:
 class _Arguments(Injected):
     # Strict for the model, and open here: every call must reach the tool, so that it is
     # answered with what is valid and so that its siblings can count on it.
+    model_config = ConfigDict(extra="allow")
+
     mode: Annotated[Any, WithJsonSchema({"type": "string", "enum": list(MODES)})]
     new_tasks: Annotated[Any, _nullable({"type": "array", "items": {"type": "string"}})] = Field(
-        None, description="Task titles. Required for add_tasks."
+        None, description="Titles, for add_tasks."
     )
     note: Annotated[Any, _nullable({"type": "string"})] = Field(
-        None, description="The result for mark_done, or the reason for mark_failed."
+        None, description="The result or reason."
+    )
+    task: Annotated[Any, _nullable({"type": "string"})] = Field(
+        None, description="A title, if not the current or next task."
     )
 
     @model_validator(mode="before")
@@ -81,6 +81,7 @@ def make_task_tool(
     unordered: Unordered | None = None,
     redact: Redact = (),
     rules: Rules = (),
+    assignee: str | None = None,
 ) -> StructuredTool:
     """Make a task tool that checks each task before it is marked done.
 
@@ -95,6 +96,8 @@ def make_task_tool(
         max_attempts: A task fails when its check has failed this many times.
         auto_advance: Finishing a task also takes the next one, which saves a model call.
         name: The name that the model sees.
+        assignee: Whose tasks it takes, beside those that have no assignee. By default that is the
+            `name` of `create_agent`.
 
     >>> from langchain.agents import create_agent
     >>> from copilot_tools import Task, TaskState
@@ -112,7 +115,7 @@ def make_task_tool(
             "A journal must know which task each tool call belongs to, and a tool cannot see the "
             "others. Use TaskQueueMiddleware(world=journal) or task_workers(world=journal)."
         )
-    return build_task_tool(ToolOptions(checker, auto_advance, name))
+    return build_task_tool(ToolOptions(checker, auto_advance, name, assignee=assignee))
 
 
 def build_task_tool(tool: ToolOptions) -> StructuredTool:
@@ -128,10 +131,9 @@ def build_task_tool(tool: ToolOptions) -> StructuredTool:
     async def arun(state: Any, tool_call_id: str, **args: Any) -> Command[Any]:
         return await arun_steps(_answer(state, tool_call_id, args, tool))
 
-    advance = "\nmark_done and mark_failed also take the next task." if tool.auto_advance else ""
     return StructuredTool(
         name=tool.name,
-        description=_DESCRIPTION + advance,
+        description=_DESCRIPTION,
         args_schema=_Arguments,
         func=run,
         coroutine=arun,
@@ -142,79 +144,96 @@ def build_task_tool(tool: ToolOptions) -> StructuredTool:
 def _answer(
     state: Any, call_id: str, args: Mapping[str, Any], tool: ToolOptions
 ) -> Steps[Command[Any]]:
-    """Calls in one message all see the same state, so each first plays those before it."""
     values = as_dict(state)
     config = ensure_config()
-    start = visible_queue(state, config)
-    messages = values.get("messages") or []
+    start = visible_queue(state, config, tool.assignee)
+    key = messages_key(values, call_id)
+    messages = values.get(key) or []
     this, previous = _turns(messages, call_id)
     tampered = previous is not None and positions.was_tampered_with(previous)
     if uses_records(values) and not start.assigned and _may_be_pruned(start, previous):
         yield from context.refuse_pruned_around(config)
-    _check_layout(state, start, None if tampered else previous, tool.checker)
-
+    check_layout(state, messages, start, None if tampered else previous, tool.checker)
     if start.subagent and not uses_records(values):  # plain lists cannot say whose a task is
         refusal = Outcome("failed", "The queue is your caller's. Just do what you were asked.")
-        return Command(update={"messages": [refusal.to_message(call_id, name=tool.name)]})
+        return Command(update={key: [refusal.to_message(call_id, name=tool.name)]})
+
     position = CallPosition.of(this, tool.name, call_id, args)
-    adds = any(step_args.get("mode") == "add_tasks" for _, step_args in position.calls_so_far)
-    source = context.origin(values, config) if adds else ""
-    branch = context.branch(config)
-    queue = start
-    thread = config.get("configurable", {}).get("thread_id")
-    reply = Reply(Outcome("failed", "Identical calls share one id. Send them one at a time."))
-    held = None
-    can_fail = uses_records(values) or "failed_tasks" in values
-    busy = any(not other.startswith(HANDOFF_PREFIX) for other in position.other_tools)
-    for step_id, step_args in position.calls_so_far:
-        origin = digest(source, step_id)
-        claim = digest(branch, step_id)
-        # What came before this message has no bearing on a task that is taken in it.
-        is_new = not (
-            queue.current and start.current and queue.current["id"] == start.current["id"]
-        )
-        seen = messages
-        if this:
-            own = positions.before_next_task(this, step_id, tool.auto_advance)
-            seen = [*([] if is_new else messages[: this.begin]), this.reply, *own]
-        token = digest(this.reply.id if this and this.reply.id else uuid4().hex, claim, thread)
-        call = CallContext(tool, can_fail, busy, origin, claim, token, seen, messages)
-        held = queue.current and queue.current["id"]
-        reply = yield from apply(queue, step_args, call)
-        queue = reply.after(queue)
-    if not start.assigned:  # task_workers reports on its own tasks, once it has checked them
-        context.announce(reply.changed)
-    if uses_records(values):
-        yield from remember(reply.changed, config)
-
+    before, reply = yield from _play(values, messages, this, position, start, tool)
+    queue = before.with_changes(reply.changed)
+    yield from publish(state, start, reply.changed, config)
     update: dict[str, Any] = {}
-    if uses_records(values):
-        if reply.changed:
-            update["tasks"] = list(reply.changed)
-        if (reply.changed or position.is_last) and not start.subagent:
-            update["current_task"] = queue.current["title"] if queue.current else no_task(state)
-        if tool.todos and position.is_last and not start.subagent:
-            update["todos"] = as_todos(queue.records)
-    elif position.is_last:  # a plain key takes one write in a step
-        update = _changed_lists(state, start, queue)
+    # A plain key takes one write in a step.
+    if position.is_last or (reply.changed and uses_records(values)):
+        update = state_update(state, start, queue, reply.changed)
+    if tool.todos and position.is_last and uses_records(values) and not start.subagent:
+        update["todos"] = as_todos(queue.records)
 
+    lines = [f"Failed: {reply.text}" if reply.status == "failed" else reply.text]
     if tampered:
-        reply = reply.plus(
-            "\nOne of your earlier queue calls was denied or edited, so the answers to that "
+        lines.append(
+            "One of your earlier queue calls was denied or edited, so the answers to that "
             f"message may be wrong. The queue is now:\n{queue.summary()}"
         )
-    message = reply.outcome.to_message(call_id, name=tool.name)
-    just_taken = any(t["status"] == "current" and t["id"] != held for t in reply.changed)
+    held = before.current["id"] if before.current else None
+    now = queue.current["id"] if queue.current else None
+    just_taken = now not in (None, held)
     worked = just_taken and not start.current and _has_worked(messages, tool.name)
-    step = next_step(queue, tool.name, just_taken=just_taken, worked=worked)
-    message.content = with_guidance(reply.outcome, step)
+    lines.append(next_step(queue, just_taken=just_taken, worked=worked))
+    message = Outcome(reply.status, reply.text).to_message(call_id, name=tool.name)
+    message.content = "\n".join(filter(None, lines))
     _describe(message, args.get("mode"), reply, queue)
+    if message.artifact["finished"] and held == now:
+        message.artifact["kept_current"] = True
     if queue.current and not uses_records(values):  # plain lists have no other place for it
         message.artifact["idempotency_key"] = idempotency_key(queue.current)
     if len(position.siblings) > 1:
         message.artifact["call"] = positions.fingerprint(call_id, args)
         message.artifact["siblings"] = position.siblings
-    return Command(update={**update, "messages": [message]})
+    return Command(update={**update, key: [message]})
+
+
+def _play(
+    values: Mapping[str, Any],
+    messages: Sequence[Any],
+    turn: Turn | None,
+    position: CallPosition,
+    start: Queue,
+    tool: ToolOptions,
+) -> Steps[tuple[Queue, Reply]]:
+    """The queue that a call finds, and its reply.
+
+    Calls in one message all see the same state, so each first plays those before it.
+    """
+    config = ensure_config()
+    adds = any(args.get("mode") == "add_tasks" for _, args in position.calls_so_far)
+    source = context.origin(values, config) if adds else ""
+    thread = config.get("configurable", {}).get("thread_id")
+    queue = start
+    reply = Reply("Identical calls share one id. Send them one at a time.", status="failed")
+    for call_id, args in position.calls_so_far:
+        queue = queue.with_changes(reply.changed)
+        claim = digest(context.branch(config), call_id)
+        # What came before this message has no bearing on a task that is taken in it.
+        is_held = queue.current and start.current and queue.current["id"] == start.current["id"]
+        seen = messages
+        if turn:
+            earlier = messages[: turn.begin] if is_held else []
+            seen = [*earlier, turn.reply, *positions.before_next_task(turn, call_id)]
+        call = CallContext(
+            tool,
+            has_records=uses_records(values),
+            can_fail=uses_records(values) or "failed_tasks" in values,
+            beside_work=any(not name.startswith(HANDOFF_PREFIX) for name in position.other_tools),
+            is_last=turn is None or turn.calls[-1]["id"] == call_id,
+            origin=digest(source, call_id),
+            claim=claim,
+            token=digest(turn.reply.id if turn and turn.reply.id else uuid4().hex, claim, thread),
+            messages=seen,
+            conversation=messages,
+        )
+        reply = yield from apply(queue, args, call)
+    return queue, reply
 
 
 def _may_be_pruned(queue: Queue, previous: Turn | None) -> bool:
@@ -226,20 +245,11 @@ def _may_be_pruned(queue: Queue, previous: Turn | None) -> bool:
 def _has_worked(messages: Any, name: str) -> bool:
     """Whether another tool has been called since the last task was finished."""
     for turn in history.turns_backwards(messages):
-        if any(artifact["finished"] for artifact in turn.artifacts()):
+        if turn.ends_a_task or turn.attempt:
             break
         if any(c["name"] != name and not c["name"].startswith(HANDOFF_PREFIX) for c in turn.calls):
             return True
     return False
-
-
-def visible_queue(state: Any, config: RunnableConfig) -> Queue:
-    """The queue as the agent that is running may work it."""
-    queue = read_queue(state)
-    subagent = context.subagent(config)
-    if uses_records(as_dict(state)):
-        context.refuse_shallow(checkpointer_of(config))
-    return replace(queue, subagent=subagent) if subagent else queue
 
 
 def _turns(messages: Any, call_id: str) -> tuple[Turn | None, Turn | None]:
@@ -253,46 +263,17 @@ def _turns(messages: Any, call_id: str) -> tuple[Turn | None, Turn | None]:
     return this, None
 
 
-def _check_layout(state: Any, queue: Queue, previous: Turn | None, checker: TaskChecker) -> None:
-    """LangGraph drops writes to undeclared keys, so a dict state gives itself away a call late."""
-    values = as_dict(state)
-    last = previous.artifacts()[-1] if previous else None
-    if uses_records(values):
-        if last and not queue.records and positions.open_tasks_reported(values.get("messages")):
-            raise missing_keys("Tasks that an earlier call left open did not reach this agent.")
-        shrank = last and sum(last["counts"].values()) > len(queue.records) > 0
-        if last and shrank and [task["id"] for task in queue.records] == last["ids"]:
-            raise missing_keys("`tasks` kept only the last write, so it lacks the queue's reducer.")
-        return
-    if checker.check or checker.world:
-        raise missing_keys("Checked completion needs TaskState: plain lists cannot count attempts.")
-    absent = [key for key in LIST_KEYS[:3] if key not in values]
-    if absent and (last or not isinstance(state, Mapping)):
-        raise missing_keys(f"The state lacks {absent}, so task changes are being dropped.")
-
-
-def _changed_lists(state: Any, before: Queue, after: Queue) -> dict[str, Any]:
-    """Unset keys are written too. The next call then sees which of them the state declares."""
-    values = as_dict(state)
-    old = dict(before.lists())
-    return {
-        key: no_task(state) if new is None else new
-        for key, new in after.lists().items()
-        if new != old[key] or key not in values
-    }
-
-
 def _describe(message: ToolMessage, mode: Any, reply: Reply, queue: Queue) -> None:
     current = queue.current
     changed = reply.changed[:_SNAPSHOT_SIZE]
     groups = {status: queue.having(status) for status in ("pending", "current", "done", "failed")}
     message.artifact = {
-        "outcome": reply.outcome.status,
+        "outcome": reply.status,
         "mode": mode if mode in MODES else None,
         "current_task": current["title"] if current else None,
         "counts": {status: len(found) for status, found in groups.items()},
         "ids": [task["id"] for task in changed],
-        "finished": [t["title"] for t in changed if t["status"] in ("done", "failed")],
+        "finished": [t["title"] for t in changed if t["status"] in FINISHED],
     }
     if mode == "status":
         groups |= {"blocked": queue.blocked(), "double_claimed": queue.double_claimed()}
@@ -305,9 +286,10 @@ task_management_tool.__doc__ = """The tool with which a model adds, takes and fi
 It takes the model's word that a task is done. `make_task_tool` makes one that checks.
 
 Args:
-    mode: `add_tasks`, `get_next`, `mark_done`, `mark_failed` or `status`.
+    mode: `add_tasks`, `get_next`, `mark_done`, `mark_failed`, `cancel` or `status`.
     new_tasks: The titles to add, for `add_tasks`.
-    note: The result for `mark_done`, or the reason for `mark_failed`.
+    note: The result for `mark_done`, or the reason for `mark_failed` or `cancel`.
+    task: The id or the title of a task, where another than the next or the current one is meant.
 
 >>> from langchain.agents import create_agent
 >>> from copilot_tools import TaskState, task_lists

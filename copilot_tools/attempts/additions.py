@@ -5,8 +5,7 @@ from typing import Any
 
 from .._errors import refuse_newer
 from ..tasks import records
-from ..tasks.records import TaskRecord, admit, digest, is_record, revised, without
-from ..tasks.view import Queue
+from ..tasks.records import TaskRecord, digest, is_record
 
 
 def read_additions(parent: TaskRecord, items: list[Any]) -> list[TaskRecord]:
@@ -22,6 +21,8 @@ def read_additions(parent: TaskRecord, items: list[Any]) -> list[TaskRecord]:
             if "named" not in item:
                 del fields["id"]
         (record,) = records.create([], [fields], origin="")
+        if is_record(item) and "planned" in item:
+            record["planned"] = True
         if "named" not in record:
             content = digest(record["title"], record.get("data"))
             seen[content] += 1
@@ -33,20 +34,3 @@ def read_additions(parent: TaskRecord, items: list[Any]) -> list[TaskRecord]:
         if "depends_on" in record:
             record["depends_on"] = [renamed.get(name, name) for name in record["depends_on"]]
     return added
-
-
-def admit_additions(queue: Queue, added: list[TaskRecord]) -> list[TaskRecord]:
-    """Workers' new tasks. One with a bad dependency joins as failed, and the run goes on."""
-    first = records.next_position(queue.records)
-    placed: list[TaskRecord] = [{**task, "position": first + i} for i, task in enumerate(added)]
-    try:
-        return admit(queue.records, placed) if placed else []
-    except ValueError:
-        admitted: list[TaskRecord] = []
-        for task in placed:
-            try:
-                admitted += admit([*queue.records, *admitted], [task])
-            except ValueError as error:
-                refused = revised(without(task, "depends_on"), id=digest(task), result=str(error))
-                admitted.append({**refused, "status": "failed"})
-        return admitted

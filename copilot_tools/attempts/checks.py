@@ -13,7 +13,7 @@ from .._steps import Steps, call
 from .._text import printable
 from ..tasks.context import redactor_for
 from ..tasks.keys import idempotency_key
-from ..tasks.records import TaskRecord
+from ..tasks.records import TaskRecord, revised, without
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff.differ import Differ
 from ..verify.diff.values import opened
@@ -27,7 +27,7 @@ from ..verify.rules.names import MATCHED_NOTHING, check_against_snapshot
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.recording import Doubt, Recording, RecordingWorld, Writer
-from ..verify.worlds.watch import Watch, is_strict, load_recording, load_watch
+from ..verify.worlds.watch import Watch, is_recording, is_strict, load_recording, load_watch
 from .endings import Ending, Limits, Verdict
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
@@ -96,6 +96,24 @@ class TaskChecker:
         if self.has_rules(task):
             check_against_snapshot(self.spec_of(task).rules, watch.start)
         return self._with_baseline(task, watch)
+
+    def rest(self, task: TaskRecord) -> Steps[TaskRecord]:
+        """The task with a note of how it has `left` the world, at the end of a turn."""
+        if self.world is None or "baseline" not in task or is_recording(task["baseline"]):
+            return task
+        watch = Watch.load(self.world, task["baseline"])
+        if not watch.can_rest:
+            return task
+        baseline, left = yield call(watch.rest, redactor_for(self.spec))
+        return revised(task, baseline=baseline, left=left)
+
+    def go_on(self, task: TaskRecord) -> Steps[TaskRecord]:
+        """The task in a new turn, where it does not answer for what others did in between."""
+        if self.world is None or "left" not in task:
+            return task
+        watch = Watch.load(self.world, task["baseline"])
+        watch = yield call(watch.rebased, Watch.load(self.world, task["left"]))
+        return revised(without(self._with_baseline(task, watch), "left"))
 
     def begin_together(self, tasks: list[TaskRecord]) -> Steps[list[TaskRecord]]:
         """Those tasks that can work side by side, each watching only the paths that it names.

@@ -28,7 +28,7 @@ def doubt_in(turns: Sequence[Turn], tools: Collection[str] = ()) -> str | None:
         if index and not turn.answers and (lost := asked - asked_later):
             return f"The last call of {min(lost)} never gave a result."
         asked_later |= asked
-        answers = list(filter(_is_work, turn.answers))
+        answers = list(filter(is_work, turn.answers))
         if stops.reply_ending(turn.reply) and any(a.status == "success" for a in answers):
             return "A tool ran on a reply that was cut off part of the way."
         for answer in answers:
@@ -43,7 +43,8 @@ def doubt_in(turns: Sequence[Turn], tools: Collection[str] = ()) -> str | None:
     return None
 
 
-def _is_work(answer: ToolMessage) -> bool:
+def is_work(answer: ToolMessage) -> bool:
+    """Whether this answers a call of some tool other than the task tool or a handoff."""
     return not is_task_reply(answer) and not is_bookkeeping(
         answer.name or "", answer.response_metadata
     )

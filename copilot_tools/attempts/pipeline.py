@@ -17,6 +17,7 @@ from .._errors import SetupError
 from .._langgraph.nodes import node_namespace
 from .._steps import Steps, call, wait_at_most
 from ..tasks import context
+from ..tasks.admission import refused
 from ..tasks.records import TaskRecord, digest, revised, without
 from ..tasks.transitions import Stamp
 from ..verify.report.redaction import Redactor
@@ -31,8 +32,9 @@ from .peers import Peers
 from .provider_errors import is_retryable, provider_failure
 from .reruns import Reruns
 from .results import of_value, read_ending
-from .runner import Launch, Runner
+from .runner import Launch
 from .settlement import BROKE_OFF, after_refusals, begin_recording, recover, settle, withdraw
+from .team import Team
 from .worker import first_message
 
 logger = logging.getLogger(__name__)
@@ -71,7 +73,7 @@ class ModelCallBroke(GraphBubbleUp):
 class Pipeline:
     """Makes the attempts of one `task_workers`."""
 
-    runner: Runner
+    team: Team
     checker: TaskChecker
     retry_policy: RetryPolicy
     stop_on: tuple[type[Exception], ...]
@@ -83,7 +85,7 @@ class Pipeline:
             BrokenExecutor,
             *self.stop_on,
         )
-        if self.checker.records and self.runner.worker.is_remote:
+        if self.checker.records and any(r.worker.is_remote for r in self.team.runners.values()):
             raise SetupError(
                 "A journal cannot follow a RemoteGraph's writes. Run the worker here or on an "
                 "executor, or give the engine itself as the world."
@@ -91,13 +93,14 @@ class Pipeline:
         self._refuse_ask_on_executor(self.checker.spec)
 
     def require_support(self, task: TaskRecord) -> None:
-        """Raise if the task's `changes` or rules cannot be judged here."""
+        """Raise if the task's `changes` or rules cannot be judged, or no worker may take it."""
+        self.team.runner_for(task)
         self.checker.require_world(task)
         if "rules" in task:
             self._refuse_ask_on_executor(self.checker.spec_of(task))
 
     def _refuse_ask_on_executor(self, spec: Spec) -> None:
-        if spec.rules.ask and self.runner.executor:
+        if spec.rules.ask and any(runner.executor for runner in self.team.runners.values()):
             raise SetupError(f"{spec.rules.ask[0]!r} cannot pause a worker on an executor.")
 
     def attempt(self, job: Job, config: RunnableConfig) -> Steps[Attempted]:
@@ -156,18 +159,21 @@ class Pipeline:
         """Run the worker, and say how it ended."""
         is_checked = self.checker.applies_to(task) or self.checker.records
         handed: TaskRecord = {
-            **without(task, "depends_on", "claims", "subagent", "log"),
+            **without(task, "depends_on", "claims", "subagent", "log", "tools"),
             "assigned": "checked_later" if is_checked else "checked_here",
             "inputs": {other["id"]: value for other, value in job.inputs},
         }
+        if len(self.team.runners) > 1:  # so that its tools can refuse a task that nobody takes
+            handed["team"] = list(self.team.runners)
         context.announce([task], "started")
         try:
             if reruns:  # a function starts again from its top
                 yield call(reruns.before_node, node_namespace(config))
-            returned = yield from self.runner.run(
+            returned = yield from self.team.runner_for(task).run(
                 job.launch, handed, first_message(task, job.inputs), config
             )
-            ending, job.added = read_ending(handed, returned)
+            ending, added = read_ending(handed, returned)
+            job.added = list(map(self._refused_if_nobodys, added))
         except ParentCommand:
             return Ending("stopped", "The worker handed off, and there is nobody to take over.")
         except timeouts.TimedOut as error:
@@ -191,6 +197,10 @@ class Pipeline:
             return self._after_error(job, ending, seen.model_error)
         return ending
 
+    def _refused_if_nobodys(self, added: TaskRecord) -> TaskRecord:
+        problem = self.team.why_nobody_takes(added)
+        return refused(added, problem) if problem else added
+
     def _after_error(self, job: Job, ending: Ending, error: Any) -> Ending:
         """The ending, with what another attempt would cost."""
         job.error = error
@@ -211,7 +221,7 @@ class Pipeline:
             return
         if attempts >= self.checker.limits.max_attempts:
             return
-        unfinished = yield from self.runner.unfinished(
+        unfinished = yield from self.team.runner_for(launch.task).unfinished(
             node_namespace(config), launch.scratch, config
         )
         decision = decide(launch.task["log"], self.checker.limits.repeatable, unfinished=unfinished)

@@ -16,7 +16,7 @@ from .endings import Ending, Limits, Verdict, end_attempt
 from .log import Action, Event, entry, logged
 
 BROKE_OFF = Ending("unfinished", "The run broke off while the task was under way.", retry="never")
-_UNDONE = "All that this attempt wrote to the database was undone."
+UNDONE = "All that this attempt wrote to the database was undone."
 
 
 def begin_recording(
@@ -107,7 +107,7 @@ def settle(
     if ended["status"] == "done":
         yield call(recording.keep, ended["result"], ended.get("output"))
         return ended
-    note = _UNDONE if (yield call(recording.has_writes)) else ""
+    note = UNDONE if (yield call(recording.has_writes)) else ""
     if conflict := (yield call(recording.undo)):
         note = redactor.scrub(conflict)
         stuck = verdict._replace(passed=False, stuck="Its writes are still in the database.")
@@ -120,6 +120,6 @@ def withdraw(checker: TaskChecker, task: TaskRecord, redactor: Redactor) -> Step
     _, recording = yield from begin_recording(checker, task, uuid4().hex[:16], strict=True)
     if recording.is_inherited:
         return revised(task)
-    note = _UNDONE if (yield call(recording.has_writes)) else ""
+    note = UNDONE if (yield call(recording.has_writes)) else ""
     conflict = yield call(recording.undo)
     return revised(task, result=f"{task['result']}\n{redactor.scrub(conflict or note)}".strip())

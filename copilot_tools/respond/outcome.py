@@ -60,6 +60,8 @@ class Outcome:
             return cls("failed", "The run was not verified.")
         if found["passed"] is True:
             return cls("done", "The run was verified against its expected state.", data)
+        if found.get("waiting"):
+            return cls("partial", f"The run waits for an answer to this: {found['said']}")
         count = len(found["differences"]) + found["omitted"]
         summary = f"The run failed verification, with {count} difference{'s' * (count != 1)}."
         return cls("failed", summary, {"differences": found["differences"][:10]})

@@ -18,7 +18,8 @@ from ..attempts.log import Action, Event, Repeatable, decide, entry, logged
 from ..scheduler.assignments import new_assignment
 from ..scheduler.lease import Lease
 from ..scheduler.recovery import REPEATABLE
-from ..tasks.records import FAILED, Task, TaskRecord, admit, copy_of, create
+from ..tasks.admission import admit, changed_while_open
+from ..tasks.records import FAILED, Task, TaskRecord, copy_of, create
 from ..tasks.state import is_queue_channel
 from ..tasks.transitions import cancel, reopen
 from ..tasks.view import Queue, titles
@@ -97,7 +98,7 @@ class QueueControl:
         >>> QueueControl(graph, config).add(["tea"])[0]["status"]
         'pending'
         """
-        return run_steps(self._change(partial(_add, tasks)))
+        return run_steps(self._change(partial(_add, tasks, self._graph)))
 
     def retry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
         """Give failed or cancelled tasks all of their attempts again, and give their records.
@@ -158,7 +159,7 @@ class QueueControl:
         >>> asyncio.run(QueueControl(graph, config).aadd(["tea"]))[0]["status"]
         'pending'
         """
-        return await arun_steps(self._change(partial(_add, tasks)))
+        return await arun_steps(self._change(partial(_add, tasks, self._graph)))
 
     async def aretry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
         """The async form of `retry`, with the same `ids`.
@@ -207,14 +208,24 @@ class QueueControl:
         return [copy_of(task) for task in changed]
 
 
-def _add(tasks: Iterable[str | Task], stored: StoredQueue) -> list[TaskRecord]:
+def _add(tasks: Iterable[str | Task], graph: Graph, stored: StoredQueue) -> list[TaskRecord]:
     new = [tasks] if isinstance(tasks, str | Mapping) else tasks
-    admitted = admit(stored.records, create(stored.records, new, origin=""))
+    records = create(stored.records, new, origin="")
+    admitted = admit(stored.records, records)
+    changed = changed_while_open(records, admitted)
+    if handed_out := [task for task in changed if task["id"] in stored.assignments]:
+        raise ValueError(
+            f"{some(titles(handed_out))} have been handed to workers, and cannot be given other "
+            "fields. Cancel them, and add tasks with new ids. Nothing was changed."
+        )
     if used := [task for task in admitted if "resent" in task]:
         raise ValueError(
             f"The ids of {some(titles(used))} belong to tasks that have finished. Give them new "
             "ids, or use `retry`. Nothing was changed."
         )
+    if len(workers := workers_in(graph)) == 1:
+        for task in admitted:
+            workers[0].team.runner_for(task)
     return admitted
 
 

@@ -22,9 +22,11 @@ from ..tasks.state import has_lists, no_task
 from ..tasks.transitions import revoke
 from ..tasks.view import titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
-from ..verify.report.result import VerificationError
+from ..verify.report.result import Report, VerificationError
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
+from ..verify.worlds.recording import Recording
+from .failures import asks_user, only_waits, to_repair
 from .starts import close_turn, true_start
 from .verifier import START_KEY, RunVerifier, queue_in, without_reopened
 
@@ -89,39 +91,37 @@ class VerificationNode:
 
     def __call__(self, state: Any) -> dict[str, Any]:
         values = as_dict(state)
+        verifier = self._verifier
         start = values.get(START_KEY) or {}
-        if recording := self._verifier.recording(start):
+        if recording := verifier.recording(start):
             recording.close()
-        report = self._verifier.report(state, start)
+        report = verifier.report(state, start)
         earlier = values.get("verification") if self._max_repairs else None
         facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
-        if self._verifier.spec.rules and self._verifier.spec.goal is None:
+        if verifier.spec.rules and verifier.spec.goal is None:
             facts["rules_only"] = True  # so a pass does not show that the work is complete
-        repairs = not report.passed and facts["repairs"] < self._max_repairs
         if recording:
             facts |= {"scope": recording.save()["scope"], "undone": False}
-            if not report.passed and self._on_failure == "undo":
-                conflict = recording.undo()
-                note = self._verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
-                report = replace(report, warnings=[*report.warnings, note])
-                facts["undone"] = conflict is None
-            elif not repairs:
-                recording.keep()
+        if only_waits(report, verifier, state, start):
+            return self._wait(state, replace(report, waiting=True).to_dict() | facts, recording)
+        may_repair = not report.passed and facts["repairs"] < self._max_repairs
+        if may_repair and not asks_user(state):
+            wrong = to_repair(report, verifier, state, start)
+            if not wrong.passed:
+                return {"verification": report.to_dict() | facts, "messages": [_repair(wrong)]}
+        if recording and not report.passed and self._on_failure == "undo":
+            conflict = recording.undo()
+            note = verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
+            report = replace(report, warnings=[*report.warnings, note])
+            facts["undone"] = conflict is None
+        elif recording:
+            recording.keep()
         stored = report.to_dict() | facts
-        if self._verifier.world is not None and not repairs:
-            config = ensure_config()
-            run_steps_beside(run_loop(config), partial(close_turn, config))
+        self._close_turn()
         if not report.passed and self._on_failure == "raise":
             raise VerificationError(report)
         if not report.passed and self._on_failure == "interrupt":
             stored["answer"] = interrupt({"verification": stored.copy(), "text": str(report)})
-        if repairs:
-            request = HumanMessage(
-                f"The final state was checked, and it is not as expected.\n{report}\n"
-                "Put these right, and change nothing else.",
-                name="verification",
-            )
-            return {"verification": stored, "messages": [request]}
         update = _after_undo(state, start) if facts.get("undone") else {}
         # This report has answered for them, so later turns need not.
         if resent := [t for t in queue_in(values).records if "resent" in t]:
@@ -130,6 +130,29 @@ class VerificationNode:
                 *(revised(without(t, "resent")) for t in resent),
             ]
         return {"verification": stored, START_KEY: {}, **update}
+
+    def _wait(
+        self, state: Any, stored: dict[str, Any], recording: Recording | None
+    ) -> dict[str, Any]:
+        """The update for a turn that ended on a question, and leaves its verdict to the next."""
+        start = self._verifier.start_for_next_turn(state, as_dict(state).get(START_KEY) or {})
+        if recording and not start:
+            recording.keep()
+        self._close_turn()
+        return {"verification": stored, START_KEY: start}
+
+    def _close_turn(self) -> None:
+        if self._verifier.world is not None:
+            config = ensure_config()
+            run_steps_beside(run_loop(config), partial(close_turn, config))
+
+
+def _repair(report: Report) -> HumanMessage:
+    return HumanMessage(
+        f"The final state was checked, and it is not as expected.\n{report}\n"
+        "Put these right, and change nothing else.",
+        name="verification",
+    )
 
 
 def _after_undo(state: Any, start: Mapping[str, Any]) -> dict[str, Any]:

@@ -16,7 +16,7 @@ from ..attempts.store import LogStore
 from ..scheduler.guarded_graph import RunContext
 from ..tasks import context
 from ..tasks.records import digest
-from .verifier import START_KEY, queue_in
+from .verifier import START_KEY, is_waiting, queue_in
 
 
 def true_start(
@@ -27,7 +27,8 @@ def true_start(
         return cast(dict[str, Any], (yield call(record)))
     turn = digest(context.origin(values, config), [t["id"] for t in queue_in(values).records])
     place = {"step": root_checkpoint(config), "graph": graph_namespace(config)}
-    earlier = None if values.get(START_KEY) else (yield from store.last())
+    has_start = values.get(START_KEY) and not is_waiting(values[START_KEY])
+    earlier = None if has_start else (yield from store.last())
     is_parallel = (
         earlier and earlier["step"] == place["step"] and earlier["graph"] != place["graph"]
     )

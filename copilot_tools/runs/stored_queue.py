@@ -21,7 +21,7 @@ from ..tasks.records import TaskRecord, merge
 from ..tasks.state import UNDER_WAY
 from ..tasks.todos import as_todos
 from .verified_graph import VerifiedGraph
-from .verifier import START_KEY, queue_in
+from .verifier import START_KEY, going_on, queue_in
 
 
 class _Level(NamedTuple):
@@ -100,7 +100,12 @@ class StoredQueue:
             if state.next == ("run",):
                 return [(values, "start")]
             if start := (yield from _start_of_unsettled_turn(level)):
-                return [(values | no_report | {START_KEY: start | {"reopened": True}}, "start")]
+                return [
+                    (
+                        values | no_report | {START_KEY: going_on(start) | {"reopened": True}},
+                        "start",
+                    )
+                ]
             return [*first, (values, START)]
         is_waiting = (state.metadata or {}).get("source") == "update" and not state.interrupts
         if source and (not state.next or (is_waiting and state.next == (_workers_node(graph),))):

@@ -9,7 +9,9 @@ from uuid import uuid4
 from .._errors import refuse_newer
 from .._state import as_dict, last_words
 from .._text import plural, shorten, some
+from ..agent.layout import was_lost_in_handoff
 from ..agent.positions import open_tasks_reported
+from ..agent.stopping import TURN_KEY
 from ..tasks.context import redactor_for
 from ..tasks.records import FINISHED, TaskRecord, digest
 from ..tasks.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
@@ -27,6 +29,7 @@ from ..verify.rules.kinds import Allow, Ask
 from ..verify.rules.names import check_against_snapshot
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
+from ..verify.worlds.base import World
 from ..verify.worlds.objects import ObjectWorld
 from ..verify.worlds.recording import Recording, RecordingWorld, Refusal, Work
 from ..verify.worlds.watch import Watch, load_recording, load_watch, save_recording
@@ -40,7 +43,7 @@ _BOOKKEEPING = {
     "verification": "this report",
 }
 _INTERNAL = {START_KEY, UNDER_WAY, "jump_to", "remaining_steps", "is_last_step"}
-_INTERNAL |= {"task_reminders", "tasks_announced"}
+_INTERNAL |= {TURN_KEY, "messages_are_deltas"}
 _QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
 
 
@@ -62,6 +65,9 @@ class RunVerifier:
     def record_start(self, state: Any) -> dict[str, Any]:
         """Begin to watch the world, and give what must be stored until the turn ends."""
         values = self._values(state)
+        earlier = as_dict(state).get(START_KEY) or {}
+        if is_waiting(earlier):
+            return self._start_after_waiting(earlier, values)
         queue = queue_in(values)
         redactor = redactor_for(self.spec)
         finished = [task["id"] for task in queue.records if task["status"] in FINISHED]
@@ -69,12 +75,12 @@ class RunVerifier:
             "version": START_VERSION,
             "finished": [] if has_lists(values) else finished,
             "failures": len(queue.having("failed")),
-            "after_unverified": bool(as_dict(state).get(START_KEY)),
+            "after_unverified": bool(earlier),
         }
         if start["finished"]:
             start["next_order"] = queue.next_order
         if not self.records:
-            watch = Watch.begin(self.world or ObjectWorld(self._as_world(values)))
+            watch = Watch.begin(self._world_of(values))
             start["watch"] = watch.save(redactor)
             if self.spec.rules:
                 check_against_snapshot(self.spec.rules, watch.start)
@@ -94,10 +100,31 @@ class RunVerifier:
             recording = self.world._begin(
                 f"run-{token[:16]}", token[16:], self.spec, goals, Work("run")
             )
-            if before := self.recording(as_dict(state).get(START_KEY)):
+            if before := self.recording(earlier):
                 start["unverified_scope"] = before.save()["scope"]
             start |= {"watch": save_recording(recording), "done": len(queue.having("done"))}
         return start
+
+    def start_for_next_turn(self, state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
+        """What to store after a turn that waits, so that the next is verified together with it."""
+        if callable(self.spec.goal) or "watch" not in start:  # each turn has a goal of its own
+            return {}
+        if self.records:
+            return {**start, "waiting": True}
+        watch = Watch.load(self._world_of(self._values(state)), start["watch"])
+        saved, left = watch.rest(redactor_for(self.spec))
+        return {**start, "waiting": True, "watch": saved, "left": left}
+
+    def _start_after_waiting(self, start: Mapping[str, Any], values: Any) -> dict[str, Any]:
+        refuse_newer("This run's start", start["version"], START_VERSION)
+        if "left" not in start:
+            return going_on(start)
+        world = self._world_of(values)
+        watch = Watch.load(world, start["watch"]).rebased(Watch.load(world, start["left"]))
+        return going_on(start) | {"watch": watch.save(redactor_for(self.spec))}
+
+    def _world_of(self, values: Mapping[str, Any]) -> World:
+        return self.world or ObjectWorld(self._as_world(values))
 
     def recording(self, start: Mapping[str, Any] | None) -> Recording | None:
         """The recording of the turn that began with `start`, if the world is a journal."""
@@ -108,8 +135,13 @@ class RunVerifier:
         goal = unpack(start["goal"]) if "goal" in start else self.spec.goal
         return _with_goal(self.spec, goal(start["input"]) if callable(goal) else goal)
 
-    def report(self, state: Any, start: Mapping[str, Any] | None) -> Report:
-        """Verify the turn that began with `start` and left `state`."""
+    def report(
+        self, state: Any, start: Mapping[str, Any] | None, excused: Sequence[TaskRecord] = ()
+    ) -> Report:
+        """Verify the turn that began with `start` and left `state`.
+
+        The `excused` tasks need not be done, and their changes are not expected.
+        """
         refuse_newer("This run's start", start["version"] if start else 0, START_VERSION)
         if not start and self.spec.expected is None:
             raise ValueError(
@@ -124,21 +156,24 @@ class RunVerifier:
         # On graph state the goal speaks for the queue too. Otherwise it must simply be finished.
         lists_compared = self.world is None and goal is not None
         others = _double_claims(queue, known) + _resent(queue)
-        others += [] if lists_compared else _unfinished(queue, known)
-        if not queue.records and (lost := open_tasks_reported(values.get("messages"))):
+        others += [] if lists_compared else _unfinished(queue, known, excused)
+        messages = values["messages"] if isinstance(values.get("messages"), list) else []
+        if not queue.records and (lost := open_tasks_reported(messages)):
             cause = "lost, because an agent or a graph around it lacks TaskState"
+            if was_lost_in_handoff(messages, queue):
+                cause = "lost in a handoff; use make_handoff_tool"
             path = ("tasks_to_process", f"<{plural(lost, 'task')}>")
             others.append(Difference("missing", path, "pending", "done", cause))
-        world = self.world or ObjectWorld(self._as_world(values))
+        world = self._world_of(values)
         if "watch" in known:
             watch = load_watch(world, known["watch"])
         else:  # version 1 stored the bare snapshot
             watch = Watch(world, unpack(known["world"]), version=1) if start else Watch(world, {})
-        # A journal has undone the tasks that failed. If that is allowed, they ask for nothing.
-        allowed = (
-            queue.having("failed") if self.records and self.spec.ignoring(("failed_tasks",)) else []
-        )
-        left_out = [*known["finished"], *(task["id"] for task in allowed)]
+        # A task that is cancelled, or that may fail and has, asks for nothing.
+        dropped = [*excused, *queue.having("cancelled")]
+        if self.spec.ignoring(("failed_tasks",)):
+            dropped += queue.having("failed")
+        left_out = [*known["finished"], *(task["id"] for task in dropped)]
         goals = _task_changes(queue, left_out) if goal is None else [goal]
         before, after, doubts, unread, approved = watch.observe(self.spec, goals)
         others += [
@@ -175,11 +210,14 @@ class RunVerifier:
             warnings.append("The turn before this one broke off. What it changed is not covered.")
             if scope := start.get("unverified_scope"):
                 warnings.append(f"The journal has that turn's writes as the scope {scope!r}.")
-        if report.passed and (earlier := queue.having("failed")[: known["failures"]]):
-            shown = some(titles(earlier))
+        failed = queue.having("failed")
+        if report.passed and (earlier := failed[: len(failed) - len(failed_since(known, queue))]):
             warnings.append(
-                f"These failed or were cancelled before this turn, and remain so: {shown}."
+                f"These failed before this turn, and remain so: {some(titles(earlier))}."
             )
+        cancelled = [t for t in queue.having("cancelled") if t["id"] not in known["finished"]]
+        if report.passed and cancelled:
+            warnings.append(f"These were cancelled, and not done: {some(titles(cancelled))}.")
         if lists_compared and report.passed and (queue.current or queue.having("pending")):
             warnings.append("Tasks are still open, which this expectation allows.")
         if len(queue.records) > len(known["finished"]) and not lists_compared and not any(goals):
@@ -233,6 +271,16 @@ class RunVerifier:
         return states
 
 
+def is_waiting(start: Mapping[str, Any] | None) -> bool:
+    """Whether this start was kept by a turn that ended on a question, and not by one that broke."""
+    return bool(start and start.get("waiting"))
+
+
+def going_on(start: Mapping[str, Any]) -> dict[str, Any]:
+    """The start without what a turn that waited has added to it."""
+    return {key: value for key, value in start.items() if key not in ("waiting", "left")}
+
+
 def queue_in(values: Mapping[str, Any]) -> Queue:
     """The queue, or an empty one where `tasks` is the user's own key for something else."""
     if has_lists(values) or holds_records(values.get("tasks")):
@@ -281,18 +329,29 @@ def _refusal_notes(refusals: Sequence[Refusal]) -> list[str]:
     return [shorten(" ".join(text.split()), 500) for text in dict.fromkeys(texts)][:3]
 
 
-def _unfinished(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:
-    blocked = {task["id"] for task in queue.blocked()}
+def failed_since(start: Mapping[str, Any], queue: Queue) -> list[TaskRecord]:
+    """The tasks that have failed in the turn with this start. Plain lists give only a count."""
     failed = queue.having("failed")
+    if earlier := set(start["finished"]):
+        return [task for task in failed if task["id"] not in earlier]
+    return failed[max(0, start["failures"]) :]
+
+
+def _unfinished(
+    queue: Queue, start: Mapping[str, Any], excused: Sequence[TaskRecord]
+) -> list[Difference]:
+    blocked = {task["id"] for task in queue.blocked()}
+    left_out = {task["id"] for task in excused}
     groups = {
         "current_task": queue.having("current"),
         "tasks_to_process": queue.having("pending"),
-        "failed_tasks": failed[start["failures"] :],
+        "failed_tasks": failed_since(start, queue),
     }
     return [
         Difference("missing", (key, task["title"]), "pending", "done", state)
         for key, tasks in groups.items()
         for task in tasks
+        if task["id"] not in left_out
         for state in ["blocked" if task["id"] in blocked else task["status"]]
     ]
 

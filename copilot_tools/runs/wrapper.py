@@ -38,7 +38,7 @@ from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording, writing_as
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
 from .verified_graph import VerifiedGraph
-from .verifier import START_KEY, RunVerifier
+from .verifier import START_KEY, RunVerifier, is_waiting
 
 _OURS = get_type_hints(VerificationState, include_extras=True)
 
@@ -72,7 +72,8 @@ def with_verification(
             transaction that breaks one is not committed.
         on_failure: `record` the report, `raise` it, `interrupt` for a person, or send the
             differences back to the agent to `repair`. With a `Journal` as the world, `undo` records
-            the report and undoes all of the run's writes.
+            the report and undoes all of the run's writes. A turn that is `waiting` for the user's
+            answer is only recorded.
         max_repairs: How often they are sent back.
 
     >>> from langchain.agents import create_agent
@@ -182,11 +183,15 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     outer.add_node("verify", finish, metadata=ours)
     outer.add_edge(START, "start").add_edge("start", "run").add_edge("run", "verify")
     if on_failure == "repair":
-        exits = ["run", END]
-        outer.add_conditional_edges("verify", lambda s: "run" if s[START_KEY] else END, exits)
+        outer.add_conditional_edges("verify", _after_verifying, ["run", END])
     whole = outer.compile(graph.checkpointer, store=graph.store, cache=graph.cache, name=graph.name)
     declare_subgraph(whole, "run", inner)
     return VerifiedGraph.of(whole, with_world(graph.config, verifier.world))
+
+
+def _after_verifying(state: dict[str, Any]) -> str:
+    """A turn keeps its start if it is to be repaired, or if it waits."""
+    return "run" if state[START_KEY] and not is_waiting(state[START_KEY]) else END
 
 
 def _defaults(schema: Any) -> dict[str, Any]:

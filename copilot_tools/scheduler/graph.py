@@ -1,6 +1,6 @@
 """The graph that hands a queue's tasks to workers."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
 from datetime import timedelta
 from math import inf
@@ -18,7 +18,7 @@ from typing_extensions import TypedDict
 from .._errors import SetupError
 from .._extras import require
 from .._langgraph.checkpoints import checkpointer_of, graph_around
-from .._langgraph.graphs import Graph, declare_subgraph, local_graph, own_step_limit
+from .._langgraph.graphs import Graph, declare_subgraph, local_graph, name_of_agent, own_step_limit
 from .._langgraph.interrupts import earlier_pause, take_bare_answer
 from .._langgraph.nodes import (
     FIRST_STEP,
@@ -30,15 +30,16 @@ from .._langgraph.nodes import (
 )
 from .._steps import Steps, StepsNode
 from .._text import plural
-from ..attempts.additions import admit_additions
 from ..attempts.checks import Check, TaskChecker
 from ..attempts.endings import Limits
 from ..attempts.log import Repeatable
 from ..attempts.pipeline import Pipeline
 from ..attempts.runner import Runner
+from ..attempts.team import Team
 from ..attempts.worker import Worker, WorkerLike
 from ..migrations.records import assignment_from_send
 from ..tasks import context
+from ..tasks.admission import admit_or_fail
 from ..tasks.records import TaskRecord, merge, revised
 from ..tasks.state import UNDER_WAY, TaskState, read_queue
 from ..tasks.todos import Todos, as_todos
@@ -51,7 +52,7 @@ from . import pacing
 from .assignments import Assignments
 from .guarded_graph import RunContext, with_world
 from .loop import Scheduler, Settings
-from .recovery import IS_QUEUE, QUEUE_PATH, REPEATABLE, Invocation, WorkersGraph
+from .recovery import IS_QUEUE, QUEUE_PATH, REPEATABLE, TEAM, Invocation, WorkersGraph
 from .write_ahead import WriteAheadLog
 
 _NO_STEP_LIMIT = 200_003
@@ -126,10 +127,11 @@ class _Nodes:
             invocation.stored_at = graph_around(config)
         limit = invocation.step_limit
         if limit == _NO_STEP_LIMIT:
-            limit = own_step_limit(local_graph(self._settings.pipeline.runner.worker.body))
+            runners = self._settings.pipeline.team.runners.values()
+            limit = max(own_step_limit(local_graph(runner.worker.body)) for runner in runners)
         log = WriteAheadLog(config, graph_namespace(config), node_id(config))
         tasks, handed = yield from log.replay(queue.records, state[UNDER_WAY])
-        tasks += admit_additions(queue, state.get("added") or [])
+        tasks += admit_or_fail(queue.records, state.get("added") or [])
         taken_over = invocation.taken_over if node_step(config) == FIRST_STEP else {}
         handed |= taken_over
         assignments = {i: a for i, a in (state[UNDER_WAY] | handed).items() if a}
@@ -156,17 +158,17 @@ def _adopt(sent: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
 class _Builder(StateGraph[Any, Any, Any, Any]):
     """The nodes need a `WorkersGraph` around them, also if a user compiles the builder again."""
 
-    worker: Any
+    workers: list[Any]
     defaults: RunnableConfig
 
     def compile(self, *args: Any, **kwargs: Any) -> Graph:
         graph = super().compile(*args, **kwargs)
-        declare_subgraph(graph, "work", self.worker)
+        declare_subgraph(graph, "work", *self.workers)
         return WorkersGraph.of(graph, self.defaults)
 
 
 def task_workers(
-    worker: WorkerLike,
+    worker: WorkerLike | Mapping[str, WorkerLike],
     *,
     concurrency: int = 1,
     world: Any = None,
@@ -192,8 +194,9 @@ def task_workers(
 
     Args:
         worker: An agent, a graph, or a plain or async function of the state. Its state holds
-            its own task and one user message with the title. If it has the task tool it must call
-            `mark_done`; otherwise ending normally completes the task.
+            its own task and one user message with the title. If it has the bare task tool it must
+            call `mark_done`; otherwise ending normally completes the task. For a team, give a dict
+            of workers by name. Each task then goes to its `assignee`.
         concurrency: How many tasks run at once.
         world: Where to look for a task's `changes` when its worker has finished. With a
             concurrency of 1, a task must also leave all the rest as it was. With a `Journal`
@@ -235,13 +238,15 @@ def task_workers(
     checker = TaskChecker(world, check, spec, limits)
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)
-    runner = Runner(Worker(worker), limits, executor, _seconds(timeout))
-    pipeline = Pipeline(runner, checker, policy, stop_on)
+    workers = _by_name(worker)
+    seconds = _seconds(timeout)
+    team = Team({n: Runner(Worker(body), limits, executor, seconds) for n, body in workers.items()})
+    pipeline = Pipeline(team, checker, policy, stop_on)
     nodes = _Nodes(Settings(pipeline, concurrency, rate_limiter, progress, todos))
     context.refuse_shallow(checkpointer)
     builder = _Builder(
         _StateWithTodos if todos else _State,
-        getattr(local_graph(worker), "context_schema", None),
+        _context_schema(workers.values()),
         input_schema=_Input,
         output_schema=_OutputWithTodos if todos else TaskState,
     )
@@ -256,10 +261,25 @@ def task_workers(
     builder.add_edge(START, "dispatch")
     # Workers inherit the first, and would otherwise run few of a message's tool calls at once.
     defaults = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
-    defaults["configurable"] = {REPEATABLE: limits.repeatable}
-    builder.worker = worker
+    defaults["configurable"] = {REPEATABLE: limits.repeatable, TEAM: team}
+    builder.workers = list(workers.values())
     builder.defaults = with_world(defaults, checker.world)
     return builder.compile(checkpointer, store=store, name=name)
+
+
+def _by_name(worker: Any) -> dict[str, Any]:
+    if not isinstance(worker, Mapping):
+        return {name_of_agent(local_graph(worker)): worker}
+    for name in worker:
+        if not isinstance(name, str) or not name:
+            raise TypeError(f"A worker's name is a text that is not empty, not {name!r}.")
+    return dict(worker)
+
+
+def _context_schema(workers: Collection[Any]) -> Any:
+    """The one that the workers share. If they differ, the context is passed on as it is given."""
+    schemas = {getattr(local_graph(worker), "context_schema", None) for worker in workers} - {None}
+    return schemas.pop() if len(schemas) == 1 else None
 
 
 def _lower_limit(max_attempts: int | None, policy: RetryPolicy) -> int:

@@ -28,8 +28,9 @@ from .._langgraph.nodes import (
 from .._state import as_dict
 from .._steps import Steps, arun_steps, method, run_steps
 from ..tasks import context
+from ..tasks.admission import reduce_tasks
 from ..tasks.keys import as_private_queue, end_private_queue
-from ..tasks.records import TaskRecord, as_items, is_record, reduce_tasks
+from ..tasks.records import TaskRecord, as_items, is_record
 from .lease import Lease, Place
 from .stop import Stop
 

@@ -20,24 +20,16 @@ from .._langgraph.interrupts import answers_by_id, take_bare_answer
 from .._langgraph.nodes import graph_namespace, node_id, node_namespace, run_control
 from .._langgraph.scratch import ScratchSaver
 from .._steps import Steps, is_async, method
-from ..attempts.additions import admit_additions
 from ..attempts.log import Action, Event, entry, logged
 from ..attempts.peers import Peers
 from ..attempts.pipeline import Attempted, Job, ModelCallBroke, Pipeline
 from ..attempts.provider_errors import provider_failure
 from ..tasks import context
+from ..tasks.admission import admit_or_fail, resent_error, resent_with_changes
 from ..tasks.keys import idempotency_key
-from ..tasks.records import (
-    FINISHED,
-    TaskRecord,
-    resent_error,
-    resent_with_changes,
-    revised,
-    without,
-)
+from ..tasks.records import FINISHED, TaskRecord, revised, without
 from ..tasks.state import UNDER_WAY
 from ..tasks.todos import as_todos
-from ..tasks.view import Queue
 from ..verify.report.redaction import Redactor
 from .assignments import Assignment, Prefetcher, attempt_namespace, whole_queue
 from .backlog import Backlog
@@ -215,7 +207,8 @@ class Scheduler:
 
     def _window(self, config: RunnableConfig) -> float:
         # Why an attempt did not succeed, such as a guardrail's jump, may show in no checkpoint.
-        can_wait = self._are_all_done and self._pipeline.runner.uses_checkpointer(config)
+        runners = self._pipeline.team.runners.values()
+        can_wait = self._are_all_done and all(r.uses_checkpointer(config) for r in runners)
         return _WINDOW_WITH_OWN_CHECKPOINTS if can_wait else _WINDOW
 
     def update(self) -> Steps[dict[str, Any]]:
@@ -351,14 +344,14 @@ class Scheduler:
         """Whether the due task can run in the caller's thread, as a graph's only node does."""
         if len(self._due) > 1 or self._pool or self._prefetcher.next:
             return False
-        if self._bar or self._pipeline.runner.timeout is not None:
+        if self._bar or any(r.timeout is not None for r in self._pipeline.team.runners.values()):
             return False
         return self._width == 1 or self.backlog.next_timer == self._prefetcher.refill_at == inf
 
     def _prepare(self, task_id: str, config: RunnableConfig) -> Steps[RunningAttempt]:
         prefetcher = self._prefetcher
-        runner = self._pipeline.runner
         before = self.backlog.records[task_id]
+        runner = self._pipeline.team.runner_for(before)
         graph = graph_namespace(config)
         is_resume = task_id in prefetcher.resumed
         prospect = yield from runner.decide(
@@ -489,7 +482,7 @@ class Scheduler:
         if not (added := self._added):
             return
         self._added = []
-        admitted = admit_additions(Queue(list(self.backlog.records.values())), added)
+        admitted = admit_or_fail(list(self.backlog.records.values()), added)
         if self._bar:
             for task in admitted:
                 self._bar.count(self.backlog.records.get(task["id"]), task)
@@ -497,7 +490,7 @@ class Scheduler:
         self.backlog.add(admitted)
         self._prefetcher.look_again()
         try:
-            for task in admitted:
+            for task in (task for task in admitted if task["status"] not in FINISHED):
                 self._pipeline.require_support(task)
                 if self._generations[task["id"]] >= self._step_limit:
                     raise GraphRecursionError(

@@ -18,25 +18,17 @@ from .._langgraph.checkpoints import (
     subgraph_runs,
     was_dropped,
 )
-from .._langgraph.graphs import effective_config
+from .._langgraph.graphs import effective_config, keeps_checkpoints
 from .._langgraph.intercepted import update_unguarded
 from .._langgraph.nodes import is_nested, is_replay, node_namespace, root_checkpoint
 from .._state import as_dict
 from .._steps import Steps, method
-from ..attempts.additions import admit_additions
+from ..attempts.team import Team
 from ..migrations.records import assignment_from_send
 from ..tasks import context
+from ..tasks.admission import admit_or_fail, reduce_tasks, resent_error, resent_with_changes
 from ..tasks.context import refuse_pruned
-from ..tasks.records import (
-    TaskRecord,
-    is_record,
-    merge,
-    reduce_tasks,
-    resent_error,
-    resent_with_changes,
-    revised,
-    without,
-)
+from ..tasks.records import FINISHED, TaskRecord, is_record, merge, revised, without
 from ..tasks.state import UNDER_WAY, read_queue
 from .assignments import Assignment, attempt_namespace, upgraded_queue
 from .guarded_graph import GuardedGraph, RunContext, tasks_in, with_configurable
@@ -49,6 +41,8 @@ QUEUE_PATH = "task_queue_path"
 """The metadata keys by which a subgraph finds earlier runs in a thread, and knows its own."""
 REPEATABLE = "__task_workers_repeatable"
 """The key in the graph's own `configurable` that holds its `Repeatable`."""
+TEAM = "__task_workers_team"
+"""The key beside it that holds its `Team`."""
 _INVOCATION = "__task_workers_invocation"
 _ENDLESS = 10**12
 
@@ -88,8 +82,16 @@ class WorkersGraph(GuardedGraph):
 
     def check_tasks(self, queue: Sequence[TaskRecord], new: list[Any]) -> None:
         unmarked = [without(task, "resent") if "resent" in task else task for task in queue]
-        if resent := resent_with_changes(reduce_tasks(unmarked, [new])):
+        records = reduce_tasks(unmarked, [new])
+        if resent := resent_with_changes(records):
             raise resent_error(resent[0])
+        for task in records:
+            if task["status"] not in FINISHED:
+                self.team.runner_for(task)
+
+    @property
+    def team(self) -> Team:
+        return cast(Team, (self.config or {})["configurable"][TEAM])
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
         supersteps = yield from super().before_update(config, supersteps)
@@ -114,6 +116,7 @@ class WorkersGraph(GuardedGraph):
         # While the run is going, an answer would start a second run beside it.
         can_answer = bool(state.interrupts) or (state.metadata or {}).get("source") == "update"
         current = {task["id"] for task in records if task["status"] == "current"}
+        by_id = {task["id"]: task for task in records}
         tasks: list[PregelTask] = []
         for task_id, assignment in sorted(
             state.values[UNDER_WAY].items(), key=lambda p: p[1]["order"]
@@ -128,7 +131,7 @@ class WorkersGraph(GuardedGraph):
                     "id": assignment["node"],
                     "name": "work",
                     "interrupts": tuple(assignment.get("interrupts", ())) if can_answer else (),
-                    "state": (yield from self._state_of_worker(inner, subgraphs)),
+                    "state": (yield from self._state_of_worker(by_id[task_id], inner, subgraphs)),
                 }
                 tasks.append(step._replace(**own, result=None))
         if not tasks:
@@ -138,10 +141,14 @@ class WorkersGraph(GuardedGraph):
             next=("work",) * len(tasks), tasks=tuple(tasks), interrupts=interrupts
         )
 
-    def _state_of_worker(self, address: RunnableConfig, subgraphs: bool) -> Steps[Any]:
+    def _state_of_worker(
+        self, task: TaskRecord, address: RunnableConfig, subgraphs: bool
+    ) -> Steps[Any]:
         """What LangGraph gives for a subgraph: its state, or else the config that reads it."""
-        worker = dict(self.get_subgraphs()).get("work")
-        if worker is None:
+        if self.team.why_nobody_takes(task):
+            return None
+        worker = self.team.runner_for(task).worker.body
+        if not keeps_checkpoints(worker):
             return None
         if subgraphs:
             return (yield method(worker, "get_state", address, subgraphs=True))
@@ -208,7 +215,7 @@ class WorkersGraph(GuardedGraph):
         yield from refuse_pruned(address)
         state = yield method(self, "get_state", address)
         queue = read_queue(state.values)
-        records = merge(queue.records, admit_additions(queue, state.values.get("added", [])))
+        records = merge(queue.records, admit_or_fail(queue.records, state.values.get("added", [])))
         assignments = dict(state.values.get(UNDER_WAY) or {})
         saved = yield method(checkpointer_of(address), "get_tuple", address)
         for sent, task in zip(stored_sends(saved), state.tasks, strict=False):

@@ -10,10 +10,9 @@ from typing import Any
 from langchain_core.runnables import RunnableConfig
 
 from .._steps import Steps
-from ..attempts.additions import admit_additions
 from ..attempts.store import LogStore
+from ..tasks.admission import admit_or_fail
 from ..tasks.records import TaskRecord, merge, without
-from ..tasks.view import Queue
 from .assignments import Assignment, upgraded_queue
 
 _LARGE_AND_FIXED = ("data", "changes", "rules")
@@ -60,7 +59,7 @@ class WriteAheadLog:
         if not values:
             return upgraded, handed
         added = [task for value in values for task in value["added"]]
-        changed = merge(upgraded, admit_additions(Queue(records), added))
+        changed = merge(upgraded, admit_or_fail(records, added))
         known: dict[str, Any] = {task["id"]: task for task in [*records, *changed]}
         for value in values:
             handed |= value["assignments"]

@@ -92,6 +92,8 @@ def announce(tasks: Iterable[TaskRecord], event: str | None = None) -> None:
     except (RuntimeError, KeyError):  # called outside a graph
         return
     for task in (task for task in tasks if "resent" not in task):
+        if task["status"] == "pending" and task["revision"] and not event:
+            continue  # it was put back, or given other fields
         if task["status"] in FINISHED:
             happened: str = task["status"]
         elif task["attempts"]:

@@ -8,13 +8,17 @@ from langchain_core.runnables import ensure_config
 
 from .._errors import SetupError
 from .._langgraph.checkpoints import checkpointer_of
-from .._langgraph.nodes import caller_position
-from .._state import as_dict
+from .._langgraph.nodes import caller_position, running_tool_call
+from .._state import as_dict, has_sibling_calls
 from .._text import html_table, printable, shorten
+from ..verify.worlds.watch import is_recording
 from . import context
+from .admission import admit
 from .keys import idempotency_key
-from .records import Task, TaskRecord, admit, copy_of, create, digest, outcome_of
-from .state import has_lists, read_queue
+from .records import FINISHED, Task, TaskRecord, copy_of, create, digest, outcome_of
+from .state import has_lists, no_task, read_queue
+from .transitions import cancel
+from .view import Queue
 
 _HEADER = ("Task", "Status", "Failed attempts", "Result")
 
@@ -36,19 +40,84 @@ def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
     """
     values = as_dict(state)
     queue = read_queue(state)
-    config = ensure_config()
-    source = digest(context.origin(values, config), caller_position(config))
     new = [tasks] if isinstance(tasks, str | Mapping) else list(tasks)
-    records = create(queue.records, new, source)
+    records = new_records(values, queue, new)
     if has_lists(values):
         if not all(isinstance(task, str) for task in new):
             raise SetupError("Plain lists hold only titles. A Task needs TaskState.")
         return {"tasks_to_process": [*queue.lists()["tasks_to_process"], *new]}
-    context.refuse_shallow(checkpointer_of(config))
+    return {"tasks": to_write(values, queue, records)}
+
+
+def new_records(values: Mapping[str, Any], queue: Queue, tasks: list[Any]) -> list[TaskRecord]:
+    """Records for tasks that the running node or tool adds."""
+    config = ensure_config()
+    return create(
+        queue.records, tasks, digest(context.origin(values, config), caller_position(config))
+    )
+
+
+def to_write(
+    values: Mapping[str, Any], queue: Queue, records: list[TaskRecord]
+) -> list[TaskRecord]:
+    """What to write to `tasks`, so that these new records join the queue."""
+    context.refuse_shallow(checkpointer_of(ensure_config()))
+    is_beside = has_sibling_calls(values, running_tool_call())
+    admitted = records
     if not queue.assigned:  # a worker sees only its own task, so its additions are checked later
-        records = admit(queue.records, records)
-        context.announce(records)
-    return {"tasks": records}
+        admitted = admit(queue.records, records, may_wait=is_beside)
+        context.announce(admitted)
+    if not is_beside:
+        return admitted
+    # A call cannot see the tasks that those beside it add, so the reducer puts them in order.
+    return [task if task["revision"] else {**task, "unplaced": True} for task in admitted]
+
+
+def cancel_tasks(state: Any, ids: Iterable[str], reason: str = "") -> dict[str, Any]:
+    """Make the state update that cancels open tasks. Return it from a node, or in a `Command`.
+
+    A cancelled task is no failure, but its `changes` must not have been made. What depends on it
+    is blocked. It raises `ValueError` for a name that is not that of one open task.
+
+    Args:
+        state: The state that the node or tool was given.
+        ids: The tasks' ids, or titles that are unique.
+        reason: Why they are cancelled. It becomes their result.
+
+    >>> state = {"tasks_to_process": ["Refund A17", "Refund B02"]}
+    >>> cancel_tasks(state, ["Refund B02"], "The customer keeps it.")
+    {'tasks_to_process': ['Refund A17']}
+    """
+    queue = read_queue(state)
+    names = [ids] if isinstance(ids, str) else ids
+    tasks = {task["id"]: task for task in (_open_task(queue, name) for name in names)}
+    cancelled = []
+    for order, task in enumerate(tasks.values(), queue.next_order):
+        ended = cancel(task, reason or "It was cancelled.", order)
+        if is_recording(task.get("baseline", "")):  # so that the middleware can undo its writes
+            ended["baseline"] = task["baseline"]
+        cancelled.append(ended)
+    was_current = queue.current and queue.current["id"] in tasks
+    update: dict[str, Any] = {"current_task": no_task(state)} if was_current else {}
+    if has_lists(as_dict(state)):
+        pending = queue.with_changes(cancelled).lists()["tasks_to_process"]
+        return update | {"tasks_to_process": pending}
+    context.announce(cancelled)
+    return update | {"tasks": cancelled}
+
+
+def _open_task(queue: Queue, name: str) -> TaskRecord:
+    if not isinstance(name, str):
+        raise TypeError(f"A task is named by its id or its title, not by {name!r}.")
+    found = queue.named(name)
+    if len(found) != 1:
+        problem = "is the title of several tasks; use an id" if found else "is not a task"
+        raise ValueError(f"{name!r} {problem}.")
+    if found[0]["status"] in FINISHED:
+        raise ValueError(
+            f"Only an open task can be cancelled, and {name!r} is {found[0]['status']}."
+        )
+    return found[0]
 
 
 def get_current_task(state: Any) -> TaskRecord:
@@ -108,9 +177,10 @@ def task_table(state: Any, *, limit: int = 50) -> object:
     rows: list[tuple[str, ...]] = []
     for task in queue.records[:limit]:
         status = "blocked" if task["id"] in blocked else task["status"]
-        claims = ", claimed twice" if task["id"] in twice else ""
+        remarks = ", claimed twice" if task["id"] in twice else ""
+        remarks += ", sent again" if task.get("resent") else ""
         result = " ".join((task["result"] or "").split())
-        rows.append((task["title"], status + claims, str(task["attempts"]), result))
+        rows.append((task["title"], status + remarks, str(task["attempts"]), result))
     if len(queue.records) > limit:
         rows.append((f"… and {len(queue.records) - limit} more", "", "", ""))
     return _Table(rows)

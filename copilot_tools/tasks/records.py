@@ -3,9 +3,7 @@
 import hashlib
 import json
 from bisect import bisect_left
-from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from graphlib import CycleError, TopologicalSorter
 from operator import itemgetter
 from typing import Any, Literal, NotRequired, cast
 
@@ -26,6 +24,7 @@ TASK_FIELDS: dict[str, type] = {
     "data": object,
     "changes": dict,
     "rules": list,
+    "assignee": str,
 }
 FAILED = ("failed", "cancelled")
 FINISHED = ("done", *FAILED)
@@ -65,6 +64,7 @@ class TaskRecord(TypedDict):
     priority: NotRequired[int]
     depends_on: NotRequired[list[str]]
     data: NotRequired[Any]
+    assignee: NotRequired[str]
     idempotency_key: NotRequired[str]
     """Drawn when the task is first taken, and the same from then on."""
     # Bookkeeping, which docs/architecture.md explains.
@@ -79,6 +79,11 @@ class TaskRecord(TypedDict):
     key_from: NotRequired[str]
     rejected: NotRequired[str]
     resent: NotRequired[bool]
+    planned: NotRequired[bool]
+    unplaced: NotRequired[bool]
+    tools: NotRequired[list[str]]
+    left: NotRequired[str]
+    team: NotRequired[list[str]]
     subagent: NotRequired[str]
     inherited: NotRequired[bool]
     rules: NotRequired[list[dict[str, Any]]]
@@ -97,12 +102,14 @@ class Task(dict[str, Any]):
 
     Args:
         title: What is to be done. This is all that the model sees.
-        id: A name for `depends_on` to use. Adding the same id again runs nothing.
+        id: A name for `depends_on` to use. Sending the same id again changes the task if it is
+            still open, and never runs it a second time.
         priority: Of the ready tasks, the highest goes first.
         depends_on: Ids or titles of the tasks that must be done before this one.
         data: JSON data for your own code. The model does not see it.
         changes: What the task should change in the world. It is not done until that is so.
         rules: Limits on what it may change. They are added to those of the tool or the workers.
+        assignee: The name of the only agent, or worker, that may take it.
 
     >>> Task("Email the customer", depends_on=["Refund A17"], data={"order": "A17"})["title"]
     'Email the customer'
@@ -118,6 +125,7 @@ class Task(dict[str, Any]):
         data: Any = None,
         changes: Mapping[Any, Any] | None = None,
         rules: Rules = (),
+        assignee: str | None = None,
     ) -> None:
         try:
             stored = None if changes is None else encode(changes, goal=True)
@@ -133,8 +141,11 @@ class Task(dict[str, Any]):
             "id": id,
             "priority": priority or None,
             "depends_on": needs or None,
+            "data": data,
+            "changes": stored,
+            "rules": own_rules or None,
+            "assignee": assignee,
         }
-        optional |= {"data": data, "changes": stored, "rules": own_rules or None}
         super().__init__(title=title, **{k: v for k, v in optional.items() if v is not None})
         _fields(self)
 
@@ -178,6 +189,8 @@ def _fields(task: Any) -> dict[str, Any]:
         if not isinstance(value, TASK_FIELDS[name]):
             kind = TASK_FIELDS[name].__name__
             raise TypeError(f"Task {title!r}: {name} must be {kind}, not {value!r}.")
+    if fields.get("assignee") == "":
+        raise ValueError(f"Task {title!r}: assignee must be an agent's name, or be left out.")
     try:
         text = json.dumps(dict(fields), allow_nan=False, ensure_ascii=False)
         text.encode()  # a checkpointer would replace a lone surrogate, and so change the task
@@ -238,72 +251,6 @@ def create(queue: Sequence[TaskRecord], tasks: Iterable[Any], origin: str) -> li
     return records
 
 
-def admit(queue: Sequence[TaskRecord], new: Sequence[TaskRecord]) -> list[TaskRecord]:
-    """The records of `new` that the queue lacks, with dependencies checked and turned into ids.
-
-    A finished task does not run again. If sending it again asks for something that was not done,
-    its record is marked `resent`, so that the turn's verification fails.
-    """
-    titles = {record["id"]: record["title"] for record in queue}
-    fresh = []
-    repeated = {}
-    for record in new:
-        if record["id"] not in titles:
-            titles[record["id"]] = record["title"]
-            fresh.append(record)
-        elif titles[record["id"]] != record["title"]:
-            raise ValueError(
-                f"Task {record['title']!r} has the id {record['id']!r}, "
-                f"which belongs to {titles[record['id']]!r}."
-            )
-        else:
-            repeated[record["id"]] = record
-    twins = ((old, repeated[old["id"]]) for old in queue if old["id"] in repeated)
-    resent = (
-        [revised(old, resent=True) for old, twin in twins if _is_unmet(twin, old)]
-        if repeated
-        else []
-    )
-    if not any("depends_on" in record for record in fresh):
-        return [*resent, *fresh]
-    ids = defaultdict(list)
-    for task_id, title in titles.items():
-        ids[title].append(task_id)
-
-    def resolve(record: TaskRecord, name: str) -> str:
-        found = [name] if name in titles else ids[name]
-        if len(found) != 1:
-            problem = "is the title of several tasks; give them ids" if found else "is not a task"
-            raise ValueError(f"Task {record['title']!r} depends on {name!r}, which {problem}.")
-        return found[0]
-
-    needs = {r["id"]: [resolve(r, name) for name in r.get("depends_on", ())] for r in fresh}
-    try:
-        TopologicalSorter(needs).prepare()
-    except CycleError as error:
-        cycle = " -> ".join(repr(titles[task_id]) for task_id in reversed(error.args[1]))
-        raise ValueError(f"These tasks depend on each other in a cycle: {cycle}.") from None
-    fresh = [{**r, "depends_on": needs[r["id"]]} if needs[r["id"]] else r for r in fresh]
-    return [*resent, *fresh]
-
-
-def resent_with_changes(queue: Iterable[TaskRecord]) -> list[TaskRecord]:
-    """The done tasks whose ids have come again with other fields, and so ask for other work."""
-    return [task for task in queue if "resent" in task and task["status"] == "done"]
-
-
-def resent_error(task: TaskRecord) -> ValueError:
-    return ValueError(
-        f"Task {task['title']!r} has the id {task['id']!r} of a task that is done, but other data, "
-        "changes or rules. It was not run. Give it a new id."
-    )
-
-
-def _is_unmet(request: TaskRecord, old: TaskRecord) -> bool:
-    differs = any(request.get(field) != old.get(field) for field in ("data", "changes", "rules"))
-    return old["status"] in FAILED or (old["status"] == "done" and differs)
-
-
 def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:
     """The same answer in any order. Claims are pooled, so that a double claim stays in sight."""
     if ours == theirs:
@@ -342,13 +289,8 @@ def as_items(write: Any) -> Sequence[Any]:
     return write if isinstance(write, list | tuple) else [] if write is None else [write]
 
 
-def reduce_tasks(queue: Sequence[TaskRecord], writes: Sequence[Any]) -> list[TaskRecord]:
-    """The reducer of `tasks`. A write holds changed records, titles or `Task`s."""
-    # Records are gathered and merged together, since each merge copies the queue.
-    records: list[TaskRecord] = []
-    for items in map(as_items, writes):
-        records += filter(is_record, items)
-        if new := [item for item in items if not is_record(item)]:
-            queue = merge(queue, records)
-            records = admit(queue, create(queue, new, origin=""))
-    return merge(queue, records)
+def has_id_from_reducer(record: TaskRecord) -> bool:
+    """Whether the task came as a bare title or `Task`, whose id says nothing of its source."""
+    fields = {name: value for name, value in record.items() if name in TASK_FIELDS}
+    del fields["id"]
+    return record["id"] == digest("", record["position"], fields)

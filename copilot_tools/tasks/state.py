@@ -15,7 +15,8 @@ from .._errors import NewerVersionError, SetupError
 from .._langgraph.channels import Channel, delta_channel, is_stored_write
 from .._state import as_dict
 from ..migrations.keys import key_on_plain_lists
-from .records import RECORD_VERSION, TaskRecord, is_record, new_record, reduce_tasks, upgraded
+from .admission import added_twice, reduce_tasks
+from .records import RECORD_VERSION, TaskRecord, is_record, new_record, upgraded
 from .view import Queue, TaskLists
 
 LIST_KEYS = ("tasks_to_process", "current_task", "done_tasks", "failed_tasks")
@@ -29,6 +30,11 @@ def _latest(_: Any, new: Any) -> Any:
 
 def _reduce_past_refusals(queue: Sequence[TaskRecord], writes: Sequence[Any]) -> Any:
     """A bad write raises when it is sent. By then it is stored, so later reads pass over it."""
+    if (task := added_twice(queue, writes)) and not is_stored_write(writes[-1]):
+        raise SetupError(
+            f"Parallel branches have each added {task['title']!r}, and the two would become one "
+            "task. In those nodes, return `add_tasks(state, […])` in place of `{'tasks': […]}`."
+        )
     with suppress(TypeError, ValueError):
         return reduce_tasks(queue, writes)
     for write in writes:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 from .records import TaskRecord, revised, without
 
+_WHILE_UNDER_WAY = ("baseline", "left", "rejected", "tools")
+
 
 class Stamp(NamedTuple):
     """Who ends an attempt and when: the branch's claim, and the task's rank among the finished."""
@@ -18,16 +20,22 @@ def take(task: TaskRecord, claim: str, key: str) -> TaskRecord:
     return revised(task, status="current", claims=claims, idempotency_key=key)
 
 
+def put_back(task: TaskRecord) -> TaskRecord:
+    """Make a current task pending again. Whoever takes it next has not claimed it twice."""
+    retries = task.get("retries", 0) + 1
+    return revised(without(task, *_WHILE_UNDER_WAY), status="pending", retries=retries)
+
+
 def finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:
     """End the task as done or as failed."""
     claims = _claimed(task, "end", stamp.claim)
-    task = without(task, "baseline", "rejected")
+    task = without(task, *_WHILE_UNDER_WAY)
     return revised(task, status=status, result=result, finished=stamp.order, claims=claims)
 
 
 def revoke(task: TaskRecord, reason: str, order: int) -> TaskRecord:
     """Fail a task, done or under way, whose work has been taken back."""
-    task = without(task, "baseline", "rejected", "output")
+    task = without(task, *_WHILE_UNDER_WAY, "output")
     return revised(task, status="failed", result=reason, finished=order)
 
 
@@ -43,7 +51,7 @@ def reopen(task: TaskRecord) -> TaskRecord:
     """
     result = task["result"] if task["status"] == "failed" else None
     retries = task.get("retries", 0) + 1
-    task = without(task, "resent", "inherited")
+    task = without(task, "resent", "inherited", "baseline")
     return revised(task, status="pending", result=result, attempts=0, retries=retries)
 
 

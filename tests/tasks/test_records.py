@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from copilot_tools import Task, TaskListState, TaskState, add_tasks, task_lists, task_table
-from copilot_tools.tasks.records import merge, reduce_tasks
+from copilot_tools.tasks.admission import reduce_tasks
+from copilot_tools.tasks.records import merge
 from copilot_tools.tasks.transitions import Stamp, finish, take
 from copilot_tools.testing import task_call
 from copilot_tools.verify import Where

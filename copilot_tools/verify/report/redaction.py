@@ -37,6 +37,10 @@ def _text(value: Any) -> str:
     return str(identity)
 
 
+def new_salt() -> str:
+    return secrets.token_hex(8)
+
+
 def _digest(salt: str, text: str) -> str:
     data = text.encode(errors="surrogatepass")
     return hashlib.blake2b(data, key=salt.encode(), digest_size=12).hexdigest()
@@ -149,9 +153,9 @@ class Redactor:
         """A key of a report. It is hidden only if it repeats a redacted value."""
         return key if self.scrub(str(key)) == str(key) else self.scrub(str(key))
 
-    def hide(self, state: Any) -> Any:
+    def hide(self, state: Any, salt: str = "") -> Any:
         """`state` for a checkpoint, with a digest in place of each redacted value."""
-        salt = secrets.token_hex(8)
+        salt = salt or new_salt()
 
         def hidden(value: Any) -> Any:
             if isinstance(value, bool | Hidden | None):

@@ -27,6 +27,7 @@ class Outline(NamedTuple):
     """What a report shows, in either form."""
 
     passed: bool
+    waiting: bool
     headline: str
     said: str
     groups: dict[Kind, dict[Path, list[Difference]]]
@@ -143,7 +144,8 @@ def fragment(report: Outline) -> str:
         said = f'<p style="flex:0 1 {width};margin:10px 0"><b>The agent said</b><br>“{words}”</p>'
     note = '<p style="margin:6px 0;opacity:.75">{}</p>'
     notes = "".join(note.format(escape(printable(text))) for text in report.notes)
-    colour = "#1f9d55" if report.passed else "#d64545"
+    not_passed = "#b7791f" if report.waiting else "#d64545"
+    colour = "#1f9d55" if report.passed else not_passed
     return (
         '<div class="tex2jax_ignore mathjax_ignore" style="font:14px system-ui,sans-serif;'
         f'border-left:4px solid {colour};padding:4px 14px;margin:8px 0">'

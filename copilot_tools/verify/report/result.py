@@ -31,6 +31,8 @@ class Report:
         warnings: Doubts about the verification itself. They do not affect the verdict.
         said: The agent's last message. It is shown, and never affects the verdict.
         omitted: How many differences were cut when this report was stored.
+        waiting: Whether the turn ended on a question, with tasks open and nothing wrong so far.
+            It has not passed, and the next turn goes on.
 
     >>> from copilot_tools import verify_state
     >>> report = verify_state(start={"n": 1}, final={"n": 1}, changes={"n": 2})
@@ -44,6 +46,7 @@ class Report:
     warnings: list[str] = field(default_factory=list)
     said: str | None = None
     omitted: int = 0
+    waiting: bool = False
 
     @property
     def passed(self) -> bool:
@@ -81,8 +84,11 @@ class Report:
 
     def _outline(self, limit: int) -> render.Outline:
         count = len(self.differences) + self.omitted
-        failed = f"FAILED: {plural(count, 'difference')}"
-        headline = "PASSED: the final state is as expected" if self.passed else failed
+        headline = f"FAILED: {plural(count, 'difference')}"
+        if self.passed:
+            headline = "PASSED: the final state is as expected"
+        elif self.waiting:
+            headline = "WAITING: the agent has asked a question, and tasks are still open"
         cut = max(0, len(self.differences) - limit) + self.omitted
         notes = [f"… and {cut} more"] if cut else []
         for rule in self.ignored:
@@ -91,7 +97,7 @@ class Report:
         notes += [f"Warning: {warning}" for warning in self.warnings]
         groups = render.grouped(self.differences, self.records, limit)
         said = " ".join((self.said or "").split())
-        return render.Outline(self.passed, headline, said, groups, notes)
+        return render.Outline(self.passed, self.waiting, headline, said, groups, notes)
 
     def redact(self, patterns: Iterable[PathPattern | Selector]) -> "Report":
         """A copy without the values at these path `patterns`, even where the agent quoted them.
@@ -114,6 +120,7 @@ class Report:
         return {
             "version": REPORT_VERSION,
             "passed": self.passed,
+            "waiting": self.waiting,
             "differences": [
                 {
                     "kind": d.kind,
@@ -147,7 +154,7 @@ class Report:
             differences.append(Difference(stored["kind"], path, **values, rule=rule))
         records = {_tuple(record["path"]): record["kind"] for record in data["records"]}
         rest = {name: data[name] for name in ("ignored", "warnings", "said", "omitted")}
-        return cls(differences, records, **rest)
+        return cls(differences, records, **rest, waiting=data.get("waiting", False))
 
 
 class VerificationError(AssertionError):
@@ -188,6 +195,7 @@ def redacted(report: Report, redactor: Redactor) -> Report:
         list(map(redactor.scrub, report.warnings)),
         report.said and redactor.scrub(report.said),
         report.omitted,
+        report.waiting,
     )
 
 

@@ -6,15 +6,16 @@ either. Both answer `observe`.
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ..._errors import SetupError
 from ...migrations.starts import upgrade_tables, upgrade_watch
 from ..diff.differ import Differ
+from ..diff.rebase import rebase
 from ..expect.encoding import pack, unpack
 from ..expect.footprint import cut_down
-from ..report.redaction import Redactor, reveal
+from ..report.redaction import Redactor, new_salt, reveal
 from ..spec import Spec
 from .base import World
 from .recording import Observation, Recording, RecordingWorld
@@ -55,13 +56,31 @@ class Watch:
         # Version 1 stored the whole of a list of which a task named one item.
         return cut_down(start, spec.changes, Differ(spec)) if self.partial else start, now
 
+    @property
+    def can_rest(self) -> bool:
+        """Whether its start can be compared with a whole snapshot of today."""
+        return not self.partial and self.version > 1
+
+    def rest(self, redactor: Redactor) -> tuple[str, str]:
+        """This watch and one that begins now, both saved, for when the work stops for a while."""
+        left = Watch.begin(self.world)
+        salt = new_salt()  # one for both, so that a redacted value has the same digest in each
+        start = reveal(self.start, left.start) if self.has_hidden else self.start
+        return replace(self, start=start).save(redactor, salt), left.save(redactor, salt)
+
+    def rebased(self, left: "Watch") -> "Watch":
+        """This watch, blind to what others have changed since the work came to `rest`."""
+        now = self.world.snapshot()
+        start, rested = (reveal(w.start, now) if w.has_hidden else w.start for w in (self, left))
+        return replace(self, start=rebase(start, rested, now))
+
     def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
         """As `before_and_after`. A snapshot holds all that `goals` could name."""
         return Observation(*self.before_and_after(spec))
 
-    def save(self, redactor: Redactor) -> str:
+    def save(self, redactor: Redactor, salt: str = "") -> str:
         """The watch as text for a checkpoint, without the values that `redactor` covers."""
-        return pack([self.partial, redactor.hide(self.start), bool(redactor)])
+        return pack([self.partial, redactor.hide(self.start, salt), bool(redactor)])
 
     @classmethod
     def load(cls, world: World, saved: str) -> "Watch":
@@ -76,13 +95,14 @@ def save_recording(recording: Recording, *, strict: bool = True) -> str:
     return json.dumps({**recording.save(), "strict": strict})
 
 
-def _is_recording(saved: str) -> bool:
+def is_recording(saved: str) -> bool:
+    """Whether a saved watch is a journal's recording."""
     return saved.startswith("{")
 
 
 def load_recording(world: World | None, saved: str) -> Recording | None:
     """Go on with a recording, if `saved` is one and `world` is a journal."""
-    if isinstance(world, RecordingWorld) and _is_recording(saved):
+    if isinstance(world, RecordingWorld) and is_recording(saved):
         return world._resume(json.loads(saved))
     return None
 
@@ -94,7 +114,7 @@ def load_watch(world: World, saved: str) -> Watch | Recording:
 
 def refuse_recording(saved: str) -> None:
     """Raise if work that was begun on a journal is about to be ended without it."""
-    if _is_recording(saved):
+    if is_recording(saved):
         raise SetupError(
             "This work was begun on a journal, and is being ended by a part of the graph that has "
             "another `world`, or none. Give every part that ends tasks the same journal."
@@ -103,7 +123,7 @@ def refuse_recording(saved: str) -> None:
 
 def is_strict(saved: str) -> bool:
     """Whether work that names no changes must leave the world as it was."""
-    return not _is_recording(saved) or bool(json.loads(saved)["strict"])
+    return not is_recording(saved) or bool(json.loads(saved)["strict"])
 
 
 def _read_paths(world: World, specs: Sequence[Spec]) -> list[Any]:
