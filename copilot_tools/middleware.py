@@ -64,9 +64,10 @@ from langchain.agents.middleware.types import (
 
 __all__ = ["SYSTEM_PROMPT", "CompactState", "TaskQueueMiddleware"]
 
+# It names no mode and asks for no report: with either, a small model writes its calls as text.
 SYSTEM_PROMPT = (
-    "You have a task queue, which gives you one task at a time. Do only that task, and then say "
-    "what you did. If it cannot be done, or the user has called it off, use mark_failed."
+    "You have a task queue, which gives you one task at a time. "
+    "Add to it any work that has several steps."
 )
 """What `TaskQueueMiddleware` adds to the agent's system prompt. Extend it or replace it.
 
