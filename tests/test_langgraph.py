@@ -11,7 +11,12 @@ from typing import Annotated
 
 import pytest
 from deepagents import create_deep_agent
-from langchain.agents.middleware import TodoListMiddleware, ToolCallLimitMiddleware, before_model
+from langchain.agents.middleware import (
+    AgentMiddleware,
+    TodoListMiddleware,
+    ToolCallLimitMiddleware,
+    before_model,
+)
 from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda, ensure_config
@@ -20,7 +25,7 @@ from langgraph.channels import EphemeralValue, Topic
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
 from langgraph.errors import GraphInterrupt, GraphRecursionError
-from langgraph.graph import START, StateGraph
+from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.pregel.remote import RemoteGraph
 from langgraph.runtime import RunControl
 from langgraph.types import Command, RetryPolicy, Send, interrupt
@@ -29,6 +34,7 @@ from langgraph_swarm import create_handoff_tool as swarm_handoff
 from typing_extensions import TypedDict
 
 from copilot_tools import _langgraph
+from copilot_tools._langgraph.builders import builder_of_caller, replace_messages_channel
 from copilot_tools._langgraph.channels import (
     ROOT_KEY,
     delta_channel,
@@ -72,7 +78,9 @@ from copilot_tools._langgraph.graphs import (
     effective_config,
     has_node,
     is_remote,
+    keeps_checkpoints,
     local_graph,
+    name_of_agent,
     only_way_into,
     own_step_limit,
     unbound,
@@ -90,6 +98,7 @@ from copilot_tools._langgraph.interrupts import (
 )
 from copilot_tools._langgraph.nodes import (
     FIRST_STEP,
+    agent_name,
     as_numbered_subgraph,
     caller_position,
     event_namespace,
@@ -151,6 +160,48 @@ class Kinds(TypedDict):
 def narrow(node=lambda _: {}, **options):
     builder = StateGraph(Wide, input_schema=Count, output_schema=Count)
     return builder.add_node("only", node).set_entry_point("only").compile(**options)
+
+
+def test_builder_of_caller():
+    seen = []
+
+    class Named(AgentMiddleware):
+        @property
+        def name(self):
+            seen.append(builder_of_caller())
+            return "named"
+
+        def before_agent(self, state, runtime):
+            return None
+
+    graph = agent([], middleware=[Named()])
+    assert graph.builder in seen and builder_of_caller() is None
+
+
+def test_replace_messages_channel():
+    class Own(TypedDict):
+        messages: Annotated[list, operator.add]
+
+    for state, is_replaced in [(MessagesState, True), (Own, False)]:
+        builder = StateGraph(state).add_node("n", lambda _: {"messages": ["b"]})
+        replace_messages_channel(builder, delta_channel(lambda old, new: [*old, *new]))
+        final = builder.add_edge(START, "n").compile().invoke({"messages": ["a"]})
+        assert final["messages"] == ([["a"], ["b"]] if is_replaced else ["a", "b"])
+
+
+def test_agent_name():
+    whose = tool("whose", description="Say.")(lambda: agent_name(ensure_config()))
+    final = agent([tool_call("whose"), "."], [whose], name="billing").invoke({"messages": "Go."})
+    assert answers(final)[0].text == "billing" and agent_name({}) == ""
+
+
+def test_name_of_agent():
+    assert [name_of_agent(g) for g in (agent([], name="a"), agent([]), print)] == ["a", "", ""]
+
+
+def test_keeps_checkpoints():
+    graphs = [agent([]), agent([], checkpointer=False), print]
+    assert list(map(keeps_checkpoints, graphs)) == [True, False, False]
 
 
 def test_every_name_has_a_test():

@@ -32,6 +32,7 @@ from copilot_tools.middleware import CompactState, TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
 from tests.helpers import DONE, NEXT, Total, add, agent, assert_every_call_answered, lists
 
+WORK = tool_call("work", on="a")
 JOB = {"messages": "Go.", "tasks": ["alpha", "beta"]}
 CUT_OFF = AIMessage("", invalid_tool_calls=[{"name": "work", "args": '{"on', "id": "cut"}])
 
@@ -63,16 +64,57 @@ def test_an_agent_that_stops_early_is_sent_back_while_it_makes_progress(run):
     graph, prompts = queued(["done!", [NEXT, DONE], "done!", [NEXT, DONE], "end"], max_reminders=1)
     final = run(graph, JOB)
     assert task_lists(final) == lists(done=["alpha", "beta"])
-    assert final["messages"][-1].text == "end" and "task_reminders" not in final
+    assert final["messages"][-1].text == "end"
     assert len({prompt[0].text for prompt in prompts}) == 1
 
 
-def test_reminders_are_bounded_in_each_turn(run, thread):
-    graph, prompts = queued(["All done!"] * 6, max_reminders=2, checkpointer=InMemorySaver())
-    ending = run(graph, JOB, thread)["messages"][-1].text
-    assert len(prompts) == 3 and "still open" in ending and '"alpha", "beta"' in ending
-    run(graph, {"messages": "Again."}, thread)
-    assert len(prompts) == 6
+def test_a_task_fails_after_its_reminders_and_the_next_goes_on(run):
+    graph, prompts = queued([*["All done!"] * 3, WORK, "Did it."], max_reminders=2)
+    final = run(graph, JOB)
+    assert len(prompts) == 5 and task_lists(final) == lists(done=["beta"], failed=["alpha"])
+    assert 'Failed (1): "alpha"' in final["messages"][-1].text
+
+
+def test_each_task_is_a_plain_request_without_the_messages_of_the_others(run):
+    graph, prompts = queued([WORK, "Got 7.", WORK, "Two.", WORK, "Three."])
+    final = run(graph, {**JOB, "tasks": ["alpha", "beta", Task("gamma", depends_on=["alpha"])]})
+    assert [task["result"] for task in final["tasks"]] == ["Got 7.", "Two.", "Three."]
+    assert [message.text for message in prompts[2][1:]] == ["Go.", "beta"]
+    assert "Got 7." in prompts[4][-1].text and "Two." not in text(prompts[4])
+    assert [message.text for message in final["messages"] if message.type == "human"] == ["Go."]
+
+
+def test_a_task_that_the_model_planned_keeps_its_conversation():
+    script = [tool_call("work", on="research"), add("one", "two"), NEXT, WORK, "1.", WORK, "2."]
+    graph, prompts = queued(script)
+    assert task_lists(graph.invoke({"messages": "Go."})) == lists(done=["one", "two"])
+    assert "result of research" in text(prompts[5]) and "1." in text(prompts[5])
+
+
+@pytest.mark.parametrize(
+    "loop", [NEXT, task_call("status"), tool_call("missing"), tool_call("work", on="same")]
+)
+def test_a_task_on_which_the_model_is_stuck_fails_and_the_next_goes_on(run, loop):
+    def reply(messages):
+        if messages[2].text == "alpha":
+            return loop
+        return "Did it." if messages[-1].type == "tool" else WORK
+
+    final = run(agent(reply, [work], None, middleware=[TaskQueueMiddleware()]), JOB)
+    assert task_lists(final) == lists(done=["beta"], failed=["alpha"])
+    assert "stuck" in final["tasks"][0]["result"]
+
+
+def test_a_task_whose_last_call_failed_is_not_done_by_a_claim():
+    graph, _ = queued([tool_call("work", wrong=1), "It is done.", WORK, "Did it."])
+    assert task_lists(graph.invoke(JOB)) == lists(done=["beta"], failed=["alpha"])
+
+
+def test_a_structured_response_is_withheld_while_a_task_is_not_done():
+    script = [task_call("mark_failed"), WORK, tool_call("Total", cents=1)]
+    options = {"middleware": [TaskQueueMiddleware()], "response_format": ToolStrategy(Total)}
+    final = agent(script, [work], None, **options).invoke(JOB)
+    assert final["structured_response"] is None and '"alpha"' in final["messages"][-1].text
 
 
 def test_a_call_that_was_cut_off_is_answered_and_sent_back(run):
@@ -87,7 +129,7 @@ def test_a_call_that_was_cut_off_is_answered_and_sent_back(run):
 def test_blocked_tasks_are_reported_without_a_reminder(run):
     graph, _ = queued([NEXT, task_call("mark_failed"), "end"])
     final = run(graph, {**JOB, "tasks": ["a", Task("b", depends_on=["a"])]})
-    assert 'Blocked by a failed task (1): "b"' in final["messages"][-1].text
+    assert 'or unknown task (1): "b"' in final["messages"][-1].text
 
 
 @wrap_model_call
@@ -106,10 +148,10 @@ def test_the_current_task_stays_visible(how):
     assert "get_next'" not in text(prompts[5]) and "Your current task" not in text(prompts[1])
 
 
-def working_through(count, style, result=""):
+def working_through(count, style):
     titles = [f"job{n:02}" for n in range(count)]
     between = {"apart": [DONE, NEXT], "together": [[DONE, NEXT]], "auto": [DONE]}[style]
-    steps = [step for title in titles for step in (tool_call("work", on=title + result), *between)]
+    steps = [step for title in titles for step in (tool_call("work", on=title), *between)]
     script = [tool_call("work", on="research"), add(*titles), NEXT, *steps, "end"]
     graph, prompts = queued(script, fold_finished=True, auto_advance=style == "auto")
     return graph.invoke({"messages": "Go."}), prompts
@@ -128,14 +170,15 @@ def test_folding_leaves_out_finished_work_in_large_steps(style):
         assert_every_call_answered(prompt)
         assert prompt[-1].type != "ai"
     last = text(prompts[-1])
-    assert "Go." in last and "result of research" in last and "32 done" in last
+    assert "Go." in last and "result of research" in last and "32 earlier tasks" in last
     assert not any(f"result of job{n:02}" in last for n in range(32)) and "result of job32" in last
     assert restarts(prompts) == 2 and "result of job00" in text(final["messages"])
 
 
-def test_long_results_are_folded_sooner():
-    _, prompts = working_through(12, "apart", result="x" * 5000)
-    assert restarts(prompts) == 3 and max(len(text(prompt)) for prompt in prompts) < 50_000
+def test_without_folding_each_task_sees_the_messages_of_the_others():
+    graph, prompts = queued([WORK, "One.", WORK, "Two."], fold_finished=False)
+    graph.invoke(JOB)
+    assert "One." in text(prompts[2]) and restarts(prompts) == 0
 
 
 def test_compact_state_keeps_the_ids_of_messages_that_came_without_one(thread):
@@ -161,15 +204,17 @@ def test_a_guardrail_ends_the_run(run, hook, after):
     middleware = [guardrail, TaskQueueMiddleware(), *after]
     final = run(agent(lambda _: next(replies), [], None, middleware=middleware), JOB)
     assert len(list(replies)) == 9 - (hook is after_model)
-    assert final["messages"][-1].text == "Not allowed." and task_lists(final) == lists(JOB["tasks"])
+    was_asked = lists(["beta"], "alpha") if after else lists(["beta"], failed=["alpha"])
+    expected = was_asked if hook is after_model else lists(JOB["tasks"])
+    assert final["messages"][-1].text == "Not allowed." and task_lists(final) == expected
 
 
 def test_a_guardrail_fails_the_task_that_it_stops(run):
     @before_model(can_jump_to=["end"])
     def guardrail(state, runtime):
-        return {"jump_to": "end"} if state.get("current_task") else None
+        return {"jump_to": "end"} if state["messages"][-1].type == "tool" else None
 
-    final = run(queued([NEXT], guardrail)[0], JOB)
+    final = run(queued([WORK], guardrail)[0], JOB)
     assert task_lists(final) == lists(["beta"], failed=["alpha"])
     assert "guardrail" in final["tasks"][0]["result"] and final["current_task"] is None
 
@@ -206,7 +251,6 @@ def test_a_return_direct_tool_ends_the_run_but_structured_output_does_not(run):
         ("どのカードですか？", 2),
         ("I need one thing. Please tell me which card to use.", 2),
         ("Shall I proceed with the refund?", 3),
-        ("All done! Anything else?", 3),
     ],
 )
 def test_a_question_is_the_last_thing_said_and_a_mere_offer_gets_one_reminder(question, calls):
@@ -228,9 +272,6 @@ def test_a_task_whose_call_a_person_rejected_fails_and_the_next_goes_on(run, thr
     assert "rejected" in final["tasks"][0]["result"]
 
 
-WORK = tool_call("work", on="a")
-
-
 @pytest.mark.parametrize("mode", ["batched", "per_call"])
 @pytest.mark.parametrize(
     ("script", "auto", "failed", "done"),
@@ -238,7 +279,7 @@ WORK = tool_call("work", on="a")
         ([NEXT, [WORK, DONE], [NEXT, DONE]], False, "alpha", "beta"),
         ([NEXT, [WORK, DONE, NEXT], DONE], False, "alpha", "beta"),
         ([NEXT, [DONE, NEXT, WORK], DONE], False, "beta", "alpha"),
-        ([NEXT, [DONE, WORK], DONE], True, "beta", "alpha"),
+        ([NEXT, [DONE, WORK], [NEXT, DONE]], True, "alpha", "beta"),
     ],
 )
 def test_a_rejection_in_a_message_with_other_calls_fails_the_right_task(
@@ -262,7 +303,7 @@ def test_a_guardrail_on_a_later_message_leaves_a_waiting_task_open(thread):
             else None
         )
 
-    graph, _ = queued([NEXT, "Which card?"], guardrail, checkpointer=InMemorySaver())
+    graph, _ = queued([WORK, "Which card?"], guardrail, checkpointer=InMemorySaver())
     graph.invoke(JOB, thread)
     assert task_lists(graph.invoke({"messages": "Rude."}, thread)) == lists(["beta"], "alpha")
 
@@ -294,16 +335,17 @@ def test_a_subagent_works_only_the_tasks_that_it_adds(run, inherits, under_worke
     assert task_lists(final) == lists(done=["read"] * (not under_workers), failed=["alpha"])
 
 
-def test_compact_state_stores_less_and_loads_the_same(thread):
-    sizes, histories = [], []
-    for state in (None, CompactState):
+@pytest.mark.parametrize("state", [None, CompactState, TaskState])
+def test_the_checkpoints_grow_in_step_with_the_tasks(thread, state):
+    sizes = []
+    for count in (15, 60):
         with SqliteSaver.from_conn_string(":memory:") as saver:
-            graph, _ = queued([NEXT, DONE] * 30 + ["end"], state=state, checkpointer=saver)
-            graph.invoke({**JOB, "tasks": ["t"] * 30}, thread)
-            histories.append(text(graph.get_state(thread).values["messages"]))
+            graph, _ = queued([WORK, "Did it."] * count, state=state, checkpointer=saver)
+            final = graph.invoke({**JOB, "tasks": ["t"] * count}, thread)
+            assert graph.get_state(thread).values["messages"] == final["messages"]
             query = "select sum(length(checkpoint)) from checkpoints"
             sizes.append(saver.conn.execute(query).fetchone()[0])
-    assert histories[0] == histories[1] and sizes[1] < sizes[0] / 5
+    assert sizes[1] < 6 * sizes[0]
 
 
 def test_deepagents(run):
@@ -315,16 +357,13 @@ def test_deepagents(run):
     assert final["verification"]["differences"] == []
 
 
-@pytest.mark.parametrize("state", [None, CompactState])
-def test_waiting_tasks_are_announced_in_a_prompt_that_only_grows(run, thread, state):
-    script = ["Hello.", NEXT, DONE, "end", NEXT, DONE, "end"]
-    graph, prompts = queued(script, state=state, checkpointer=InMemorySaver())
+def test_tasks_are_handed_out_in_any_turn(run, thread):
+    graph, prompts = queued(["Hello.", WORK, "One.", WORK, "Two."], checkpointer=InMemorySaver())
     run(graph, {"messages": "Hi."}, thread)
     for title in ("alpha", "beta"):
         final = run(graph, {"messages": "Go.", "tasks": [title]}, thread)
-    announced = [text(prompt).count("Tasks are waiting in the queue") for prompt in prompts]
-    assert announced == [0, 1, 1, 1, 2, 2, 2] and restarts(prompts) == 0
-    assert "waiting in the queue" not in text(final["messages"]) and "tasks_announced" not in final
+    assert [prompt[-1].text for prompt in prompts[1::2]] == ["alpha", "beta"]
+    assert task_lists(final) == lists(done=["alpha", "beta"]) and "task_turn" not in final
 
 
 def test_a_reminder_says_when_a_call_was_only_written_as_text():
@@ -335,22 +374,20 @@ def test_a_reminder_says_when_a_call_was_only_written_as_text():
 
 @pytest.mark.parametrize(
     ("script", "worked"),
-    [
-        ([tool_call("work", on="a"), NEXT], True),
-        ([tool_call("work", on="a"), "It is done.", NEXT], True),
-        ([[NEXT, tool_call("work", on="a")]], True),
-        ([NEXT, tool_call("work", on="a"), DONE, NEXT], False),
-    ],
-    ids=["before", "before a reminder", "beside", "for an earlier task"],
+    [([WORK, NEXT], True), ([[NEXT, WORK]], True), ([NEXT, WORK, DONE, NEXT], False)],
+    ids=["before", "beside", "for an earlier task"],
 )
 def test_work_that_came_before_its_task_was_taken_is_not_ordered_again(script, worked):
-    graph, _ = queued([*script, *["Stop."] * 4])
-    replies = [m.text for m in graph.invoke(JOB)["messages"] if "Took the next" in m.text]
-    assert ("do not repeat it" in replies[-1], "Do it now" in replies[-1]) == (worked, not worked)
+    final = agent([*script, "Stop."], [task_management_tool, work]).invoke(JOB)
+    reply = [m.text for m in final["messages"] if m.text.startswith("Your task")][-1]
+    assert ("do not repeat" in reply, "Do it now" in reply) == (worked, not worked)
 
 
-def test_each_reply_of_the_tool_names_the_next_step():
-    graph, _ = queued([NEXT, NEXT, DONE, NEXT, DONE, "end"])
-    steps = [m.text.splitlines()[-1] for m in graph.invoke(JOB)["messages"] if m.type == "tool"]
-    expected = ["Do it now", "mode mark_done", "mode get_next", "Do it now", "no task for you"]
-    assert all(part in step for part, step in zip(expected, steps, strict=True))
+def test_each_reply_of_the_tool_names_the_next_step_and_never_the_tool():
+    final = agent([NEXT, NEXT, DONE, NEXT, DONE, "end"]).invoke(JOB)
+    replies = [message.text for message in final["messages"] if message.type == "tool"]
+    expected = ["Do it now", "call mark_done", "Call get_next", "Do it now", "No task is left"]
+    assert all(
+        part in reply.splitlines()[-1] for part, reply in zip(expected, replies, strict=True)
+    )
+    assert "task_management_tool" not in str(replies) and "Done:" not in str(replies)

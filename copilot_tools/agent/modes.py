@@ -216,8 +216,8 @@ def _mark_done(task: TaskRecord, note: str | None, queue: Queue, call: CallConte
     is_watched = call.tool.has_middleware or "assigned" in task
     if call.beside_work and (checker.applies_to(task) or not is_watched):
         raise Mistake(
-            f"{quote(task)} cannot be checked while other tools are running. Read their results, "
-            "then call mark_done in a message without them."
+            f"{quote(task)} cannot be marked done while other tools are running. Read their "
+            "results, then call mark_done in a message without them."
         )
     ending = claimed_ending(task, note, call.messages, checker)
     if (ending.kind != "finished" or ending.doubt) and not call.can_fail:

@@ -64,11 +64,15 @@ def planning_tool(function: Callable[..., Any]) -> BaseTool:
         plain = StructuredTool.from_function(function)
     own: Any = plain.args_schema
 
-    def run(**args: Any) -> Any:
-        return run_steps(_plan(function, plain.name, args))
+    def run(
+        planning_state: Annotated[Any, InjectedState], planning_call_id: str, **args: Any
+    ) -> Any:
+        plan = partial(function, **args)
+        return run_steps(_plan(plan, plain.name, planning_state, planning_call_id))
 
-    async def arun(**args: Any) -> Any:
-        return await arun_steps(_plan(function, plain.name, args))
+    async def arun(planning_state: Any, planning_call_id: str, **args: Any) -> Any:
+        plan = partial(function, **args)
+        return await arun_steps(_plan(plan, plain.name, planning_state, planning_call_id))
 
     return StructuredTool(
         name=plain.name,
@@ -80,16 +84,14 @@ def planning_tool(function: Callable[..., Any]) -> BaseTool:
     )
 
 
-def _plan(function: Callable[..., Any], name: str, args: dict[str, Any]) -> Steps[Command[Any]]:
-    state = args.pop("planning_state")
-    call_id = args.pop("planning_call_id")
+def _plan(plan: Callable[[], Any], name: str, state: Any, call_id: str) -> Steps[Command[Any]]:
     values = as_dict(state)
     if not uses_records(values):
         raise missing_keys(f"The planning tool {name} needs TaskState.")
     queue = visible_queue(state, ensure_config())
     update: dict[str, Any] = {}
     try:
-        tasks = _as_tasks((yield call(partial(function, **args))), name)
+        tasks = _as_tasks((yield call(plan)), name)
         records = as_planned(new_records(values, queue, tasks), queue)
         _refuse_mistakes(records, queue, may_wait=has_sibling_calls(values, call_id))
     except ToolException as error:

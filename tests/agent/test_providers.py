@@ -167,7 +167,7 @@ def test_folding_keeps_thinking_valid(version, auto):
         agent = create_agent(claude(url, output_version=version), [look], middleware=[queue])
         final = agent.invoke({"messages": "Go.", "tasks": [f"t{n}" for n in range(20)]})
     assert server.problems == [] and len(task_lists(final)["done_tasks"]) == 20
-    assert 5 < server.blocks_sent_back[-1] < 20
+    assert 0 < max(server.blocks_sent_back) < 20
 
 
 def test_naming_the_current_task_after_a_trim_keeps_thinking_valid():

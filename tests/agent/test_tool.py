@@ -139,9 +139,9 @@ def test_any_grouping_of_calls_matches_the_reference_model(build, state, groups)
 def test_says_when_there_is_nothing_to_do(state):
     final = agent([NEXT, DONE, add("a", "b"), NEXT, NEXT, "end"], state=state).invoke(GO)
     empty, nothing_current, _, _, again = answers(final)
-    assert "empty" in empty.text
+    assert empty.text == "No task is left for you."
     assert nothing_current.status == "error" and "no current task" in nothing_current.text
-    assert 'already "a"' in again.text
+    assert "still: a" in again.text
     assert task_lists(final) == lists(["b"], "a")
 
 
@@ -296,7 +296,7 @@ def test_auto_advance_under_another_name():
 
 
 def test_the_schema_is_small_and_converts_for_each_provider():
-    visible = {"mode", "new_tasks", "note"}
+    visible = {"mode", "new_tasks", "note", "task"}
     plain = convert_to_openai_tool(task_management_tool)
     assert len(json.dumps(plain)) < 1600
     assert plain["function"]["parameters"]["required"] == ["mode"]

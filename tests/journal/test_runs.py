@@ -42,7 +42,9 @@ def desk(shop, *script, after_write=lambda: None, journalled=True, checkpointer=
         after_write()
         return "ok"
 
-    middleware = [TaskQueueMiddleware(world=shop.journal, **options)] * journalled
+    # The script counts the replies in its prompt, so none may be left out.
+    queue = TaskQueueMiddleware(world=shop.journal, fold_finished=False, **options)
+    middleware = [queue] * journalled
     model = ScriptedModel(script=by_turn(*script))
     return create_agent(model, [sql], middleware=middleware, checkpointer=checkpointer)
 
@@ -80,9 +82,11 @@ def test_a_write_that_goes_round_the_journal_is_not_sent_back_for_repair(shop):
 
 
 def test_work_that_is_sent_with_get_next_waits_for_its_task(shop):
-    state = desk(shop, [NEXT, HALF], [HALF, REST], DONE, "Done.").invoke(job())
-    assert "did not run" in answers(state)[1].text
-    assert outcomes(state) == [("done", 0)] and shop.refunds() == [1]
+    other = [tool_call("sql", query=query) for query in refund_statements(3)]
+    script = [[HALF, REST], DONE, [NEXT, other[0]], other, DONE, "Done."]
+    state = desk(shop, *script, auto_advance=False).invoke(job(1, 3))
+    assert "did not run" in answers(state)[4].text
+    assert outcomes(state) == [("done", 0)] * 2 and shop.refunds() == [1, 3]
 
 
 @pytest.mark.parametrize("nth", [1, 2])

@@ -81,10 +81,10 @@ def test_retry_cancel_and_add(saver_url, thread, shape, ending):
     with connected(saver_url) as saver:
         final = shaped(shape, worker, saver, world, **options).invoke(None, thread)
     assert statuses(final) == dict.fromkeys("abcdx", "done") | {"e": "cancelled"}
-    assert task_lists(final)["failed_tasks"] == ["e"] and set(world.values()) == {1}
+    assert task_lists(final)["failed_tasks"] == [] and set(world.values()) == {1}
     assert ran == {"a": 1, "b": 2, "c": 2, "d": 1, "x": 1} and "twice" not in str(final["messages"])
     if "verified" in shape:
-        assert found(final) == [("missing", ("failed_tasks", "e"))]
+        assert final["verification"]["passed"] and '"e"' in str(final["verification"]["warnings"])
 
 
 def test_the_async_twins(saver_url, thread):
@@ -210,7 +210,7 @@ def test_a_cancelled_task_blocks_what_depends_on_it(thread):
     graph.invoke({"tasks": ["a", Task("b", depends_on=["a"])]}, thread)
     QueueControl(graph, thread).cancel("a")
     final = graph.invoke(None, thread)
-    assert task_lists(final) == lists(["b"], failed="a") and "Blocked" in final["messages"][-1].text
+    assert task_lists(final) == lists(["b"]) and "Blocked" in final["messages"][-1].text
 
 
 def test_a_task_whose_worker_is_not_repeatable_is_retried_only_by_name(thread):

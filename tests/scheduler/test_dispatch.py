@@ -82,7 +82,7 @@ def test_an_exception_is_retried_then_fails_that_task_alone(run):
     assert task_lists(final) == lists(["after"], done=["fine", "flaky"], failed=["broken"])
     assert tries == {"flaky": 2, "broken": 3, "fine": 1} and len(keys) == 3
     assert final["tasks"][1]["result"] == "OSError: disk"
-    assert 'Blocked by a failed task (1): "after"' in final["messages"][-1].text
+    assert 'or unknown task (1): "after"' in final["messages"][-1].text
 
 
 def test_only_a_done_outcome_completes_a_task(run):

@@ -227,6 +227,6 @@ def test_todos_mirror_an_agents_queue():
     shown = [
         [t["status"] for t in s.get("todos", ())] for s in graph.stream(job, stream_mode="values")
     ]
-    assert ["pending"] in shown and ["in_progress", "pending"] in shown
+    assert ["in_progress"] in shown and ["in_progress", "pending"] in shown
     assert shown[-1] == ["completed"] * 2
     assert with_verification(graph).invoke(job)["verification"]["passed"]

@@ -34,7 +34,7 @@ def test_only_ready_tasks_are_handed_out_highest_priority_first(run):
 def test_what_depends_on_a_failed_task_is_blocked(run):
     tasks = [Task("a", id="1"), Task("b", depends_on=["1"]), Task("c", depends_on=["b"])]
     final = run(agent([NEXT, task_call("mark_failed"), NEXT, "end"]), {**GO, "tasks": tasks})
-    assert 'Blocked by a failed task: "b", "c"' in answers(final)[-1].text
+    assert 'Blocked: "b", "c"' in answers(final)[-1].text
     assert str(task_table(final)).count("blocked") == 2
 
 
