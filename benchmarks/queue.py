@@ -6,6 +6,7 @@ The model is scripted, and does the least that each design allows. Titles are 40
 import json
 import operator
 import sys
+from functools import partial
 from typing import Annotated
 
 from langchain.agents import AgentState, create_agent
@@ -18,7 +19,7 @@ from langgraph.types import Command, Send
 from typing_extensions import TypedDict
 
 from copilot_tools import TaskState, task_lists, task_management_tool, task_workers
-from copilot_tools.middleware import CompactState, TaskQueueMiddleware
+from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
 
 from .common import THREAD, header, row, saver, seconds, stored_bytes
@@ -102,18 +103,17 @@ def write_todos(meter, titles, checkpointer):
     return [t for t in agent.invoke(GO, THREAD)["todos"] if t["status"] == "completed"]
 
 
-def folding(state_schema, auto_advance=False, fold=True):
-    def run(meter, titles, checkpointer):
-        script = one_by_one(titles)
-        agent = create_agent(
-            meter.playing(script[:2] + script[2::2] if auto_advance else script),
-            middleware=[TaskQueueMiddleware(fold_finished=fold, auto_advance=auto_advance)],
-            state_schema=state_schema,
-            checkpointer=checkpointer,
-        )
-        return task_lists(agent.invoke(GO, THREAD))["done_tasks"]
-
-    return run
+def middleware(meter, titles, checkpointer, *, plans=False, takes=False, **options):
+    """With `plans` the model adds the tasks, and with `takes` it asks for each one too."""
+    script = [task_call("mark_done")] * len(titles)
+    if plans:
+        script = [task_call("add_tasks", new_tasks=titles), task_call("get_next"), *script]
+    agent = create_agent(
+        meter.playing(one_by_one(titles) if takes else script),
+        middleware=[TaskQueueMiddleware(**options)],
+        checkpointer=checkpointer,
+    )
+    return task_lists(agent.invoke(GO if plans else GO | {"tasks": titles}, THREAD))["done_tasks"]
 
 
 def worker(meter):
@@ -151,10 +151,10 @@ DESIGNS = {
     "`write_todos`": (write_todos, [30, 100]),
     "`task_workers`": (workers, [30, 300, 3000]),
     "bare `Send` loop, same worker": (send_loop, [30, 300]),
-    "one agent, not folding": (folding(CompactState, fold=False), [300]),
-    "one agent, `fold_finished`": (folding(None), [30, 300]),
-    "the same, `CompactState`": (folding(CompactState), [30, 300]),
-    "the same, `auto_advance`": (folding(CompactState, auto_advance=True), [30, 300, 3000]),
+    "middleware, tasks from code": (middleware, [30, 300, 1000]),
+    "middleware, tasks that the model plans": (partial(middleware, plans=True), [30, 300]),
+    "the same, with a needless `get_next`": (partial(middleware, plans=True, takes=True), [300]),
+    "middleware, `fold_finished=False`": (partial(middleware, fold_finished=False), [300]),
 }
 
 

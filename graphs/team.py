@@ -5,6 +5,7 @@ Run it with `python -m graphs.team`. It needs the extras `agents` and `sql`.
 The models are scripted. Pass any LangChain chat model to `build_graph` to use a real one.
 """
 
+import json
 import sqlite3
 import time
 from contextlib import closing
@@ -14,6 +15,7 @@ from typing import Any
 
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage, ToolCall
+from langchain_core.tools import ToolException
 from langgraph.graph import START, StateGraph
 from langgraph.graph.state import CompiledStateGraph
 
@@ -23,20 +25,20 @@ from copilot_tools import (
     Task,
     TaskState,
     VerificationState,
-    add_tasks,
-    get_current_task,
+    planning_tool,
     task_table,
     task_workers,
     with_verification,
 )
 from copilot_tools.journal import Journal
-from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.respond import outcome_tool
-from copilot_tools.testing import ScriptedModel, task_call, tool_call
+from copilot_tools.testing import ScriptedModel, tool_call
 
 # These come after the imports that name the extras.
 from langchain.agents import create_agent  # isort: skip
 from sqlalchemy import URL, NullPool, create_engine  # isort: skip
+
+PLANNER_PROMPT = "List the returned orders, and call plan_return for each one."
 
 
 class TeamState(TaskState, VerificationState):
@@ -74,27 +76,38 @@ def build_graph(model: BaseChatModel, shop: Path) -> CompiledStateGraph[Any, Any
         statement = "update orders set status = 'refunded' where id = ?"
         return update(statement, order, f"Refunded {order}.")
 
-    def plan(state: TaskState) -> dict[str, Any]:
-        """Code plans, because a model must not be the one to write its own checks."""
+    def list_returns() -> list[str]:
+        """List the orders that have been returned."""
         with engine.connect() as connection:
-            returned = connection.exec_driver_sql("select id from orders where status = 'returned'")
-            tasks = [task for (order,) in returned for task in _tasks_for(order)]
-        return add_tasks(state, tasks)
+            rows = connection.exec_driver_sql("select id from orders where status = 'returned'")
+            return [order for (order,) in rows]
 
-    specialists: StateGraph[Any, Any, Any, Any] = StateGraph(TaskState)
-    for name, tool in {"warehouse": restock, "billing": refund}.items():
-        specialists.add_node(name, create_agent(model, [tool], middleware=[TaskQueueMiddleware()]))
-    specialists.add_conditional_edges(
-        START, lambda state: get_current_task(state)["data"]["team"], ["warehouse", "billing"]
+    # The model picks the orders. Code writes the tasks, so that no model writes its own checks.
+    @planning_tool
+    def plan_return(order: str) -> list[Task]:
+        """Plan the restock and the refund of a returned order."""
+        if order not in list_returns():
+            raise ToolException(f"{order} is not a returned order.")
+        return _tasks_for(order)
+
+    def expected_changes(_: Any) -> dict[str, Any]:
+        settled = {"status": "refunded", "goods": "in"}
+        return {"orders": dict.fromkeys(list_returns(), settled)}
+
+    planner = create_agent(
+        model, [list_returns, plan_return], system_prompt=PLANNER_PROMPT, state_schema=TaskState
     )
-
+    specialists = {
+        "warehouse": create_agent(model, [restock]),
+        "billing": create_agent(model, [refund]),
+    }
     # Each attempt is judged by its own writes, and undone if they are wrong. The tools write
     # to nothing else, so the task can then be tried again.
-    workers = task_workers(specialists.compile(), concurrency=4, world=journal, repeatable=True)
-    builder = StateGraph(TaskState).add_node("plan", plan).add_node("workers", workers)
+    workers = task_workers(specialists, concurrency=4, world=journal, repeatable=True)
+    builder = StateGraph(TaskState).add_node("plan", planner).add_node("workers", workers)
     builder.add_edge(START, "plan").add_edge("plan", "workers")
-    # With no expectation given, the run must make its tasks' changes, and no others.
-    return with_verification(builder.compile(name="team"), world=journal)
+    # The run has an expectation of its own, so that an order which the planner skips is caught.
+    return with_verification(builder.compile(name="team"), world=journal, changes=expected_changes)
 
 
 def _tasks_for(order: str) -> list[Task]:
@@ -102,30 +115,35 @@ def _tasks_for(order: str) -> list[Task]:
         Task(
             f"Restock {order}",
             id=f"restock-{order}",
-            data={"team": "warehouse"},
+            assignee="warehouse",
             changes={"orders": {order: {"goods": "in"}}},
         ),
         Task(
             f"Refund {order}",
             id=f"refund-{order}",
             depends_on=[f"restock-{order}"],
-            data={"team": "billing"},
+            assignee="billing",
             changes={"orders": {order: {"status": "refunded"}}},
         ),
     ]
 
 
 def scripted(delay: float = 0) -> ScriptedModel:
-    """Specialists that do as their task says, except that one skips its work the first time."""
+    """A team that does as it is told, except that billing skips one refund the first time."""
 
-    def reply(messages: list[BaseMessage]) -> str | ToolCall:
+    def reply(messages: list[BaseMessage]) -> str | ToolCall | list[ToolCall]:
         time.sleep(delay)
-        request = next(message.text for message in messages if message.type == "human")
-        action, order = request.split()[:2]
-        skips = request.startswith("Refund A04") and "earlier attempt" not in request
-        work = [] if skips else [tool_call(action.lower(), order=order)]
-        script: list[str | ToolCall] = [*work, task_call("mark_done", note="Done."), "Done."]
-        return script[sum(message.type == "ai" for message in messages)]
+        last = messages[-1]
+        if messages[0].text == PLANNER_PROMPT:
+            if last.type == "human":
+                return tool_call("list_returns")
+            orders = json.loads(last.text or "[]") if last.name == "list_returns" else []
+            return [tool_call("plan_return", order=order) for order in orders] or "Planned."
+        skips = last.text.startswith("Refund A04") and "earlier attempt" not in last.text
+        if last.type == "tool" or skips:
+            return "Done."
+        action, order = last.text.split()[:2]
+        return tool_call(action.lower(), order=order)
 
     return ScriptedModel(script=reply)
 
