@@ -121,6 +121,7 @@ def test_a_call_that_was_cut_off_is_answered_and_sent_back(run):
     graph, prompts = queued([CUT_OFF, "end"])
     final = run(graph, {"messages": "Go."})
     assert "cut off" in prompts[1][-1].text
+    assert [call["args"] for call in prompts[1][2].invalid_tool_calls] == ["{}"]
     assert_every_call_answered(final["messages"])
     graph, _ = queued([CUT_OFF], max_reminders=0)
     assert "cut off" in run(graph, {"messages": "Go."})["messages"][-1].text

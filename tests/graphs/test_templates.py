@@ -14,8 +14,10 @@ from langgraph.pregel.remote import RemoteGraph
 from langgraph_sdk import get_sync_client
 
 from copilot_tools import task_lists, task_workers
+from copilot_tools.testing import ScriptedModel
 from copilot_tools.verify import as_world
 from graphs import refund_desk, team
+from tests.helpers import found
 from tests.servers import free_port
 
 ROOT = Path(__file__).parents[2]
@@ -32,6 +34,14 @@ def test_the_team_catches_and_mends_a_skipped_refund(run, tmp_path):
     final = run(team.build_graph(team.scripted(), shop), {"messages": "Go."})
     assert final["verification"]["passed"] and len(task_lists(final)["done_tasks"]) == 6
     assert [task["title"] for task in final["tasks"] if task["attempts"]] == ["Refund A04"]
+
+
+def test_the_team_is_not_verified_if_its_planner_skips_the_orders(tmp_path):
+    idle = ScriptedModel(script=["There is nothing to plan."])
+    final = team.build_graph(idle, team.create_shop(tmp_path / "shop.db")).invoke(
+        {"messages": "Go."}
+    )
+    assert ("missing", ("orders", "A02", "status")) in found(final)
 
 
 def test_the_team_is_not_verified_if_its_work_changes_something_else(run, tmp_path):
