@@ -64,17 +64,14 @@ from langchain.agents.middleware.types import (
 
 __all__ = ["SYSTEM_PROMPT", "CompactState", "TaskQueueMiddleware"]
 
-# It names no mode and asks for no report: with either, a small model writes its calls as text.
-SYSTEM_PROMPT = (
-    "You have a task queue, which gives you one task at a time. "
-    "Add to it any work that has several steps."
-)
+# With each sentence that we tried to add, a small model wrote more of its calls as text.
+SYSTEM_PROMPT = "You have a task queue."
 """What `TaskQueueMiddleware` adds to the agent's system prompt. Extend it or replace it.
 
 >>> from copilot_tools.middleware import TaskQueueMiddleware
 >>> middleware = TaskQueueMiddleware(system_prompt=SYSTEM_PROMPT + " Answer in French.")
->>> SYSTEM_PROMPT.split(",")[0]
-'You have a task queue'
+>>> SYSTEM_PROMPT
+'You have a task queue.'
 """
 
 

@@ -367,6 +367,13 @@ def test_tasks_are_handed_out_in_any_turn(run, thread):
     assert task_lists(final) == lists(done=["alpha", "beta"]) and "task_turn" not in final
 
 
+def test_a_model_that_goes_on_writing_its_call_as_text_is_asked_afresh():
+    as_text = '{"name": "work", "arguments": {"on": "a"}}'
+    graph, prompts = queued([as_text, as_text, WORK, "Did it."])
+    assert task_lists(graph.invoke({**JOB, "tasks": ["alpha"]})) == lists(done=["alpha"])
+    assert as_text in text(prompts[1]) and text(prompts[2]) == text(prompts[0])
+
+
 def test_a_reminder_says_when_a_call_was_only_written_as_text():
     graph, prompts = queued([NEXT, '{"name": "work", "arguments": {"on": "a"}}', "No.", DONE, "."])
     graph.invoke({**JOB, "tasks": ["alpha"]})

@@ -17,6 +17,7 @@ from ..attempts.history import (
     task_id_of,
     turns_backwards,
 )
+from ..attempts.unsent_calls import unsent_calls
 from ..tasks.records import TaskRecord
 from ..tasks.state import is_task_reply
 from ..tasks.view import Queue
@@ -64,6 +65,8 @@ def for_current_task(
     if folds:
         hidden = others if is_alone else _oldest(others, task)
     left_out = _indexes(messages, (turn for span in hidden for turn in span.turns))
+    for span in spans[-1:] if folds else ():
+        left_out |= _indexes(messages, _in_vain(span.turns))
     notes: defaultdict[int, list[AnyMessage]] = defaultdict(list)
     if hidden and not is_alone:
         horizon = hidden[-1].turns[-1].end
@@ -98,6 +101,22 @@ def _oldest(finished: list[_Span], task: TaskRecord | None) -> list[_Span]:
     """Those to fold. The latest never is, and no fold falls between a task and the last words."""
     count = max(0, len(finished) - (1 if task else 2))
     return finished[: count - count % FOLD_AFTER_TASKS]
+
+
+def _in_vain(turns: Sequence[Turn]) -> Iterator[Turn]:
+    """Each reply that wrote its call as text again after a reminder, with the one before it.
+
+    A model that sees such replies goes on copying them, so it is asked afresh.
+    """
+    first = None
+    for index, turn in enumerate(turns):
+        if turn.calls or not unsent_calls(turns[index::-1]):
+            first = None
+        elif first is None:
+            first = turn
+        else:
+            yield from (first, turn)
+            first = None
 
 
 def _spans(turns: Sequence[Turn], queue: Queue) -> list[_Span]:
@@ -163,17 +182,15 @@ def _request(
 ) -> str:
     """The current task's request. `hidden` is the work on other tasks that it does not see."""
     parts = [request_for(task, queue)]
-    if task["result"] and task["attempts"] and _was_begun_anew(task):
-        parts.append(f"An earlier attempt was not accepted:\n{task['result']}")
+    if "missing" in task:  # it was undone, and begun anew
+        # The order comes last, and no wrong value is named: a small model copies what it last read.
+        failure = f"An earlier attempt was not accepted:\n{task['result']}"
+        parts.insert(0, (hidden and task["missing"]) or failure)
     if "planned" in task:
         return _for_planned("\n\n".join(parts))
     if calls := _calls_not_to_repeat(task, before, hidden):
         parts.append("\n".join(["These calls were made earlier. Do not repeat them:", *calls]))
     return "\n\n".join(parts)
-
-
-def _was_begun_anew(task: TaskRecord) -> bool:
-    return not attempt_name(task).endswith(("/0", "/1"))
 
 
 def _calls_not_to_repeat(

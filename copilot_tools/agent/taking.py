@@ -126,12 +126,15 @@ def end_in_conversation(
     if task["status"] in FINISHED:
         calls = [entry(Event.CALLED, id=name, name=name) for name in unsafe]
         return logged(task, *calls, entry(Event.CLEARED, id=_CONVERSATION))
-    if recording and names and not unsafe and ending.kind == "finished":
-        return (yield from _begin_anew(task, recording, checker))
+    may_repeat = repeatable.everything or (names and not unsafe)
+    if recording and may_repeat and ending.kind == "finished":
+        return (yield from _begin_anew(task, verdict, recording, checker))
     return task
 
 
-def _begin_anew(task: TaskRecord, recording: Recording, checker: TaskChecker) -> Steps[TaskRecord]:
+def _begin_anew(
+    task: TaskRecord, verdict: Verdict, recording: Recording, checker: TaskChecker
+) -> Steps[TaskRecord]:
     """Undo a failed attempt. An agent often has no tool with which to take back a wrong write."""
     note = f"\n{UNDONE}" if (yield call(recording.has_writes)) else ""
     if (yield call(recording.undo)):
@@ -139,7 +142,8 @@ def _begin_anew(task: TaskRecord, recording: Recording, checker: TaskChecker) ->
         return task
     spec = checker.spec_of(task)
     yield call(recording.restart, spec, spec.goals)
-    return revised(logged(task, entry(Event.BEGAN)), result=f"{task['result']}{note}", tools=[])
+    task = logged(task, entry(Event.BEGAN))
+    return revised(task, result=f"{task['result']}{note}", missing=verdict.missing, tools=[])
 
 
 def tools_run_for(task: TaskRecord, messages: Sequence[Any]) -> set[str] | None:

@@ -38,7 +38,7 @@ from .positions import CallPosition
 from .replies import next_step
 from .updates import publish, state_update, visible_queue
 
-_DESCRIPTION = "Keeps the list of tasks. It does none of their work."
+_DESCRIPTION = "Keeps the list of tasks, for a job of several steps. It does none of their work."
 _SNAPSHOT_SIZE = 20
 
 

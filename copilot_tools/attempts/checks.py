@@ -21,6 +21,7 @@ from ..verify.expect.changes import overlay
 from ..verify.expect.encoding import decode
 from ..verify.expect.footprint import Claims
 from ..verify.report.redaction import Redactor
+from ..verify.report.render import still_missing
 from ..verify.report.result import Report, redacted
 from ..verify.rules.files import from_data
 from ..verify.rules.names import MATCHED_NOTHING, check_against_snapshot
@@ -237,8 +238,8 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
     if answer is None or answer is True or (isinstance(answer, Report) and answer.passed):
         return Verdict(shows_work=True)
     if isinstance(answer, Report):
-        text = redacted(replace(answer, ignored=[], warnings=[]), redactor).to_text(limit=10)
-        return Verdict(False, text)
+        shown = redacted(replace(answer, ignored=[], warnings=[]), redactor)
+        return Verdict(False, shown.to_text(limit=10), missing=still_missing(shown.differences, 10))
     if answer is False or isinstance(answer, str):
         return Verdict(False, redactor.scrub(answer or "The check did not pass."))
     raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")

@@ -38,6 +38,8 @@ class Verdict(NamedTuple):
     """Whether the watched world is just as the attempt found it."""
     other_task: str | None = None
     """The idempotency key of a task whose stray write is all that is wrong."""
+    missing: str = ""
+    """The part of `reason` that still holds once the attempt is undone."""
 
 
 class Limits(NamedTuple):

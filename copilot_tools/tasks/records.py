@@ -82,6 +82,7 @@ class TaskRecord(TypedDict):
     planned: NotRequired[bool]
     unplaced: NotRequired[bool]
     tools: NotRequired[list[str]]
+    missing: NotRequired[str]
     left: NotRequired[str]
     team: NotRequired[list[str]]
     subagent: NotRequired[str]

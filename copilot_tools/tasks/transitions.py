@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .records import TaskRecord, revised, without
 
-_WHILE_UNDER_WAY = ("baseline", "left", "rejected", "tools")
+_WHILE_UNDER_WAY = ("baseline", "left", "missing", "rejected", "tools")
 
 
 class Stamp(NamedTuple):

@@ -69,6 +69,20 @@ def test_undo_comes_when_the_task_fails(shop, last):
     assert shop.refunds() == [3] and shop.read("select count(note) from orders") == [(0,)]
 
 
+def test_a_repeatable_attempt_that_fails_is_undone_and_the_model_is_told_what_is_missing(shop):
+    script, prompts = iter([STRAY, "Done.", [HALF, REST], "Done."]), []
+    sql = tool("sql", description="Run a statement.")(lambda query: shop.write(query))
+    model = ScriptedModel(script=lambda messages: prompts.append(messages) or next(script))
+    queue = TaskQueueMiddleware(world=shop.journal, repeatable=True)
+    state = create_agent(model, [sql], middleware=[queue]).invoke(job())
+    assert outcomes(state) == [("done", 1)] and shop.read("select count(note) from orders") == [
+        (0,)
+    ]
+    request = prompts[2][-1].text
+    assert "Still missing: orders[1].status: expected 'refunded', still 'paid'" in request
+    assert request.endswith("Refund 1") and "stray" not in str(prompts[2])
+
+
 def test_auto_advance_gives_each_task_its_own_scope(shop):
     other = [tool_call("sql", query=query) for query in refund_statements(3)]
     agent = desk(shop, NEXT, [HALF, REST], DONE, other, DONE, "Done.", auto_advance=True)

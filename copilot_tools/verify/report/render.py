@@ -80,6 +80,19 @@ def _line(d: Difference) -> str:
     return f"was {start}, now {actual}"
 
 
+def still_missing(differences: list[Difference], limit: int) -> str:
+    """The expected changes as they stand once the work is undone, unless it broke a rule."""
+    if any(d.rule for d in differences):
+        return ""
+    unmet = [d for d in differences if d.kind != "side_effect"][:limit]
+    lines = []
+    for d in unmet:
+        start, expected, _ = _values(d)
+        path = shorten(show_path(d.path), _WIDTH)
+        lines.append(f"Still missing: {path}: expected {expected}, still {start}")
+    return "\n".join(lines)
+
+
 def _has_values(d: Difference) -> bool:
     """A count or a `Require` has only its rule to show."""
     return not d.rule or d.start is not ABSENT or d.actual is not ABSENT
