@@ -15,6 +15,7 @@ import pytest
 from langgraph.types import Command
 
 from copilot_tools import QueueControl, task_lists, task_workers
+from copilot_tools.testing import tool_call
 from graphs.invoice_validation.graph import build_graph
 from graphs.invoice_validation.ledger import Ledger
 from graphs.invoice_validation.readers import read_invoices
@@ -104,3 +105,18 @@ def test_a_version_1_invoice_run_goes_on_from_where_it_broke_off(saver, node):
     assert final["verification"]["passed"] and earlier.items() <= rows.items()
     assert sorted(row["number"] for row in rows.values()) == ["1", "2", "3"]
     assert final["entries"].keys() == rows.keys()
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_chat_goes_on_after_its_question(tmp_path, version):
+    """`chat_2` has all messages in each checkpoint. `chat_3` has deltas, and a waiting start."""
+    file = shutil.copy(Path(jobs.__file__).parent / f"chat_{version}/checkpoints.db", tmp_path)
+    orders = {"A": "refunded", "B": "paid"}
+    with jobs.strict_saver(file) as saver:
+        graph = jobs.chat(saver, orders, tool_call("refund", order="B"), "Refunded.")
+        final = graph.invoke({"messages": "Visa."}, named("chat"))
+        assert graph.get_state(named("chat")).values["messages"] == final["messages"]
+    said = [message.text for message in final["messages"] if message.type == "human"]
+    assert said == ["Go.", "Visa."] and "Which card?" in str(final["messages"])
+    assert task_lists(final) == lists(done=["Refund A", "Refund B"])
+    assert final["verification"]["passed"]

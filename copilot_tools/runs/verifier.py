@@ -35,7 +35,7 @@ from ..verify.worlds.recording import Recording, RecordingWorld, Refusal, Work
 from ..verify.worlds.watch import Watch, load_recording, load_watch, save_recording
 
 START_KEY = "verification_start"
-START_VERSION = 2
+START_VERSION = 3
 _BOOKKEEPING = {
     "messages": "what was said is not evidence",
     "active_agent": "routing between agents",
