@@ -20,6 +20,7 @@ from ._langgraph.checkpoints import checkpointer_of, graph_around
 from ._steps import Step, Steps, arun_steps, run_steps
 from .agent import prompt, thinking
 from .agent.call_guard import run_once
+from .agent.evidence import mark_queue_changes
 from .agent.handoff import carrying_queue
 from .agent.handout import Handout
 from .agent.journalled_calls import run_in_task
@@ -293,6 +294,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         else:
             recorded = run_in_task(tool_call, request.state, run, self._options)
             result = yield from run_once(tool_call, request.state, recorded, self._options)
+            mark_queue_changes(result)
         return carrying_queue(result, request.state)
 
     # After the agent, not after each model call, which would add a step to every turn.

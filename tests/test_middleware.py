@@ -13,15 +13,18 @@ from langchain.agents.middleware import (
     wrap_model_call,
 )
 from langchain.agents.structured_output import ToolStrategy
-from langchain_core.messages import AIMessage
+from langchain.tools import ToolRuntime
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 from langgraph.types import Command
+from pydantic import BaseModel
 
 from copilot_tools import (
     Task,
     TaskState,
+    cancel_tasks,
     task_lists,
     task_management_tool,
     task_table,
@@ -108,6 +111,72 @@ def test_a_task_on_which_the_model_is_stuck_fails_and_the_next_goes_on(run, loop
 def test_a_task_whose_last_call_failed_is_not_done_by_a_claim():
     graph, _ = queued([tool_call("work", wrong=1), "It is done.", WORK, "Did it."])
     assert task_lists(graph.invoke(JOB)) == lists(done=["beta"], failed=["alpha"])
+
+
+@tool
+def call_off(title: str, runtime: ToolRuntime) -> Command:
+    """Call a task off."""
+    answer = ToolMessage("Called off.", tool_call_id=runtime.tool_call_id)
+    return Command(update={**cancel_tasks(runtime.state, [title]), "messages": [answer]})
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        [tool_call("call_off", title="beta"), "I called it off."],
+        [WORK, task_call("cancel"), "I have cancelled it."],
+        [WORK, ""],
+    ],
+    ids=["a change to the queue", "a refused cancel", "an empty reply"],
+)
+def test_an_answer_with_no_sign_of_the_work_does_not_make_a_task_done(script):
+    middleware = [TaskQueueMiddleware(max_reminders=0)]
+    final = agent([*script, DONE, "end"], [work, call_off], None, middleware=middleware).invoke(JOB)
+    assert final["tasks"][0]["status"] == "failed"
+
+
+def test_a_worker_that_asks_a_question_has_not_finished():
+    graph, prompts = queued([WORK, "Which card?", "Then I stop."], max_reminders=1)
+    final = task_workers(graph).invoke({"tasks": ["alpha"]})
+    assert task_lists(final) == lists(failed=["alpha"]) and "Nobody" in prompts[2][-1].text
+
+
+@pytest.mark.parametrize("has_next_turn", [False, True])
+def test_a_question_about_a_failed_call_waits_only_if_there_is_a_next_turn(thread, has_next_turn):
+    script = [tool_call("work", wrong=1), "Which one?", WORK, "Did it."]
+    graph, _ = queued(script, checkpointer=InMemorySaver() if has_next_turn else None)
+    expected = lists(["beta"], "alpha") if has_next_turn else lists(done=["beta"], failed=["alpha"])
+    assert task_lists(graph.invoke(JOB, thread)) == expected
+
+
+def test_a_question_that_is_only_quoted_does_not_stop_the_run():
+    graph, _ = queued([WORK, 'I answered "Where is my money?" by email.', WORK, "Did it."])
+    assert task_lists(graph.invoke(JOB)) == lists(done=["alpha", "beta"])
+
+
+def test_a_task_that_is_handed_out_after_an_answer_does_not_overrule_it(thread):
+    script = ["Both?", DONE, task_call("mark_failed"), "end"]
+    graph, prompts = queued(script, checkpointer=InMemorySaver())
+    graph.invoke(JOB, thread)
+    graph.invoke({"messages": "Only the first."}, thread)
+    assert "called this task off" in prompts[2][-1].text
+    assert "called this task off" not in text(prompts[0])
+
+
+@pytest.mark.parametrize(
+    ("fields", "status"), [({"text": "Which card?"}, "current"), ({"ok": False}, "failed")]
+)
+def test_a_structured_question_or_failure_does_not_make_a_task_done(fields, status):
+    class Answer(BaseModel):
+        text: str = ""
+        ok: bool = True
+
+    middleware = [TaskQueueMiddleware(max_reminders=0)]
+    options = {"middleware": middleware, "response_format": ToolStrategy(Answer)}
+    graph = agent([WORK, tool_call("Answer", **fields)], [work], None, **options)
+    final = with_verification(graph, on_failure="repair").invoke({**JOB, "tasks": ["alpha"]})
+    assert final["tasks"][0]["status"] == status and final["structured_response"] is None
+    assert final["verification"]["waiting"] == final["messages"][-1].text.endswith("Which card?")
 
 
 def test_a_structured_response_is_withheld_while_a_task_is_not_done():

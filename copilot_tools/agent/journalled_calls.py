@@ -1,4 +1,4 @@
-"""With one agent on a journal, run each tool call as a part of the current task."""
+"""Run each tool call as a part of the current task, and on a journal record it as that."""
 
 from dataclasses import replace
 from typing import Any
@@ -19,21 +19,27 @@ from ..verify.worlds.recording import RecordingWorld, writing_as
 from .modes import ToolOptions
 from .updates import visible_queue
 
+_TAKE_FIRST = (
+    "This call did not run. Take the task with get_next, and send the call in the next message."
+)
+
 
 def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -> Steps[Any]:
     """Run a call of any tool but the task tool, and give its result."""
     config = ensure_config()
     checker = tool.checker
-    if not checker.records:
+    if checker.world is None:
         return (yield run)
     queue = visible_queue(state, config, tool.assignee)
-    if queue.assigned:  # a pool of workers has a scope around the whole agent
+    if queue.current is None and (ready := queue.ready()):
+        # The task's check would not see this work, and would ask for it a second time.
+        is_checked = any("changes" in task for task in ready)
+        if is_checked or (checker.records and _takes_a_task(state, tool.name)):
+            refusal = _reply(Outcome("failed", _TAKE_FIRST), tool_call)
+            refusal.content = _TAKE_FIRST  # without the advice to report a failure
+            return refusal
+    if not checker.records or queue.assigned:  # a pool of workers has a scope around its agent
         return (yield run)
-    if queue.current is None and queue.ready() and _takes_a_task(state, tool.name):
-        reason = (
-            "This call did not run. Take the task first, and send the call in the next message."
-        )
-        return _reply(Outcome("failed", reason), tool_call)
     if (task := queue.current) is None or (recording := checker.recording(task)) is None:
         return (yield from _outside_tasks(checker, state, run))
     own = recording.part(digest(node_namespace(config), tool_call["id"]))

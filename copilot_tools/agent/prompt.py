@@ -22,7 +22,8 @@ from ..tasks.records import TaskRecord
 from ..tasks.state import is_task_reply
 from ..tasks.view import Queue
 from .mentions import named_values, words_of
-from .replies import ALREADY_WORKED, request_for
+from .questions import closing_question
+from .replies import ALREADY_WORKED, if_called_off, request_for
 
 FOLD_AFTER_TASKS = 16
 """Each fold changes the prompt's start, which a provider must cache anew. So it takes this many."""
@@ -186,11 +187,21 @@ def _request(
         # The order comes last, and no wrong value is named: a small model copies what it last read.
         failure = f"An earlier attempt was not accepted:\n{task['result']}"
         parts.insert(0, (hidden and task["missing"]) or failure)
+    if _follows_an_answer(before):
+        parts.append(if_called_off(task))
     if "planned" in task:
         return _for_planned("\n\n".join(parts))
     if calls := _calls_not_to_repeat(task, before, hidden):
         parts.append("\n".join(["These calls were made earlier. Do not repeat them:", *calls]))
     return "\n\n".join(parts)
+
+
+def _follows_an_answer(messages: Sequence[AnyMessage]) -> bool:
+    """Whether the user's last message came after a question, or after news of open tasks."""
+    index = next((i for i in reversed(range(len(messages))) if is_from_user(messages[i])), 0)
+    return index > 0 and (
+        messages[index - 1].name == REMINDER_NAME or closing_question(messages[:index]) is not None
+    )
 
 
 def _calls_not_to_repeat(

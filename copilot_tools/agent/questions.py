@@ -8,6 +8,9 @@ from langchain_core.messages import AIMessage
 
 from ..attempts.history import REMINDER_NAME
 
+QUESTION_KEY = "task_question"
+"""The key in a closing summary's `response_metadata` for the kind of question that it passes on."""
+_QUOTATION = re.compile(r'"[^"\n]*"|“[^”\n]*”')
 _QUESTION = re.compile(
     r"[?？؟](?!\w)|？|\bplease (tell|confirm|provide|specify|choose|clarify|send|give|share)\b"
     r"|\blet me know (which|what|whether|who|when|where|how)\b",
@@ -49,11 +52,22 @@ def closing_question(messages: Sequence[Any]) -> Literal["question", "offer"] | 
             break
         if message.name != REMINDER_NAME:
             return kind_of_question(message.text)
+        if QUESTION_KEY in message.response_metadata:
+            return "offer" if message.response_metadata[QUESTION_KEY] == "offer" else "question"
     return None
 
 
+def words_in(data: Any) -> str:
+    """The texts in a structured response, as JSON data, with each on a line of its own."""
+    if isinstance(data, dict | list):
+        items = data.values() if isinstance(data, dict) else data
+        return "\n".join(filter(None, map(words_in, items)))
+    return data if isinstance(data, str) else ""
+
+
 def _sentences(text: str) -> list[str]:
-    return [part for part in re.split(r"(?<=[.!?])\s+|\n", text) if part.strip()]
+    own_words = _QUOTATION.sub("it", text)
+    return [part for part in re.split(r"(?<=[.!?])\s+|\n", own_words) if part.strip()]
 
 
 def _asks(sentence: str) -> bool:

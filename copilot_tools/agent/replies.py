@@ -15,6 +15,12 @@ def quote(task: TaskRecord) -> str:
     return some([task["title"]])
 
 
+def if_called_off(task: TaskRecord) -> str:
+    """What is added to an order that comes after the user's answer, which it must not overrule."""
+    mode = "cancel" if "planned" in task and not task["attempts"] else "mark_failed"
+    return f"If the user has called this task off, do not do it: call {mode}."
+
+
 def request_for(task: TaskRecord, queue: Queue) -> str:
     """The task as a plain request: its title, and the results of the tasks that it depends on."""
     needs = task.get("depends_on", ())

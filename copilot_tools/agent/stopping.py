@@ -1,27 +1,32 @@
 """When an agent stops: end its task and hand out the next, send it back, or let the run end."""
 
 from collections.abc import Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NotRequired
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
-from pydantic_core import to_json
+from langchain_core.runnables import ensure_config
+from pydantic_core import to_json, to_jsonable_python
 from typing_extensions import TypedDict
 
+from .._langgraph.checkpoints import checkpointer_of
 from .._steps import Steps
 from .._text import shorten
 from ..attempts import stops
+from ..attempts.doubts import doubt_in
 from ..attempts.endings import Ending
 from ..attempts.history import REMINDER_NAME, Turn, all_turns_on, attempt_name, attempt_turns
+from ..attempts.results import reported_failure
 from ..attempts.unsent_calls import unsent_calls
-from ..respond.outcome import Outcome, read_outcome
+from ..respond.outcome import Outcome
 from ..tasks.records import TaskRecord
 from ..tasks.view import Queue
+from .evidence import has_worked
 from .handout import Handout
-from .mentions import named_values, words_of
 from .modes import ToolOptions, why_not_done
 from .prompt import note
-from .questions import kind_of_question, only_asks
-from .replies import WHEN_IT_ENDS, quote
+from .questions import QUESTION_KEY, kind_of_question, only_asks, words_in
+from .replies import WHEN_IT_ENDS, if_called_off, quote
 from .stuck import STUCK_KEY
 from .taking import claimed_ending
 
@@ -29,6 +34,8 @@ TURN_KEY = "task_turn"
 _NO_WORK = "No call of a tool has shown that it was done."
 _CUT_OFF = "Your last tool call was cut off and did not run. Send it again."
 _AS_TEXT = "You wrote a tool call as text, so it did not run. Send it as a call."
+_PUT_RIGHT = "Put that right, or call mark_failed."
+_NO_USER = "Nobody is there to answer a question."
 _MAY_ASK = "If you cannot go on without the user, ask your question and stop."
 
 
@@ -60,9 +67,10 @@ class Stop:
         self._reply = self._turns[0].reply if self._turns else AIMessage("")
         self._answers = _answer_loose_calls(self._turns[0], self._messages) if self._turns else []
         self._counts: TurnCounts = state.get(TURN_KEY) or counts_at_start(self._queue)
-        # A worker has no user to ask.
+        self._structured = to_jsonable_python(state.get("structured_response"), fallback=str)
+        self._said = words_in(self._structured) or self._reply.text
         can_ask = not self._queue.assigned and not self._reply.invalid_tool_calls
-        self._question = kind_of_question(self._reply.text) if can_ask else None
+        self._question = kind_of_question(self._said) if can_ask else None
 
     @property
     def _queue(self) -> Queue:
@@ -115,37 +123,55 @@ class Stop:
 
     def _judge(self, task: TaskRecord, own: Sequence[Turn]) -> Steps[dict[str, Any] | None]:
         """End the task as the model's last reply warrants, or else give the update to go on."""
+        if self._question and self._would_strand_others(own):
+            self._question = None
         if self._question == "offer" and self._may_remind(task, at_most=1):
             return self._remind(task, _MAY_ASK)
         if self._question:
             return None
-        problem = self._what_went_wrong(own)
-        ending = claimed_ending(task, self._result(), self._messages, self._checker)
         is_interrupted = len(own) < len(all_turns_on(self._messages, task))
-        is_checked = self._checker.applies_to(task)
-        has_worked = _has_worked(task, own, must_name_it=is_interrupted and not is_checked)
-        if not has_worked and not ending.doubt:
-            ending = ending._replace(doubt=_NO_WORK)
-        has_called = any(turn.work for turn in own)
-        can_tell = has_worked or (has_called and ending.doubt != _NO_WORK)
-        if problem or not (can_tell or (is_checked and (has_called or not is_interrupted))):
+        called_off = if_called_off(task) if is_interrupted else None
+        ending = self._claim(task, own, is_interrupted=is_interrupted)
+        problem = self._what_went_wrong(own)
+        if problem or ending is None:
             if self._may_remind(task):
-                return self._remind(task, problem, _MAY_ASK if is_interrupted else None)
+                return self._remind(task, problem, called_off, called_off and _MAY_ASK)
             if not self._queue.assigned:  # a pool of workers counts its own attempts
-                said = shorten(self._reply.text, 500)
-                reason = f"The model stopped. {problem or _NO_WORK}" + f" It said: {said}" * bool(
-                    said
-                )
+                said = f" It said: {shorten(self._said, 500)}" if self._said else ""
+                reason = f"The model stopped. {problem or _NO_WORK}{said}"
                 yield from self._handout.end(task, Ending("stopped", reason))
             return None
-        if ending.doubt and not is_checked:  # to send it back would invite a second call
-            ending = Ending("stopped", ending.doubt)
         ended = yield from self._handout.end(task, ending)
         if ended["status"] != "current":
             return None
-        advice = f"{why_not_done(ended, self._checker)}\nPut that right, or call mark_failed."
-        is_new = attempt_name(ended) != attempt_name(task)
-        return self._to_model() if is_new else self._to_model(note(advice))
+        if attempt_name(ended) != attempt_name(task):  # it was undone, and is handed out anew
+            return self._to_model()
+        lines = [why_not_done(ended, self._checker), called_off, _PUT_RIGHT]
+        return self._to_model(note("\n".join(filter(None, lines))))
+
+    def _would_strand_others(self, own: Sequence[Turn]) -> bool:
+        """Whether a failed call would hold up the other tasks, in a run that has no next turn."""
+        has_next_turn = checkpointer_of(ensure_config()) is not None
+        return not has_next_turn and bool(self._queue.ready()) and doubt_in(own) is not None
+
+    def _claim(
+        self, task: TaskRecord, own: Sequence[Turn], *, is_interrupted: bool
+    ) -> Ending | None:
+        """The ending that an answer without `mark_done` stands for, or `None` if it is unclear."""
+        ending = claimed_ending(task, self._result(), self._messages, self._checker)
+        has_called = any(turn.work for turn in own)
+        if self._checker.applies_to(task):
+            if is_interrupted and not has_called:
+                return None
+            # Rules alone pass when nothing was done.
+            is_shown = task.get("changes") or has_worked(task, own, must_name_it=False)
+            return ending if is_shown else ending._replace(doubt=ending.doubt or _NO_WORK)
+        if ending.doubt:  # to send it back would invite a second call
+            return Ending("stopped", ending.doubt) if has_called else None
+        # Work from before an answer that was not accepted does not vouch for this one.
+        latest = [*own[:1], *takewhile(lambda turn: turn.calls, own[1:])]
+        is_shown = self._result() and has_worked(task, latest, must_name_it=is_interrupted)
+        return ending if is_shown else None
 
     def _what_went_wrong(self, own: Sequence[Turn]) -> str | None:
         """Why the last reply is no whole answer, if it is not."""
@@ -153,13 +179,17 @@ class Stop:
             return _CUT_OFF
         if unsent_calls(own):
             return _AS_TEXT
+        if self._queue.assigned and kind_of_question(self._said):
+            return _NO_USER
         ending = stops.reply_ending(self._reply)
+        if isinstance(self._structured, dict):
+            ending = ending or reported_failure(self._structured)
         return ending.text if ending else None
 
     def _result(self) -> str | None:
-        if (structured := self._state.get("structured_response")) is not None:
-            return to_json(structured, fallback=str).decode()
-        return self._reply.text or None
+        if self._structured is not None:
+            return to_json(self._structured).decode()
+        return self._reply.text.strip() or None
 
     def _reminders_sent(self, task: TaskRecord | None) -> int:
         is_same = self._counts.get("attempt") == (attempt_name(task) if task else "")
@@ -201,7 +231,7 @@ class Stop:
         if is_open or has_failed or is_cut_off or queue.resent():
             update = self._without_structured_response()
             is_all_own_done = not (queue.current or queue.ready() or queue.blocked() or has_failed)
-            said = self._reply.text if self._question or is_all_own_done else None
+            said = self._said if self._question else self._reply.text if is_all_own_done else None
             if has_failed or queue.resent() or not (self._question and only_asks(self._reply.text)):
                 update["messages"] = [*self._answers, self._summary(said)]
         elif is_partial and has_several and self._without_structured_response():
@@ -219,22 +249,9 @@ class Stop:
         else:
             headline = "The run ended with tasks that are not done."
         text = f"{headline}\n{queue.summary()}"
-        return AIMessage(f"{text}\n\n{said}" if said else text, name=REMINDER_NAME)
-
-
-def _has_worked(task: TaskRecord, turns: Sequence[Turn], *, must_name_it: bool) -> bool:
-    """Whether a call has succeeded. After the user has spoken, it may be about something else."""
-    title = words_of(task["title"])
-    for turn in turns:
-        answers = {answer.tool_call_id: answer for answer in turn.answers}
-        for call in (call for call in turn.calls if call["name"] in turn.work):
-            answer = answers.get(call["id"] or "")
-            if answer and read_outcome(answer) == "requested":
-                return False
-            has_succeeded = answer is not None and answer.status == "success"
-            if has_succeeded and (not must_name_it or named_values(call, title)):
-                return True
-    return False
+        facts = {QUESTION_KEY: self._question} if self._question else {}
+        text = f"{text}\n\n{said}" if said else text
+        return AIMessage(text, name=REMINDER_NAME, response_metadata=facts)
 
 
 def _why_it_stopped(state: Mapping[str, Any], turns: Sequence[Turn]) -> tuple[bool, Ending | None]:

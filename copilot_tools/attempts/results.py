@@ -185,7 +185,7 @@ def _of_state(
         reason = latest["result"] if latest["attempts"] > task["attempts"] else None
         ending = Ending("unfinished", reason or "The worker ended without mark_done.")
     else:
-        ending = _reported_failure(state) or _result(state, messages, returned.is_remote)
+        ending = reported_failure(state) or _result(state, messages, returned.is_remote)
     if ending.kind != "finished":
         return ending
     if veto:
@@ -254,7 +254,7 @@ def _of_response(response: Any) -> Ending | None:
     return None
 
 
-def _reported_failure(state: Mapping[str, Any]) -> Ending | None:
+def reported_failure(state: Mapping[str, Any]) -> Ending | None:
     """The usual ways in which an API's reply says no."""
     status = state.get("status")
     error = state.get("error")

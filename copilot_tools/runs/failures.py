@@ -23,10 +23,22 @@ def asks_user(state: Any) -> bool:
     return kind == "question" or (kind is not None and _can_go_on(queue_in(values)))
 
 
+def awaits_answer(state: Any) -> bool:
+    """Whether the turn ended on a question, with a task that the answer will go on with."""
+    return _can_go_on(queue_in(as_dict(state))) and asks_user(state)
+
+
+def leaves_nothing_half_done(verifier: RunVerifier, state: Any, start: Mapping[str, Any]) -> bool:
+    """Whether all that the turn changed is its done tasks' work, so the next can start anew."""
+    if verifier.spec.goal is not None or verifier.spec.rules:
+        return False
+    return verifier.report(state, start, excused=queue_in(as_dict(state)).open_tasks()).passed
+
+
 def only_waits(report: Report, verifier: RunVerifier, state: Any, start: Mapping[str, Any]) -> bool:
     """Whether the turn ended on a question, and all that is missing is the open tasks' work."""
     queue = queue_in(as_dict(state))
-    if report.passed or not _can_go_on(queue) or not asks_user(state):
+    if report.passed or not awaits_answer(state):
         return False
     if verifier.spec.goal is None:
         if any(difference.kind != "missing" for difference in report.differences):
@@ -48,6 +60,8 @@ def to_repair(
     ended = [task for task in queue.records if task["status"] in FAILED]
     if callable(verifier.spec.goal):
         ended = [task for task in ended if task["id"] not in start["finished"]]
+    if verifier.spec.goal is None:  # someone else may have changed their work since
+        ended += [task for task in queue.records if task["id"] in start.get("done_before", ())]
     if not ended:
         return report
     harm = {d.path for d in report.differences if d.kind == "side_effect"}

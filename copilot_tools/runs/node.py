@@ -26,11 +26,12 @@ from ..verify.report.result import Report, VerificationError
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording
-from .failures import asks_user, only_waits, to_repair
+from .failures import asks_user, awaits_answer, leaves_nothing_half_done, only_waits, to_repair
 from .starts import close_turn, true_start
 from .verifier import START_KEY, RunVerifier, queue_in, without_reopened
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
+_KEPT = "What this turn wrote is kept, and no later turn will verify or undo it."
 _UNDONE = "All that this run wrote to the database was undone."
 
 
@@ -103,7 +104,7 @@ class VerificationNode:
         if recording:
             facts |= {"scope": recording.save()["scope"], "undone": False}
         if only_waits(report, verifier, state, start):
-            return self._wait(state, replace(report, waiting=True).to_dict() | facts, recording)
+            return self._wait(state, replace(report, waiting=True), facts, recording)
         may_repair = not report.passed and facts["repairs"] < self._max_repairs
         if may_repair and not asks_user(state):
             wrong = to_repair(report, verifier, state, start)
@@ -129,17 +130,28 @@ class VerificationNode:
                 *update.get("tasks", ()),
                 *(revised(without(t, "resent")) for t in resent),
             ]
-        return {"verification": stored, START_KEY: {}, **update}
+        # The answer may lead to a correction, which a new start would take for a side effect.
+        goes_on = not report.passed and not recording and awaits_answer(state)
+        next_start = verifier.start_for_next_turn(state, start) if goes_on else {}
+        return {"verification": stored, START_KEY: next_start, **update}
 
     def _wait(
-        self, state: Any, stored: dict[str, Any], recording: Recording | None
+        self, state: Any, report: Report, facts: dict[str, Any], recording: Recording | None
     ) -> dict[str, Any]:
         """The update for a turn that ended on a question, and leaves its verdict to the next."""
-        start = self._verifier.start_for_next_turn(state, as_dict(state).get(START_KEY) or {})
-        if recording and not start:
-            recording.keep()
+        start = as_dict(state).get(START_KEY) or {}
+        if recording:
+            has_next_turn = checkpointer_of(ensure_config()) is not None
+            start = self._verifier.start_for_next_turn(state, start) if has_next_turn else {}
+            if not start:
+                recording.keep()
+                report = replace(report, warnings=[*report.warnings, _KEPT])
+        elif leaves_nothing_half_done(self._verifier, state, start):
+            start = {}
+        else:
+            start = self._verifier.start_for_next_turn(state, start)
         self._close_turn()
-        return {"verification": stored, START_KEY: start}
+        return {"verification": report.to_dict() | facts, START_KEY: start}
 
     def _close_turn(self) -> None:
         if self._verifier.world is not None:

@@ -113,7 +113,8 @@ class RunVerifier:
             return {**start, "waiting": True}
         watch = Watch.load(self._world_of(self._values(state)), start["watch"])
         saved, left = watch.rest(redactor_for(self.spec))
-        return {**start, "waiting": True, "watch": saved, "left": left}
+        done = [task["id"] for task in queue_in(self._values(state)).having("done")]
+        return {**start, "waiting": True, "watch": saved, "left": left, "done_before": done}
 
     def _start_after_waiting(self, start: Mapping[str, Any], values: Any) -> dict[str, Any]:
         refuse_newer("This run's start", start["version"], START_VERSION)

@@ -64,12 +64,12 @@ class Desk:
             self.world.install()
         self.verify()
 
-    def verify(self, **options):
-        def refund(order: str) -> str:
+    def verify(self, has_checkpointer=True, **options):
+        def refund(order: str, status: str = "refunded") -> str:
             """Refund an order."""
             with self.engine.begin() as connection:
-                statement = "update orders set status = 'refunded' where id = ?"
-                connection.exec_driver_sql(statement, (order,))
+                statement = "update orders set status = ? where id = ?"
+                connection.exec_driver_sql(statement, (status, order))
             return "Refunded."
 
         inner = agent(
@@ -77,7 +77,7 @@ class Desk:
             [refund, plan_refund, call_off],
             None,
             middleware=[TaskQueueMiddleware(world=self.world)],
-            checkpointer=InMemorySaver(),
+            checkpointer=InMemorySaver() if has_checkpointer else None,
         )
         self.graph = with_verification(inner, world=self.world, **options)
 
@@ -176,3 +176,37 @@ def test_a_new_priority_reorders_the_tasks_and_keeps_their_checks(desk):
     assert desk.turn("Visa, and C is urgent.", *replies, tasks=[urgent]) == "passed"
     assert task_lists(desk.state)["done_tasks"] == ["Refund A", "Refund C", "Refund B"]
     assert [task["attempts"] for task in desk.state["tasks"]] == [0, 0, 1]
+
+
+def test_a_mistake_that_is_corrected_after_a_question_is_no_side_effect(desk):
+    desk.verify(on_failure="repair")
+    assert desk.turn("Go.", refund("C"), QUESTION, tasks=[refund_task("A")]) == "failed"
+    put_back = tool_call("refund", order="C", status="paid")
+    assert desk.turn("Put C back.", put_back, refund("A"), "Done.") == "passed"
+    assert desk.refunded() == "A"
+
+
+@pytest.mark.parametrize("is_half_done", [False, True])
+def test_a_done_task_is_not_ordered_again_when_others_change_its_row(desk, is_half_done):
+    desk.verify(on_failure="repair")
+    before, after = ([refund("B")], []) if is_half_done else ([], [refund("B")])
+    tasks = [refund_task("A"), refund_task("B")]
+    assert desk.turn("Go.", refund("A"), "Done.", *before, QUESTION, tasks=tasks) == "waiting"
+    execute(desk.file, "update orders set status = 'closed' where id = 'A';")
+    verdict = desk.turn("Visa.", *after, task_call("mark_done"), "Done.")
+    assert desk.refunded() == "B" and (verdict == "passed" or is_half_done)
+
+
+def test_work_waits_until_its_planned_task_is_taken(desk):
+    replies = [tool_call("plan_refund", order="A"), refund("A"), NEXT, refund("A"), "Done."]
+    assert desk.turn("Refund A.", *replies) == "passed"
+    assert "did not run" in desk.state["messages"][4].text
+
+
+def test_a_turn_that_waits_with_no_checkpointer_does_not_block_later_jobs(desk):
+    desk.verify(has_checkpointer=False)
+    tasks = [refund_task("A"), refund_task("B")]
+    assert desk.turn("Go.", refund("A"), "Done.", QUESTION, tasks=tasks) == "waiting"
+    close = Task("Close A", changes={"orders": {"A": {"status": "closed"}}})
+    work = tool_call("refund", order="A", status="closed")
+    assert desk.turn("Go.", work, "Done.", tasks=[close]) == "passed"
