@@ -28,6 +28,7 @@ from .calls import GivenUp
 from .checks import TaskChecker, scrubbed
 from .endings import Ending, Verdict
 from .log import Action, Event, decide, entry, logged
+from .observer import ReplyCutOff
 from .peers import Peers
 from .provider_errors import is_retryable, provider_failure
 from .reruns import Reruns
@@ -182,9 +183,10 @@ class Pipeline:
             return Ending("unfinished", str(error), raised=True)
         except GivenUp as error:  # the start of a call could not be stored
             raise error.__cause__ or error from None
-        except self._stops_the_run:
-            raise
         except Exception as error:
+            # A reply that was cut off is one task's trouble, however wide `stop_on` is.
+            if isinstance(error, self._stops_the_run) and not isinstance(error, ReplyCutOff):
+                raise
             # A traceback could quote a redacted value.
             logger.info("Task %r raised", task["title"], exc_info=None if job.redactor else error)
             ending = self._after_error(job, of_value(error), error)

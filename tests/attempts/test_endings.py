@@ -272,7 +272,8 @@ def test_work_that_was_marked_done_stays_done_if_the_last_reply_is_cut_off(run):
     assert outcome(run, agent(by_turn(DONE, CUT_OFF)))[:2] == ("done", 1)
 
 
-def test_a_call_in_a_reply_that_was_cut_off_does_not_run(run):
+@pytest.mark.parametrize("stop_on", [(), (Exception,)])
+def test_a_call_in_a_reply_that_was_cut_off_does_not_run(run, stop_on):
     cut = CUT_OFF.model_copy(update={"tool_calls": [{**tool_call("pay", cents=12), "id": "1"}]})
     paid = []
 
@@ -280,7 +281,8 @@ def test_a_call_in_a_reply_that_was_cut_off_does_not_run(run):
         """Pay."""
         paid.append(cents)
 
-    graph = task_workers(agent(by_turn(cut, "Done."), [pay], None), check=lambda _: True)
+    worker = agent(by_turn(cut, "Done."), [pay], None)
+    graph = task_workers(worker, check=lambda _: True, stop_on=stop_on)
     (task,) = run(graph, {"tasks": ["a"]})["tasks"]
     assert (task["status"], task["attempts"], paid) == ("failed", 3, [])
 
