@@ -231,7 +231,7 @@ class Stop:
         if is_open or has_failed or is_cut_off or queue.resent():
             update = self._without_structured_response()
             is_all_own_done = not (queue.current or queue.ready() or queue.blocked() or has_failed)
-            said = self._reply.text if is_all_own_done else None
+            said: str | None = self._reply.text if is_all_own_done else None
             said = self._said if self._question else said
             if has_failed or queue.resent() or not (self._question and only_asks(self._reply.text)):
                 update["messages"] = [*self._answers, self._summary(said)]
