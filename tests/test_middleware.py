@@ -103,7 +103,8 @@ def test_a_task_on_which_the_model_is_stuck_fails_and_the_next_goes_on(run, loop
             return loop
         return "Did it." if messages[-1].type == "tool" else WORK
 
-    final = run(agent(reply, [work], None, middleware=[TaskQueueMiddleware()]), JOB)
+    graph = agent(reply, [work], None, middleware=[TaskQueueMiddleware()])
+    final = run(graph, JOB, {"recursion_limit": 99})
     assert task_lists(final) == lists(done=["beta"], failed=["alpha"])
     assert "stuck" in final["tasks"][0]["result"]
 

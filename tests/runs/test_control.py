@@ -135,7 +135,8 @@ def test_a_run_in_another_process_is_seen_and_not_raced_until_it_is_killed(saver
             other.kill()
             other.wait()
         assert "may have begun" in control.cancel("b")[0]["result"]
-        assert task_lists(graph.invoke(None, thread)) == lists(done="ac", failed="b")
+        assert task_lists(graph.invoke(None, thread)) == lists(done="ac")
+        assert by_title(control)["b"] == "cancelled"
     assert ran == ["c"]
 
 
