@@ -7,7 +7,7 @@ from langchain_core.runnables import ensure_config
 from .._langgraph.nodes import node_namespace
 from .._steps import Steps, call
 from ..attempts.endings import Ending
-from ..attempts.settlement import UNDONE
+from ..attempts.settlement import undo_and_note
 from ..tasks import context
 from ..tasks.records import TaskRecord, digest, revised, without
 from ..tasks.state import uses_records
@@ -73,11 +73,8 @@ class Handout:
             if "assigned" in task or not (recording := self._checker.recording(task)):
                 continue
             yield call(recording.close)
-            note = UNDONE if (yield call(recording.has_writes)) else ""
-            conflict = yield call(recording.undo)
             redactor = yield from self._checker.redactor()
-            result = f"{task['result']}\n{redactor.scrub(conflict or note)}".strip()
-            self._note(revised(without(task, "baseline"), result=result))
+            self._note((yield from undo_and_note(without(task, "baseline"), recording, redactor)))
 
     def update(self) -> dict[str, Any]:
         update: dict[str, Any] = {}

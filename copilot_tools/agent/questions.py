@@ -57,11 +57,11 @@ def closing_question(messages: Sequence[Any]) -> Literal["question", "offer"] | 
     return None
 
 
-def words_in(data: Any) -> str:
+def texts_in(data: Any) -> str:
     """The texts in a structured response, as JSON data, with each on a line of its own."""
     if isinstance(data, dict | list):
         items = data.values() if isinstance(data, dict) else data
-        return "\n".join(filter(None, map(words_in, items)))
+        return "\n".join(filter(None, map(texts_in, items)))
     return data if isinstance(data, str) else ""
 
 

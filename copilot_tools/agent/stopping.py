@@ -25,7 +25,7 @@ from .evidence import has_worked
 from .handout import Handout
 from .modes import ToolOptions, why_not_done
 from .prompt import note
-from .questions import QUESTION_KEY, kind_of_question, only_asks, words_in
+from .questions import QUESTION_KEY, kind_of_question, only_asks, texts_in
 from .replies import WHEN_IT_ENDS, if_called_off, quote
 from .stuck import STUCK_KEY
 from .taking import claimed_ending
@@ -68,7 +68,7 @@ class Stop:
         self._answers = _answer_loose_calls(self._turns[0], self._messages) if self._turns else []
         self._counts: TurnCounts = state.get(TURN_KEY) or counts_at_start(self._queue)
         self._structured = to_jsonable_python(state.get("structured_response"), fallback=str)
-        self._said = words_in(self._structured) or self._reply.text
+        self._said = texts_in(self._structured) or self._reply.text
         can_ask = not self._queue.assigned and not self._reply.invalid_tool_calls
         self._question = kind_of_question(self._said) if can_ask else None
 

@@ -120,6 +120,11 @@ def withdraw(checker: TaskChecker, task: TaskRecord, redactor: Redactor) -> Step
     _, recording = yield from begin_recording(checker, task, uuid4().hex[:16], strict=True)
     if recording.is_inherited:
         return revised(task)
+    return (yield from undo_and_note(task, recording, redactor))
+
+
+def undo_and_note(task: TaskRecord, recording: Recording, redactor: Redactor) -> Steps[TaskRecord]:
+    """Undo a recording, and add to the task's result how that went."""
     note = UNDONE if (yield call(recording.has_writes)) else ""
     conflict = yield call(recording.undo)
     return revised(task, result=f"{task['result']}\n{redactor.scrub(conflict or note)}".strip())

@@ -195,8 +195,9 @@ def task_workers(
     Args:
         worker: An agent, a graph, or a plain or async function of the state. Its state holds
             its own task and one user message with the title. If it has the bare task tool it must
-            call `mark_done`; otherwise ending normally completes the task. For a team, give a dict
-            of workers by name. Each task then goes to its `assignee`.
+            call `mark_done`, and if it has the middleware, that ends the task. With neither, ending
+            normally completes it. For a team, give a dict of workers by name. Each task then goes
+            to its `assignee`.
         concurrency: How many tasks run at once.
         world: Where to look for a task's `changes` when its worker has finished. With a
             concurrency of 1, a task must also leave all the rest as it was. With a `Journal`
