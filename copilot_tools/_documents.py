@@ -3,16 +3,19 @@
 import codecs
 import json
 import re
-from decimal import Decimal
+from decimal import Decimal, InvalidOperation
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ._extras import require
+from ._text import shorten
 
 MAX_BYTES = 500_000_000
-_MAX_YAML_VALUES = 20_000_000
-_TOO_MANY = f"the YAML expands to more than {_MAX_YAML_VALUES:,} values"
+# A YAML parser needs about a kilobyte of memory for each value, and is 100 times slower.
+_MAX_YAML_BYTES = 5_000_000
+_MAX_YAML_VALUES = 1_000_000
+_MAX_EXPANDED_CHARACTERS = 10_000_000
 
 
 def read_text(path: Path, limit: int) -> str:
@@ -28,10 +31,11 @@ def read_text(path: Path, limit: int) -> str:
 
 def read_document(path: Path, limit: int) -> Any:
     """Parse a YAML file, or any other as JSON. Numbers keep all their digits."""
-    text = read_text(path, limit)
+    is_yaml = path.suffix.lower() in (".yaml", ".yml")
+    text = read_text(path, min(limit, _MAX_YAML_BYTES) if is_yaml else limit)
     if not text.strip():
         raise ValueError("the file is empty")
-    if path.suffix.lower() in (".yaml", ".yml"):
+    if is_yaml:
         return read_yaml(text, exact=True)
     return json.loads(text, object_pairs_hook=unique_keys, parse_float=exact_number)
 
@@ -49,9 +53,13 @@ def unique_keys(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 def exact_number(text: str) -> float | Decimal:
     """A float, unless that would lose digits."""
     number = float(text)
-    return (
-        number if repr(number) == text or Decimal(repr(number)) == Decimal(text) else Decimal(text)
-    )
+    if repr(number) == text:
+        return number
+    try:
+        exact = Decimal(text)
+    except InvalidOperation:
+        raise ValueError(f"the exponent of {shorten(text, 40)} is too large") from None
+    return number if Decimal(repr(number)) == exact else exact
 
 
 def read_yaml(text: str, *, exact: bool = False) -> Any:
@@ -68,11 +76,10 @@ def read_yaml_documents(text: str, *, exact: bool = False) -> list[Any]:
     try:
         loader = _loader(exact)(text)
         documents = []
-        size = 0
+        sizes: list[_Size] = []
         while loader.check_node():
-            size += _measure(root := loader.get_node(), {})
-            if size > _MAX_YAML_VALUES:
-                raise ValueError(_TOO_MANY)
+            root = loader.get_node()
+            sizes = [_total([*sizes, _measure(root, {})])]
             documents.append(loader.construct_document(root))
         if not documents:
             raise ValueError("the file is empty")
@@ -89,7 +96,14 @@ def read_yaml_documents(text: str, *, exact: bool = False) -> list[Any]:
 def _loader(exact: bool) -> Any:
     """YAML 1.2 scalars. PyYAML's own read `NO` as false, `0123` as 83 and `12:30` as 750."""
     safe = require("yaml", "yaml").SafeLoader
-    loader: Any = type("Loader", (safe,), {"yaml_implicit_resolvers": {}})
+
+    def compose_node(self: Any, parent: Any, index: Any) -> Any:
+        self.count += 1  # as it reads, so that it stops before the memory is used up
+        _total([_Size(self.count, 0)])
+        return safe.compose_node(self, parent, index)
+
+    members = {"yaml_implicit_resolvers": {}, "count": 0, "compose_node": compose_node}
+    loader: Any = type("Loader", (safe,), members)
     for tag, pattern in {
         "null": "~|null|Null|NULL|",
         "bool": "true|True|TRUE|false|False|FALSE",
@@ -108,14 +122,29 @@ def _exact_float(loader: Any, node: Any) -> Any:
     return exact_number(node.value) if node.value[-1].isdigit() else number
 
 
-def _measure(node: Any, sizes: dict[int, int]) -> int:
-    """Count values as aliases would expand them, without expanding them."""
+class _Size(NamedTuple):
+    values: int
+    characters: int
+
+
+def _total(sizes: list[_Size]) -> _Size:
+    """Their sum. It raises if that is past a limit."""
+    total = _Size(*map(sum, zip(*sizes, strict=True)))
+    if total.values > _MAX_YAML_VALUES:
+        raise ValueError(f"the YAML expands to more than {_MAX_YAML_VALUES:,} values")
+    if total.characters > _MAX_EXPANDED_CHARACTERS:
+        raise ValueError(f"the YAML expands to more than {_MAX_EXPANDED_CHARACTERS:,} characters")
+    return total
+
+
+def _measure(node: Any, sizes: dict[int, _Size]) -> _Size:
+    """The size of a node as its aliases would expand it, without expanding them."""
+    if node.id == "scalar":
+        return _Size(1, len(node.value))
     if id(node) not in sizes:
-        children = node.value if isinstance(node.value, list) else []
+        children = node.value
         if node.id == "mapping":
             unique_keys([(key.value, None) for key, _ in children if key.id == "scalar"])
             children = [part for pair in children for part in pair]
-        sizes[id(node)] = 1 + sum(_measure(child, sizes) for child in children)
-        if sizes[id(node)] > _MAX_YAML_VALUES:
-            raise ValueError(_TOO_MANY)
+        sizes[id(node)] = _total([_Size(1, 0), *(_measure(child, sizes) for child in children)])
     return sizes[id(node)]

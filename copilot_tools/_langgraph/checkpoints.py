@@ -161,3 +161,12 @@ def has_inner_checkpoint(config: RunnableConfig) -> Steps[bool]:
     saver = checkpointer_of(config)
     inner = {key: known.get(key) for key in ("thread_id", "checkpoint_ns")}
     return bool(saver and (yield method(saver, "get_tuple", {"configurable": inner})))
+
+
+def last_input(config: RunnableConfig) -> Steps[Any]:
+    """In a node: the latest input of its graph that has been stored, or `None`."""
+    address = graph_around(config)
+    found = yield list_checkpoints(
+        checkpointer_of(config), address, filter={"source": "input"}, limit=1
+    )
+    return found[0].checkpoint["channel_values"].get("__start__") if found else None

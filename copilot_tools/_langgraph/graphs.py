@@ -107,6 +107,17 @@ def bound_tools(graph: Any) -> list[BaseTool]:
     return [tool for n in nodes if isinstance(n, ToolNode) for tool in n.tools_by_name.values()]
 
 
+def needs_async(graph: Any) -> bool:
+    """Whether the graph, or one inside it, has a tool or a node with no sync form."""
+    for node in getattr(graph, "nodes", {}).values():
+        parts = node.bound.tools_by_name.values() if isinstance(node.bound, ToolNode) else ()
+        if any(getattr(part, "func", part) is None for part in (node.bound, *parts)):
+            return True
+        if any(map(needs_async, node.subgraphs)):
+            return True
+    return False
+
+
 def name_of_agent(graph: Any) -> str:
     """The `name` that `create_agent` gave this graph, which is empty if it has none."""
     return agent_name(getattr(graph, "config", None) or RunnableConfig())

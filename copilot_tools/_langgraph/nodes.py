@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+from functools import partial
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
@@ -140,3 +141,17 @@ def without_call_numbers(namespace: str) -> str:
 def agent_name(config: RunnableConfig) -> str:
     """The `name` that `create_agent` gave the running agent, which is empty if it has none."""
     return str(config.get("metadata", {}).get("lc_agent_name") or "")
+
+
+def keep_out_of_cache(config: RunnableConfig) -> None:
+    """Keep LangGraph from caching what the running node writes, and what those around it do.
+
+    A cached verdict would be given to a later run without a check. A node cannot opt out of the
+    `cache_policy` of `set_node_defaults`, so this takes the key off the task that is running.
+    """
+    start_task = config.get("configurable", {}).get("__pregel_call")
+    if not isinstance(start_task, partial):
+        return
+    if task := start_task.args[0]():
+        object.__setattr__(task, "cache_key", None)
+    keep_out_of_cache(start_task.keywords["schedule_task"].__self__.config)

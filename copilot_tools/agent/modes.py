@@ -8,7 +8,7 @@ from .._text import plural, printable, shorten, some
 from ..attempts.checks import TaskChecker
 from ..attempts.endings import Ending
 from ..respond.outcome import Status
-from ..tasks.records import FINISHED, TaskRecord, create
+from ..tasks.records import FINISHED, TaskRecord, create, feedback_of
 from ..tasks.transitions import Stamp, cancel, finish
 from ..tasks.view import Queue, titles
 from .arguments import Arguments, Mistake, read_arguments
@@ -139,7 +139,7 @@ def _named(queue: Queue, name: str) -> TaskRecord:
 
 
 def _about(task: TaskRecord) -> str:
-    return f"{quote(task)} is {task['status']}.\n{shorten(task['result'] or '', 4000)}".strip()
+    return f"{quote(task)} is {task['status']}.\n{shorten(feedback_of(task), 4000)}".strip()
 
 
 def _get_next(queue: Queue, named: TaskRecord | None, call: CallContext) -> Steps[Reply]:
@@ -189,7 +189,7 @@ def _mark_failed(
             f"{quote(task)} is still open."
         )
     failed = yield from _stop(task, note or _NO_REASON, queue, call)
-    reason = printable(shorten(" ".join((failed["result"] or "").split()), 200))
+    reason = printable(shorten(" ".join(feedback_of(failed).split()), 200))
     return Reply(f"Marked {quote(task)} as failed; it is not done: {reason}", [failed])
 
 
@@ -229,7 +229,7 @@ def _mark_done(task: TaskRecord, note: str | None, queue: Queue, call: CallConte
     if ended["status"] == "done":
         return Reply(f"Marked {quote(task)} as done.", [ended])
     if ending.kind != "finished" or ending.retry == "never":
-        text = f"{quote(task)} is not done, and has now failed.\n{ended['result']}"
+        text = f"{quote(task)} is not done, and has now failed.\n{feedback_of(ended)}"
         return Reply(text, [ended], "failed")
     return Reply(why_not_done(ended, checker), [ended], "failed")
 
@@ -239,4 +239,4 @@ def why_not_done(task: TaskRecord, checker: TaskChecker) -> str:
     attempt = f"attempt {task['attempts']} of {checker.limits.max_attempts}"
     now = "has now failed" if task["status"] == "failed" else "is still the current task"
     problem = "did not pass its check" if checker.applies_to(task) else "is not done"
-    return f"{quote(task)} {problem} ({attempt}) and {now}.\n{task['result']}"
+    return f"{quote(task)} {problem} ({attempt}) and {now}.\n{feedback_of(task)}"

@@ -18,7 +18,7 @@ from ..attempts.history import (
     turns_backwards,
 )
 from ..attempts.unsent_calls import unsent_calls
-from ..tasks.records import TaskRecord
+from ..tasks.records import TaskRecord, feedback_of
 from ..tasks.state import is_task_reply
 from ..tasks.view import Queue
 from .mentions import named_values, words_of
@@ -185,7 +185,7 @@ def _request(
     parts = [request_for(task, queue)]
     if "missing" in task:  # it was undone, and begun anew
         # The order comes last, and no wrong value is named: a small model copies what it last read.
-        failure = f"An earlier attempt was not accepted:\n{task['result']}"
+        failure = f"An earlier attempt was not accepted:\n{feedback_of(task)}"
         parts.insert(0, (hidden and task["missing"]) or failure)
     if _follows_an_answer(before):
         parts.append(if_called_off(task))

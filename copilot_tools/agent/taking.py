@@ -5,6 +5,7 @@ from typing import Any
 
 from langchain_core.runnables import ensure_config
 
+from .._langgraph.nodes import keep_out_of_cache
 from .._steps import Steps, call
 from ..attempts.checks import TaskChecker
 from ..attempts.doubts import doubt_in, is_work
@@ -28,7 +29,7 @@ from ..attempts.settlement import (
 )
 from ..attempts.stops import veto_ending
 from ..tasks.keys import draw_key
-from ..tasks.records import FINISHED, TaskRecord, digest, revised
+from ..tasks.records import FINISHED, TaskRecord, digest, revised, with_note
 from ..tasks.transitions import Stamp, put_back, take
 from ..verify.worlds.recording import Recording
 from ..verify.worlds.watch import refuse_recording
@@ -48,6 +49,7 @@ def begin_in_conversation(
     """
     checker.require_world(task)
     config = ensure_config()
+    keep_out_of_cache(config)
     repeatable = checker.limits.repeatable
     task = (yield from recall(task, config)) or take(task, stamp.claim, draw_key(task, config))
     if task["status"] in FINISHED:
@@ -108,6 +110,7 @@ def end_in_conversation(
 
     Only if it can all be undone, and is safe to run again, is the task begun anew.
     """
+    keep_out_of_cache(ensure_config())
     redactor = yield from checker.redactor()
     is_own = "assigned" not in task  # a pool of workers keeps or undoes its own tasks' writes
     if is_own and not checker.records:
@@ -136,14 +139,14 @@ def _begin_anew(
     task: TaskRecord, verdict: Verdict, recording: Recording, checker: TaskChecker
 ) -> Steps[TaskRecord]:
     """Undo a failed attempt. An agent often has no tool with which to take back a wrong write."""
-    note = f"\n{UNDONE}" if (yield call(recording.has_writes)) else ""
+    note = UNDONE if (yield call(recording.has_writes)) else ""
     if (yield call(recording.undo)):
         yield call(recording.reopen)
         return task
     spec = checker.spec_of(task)
     yield call(recording.restart, spec, spec.goals)
     task = logged(task, entry(Event.BEGAN))
-    return revised(task, result=f"{task['result']}{note}", missing=verdict.missing, tools=[])
+    return revised(with_note(task, note), missing=verdict.missing, tools=[])
 
 
 def tools_run_for(task: TaskRecord, messages: Sequence[Any]) -> set[str] | None:

@@ -11,7 +11,7 @@ from langgraph.errors import GraphBubbleUp
 from .._errors import SetupError
 from .._steps import Steps, call
 from .._text import printable
-from ..tasks.context import redactor_for
+from ..tasks.context import redactor_for, storable
 from ..tasks.keys import idempotency_key
 from ..tasks.records import TaskRecord, revised, without
 from ..verify.compare import NOTHING_NEEDED, build_report
@@ -20,11 +20,13 @@ from ..verify.diff.values import opened
 from ..verify.expect.changes import overlay
 from ..verify.expect.encoding import decode
 from ..verify.expect.footprint import Claims
+from ..verify.preflight import Preflight, refuse_ignored_changes
 from ..verify.report.redaction import Redactor
 from ..verify.report.render import still_missing
 from ..verify.report.result import Report, redacted
 from ..verify.rules.files import from_data
-from ..verify.rules.names import MATCHED_NOTHING, check_against_snapshot
+from ..verify.rules.kinds import RuleSet
+from ..verify.rules.names import MATCHED_NOTHING
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.recording import Doubt, Recording, RecordingWorld, Writer
@@ -46,7 +48,8 @@ class TaskChecker:
             raise TypeError(f"check must be a function of the task, not {check!r}.")
         self.world = None if world is None else as_world(world)
         self.check = check
-        self.spec = spec
+        self.spec = spec if self.world is None else self.world._adapt(spec)
+        self.preflight = Preflight()
         self.limits = limits
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
@@ -68,6 +71,8 @@ class TaskChecker:
             )
         if task.get("rules") and not self.records:
             self.spec_of(task).rules.refuse_ask()
+        if self.spec.ignored and "changes" in task:
+            refuse_ignored_changes(self.spec, [decode(task["changes"])])
 
     def recording(self, task: TaskRecord) -> Recording | None:
         """The task's recording, if it was begun on this checker's journal."""
@@ -85,17 +90,21 @@ class TaskChecker:
     def redactor(self) -> Steps[Redactor]:
         """What hides redacted values, this checker's and those of a verified run around it."""
         redactor = redactor_for(self.spec)
+        if self.spec.in_folder:  # the run around it may have another kind of world
+            redactor.patterns = [pattern.for_folder for pattern in redactor.patterns]
         if self.spec.redacted and self.world is not None and not self.records:
-            redactor.learn((yield call(self.world.snapshot)))
+            state = yield call(self.world._read, self.spec, [])
+            yield call(self.preflight.check, replace(self.spec, rules=RuleSet()), state)
+            redactor.learn(state)
         return redactor
 
     def begin_alone(self, task: TaskRecord) -> Steps[TaskRecord]:
         """The task with a watch on the whole world as its `baseline`. A retry keeps its own."""
         if self.world is None or "baseline" in task:
             return task
-        watch = yield call(Watch.begin, self.world)
-        if self.has_rules(task):
-            check_against_snapshot(self.spec_of(task).rules, watch.start)
+        spec = self.spec_of(task)
+        watch = yield call(Watch.begin, self.world, spec, spec.goals)
+        yield call(self.preflight.check, spec, watch.start)
         return self._with_baseline(task, watch)
 
     def rest(self, task: TaskRecord) -> Steps[TaskRecord]:
@@ -105,7 +114,8 @@ class TaskChecker:
         watch = Watch.load(self.world, task["baseline"])
         if not watch.can_rest:
             return task
-        baseline, left = yield call(watch.rest, redactor_for(self.spec))
+        spec = self.spec_of(task)
+        baseline, left = yield call(watch.rest, spec, spec.goals, redactor_for(spec))
         return revised(task, baseline=baseline, left=left)
 
     def go_on(self, task: TaskRecord) -> Steps[TaskRecord]:
@@ -113,7 +123,8 @@ class TaskChecker:
         if self.world is None or "left" not in task:
             return task
         watch = Watch.load(self.world, task["baseline"])
-        watch = yield call(watch.rebased, Watch.load(self.world, task["left"]))
+        spec = self.spec_of(task)
+        watch = yield call(watch.rebased, Watch.load(self.world, task["left"]), spec, spec.goals)
         return revised(without(self._with_baseline(task, watch), "left"))
 
     def begin_together(self, tasks: list[TaskRecord]) -> Steps[list[TaskRecord]]:
@@ -144,7 +155,8 @@ class TaskChecker:
         return together
 
     def _with_baseline(self, task: TaskRecord, watch: Watch) -> TaskRecord:
-        return {**task, "baseline": watch.save(redactor_for(self.spec))}
+        goals = [decode(task["changes"])] if "changes" in task else []
+        return {**task, "baseline": watch.save(goals, redactor_for(self.spec))}
 
     def spec_of(self, task: TaskRecord) -> Spec:
         """This checker's spec, with the task's own `changes` and rules."""
@@ -191,18 +203,20 @@ class TaskChecker:
                 f"Task {task['title']!r} was taken by a tool that has no world, so its start "
                 "is not known. Give every agent the same make_task_tool(world=…)."
             )
-        spec = replace(self.spec_of(task), redacted=redactor.patterns)
+        spec = self.spec_of(task)
         watch = load_watch(self.world, task["baseline"])
         before, after, doubts, _, approved = watch.observe(spec, spec.goals)
-        redactor.learn(before)
-        redactor.learn(after)
+        for state in (before, spec.goal, after):
+            redactor.learn(state)
+        if isinstance(watch, Watch) and watch.partial:  # a part cannot show a misspelt pattern
+            spec = replace(spec, redacted=())
         must_be_idle = "changes" not in task and not spec.rules
         if must_be_idle and not is_strict(task["baseline"]):
             return Verdict()
         report = build_report(before, after, spec, approved=approved)
         for typo in (text for text in report.warnings if text.endswith(MATCHED_NOTHING)):
             warnings.warn(typo, stacklevel=1)
-        verdict = _read_answer(report, redactor)
+        verdict = _read_answer(storable(report, spec), redactor)
         differ = Differ(spec)
         if spec.rules and report.passed:  # they are limits, and do not show that the work is whole
             wanted = overlay(before, spec.changes or {}, spec)
@@ -211,7 +225,9 @@ class TaskChecker:
             verdict = Verdict(shows_work=NOTHING_NEEDED not in report.warnings)
         elif must_be_idle:
             hint = "The task names no `changes`, so it must leave the world as it was."
-            verdict = verdict._replace(reason=f"{hint}\n{verdict.reason}")
+            verdict = verdict._replace(
+                reason=f"{hint}\n{verdict.reason}", feedback=f"{hint}\n{verdict.feedback}"
+            )
         if doubts:
             return _with_doubts(verdict, report, doubts, redactor)
         if self.records or verdict.shows_work:
@@ -239,7 +255,12 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
         return Verdict(shows_work=True)
     if isinstance(answer, Report):
         shown = redacted(replace(answer, ignored=[], warnings=[]), redactor)
-        return Verdict(False, shown.to_text(limit=10), missing=still_missing(shown.differences, 10))
+        return Verdict(
+            False,
+            shown.to_text(limit=10),
+            missing=still_missing(shown.differences, 10),
+            feedback=shown.to_prompt(limit=10),
+        )
     if answer is False or isinstance(answer, str):
         return Verdict(False, redactor.scrub(answer or "The check did not pass."))
     raise SetupError(f"A check returns None, a bool, a reason or a Report, not {answer!r}.")
@@ -251,7 +272,9 @@ def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
         return ending
     text = ending.text and redactor.scrub(ending.text)
     doubt = ending.doubt and redactor.scrub(ending.doubt)
-    return ending._replace(text=text, doubt=doubt, output=_scrubbed_data(ending.output, redactor))
+    feedback = ending.feedback and redactor.scrub(ending.feedback)
+    output = _scrubbed_data(ending.output, redactor)
+    return ending._replace(text=text, doubt=doubt, feedback=feedback, output=output)
 
 
 def _scrubbed_data(value: Any, redactor: Redactor) -> Any:

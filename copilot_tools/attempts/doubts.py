@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from langchain_core.messages import ToolMessage
 
 from .._text import shorten
-from ..respond.outcome import read_outcome
+from ..respond.outcome import has_failed, read_outcome
 from ..tasks.state import is_task_reply
 from . import stops
 from .history import Turn, is_bookkeeping
@@ -36,7 +36,7 @@ def doubt_in(turns: Sequence[Turn], tools: Collection[str] = ()) -> str | None:
             is_last = (
                 not called_later if _names_no_tool(answer) else answer.name not in called_later
             )
-            if is_last and _has_failed(answer):
+            if is_last and has_failed(answer):
                 said = answer.text.rsplit("\n", 1)[0] if read_outcome(answer) else answer.text
                 return f"The last call of {answer.name or 'a tool'} failed: {shorten(said, 500)}"
         called_later.update(answer.name for answer in answers)
@@ -48,10 +48,6 @@ def is_work(answer: ToolMessage) -> bool:
     return not is_task_reply(answer) and not is_bookkeeping(
         answer.name or "", answer.response_metadata
     )
-
-
-def _has_failed(answer: ToolMessage) -> bool:
-    return answer.status == "error" or read_outcome(answer) in ("failed", "partial")
 
 
 def _names_no_tool(answer: ToolMessage) -> bool:

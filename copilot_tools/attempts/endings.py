@@ -3,7 +3,7 @@
 import logging
 from typing import Any, Literal, NamedTuple
 
-from ..tasks.records import TaskRecord, revised, without
+from ..tasks.records import TaskRecord, revised, with_feedback, without
 from ..tasks.transitions import Stamp, finish
 from .log import Action, Event, Repeatable, decide, entry, logged
 
@@ -23,6 +23,8 @@ class Ending(NamedTuple):
     output: Any = None
     doubt: str | None = None
     """Why a worker that finished is believed only if a check shows its work."""
+    feedback: str | None = None
+    """What a model is told in place of `text`, where that may quote values of the world."""
 
 
 class Verdict(NamedTuple):
@@ -39,7 +41,9 @@ class Verdict(NamedTuple):
     other_task: str | None = None
     """The idempotency key of a task whose stray write is all that is wrong."""
     missing: str = ""
-    """The part of `reason` that still holds once the attempt is undone."""
+    """The part of the feedback that still holds once the attempt is undone."""
+    feedback: str | None = None
+    """What a model is told in place of `reason`, where that may quote values of the world."""
 
 
 class Limits(NamedTuple):
@@ -62,25 +66,38 @@ def end_attempt(
         task = logged(task, entry(Event.STUCK, detail=verdict.stuck))
     if ending.kind == "stopped":
         logger.info("Task %r fails, because its worker was stopped.", task["title"])
-        return finish(task, "failed", ending.text, stamp)
+        return with_feedback(finish(task, "failed", ending.text, stamp), ending.feedback)
     decision = decide(task["log"], limits.repeatable)
     may_start = decision.action is Action.START and ending.retry != "never"
     task = revised(task, attempts=task["attempts"] + (ending.retry != "free" or not may_start))
     if ending.raised:
         task["crashed"] = True
-    reasons = [ending.doubt if ending.kind == "finished" else ending.text]
+    if ending.kind == "finished":
+        reasons = [_Reason(ending.doubt)]
+    else:
+        reasons = [_Reason(ending.text, ending.feedback)]
+    of_check = _Reason(verdict.reason, verdict.feedback)
     if may_start and task["attempts"] < limits.max_attempts:
         logger.info("Task %r will be tried again. %s", task["title"], decision.reason)
-        return revised(task, result=_lines(*reasons, None if ending.raised else verdict.reason))
+        result, feedback = _joined(reasons if ending.raised else [*reasons, of_check])
+        return with_feedback(revised(task, result=result), feedback)
     if ending.kind == "unfinished" and verdict.shows_work:
-        reasons.append("Its changes had been made, but its worker did not finish.")
-    result = _lines(*reasons, verdict.reason)
-    if decision.action is Action.FAIL and decision.reason not in result:
-        result = _lines(result, decision.reason)
+        reasons.append(_Reason("Its changes had been made, but its worker did not finish."))
+    reasons.append(of_check)
+    if decision.action is Action.FAIL and decision.reason not in _joined(reasons)[0]:
+        reasons.append(_Reason(decision.reason))
     why = decision.reason if decision.action is Action.FAIL else "It has no attempt left."
     logger.info("Task %r fails. %s", task["title"], why)
-    return finish(task, "failed", result, stamp)
+    result, feedback = _joined(reasons)
+    return with_feedback(finish(task, "failed", result, stamp), feedback)
 
 
-def _lines(*lines: str | None) -> str:
-    return "\n".join(filter(None, lines))
+class _Reason(NamedTuple):
+    text: str | None
+    feedback: str | None = None
+
+
+def _joined(reasons: list[_Reason]) -> tuple[str, str]:
+    """The reasons as a task's result, and as its feedback."""
+    given = [(text, feedback or text) for text, feedback in reasons if text]
+    return "\n".join(pair[0] for pair in given), "\n".join(pair[1] for pair in given)

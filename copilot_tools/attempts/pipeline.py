@@ -167,6 +167,7 @@ class Pipeline:
         if len(self.team.runners) > 1:  # so that its tools can refuse a task that nobody takes
             handed["team"] = list(self.team.runners)
         context.announce([task], "started")
+        context.note_watched(self.checker.world)
         try:
             if reruns:  # a function starts again from its top
                 yield call(reruns.before_node, node_namespace(config))
@@ -248,8 +249,9 @@ class Pipeline:
             if is_last_chance:
                 raise
         except Exception as error:
-            reason = f"Its check raised {type(error).__name__}: {error}"
-            return Verdict(False, job.redactor.scrub(reason), stuck="The work may have been done.")
+            raised = f"Its check raised {type(error).__name__}"
+            reason = job.redactor.scrub(f"{raised}: {error}")
+            return Verdict(False, reason, stuck="The work may have been done.", feedback=raised)
         else:
             # If it wrote nothing, its check may have passed on another task's stray write.
             is_by_check = verdict.shows_work and "changes" not in task and not is_last_chance

@@ -1,6 +1,6 @@
 """Read how a worker ended from what it returned."""
 
-from collections.abc import AsyncIterator, Iterator, Mapping, Set
+from collections.abc import AsyncIterator, Iterable, Iterator, Mapping, Set
 from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import is_dataclass
@@ -117,7 +117,7 @@ def of_value(value: Any) -> Ending:
     if isinstance(value, Report) and value.passed:
         return Ending("finished", str(value))
     if isinstance(value, Report):
-        return _of_failed_report({d.kind for d in value.differences}, str(value))
+        return _of_failed_report(value)
     if isinstance(value, BaseException):
         return stops.error_ending(value)
     if hasattr(type(value), "tolist"):  # arrays and their scalars
@@ -132,7 +132,8 @@ def of_value(value: Any) -> Ending:
         return Ending("finished", None if value is None else str(value))
     reason = f"The worker returned {shorten(repr(value), 200)}, which does not show success."
     if is_failure or isinstance(value, Iterator | AsyncIterator | Future) or isawaitable(value):
-        return Ending("unfinished", reason)
+        parts = value if isinstance(value, list | tuple) else ()
+        return Ending("unfinished", reason, feedback=_feedback_on(parts))
     return Ending("finished", doubt=reason)
 
 
@@ -141,9 +142,16 @@ def _is_failure(item: Any) -> bool:
     return isinstance(item, Outcome | Report | BaseException) and of_value(item).kind != "finished"
 
 
-def _of_failed_report(kinds: set[str], text: str) -> Ending:
+def _feedback_on(parts: Iterable[Any]) -> str | None:
+    """What a model is told of a result that has a failed report or an error among its parts."""
+    return next((of_value(part).feedback for part in parts if _is_failure(part)), None)
+
+
+def _of_failed_report(report: Report) -> Ending:
     # The next attempt would verify from a new start, and so could pass on top of a wrong change.
-    return Ending("unfinished" if kinds <= {"missing"} else "stopped", text)
+    has_only_missed = all(difference.kind == "missing" for difference in report.differences)
+    kind: Any = "unfinished" if has_only_missed else "stopped"
+    return Ending(kind, str(report), feedback=report.to_prompt(limit=10))
 
 
 def _of_inner_queue(records: list[TaskRecord]) -> Ending:
@@ -156,7 +164,7 @@ def _of_state(
     state: Mapping[str, Any], task: TaskRecord, latest: TaskRecord, returned: Returned
 ) -> Ending:
     if latest["status"] == "failed":
-        return Ending("stopped", latest["result"])
+        return Ending("stopped", latest["result"], feedback=latest.get("feedback"))
     messages = _messages(state)
     turns = attempt_turns(messages)
     marked = latest["status"] == "done"
@@ -168,9 +176,9 @@ def _of_state(
     report = state.get("verification")
     report = report if isinstance(report, Mapping) else {}
     if report.get("passed") is False:
-        kinds = {difference["kind"] for difference in report.get("differences", ())}
-        text = str(Outcome.from_report({"differences": [], "omitted": 0, **report}))
-        return _of_failed_report(kinds, text)
+        if report.keys() >= {"version", "records"}:
+            return _of_failed_report(Report.from_dict(report))
+        return Ending("unfinished", "The run failed verification.")
     if INTERRUPT_KEY in state:
         return Ending("stopped", "The worker paused where it cannot be resumed.")
     # A function may have run an agent, which shows that it has the tool only by these signs.
@@ -182,8 +190,9 @@ def _of_state(
     elif marked:
         ending = Ending("finished", latest["result"])
     elif returned.has_tool or used_tool or latest["revision"] > task["revision"]:
-        reason = latest["result"] if latest["attempts"] > task["attempts"] else None
-        ending = Ending("unfinished", reason or "The worker ended without mark_done.")
+        ending = Ending("unfinished", "The worker ended without mark_done.")
+        if latest["attempts"] > task["attempts"] and latest["result"]:
+            ending = Ending("unfinished", latest["result"], feedback=latest.get("feedback"))
     else:
         ending = reported_failure(state) or _result(state, messages, returned.is_remote)
     if ending.kind != "finished":
@@ -265,7 +274,8 @@ def reported_failure(state: Mapping[str, Any]) -> Ending | None:
         or (isinstance(status, str) and status.lower() in ("error", "failed", "failure"))
     ):
         shown = shorten(_as_json(state), 500)
-        return Ending("unfinished", f"The worker reported a failure: {shown}")
+        text = f"The worker reported a failure: {shown}"
+        return Ending("unfinished", text, feedback=_feedback_on(state.values()))
     return None
 
 

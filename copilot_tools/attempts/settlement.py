@@ -6,7 +6,7 @@ from langchain_core.runnables import ensure_config
 
 from .._steps import Steps, call
 from ..tasks.keys import unsalted_key
-from ..tasks.records import TaskRecord, digest, revised
+from ..tasks.records import TaskRecord, digest, revised, with_note
 from ..tasks.transitions import Stamp
 from ..verify.report.redaction import Redactor
 from ..verify.worlds.recording import Recording, RecordingWorld, Work
@@ -78,7 +78,7 @@ def after_refusals(
         return ending._replace(doubt=doubt, retry="never")
     last = refusals[-1]
     if ending.raised and last.text in (ending.text or ""):
-        return ending._replace(raised=False)  # so that the next attempt is told of the rule
+        return ending._replace(raised=False, feedback=last.text)  # the next attempt is told of it
     if ending.kind != "finished" or not last.is_last:
         return ending
     if last.kind == "question":
@@ -112,7 +112,7 @@ def settle(
         note = redactor.scrub(conflict)
         stuck = verdict._replace(passed=False, stuck="Its writes are still in the database.")
         ended = end_attempt(task, ending, stuck, limits, stamp)
-    return {**ended, "result": f"{ended['result']}\n{note}".strip()}
+    return with_note(ended, note)
 
 
 def withdraw(checker: TaskChecker, task: TaskRecord, redactor: Redactor) -> Steps[TaskRecord]:
@@ -127,4 +127,4 @@ def undo_and_note(task: TaskRecord, recording: Recording, redactor: Redactor) ->
     """Undo a recording, and add to the task's result how that went."""
     note = UNDONE if (yield call(recording.has_writes)) else ""
     conflict = yield call(recording.undo)
-    return revised(task, result=f"{task['result']}\n{redactor.scrub(conflict or note)}".strip())
+    return revised(with_note(task, redactor.scrub(conflict or note)))

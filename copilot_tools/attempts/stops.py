@@ -93,7 +93,7 @@ def error_ending(error: BaseException) -> Ending:
         return ending
     if names & _REFUSAL_ERRORS or getattr(error, "code", None) == "content_filter":
         return Ending("stopped", text)
-    return Ending("unfinished", text, raised=True)
+    return Ending("unfinished", text, raised=True, feedback=f"It raised {type(error).__name__}.")
 
 
 def is_veto(answer: ToolMessage) -> bool:

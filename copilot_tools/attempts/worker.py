@@ -15,7 +15,7 @@ from .._langgraph.user_code import resumable_graph, user_nodes, with_stored_run_
 from .._steps import Steps, call, is_async, method
 from .._text import shorten
 from ..tasks.context import EnclosingAttempt, enclosing_attempt
-from ..tasks.records import TaskRecord
+from ..tasks.records import TaskRecord, feedback_of
 from ..tasks.state import missing_keys
 from .history import TASK_TOOL_MARK
 from .model_calls import only_calls_models
@@ -85,7 +85,7 @@ def first_message(task: TaskRecord, inputs: Sequence[tuple[TaskRecord, Any]]) ->
         lines = (f"- {title}: {shorten(_as_text(value), share)}" for title, value in given)
         parts.append("\n".join(["Results of the tasks that this one depends on:", *lines]))
     if task["result"] and not task.get("crashed"):
-        parts.append(f"An earlier attempt was not accepted:\n{task['result']}")
+        parts.append(f"An earlier attempt was not accepted:\n{feedback_of(task)}")
     return "\n\n".join(parts)
 
 

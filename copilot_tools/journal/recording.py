@@ -102,7 +102,7 @@ class JournalRecording(Recording):
 
         def begin(store: Store) -> None:
             self._database.capture.installation = store.installation()
-            store.check_rules(spec.rules)
+            store.check_patterns(spec)
             attempts.require_open(store, self._parent.token)
             old = attempts.find(store, name, lock=True) or self._broken_off(store, work)
             if old and old.state != "undone" and old.baseline["work"] != work.content:

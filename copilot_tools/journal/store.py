@@ -12,8 +12,8 @@ from sqlalchemy import Connection
 
 from .._errors import SetupError, refuse_newer
 from ..verify.diff.paths import Path
-from ..verify.rules.kinds import RuleSet
 from ..verify.rules.names import Columns, check_against_schema
+from ..verify.spec import Spec
 from ..verify.worlds.tables import is_excluded, quote
 from .rows import Cell, Entry, ForeignKey, Row, Table
 
@@ -193,10 +193,10 @@ class Store(ABC):
             for is_numbered in [len(t.key) == 1 and bool(_INTEGER.fullmatch(t.types[t.key[0]]))]
         }
 
-    def check_rules(self, rules: RuleSet) -> None:
-        """Raise for a rule that names a table or a column which is not recorded."""
-        if rules:
-            check_against_schema(rules, self.columns)
+    def check_patterns(self, spec: Spec) -> None:
+        """Raise for a rule or a `redact` that names a table or a column which is not recorded."""
+        if spec.rules or spec.redacted:
+            check_against_schema(spec, self.columns)
 
     def under(self, path: str) -> str:
         """A condition for the paths that start with `path`, in a form that uses the index."""

@@ -163,13 +163,14 @@ class Journal(RecordingWorld):
 
     def _check_rules(self, spec: Spec) -> None:
         """The tables are read again only if a rule does not fit them as they were."""
+        spec = Spec(rules=spec.rules)
 
         def check(store: Store) -> None:
-            store.check_rules(spec.rules)
+            store.check_patterns(spec)
             self._tables = store.columns
 
         try:
-            check_against_schema(spec.rules, self._tables)
+            check_against_schema(spec, self._tables)
         except SetupError:
             self._database.read(check)
 

@@ -16,6 +16,8 @@ def upgrade_record(old: Mapping[str, Any]) -> Any:
     record = {name: old[name] for name in old if name not in (*_DOUBTS, "unchecked")}
     record["version"] = 3
     record["key_from"] = VERSION_1 if old["version"] == 1 else VERSION_2
+    if "FAILED: " in (old["result"] or "") and old["status"] != "done":
+        record["feedback"] = "The check did not pass."  # its report has values of the world in it
     log = []
     has_ended = old["status"] in ("done", "failed")
     if old["attempts"] or has_ended or old["status"] == "current" or "unchecked" in old:

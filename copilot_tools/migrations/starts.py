@@ -1,12 +1,23 @@
-"""Version 1 of a turn's start and of a task's baseline, which listed a database differently."""
+"""Earlier versions of the snapshot in a turn's start and in a task's baseline."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 
 def upgrade_watch(saved: list[Any]) -> list[Any]:
     """Whether a saved watch is partial, its start, whether that hides values, and its version."""
-    return [*saved, False, 1] if len(saved) == 2 else [*saved, 2]
+    if len(saved) == 2:
+        return [*saved, False, 1]
+    return [*saved, 2] if len(saved) == 3 else saved
+
+
+def upgrade_schema(start: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str, Any]:
+    """A schema with today's functions and grants. Version 2 never had to answer for those."""
+    schema = {**start, **{key: now[key] for key in ("<functions>", "<grants>") if key in now}}
+    for label, table in now.items():
+        if label in start and isinstance(table, dict) and "<grants>" in table:
+            schema[label] = {**start[label], "<grants>": table["<grants>"]}
+    return schema
 
 
 def upgrade_tables(start: Any, now: Any, parts: Collection[str], attached: Collection[str]) -> Any:

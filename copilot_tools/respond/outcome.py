@@ -1,7 +1,8 @@
 """A tool's result that says how far the action got."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import starmap, zip_longest
 from typing import Any, Literal, TypeAlias, cast
 
 from langchain_core.messages import ToolMessage
@@ -49,7 +50,8 @@ class Outcome:
 
         Args:
             report: A `Report`, or `state["verification"]`.
-            data: The outcome's data if it passed. Otherwise the data is the differences.
+            data: The outcome's data if it passed. Otherwise the data is the differences, with
+                only the values that `Report.to_prompt` shows.
 
         >>> from copilot_tools import verify_state
         >>> Outcome.from_report(verify_state(start={}, final={"stray": 1})).status
@@ -64,7 +66,8 @@ class Outcome:
             return cls("partial", f"The run waits for an answer to this: {found['said']}")
         count = len(found["differences"]) + found["omitted"]
         summary = f"The run failed verification, with {count} difference{'s' * (count != 1)}."
-        return cls("failed", summary, {"differences": found["differences"][:10]})
+        pairs = zip_longest(found["differences"][:10], found.get("feedback", [])[:10])
+        return cls("failed", summary, {"differences": list(starmap(_for_model, pairs))})
 
     def __str__(self) -> str:
         return with_guidance(self, _WORDING[self.status][1])
@@ -89,6 +92,23 @@ class Outcome:
         )
 
 
+def _for_model(difference: Mapping[str, Any], feedback: Sequence[str] | None) -> dict[str, Any]:
+    """A stored difference, without the values that a model must not see."""
+    expected, start, rule = feedback or ("", "", "")
+    absent = difference.get("absent", ())
+    op = "insert" if "start" in absent else "delete" if "actual" in absent else "update"
+    has_changed = difference["kind"] != "missing" and not {"start", "actual"} <= set(absent)
+    shown = {
+        "kind": difference["kind"],
+        "path": difference.get("path"),
+        "op": op if has_changed else None,
+        "start": start,
+        "expected": expected,
+        "rule": rule or difference.get("rule"),
+    }
+    return {name: value for name, value in shown.items() if value}
+
+
 def read_outcome(message: ToolMessage) -> Status | None:
     """The status of the `Outcome` that a tool returned, also if it is no `outcome_tool`."""
     artifact = message.artifact
@@ -99,6 +119,11 @@ def read_outcome(message: ToolMessage) -> Status | None:
         if text.startswith(f"{opening}: ") and text.endswith(f"\n{guidance}"):
             return status
     return None
+
+
+def has_failed(message: ToolMessage) -> bool:
+    """Whether a tool's answer is an error, or an `Outcome` that is failed or partial."""
+    return message.status == "error" or read_outcome(message) in ("failed", "partial")
 
 
 def with_guidance(outcome: Outcome, guidance: str) -> str:

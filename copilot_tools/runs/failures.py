@@ -8,9 +8,10 @@ from .._state import as_dict
 from ..agent.questions import closing_question
 from ..tasks.records import FAILED, TaskRecord
 from ..tasks.view import Queue
-from ..verify.diff.differ import Difference
+from ..verify.diff.differ import UNVERIFIED, Difference
 from ..verify.report.result import Report
-from .verifier import RunVerifier, failed_since, queue_in, without_reopened
+from .turn_tasks import failed_since, queue_in, without_reopened
+from .verifier import RunVerifier
 
 _OPEN_TASKS = ("current_task", "tasks_to_process")
 
@@ -63,12 +64,12 @@ def to_repair(
     if verifier.spec.goal is None:  # someone else may have changed their work since
         ended += [task for task in queue.records if task["id"] in start.get("done_before", ())]
     if not ended:
-        return report
+        return replace(report, differences=list(filter(_can_be_repaired, report.differences)))
     harm = {d.path for d in report.differences if d.kind == "side_effect"}
     rest = verifier.report(state, start, excused=[*ended, *queue.blocked()])
 
     def is_wanted(difference: Difference) -> bool:
-        if difference.path[:1] in (("failed_tasks",), ("resent_tasks",)):
+        if difference.path[:1] in (("failed_tasks",), ("resent_tasks",), UNVERIFIED):
             return False
         if difference.kind == "side_effect":
             return difference.path in harm
@@ -77,6 +78,10 @@ def to_repair(
         return is_of_a_task or bool(difference.path and difference.path[0] in _OPEN_TASKS)
 
     return replace(rest, differences=list(filter(is_wanted, rest.differences)), warnings=[])
+
+
+def _can_be_repaired(difference: Difference) -> bool:
+    return difference.path != UNVERIFIED
 
 
 def _can_go_on(queue: Queue) -> bool:

@@ -13,12 +13,12 @@ from typing_extensions import TypedDict
 from .._errors import SetupError
 from .._langgraph.channels import delta_channel
 from .._langgraph.checkpoints import checkpointer_of
-from .._langgraph.nodes import run_loop
+from .._langgraph.nodes import keep_out_of_cache, run_loop
 from .._state import as_dict
 from .._steps import run_steps_beside
-from ..tasks.context import refuse_shallow
+from ..tasks.context import refuse_shallow, storable
 from ..tasks.records import revised, without
-from ..tasks.state import has_lists, no_task
+from ..tasks.state import START_KEY, has_lists, no_task
 from ..tasks.transitions import revoke
 from ..tasks.view import titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
@@ -27,8 +27,9 @@ from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording
 from .failures import asks_user, awaits_answer, leaves_nothing_half_done, only_waits, to_repair
-from .starts import close_turn, true_start
-from .verifier import START_KEY, RunVerifier, queue_in, without_reopened
+from .starts import close_turn, note_reported, true_start
+from .turn_tasks import queue_in, without_reopened
+from .verifier import RunVerifier
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
 _KEPT = "What this turn wrote is kept, and no later turn will verify or undo it."
@@ -80,17 +81,16 @@ class VerificationNode:
         """
         config = ensure_config()
         refuse_shallow(checkpointer_of(config))
-        record = partial(self._verifier.record_start, state)
-        if self._verifier.world is None:  # the state is the world, and a resume has it as it was
-            start = record()
-        else:
-            start = run_steps_beside(
-                run_loop(config), partial(true_start, as_dict(state), config, record)
-            )
+        keep_out_of_cache(config)
+        start = run_steps_beside(
+            run_loop(config), partial(true_start, self._verifier, state, config)
+        )
         # The last turn's report goes, so that a run which breaks cannot leave an old pass behind.
         return {START_KEY: start, "verification": None}
 
     def __call__(self, state: Any) -> dict[str, Any]:
+        config = ensure_config()
+        keep_out_of_cache(config)
         values = as_dict(state)
         verifier = self._verifier
         start = values.get(START_KEY) or {}
@@ -109,7 +109,7 @@ class VerificationNode:
         if may_repair and not asks_user(state):
             wrong = to_repair(report, verifier, state, start)
             if not wrong.passed:
-                return {"verification": report.to_dict() | facts, "messages": [_repair(wrong)]}
+                return {"verification": self._stored(report) | facts, "messages": [_repair(wrong)]}
         if recording and not report.passed and self._on_failure == "undo":
             conflict = recording.undo()
             note = verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
@@ -117,12 +117,15 @@ class VerificationNode:
             facts["undone"] = conflict is None
         elif recording:
             recording.keep()
-        stored = report.to_dict() | facts
+        stored = self._stored(report) | facts
         self._close_turn()
+        if not report.passed and self._on_failure in ("raise", "interrupt"):
+            run_steps_beside(run_loop(config), partial(note_reported, start, config))
         if not report.passed and self._on_failure == "raise":
             raise VerificationError(report)
         if not report.passed and self._on_failure == "interrupt":
-            stored["answer"] = interrupt({"verification": stored.copy(), "text": str(report)})
+            text = str(storable(report, verifier.spec))
+            stored["answer"] = interrupt({"verification": stored.copy(), "text": text})
         update = _after_undo(state, start) if facts.get("undone") else {}
         # This report has answered for them, so later turns need not.
         if resent := [t for t in queue_in(values).records if "resent" in t]:
@@ -151,7 +154,10 @@ class VerificationNode:
         else:
             start = self._verifier.start_for_next_turn(state, start)
         self._close_turn()
-        return {"verification": report.to_dict() | facts, START_KEY: start}
+        return {"verification": self._stored(report) | facts, START_KEY: start}
+
+    def _stored(self, report: Report) -> dict[str, Any]:
+        return storable(report, self._verifier.spec).to_dict()
 
     def _close_turn(self) -> None:
         if self._verifier.world is not None:
@@ -161,7 +167,7 @@ class VerificationNode:
 
 def _repair(report: Report) -> HumanMessage:
     return HumanMessage(
-        f"The final state was checked, and it is not as expected.\n{report}\n"
+        f"The final state was checked, and it is not as expected.\n{report.to_prompt()}\n"
         "Put these right, and change nothing else.",
         name="verification",
     )
@@ -232,4 +238,5 @@ def verification_node(
             "A journal must know which writes are this run's, and a node cannot see the others. "
             "Compile the graph without this node, and use with_verification(graph, world=journal)."
         )
+    verifier.refuse_rules_outside(None)
     return VerificationNode(verifier, on_failure)

@@ -1,42 +1,51 @@
-"""Store a turn's start before any work, in a graph that is not ours.
+"""Find a turn's true start, where the state alone does not hold it.
 
-Such a graph stores its steps in the background, or only when it ends. If the process died first,
-the turn would begin again from a world that its own work had already changed.
+A graph that is not ours stores its steps in the background, or only when it ends. If the process
+died first, the turn would begin again from a world that its own work had already changed. And a
+node that raises its report, or pauses on it, cannot write to the state that the turn is over.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, cast
 
 from langchain_core.runnables import RunnableConfig
 
-from .._langgraph.checkpoints import checkpointer_of
+from .._langgraph.checkpoints import checkpointer_of, last_input
+from .._langgraph.durability import wait_until_stored
 from .._langgraph.nodes import graph_namespace, root_checkpoint
+from .._state import as_dict
 from .._steps import Steps, call
 from ..attempts.store import LogStore
 from ..scheduler.guarded_graph import RunContext
 from ..tasks import context
 from ..tasks.records import digest
-from .verifier import START_KEY, is_waiting, queue_in
+from ..tasks.state import LIST_KEYS, START_KEY
+from .turn_tasks import queue_in
+from .verifier import RunVerifier, is_waiting
 
 
-def true_start(
-    values: Mapping[str, Any], config: RunnableConfig, record: Callable[[], dict[str, Any]]
-) -> Steps[dict[str, Any]]:
-    """The start of the same turn if that was never verified, or else a new one from `record`."""
+def true_start(verifier: RunVerifier, state: Any, config: RunnableConfig) -> Steps[dict[str, Any]]:
+    """The start of this turn, which is that of an earlier one if that was never verified."""
+    values = as_dict(state)
+    earlier = values.get(START_KEY) or {}
+    has_broken = bool(earlier) and not is_waiting(earlier)
+    if has_broken and (yield from _was_reported(earlier, config)):
+        earlier = {}
+        has_broken = False
+    if verifier.world is None:  # the state is the world, and a resume has it as it was
+        given = (yield from _input_keys(config)) if has_broken else []
+        return cast(dict[str, Any], (yield call(verifier.record_start, state, earlier, given)))
     if (store := _store(config)) is None:
-        return cast(dict[str, Any], (yield call(record)))
+        return cast(dict[str, Any], (yield call(verifier.record_start, state, earlier)))
     turn = digest(context.origin(values, config), [t["id"] for t in queue_in(values).records])
     place = {"step": root_checkpoint(config), "graph": graph_namespace(config)}
-    has_start = values.get(START_KEY) and not is_waiting(values[START_KEY])
-    earlier = None if has_start else (yield from store.last())
-    is_parallel = (
-        earlier and earlier["step"] == place["step"] and earlier["graph"] != place["graph"]
-    )
-    if earlier and not is_parallel and earlier["turn"] == turn:
-        return cast(dict[str, Any], earlier["start"])
-    start: dict[str, Any] = yield call(record)
-    if earlier and not is_parallel:
-        start["after_unverified"] = True
+    lost = None if has_broken else (yield from store.last())
+    is_parallel = lost and lost["step"] == place["step"] and lost["graph"] != place["graph"]
+    if lost and not is_parallel:
+        if lost["turn"] == turn:
+            return cast(dict[str, Any], lost["start"])
+        earlier = lost["start"]
+    start: dict[str, Any] = yield call(verifier.record_start, state, earlier)
     yield store.append({**place, "turn": turn, "start": start})
     return start
 
@@ -45,6 +54,26 @@ def close_turn(config: RunnableConfig) -> Steps[None]:
     """Say that the turn has been verified, so that the next one has a start of its own."""
     if store := _store(config):
         yield store.append({})
+
+
+def note_reported(start: Mapping[str, Any], config: RunnableConfig) -> Steps[None]:
+    """Say the same of a turn whose start will stay in the state."""
+    if "id" in start and (store := LogStore.of(config, "reported", start["id"])):
+        yield store.append({"reported": True})
+
+
+def _was_reported(start: Mapping[str, Any], config: RunnableConfig) -> Steps[bool]:
+    store = LogStore.of(config, "reported", start.get("id"))
+    return bool(store and (yield from store.last()))
+
+
+def _input_keys(config: RunnableConfig) -> Steps[list[str]]:
+    """The keys of graph state, as it is compared, that this turn's input has set."""
+    if checkpointer_of(config) is None:
+        return []
+    yield from wait_until_stored(config)
+    keys = list(as_dict((yield from last_input(config)) or {}))
+    return [*keys, *LIST_KEYS] if "tasks" in keys else keys
 
 
 def _store(config: RunnableConfig) -> LogStore | None:

@@ -18,10 +18,11 @@ from ..scheduler.guarded_graph import unfinished
 from ..scheduler.recovery import WorkersGraph, before_dispatch
 from ..tasks.context import refuse_pruned
 from ..tasks.records import TaskRecord, merge
-from ..tasks.state import UNDER_WAY
+from ..tasks.state import START_KEY, UNDER_WAY
 from ..tasks.todos import as_todos
+from .turn_tasks import queue_in
 from .verified_graph import VerifiedGraph
-from .verifier import START_KEY, going_on, queue_in
+from .verifier import going_on
 
 
 class _Level(NamedTuple):

@@ -8,7 +8,7 @@ from .._langgraph.channels import state_channels
 from ..scheduler.guarded_graph import GuardedGraph, tasks_in, unfinished
 from ..tasks.state import LIST_KEYS, is_queue_channel
 from ..tasks.view import Queue
-from .verifier import queue_in
+from .turn_tasks import queue_in
 
 
 class VerifiedGraph(GuardedGraph):

@@ -1,40 +1,51 @@
 """Record where a turn starts, and verify where it ends."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 from uuid import uuid4
 
-from .._errors import refuse_newer
+from .._errors import SetupError, refuse_newer
 from .._state import as_dict, last_words
 from .._text import plural, shorten, some
 from ..agent.layout import was_lost_in_handoff
 from ..agent.positions import open_tasks_reported
 from ..agent.stopping import TURN_KEY
 from ..tasks.context import redactor_for
-from ..tasks.records import FINISHED, TaskRecord, digest
-from ..tasks.state import LIST_KEYS, UNDER_WAY, has_lists, holds_records, read_queue
+from ..tasks.goals import allowances_of, changes_of
+from ..tasks.records import FINISHED, TaskRecord
+from ..tasks.state import LIST_KEYS, START_KEY, UNDER_WAY, has_lists, holds_records, read_queue
 from ..tasks.view import Queue, titles
 from ..verify.compare import NOTHING_NEEDED, build_report
-from ..verify.diff.differ import Differ, Difference
-from ..verify.diff.paths import show_path
-from ..verify.diff.values import ABSENT, opened
-from ..verify.expect.encoding import NotStorable, decode, pack, unpack
+from ..verify.diff.details import MODES, SCHEMA
+from ..verify.diff.differ import Differ, Difference, unverified
+from ..verify.diff.paths import Path, show_path
+from ..verify.diff.values import ABSENT, details_of, opened
+from ..verify.expect.encoding import NotStorable, pack, unpack
 from ..verify.expect.sequence import combine
+from ..verify.preflight import Preflight, refuse_ignored_changes
 from ..verify.report.redaction import Redactor, reveal
 from ..verify.report.result import Report
-from ..verify.rules.files import from_data
-from ..verify.rules.kinds import Allow, Ask
-from ..verify.rules.names import check_against_snapshot
+from ..verify.rules.broken import changes_between
+from ..verify.rules.safeguards import rule_guards
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.base import World
 from ..verify.worlds.objects import ObjectWorld
 from ..verify.worlds.recording import Recording, RecordingWorld, Refusal, Work
-from ..verify.worlds.watch import Watch, load_recording, load_watch, save_recording
+from ..verify.worlds.watch import Watch, is_recording, load_recording, load_watch, save_recording
+from .turn_tasks import (
+    double_claims,
+    failed_since,
+    queue_in,
+    resent,
+    this_turn,
+    unfinished,
+    without_reopened,
+)
 
-START_KEY = "verification_start"
 START_VERSION = 3
 _BOOKKEEPING = {
     "messages": "what was said is not evidence",
@@ -44,6 +55,10 @@ _BOOKKEEPING = {
 }
 _INTERNAL = {START_KEY, UNDER_WAY, "jump_to", "remaining_steps", "is_last_step"}
 _INTERNAL |= {TURN_KEY, "messages_are_deltas"}
+_NO_START = (
+    "The start of this run was not recorded. Use with_verification, or extend the state with "
+    "VerificationState and run the node's `.start` before the work."
+)
 _QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
 
 
@@ -52,7 +67,8 @@ class RunVerifier:
 
     def __init__(self, world: Any, spec: Spec) -> None:
         self.world = None if world is None else as_world(world)
-        self.spec = spec
+        self.spec = spec if self.world is None else self.world._adapt(spec)
+        self._preflight = Preflight()
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
         if not self.records:
@@ -62,48 +78,113 @@ class RunVerifier:
         self.bookkeeping = dict(_BOOKKEEPING)
         """The keys of the state that are not compared, each with the reason."""
 
-    def record_start(self, state: Any) -> dict[str, Any]:
-        """Begin to watch the world, and give what must be stored until the turn ends."""
+    def refuse_rules_outside(self, keys: Collection[str] | None) -> None:
+        """On graph state: raise for a guard on a key that is never compared, or not in `keys`."""
+        for guard in rule_guards(self.spec) if self.world is None else ():
+            key = guard.selector.keys[0]
+            is_known = keys is None or "*" in key or key in (*keys, *LIST_KEYS)
+            if reason := self.bookkeeping.get(key):
+                raise SetupError(f"{guard.label} can never apply: {key!r} is left out ({reason}).")
+            if not is_known:
+                raise SetupError(f"{guard.label} can never apply: the state has no key {key!r}.")
+
+    def record_start(
+        self, state: Any, earlier: Mapping[str, Any], given: Collection[str] = ()
+    ) -> dict[str, Any]:
+        """Begin to watch the world, and give what must be stored until the turn ends.
+
+        `earlier` is the start of the turn before, if that waits or broke off. `given` are the keys
+        of the state that this turn's input has set.
+        """
         values = self._values(state)
-        earlier = as_dict(state).get(START_KEY) or {}
+        refuse_newer("This run's start", earlier.get("version", 0), START_VERSION)
         if is_waiting(earlier):
             return self._start_after_waiting(earlier, values)
+        goal, start = self._goal_of_turn(values)
+        start["id"] = uuid4().hex
+        if earlier and (changed := self._changed_since(earlier, values, given)):
+            is_alike = "input" not in start and start.get("goal") == earlier.get("goal")
+            if is_alike and self.records == is_recording(earlier.get("watch", "")):
+                return self._start_after_break(earlier, values, given) | {"id": start["id"]}
+            start["unverified"] = some([show_path(path) for path in changed], 10)
+        elif "unverified" in earlier:
+            start["unverified"] = earlier["unverified"]
         queue = queue_in(values)
-        redactor = redactor_for(self.spec)
         finished = [task["id"] for task in queue.records if task["status"] in FINISHED]
-        start: dict[str, Any] = {
+        start |= {
             "version": START_VERSION,
             "finished": [] if has_lists(values) else finished,
             "failures": len(queue.having("failed")),
-            "after_unverified": bool(earlier),
         }
         if start["finished"]:
             start["next_order"] = queue.next_order
-        if not self.records:
-            watch = Watch.begin(self._world_of(values))
-            start["watch"] = watch.save(redactor)
-            if self.spec.rules:
-                check_against_snapshot(self.spec.rules, watch.start)
-        if callable(goal := self.spec.goal):
-            # Now, not at the end: the function may read the world, which is about to change.
-            if (goal := goal(values)) is None:
-                raise TypeError("The function for `expected` or `changes` returned None.")
-            try:
-                start["goal"] = pack(goal, goal=True)
-                if redactor:
-                    start["goal"] = pack(redactor.hide(unpack(start["goal"])))
-            except NotStorable:
-                start["input"] = deepcopy(values)
+        goals = changes_of(this_turn(queue, finished)) if goal is None else [goal]
         if isinstance(self.world, RecordingWorld):
-            goals = _task_changes(queue, finished) if goal is None else [goal]
             token = uuid4().hex
             recording = self.world._begin(
                 f"run-{token[:16]}", token[16:], self.spec, goals, Work("run")
             )
-            if before := self.recording(earlier):
-                start["unverified_scope"] = before.save()["scope"]
-            start |= {"watch": save_recording(recording), "done": len(queue.having("done"))}
+            return start | {"watch": save_recording(recording), "done": len(queue.having("done"))}
+        watch = Watch.begin(self._world_of(values), self.spec, goals)
+        self._preflight.check(self.spec, watch.start, is_complete=self.world is not None)
+        if self.world:
+            start["world_id"] = self.world._id()
+        return start | {"watch": watch.save(goals, redactor_for(self.spec))}
+
+    def _goal_of_turn(self, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+        """The turn's goal, if it has one, and what its start must hold of that."""
+        goal = self.spec.goal
+        stored: dict[str, Any] = {}
+        if callable(goal):
+            # Now, not at the end: the function may read the world, which is about to change.
+            if (goal := goal(values)) is None:
+                raise TypeError("The function for `expected` or `changes` returned None.")
+            try:
+                stored["goal"] = pack(goal, goal=True)
+                if redactor := redactor_for(self.spec):
+                    stored["goal"] = pack(redactor.hide(unpack(stored["goal"])))
+            except NotStorable:
+                stored["input"] = deepcopy(values)
+        if self.spec.expected is None:
+            refuse_ignored_changes(self.spec, [goal])
+        return goal, stored
+
+    def _watch_of(self, start: Mapping[str, Any], values: Any) -> Watch | Recording:
+        world = self._world_of(values)
+        if "watch" in start:
+            return load_watch(world, start["watch"])
+        return Watch(world, unpack(start["world"]), version=1)  # it stored the bare snapshot
+
+    def _changed_since(
+        self, earlier: Mapping[str, Any], values: Any, given: Collection[str]
+    ) -> list[Path]:
+        """The paths that have changed since a turn began which was never verified."""
+        watch = self._watch_of(earlier, values)
+        if isinstance(watch, Recording):
+            with suppress(SetupError):  # a scope that has been pruned was settled long ago
+                if watch.has_writes():
+                    return [(f"the journal's scope {watch.name}",)]
+                watch.keep()
+            return []
+        before, after, *_ = watch.observe(self.spec, [])
+        changes = changes_between(Differ(self.spec), before, after)
+        return [change.path for change in changes if not set(change.path[:1]) & set(given)]
+
+    def _start_after_break(
+        self, earlier: Mapping[str, Any], values: Any, given: Collection[str]
+    ) -> dict[str, Any]:
+        """Go on from the start of a turn that broke off, so that one report covers both."""
+        start = {**earlier, "covers_earlier": True, "reopened": True}
+        if given:
+            before, after, *_ = self._watch_of(earlier, values).observe(self.spec, [])
+            kept = {key: value for key, value in before.items() if key not in given}
+            kept |= {key: value for key, value in after.items() if key in given}
+            start["watch"] = Watch(self._world_of(values), kept).save([], redactor_for(self.spec))
         return start
+
+    def _goals(self, start: Mapping[str, Any], values: Any) -> list[Any]:
+        """What a turn that waits is expected to change."""
+        return self.spec.goals or changes_of(this_turn(queue_in(values), start["finished"]))
 
     def start_for_next_turn(self, state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
         """What to store after a turn that waits, so that the next is verified together with it."""
@@ -112,17 +193,19 @@ class RunVerifier:
         if self.records:
             return {**start, "waiting": True}
         watch = Watch.load(self._world_of(self._values(state)), start["watch"])
-        saved, left = watch.rest(redactor_for(self.spec))
+        goals = self._goals(start, self._values(state))
+        saved, left = watch.rest(self.spec, goals, redactor_for(self.spec))
         done = [task["id"] for task in queue_in(self._values(state)).having("done")]
         return {**start, "waiting": True, "watch": saved, "left": left, "done_before": done}
 
     def _start_after_waiting(self, start: Mapping[str, Any], values: Any) -> dict[str, Any]:
-        refuse_newer("This run's start", start["version"], START_VERSION)
         if "left" not in start:
             return going_on(start)
         world = self._world_of(values)
-        watch = Watch.load(world, start["watch"]).rebased(Watch.load(world, start["left"]))
-        return going_on(start) | {"watch": watch.save(redactor_for(self.spec))}
+        goals = self._goals(start, values)
+        left = Watch.load(world, start["left"])
+        watch = Watch.load(world, start["watch"]).rebased(left, self.spec, goals)
+        return going_on(start) | {"watch": watch.save(goals, redactor_for(self.spec))}
 
     def _world_of(self, values: Mapping[str, Any]) -> World:
         return self.world or ObjectWorld(self._as_world(values))
@@ -144,11 +227,8 @@ class RunVerifier:
         The `excused` tasks need not be done, and their changes are not expected.
         """
         refuse_newer("This run's start", start["version"] if start else 0, START_VERSION)
-        if not start and self.spec.expected is None:
-            raise ValueError(
-                "The start of this run was not recorded. Use with_verification, or extend the "
-                "state with VerificationState and run the node's `.start` before the work."
-            )
+        if not start and (self.spec.expected is None or self.spec.rules):
+            raise ValueError(_NO_START)
         values = self._values(state)
         queue = queue_in(values)
         known = without_reopened(start or {"finished": [], "failures": 0, "input": values}, queue)
@@ -156,8 +236,9 @@ class RunVerifier:
         goal = spec.goal
         # On graph state the goal speaks for the queue too. Otherwise it must simply be finished.
         lists_compared = self.world is None and goal is not None
-        others = _double_claims(queue, known) + _resent(queue)
-        others += [] if lists_compared else _unfinished(queue, known, excused)
+        others = double_claims(queue, known) + resent(queue)
+        if not lists_compared:
+            others += unfinished(queue, known, excused)
         messages = values["messages"] if isinstance(values.get("messages"), list) else []
         if not queue.records and (lost := open_tasks_reported(messages)):
             cause = "lost, because an agent or a graph around it lacks TaskState"
@@ -165,18 +246,22 @@ class RunVerifier:
                 cause = "lost in a handoff; use make_handoff_tool"
             path = ("tasks_to_process", f"<{plural(lost, 'task')}>")
             others.append(Difference("missing", path, "pending", "done", cause))
-        world = self._world_of(values)
-        if "watch" in known:
-            watch = load_watch(world, known["watch"])
-        else:  # version 1 stored the bare snapshot
-            watch = Watch(world, unpack(known["world"]), version=1) if start else Watch(world, {})
+        if changed := known.get("unverified", "unknown" if known.get("after_unverified") else ""):
+            words = (
+                f"The turn before this one broke off. Its changes were never verified: {changed}"
+            )
+            others.append(unverified(words))
+        watch = self._watch_of(known, values) if start else Watch(self._world_of(values), {})
         # A task that is cancelled, or that may fail and has, asks for nothing.
         dropped = [*excused, *queue.having("cancelled")]
         if self.spec.ignoring(("failed_tasks",)):
             dropped += queue.having("failed")
         left_out = [*known["finished"], *(task["id"] for task in dropped)]
-        goals = _task_changes(queue, left_out) if goal is None else [goal]
+        tasks = this_turn(queue, left_out)
+        goals = changes_of(tasks) if goal is None else [goal]
         before, after, doubts, unread, approved = watch.observe(self.spec, goals)
+        if not start and details_of(after).keys() & {MODES, SCHEMA}:  # these must stay as they were
+            raise ValueError(_NO_START)
         others += [
             Difference(
                 "missing",
@@ -190,8 +275,9 @@ class RunVerifier:
         has_only_rules = bool(spec.rules) and not goals
         if goal is None:
             goal = combine(goals, before, after, Differ(self.spec))
+            spec = replace(spec, steps=goals)
             if not has_only_rules and not spec.rules.allow:
-                spec = spec.with_rules(_task_allowances(queue, left_out))
+                spec = spec.with_rules(allowances_of(tasks))
         elif "goal" in known and (isinstance(watch, Recording) or watch.has_hidden):
             goal = reveal(goal, after)
         skipped = [] if self.world else [key for key in values if self._reason_to_skip(key)]
@@ -202,15 +288,21 @@ class RunVerifier:
         said = last_words(values.get("messages"))
         notes = [doubt.reason for doubt in doubts[:3]]
         if isinstance(watch, Recording):
-            notes += _refusal_notes(watch.refusals(spec))
+            refusals = watch.refusals(spec)
+            notes += _refusal_notes(refusals)
+            if refusals and refusals[-1].kind == "question" and refusals[-1].is_last:
+                others.append(unverified(refusals[-1].text))
         report = build_report(before, after, spec, said, others, paths, notes, unread, approved)
+        if report.passed and lists_compared and not any(key in goal for key in LIST_KEYS):
+            # The lists are as they were, so the tasks have not been worked.
+            others += unfinished(queue, known, excused)
+            if others:
+                report = build_report(before, after, spec, said, others, paths)
         warnings = report.warnings
         if not start:
             warnings.append("No start was recorded, so the kinds assume an empty one.")
-        elif start["after_unverified"]:
-            warnings.append("The turn before this one broke off. What it changed is not covered.")
-            if scope := start.get("unverified_scope"):
-                warnings.append(f"The journal has that turn's writes as the scope {scope!r}.")
+        elif start.get("covers_earlier"):
+            warnings.append("The turn before this one broke off, so this report covers both.")
         failed = queue.having("failed")
         if report.passed and (earlier := failed[: len(failed) - len(failed_since(known, queue))]):
             warnings.append(
@@ -234,7 +326,7 @@ class RunVerifier:
         """What hides this run's redacted values in the checks of the tasks inside it."""
         redactor = redactor_for(self.spec)
         if self.spec.redacted and not self.records:
-            redactor.learn(self.world.snapshot() if self.world else self._values(state))
+            redactor.learn(self.world._read(self.spec, []) if self.world else self._values(state))
         return redactor
 
     def _values(self, state: Any) -> dict[str, Any]:
@@ -282,94 +374,11 @@ def going_on(start: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in start.items() if key not in ("waiting", "left")}
 
 
-def queue_in(values: Mapping[str, Any]) -> Queue:
-    """The queue, or an empty one where `tasks` is the user's own key for something else."""
-    if has_lists(values) or holds_records(values.get("tasks")):
-        return read_queue(values)
-    return Queue([])
-
-
-def without_reopened(start: Mapping[str, Any], queue: Queue) -> Mapping[str, Any]:
-    """A task that failed in an earlier turn, and was tried again in this one, is this turn's."""
-    if "next_order" not in start:
-        return start
-    reopened = {
-        task["id"]
-        for task in queue.records
-        if task["status"] not in FINISHED or task.get("finished", -1) >= start["next_order"]
-    }.intersection(start["finished"])
-    finished = [task_id for task_id in start["finished"] if task_id not in reopened]
-    return {**start, "finished": finished, "failures": start["failures"] - len(reopened)}
-
-
 def _with_goal(spec: Spec, goal: Any) -> Spec:
     return replace(spec, **{"changes" if spec.expected is None else "expected": goal})
 
 
-def _this_turn(queue: Queue, left_out: Sequence[str]) -> list[TaskRecord]:
-    """This turn's tasks, in the order in which their changes were made."""
-    earlier = {*left_out, *(task["id"] for task in queue.records if "inherited" in task)}
-    in_order = [*queue.having("done"), *(t for t in queue.records if t["status"] != "done")]
-    return [task for task in in_order if task["id"] not in earlier]
-
-
-def _task_changes(queue: Queue, left_out: Sequence[str]) -> list[Any]:
-    return [decode(task["changes"]) for task in _this_turn(queue, left_out) if "changes" in task]
-
-
-def _task_allowances(queue: Queue, left_out: Sequence[str]) -> list[Allow]:
-    """What the tasks' own rules allow. Their checks have seen to the approvals."""
-    stored = {digest(r): r for task in _this_turn(queue, left_out) for r in task.get("rules", ())}
-    rules = (rule for rule in from_data(stored.values()) if isinstance(rule, Allow | Ask))
-    return [Allow(rule.pattern, ops=rule.ops, to=rule.to) for rule in rules]
-
-
 def _refusal_notes(refusals: Sequence[Refusal]) -> list[str]:
     """A run that kept to its rules only because it was stopped must not look like a clean one."""
-    texts = (r.text for r in refusals if r.kind != "question" or (r.is_last and r is refusals[-1]))
+    texts = (refusal.text for refusal in refusals if refusal.kind != "question")
     return [shorten(" ".join(text.split()), 500) for text in dict.fromkeys(texts)][:3]
-
-
-def failed_since(start: Mapping[str, Any], queue: Queue) -> list[TaskRecord]:
-    """The tasks that have failed in the turn with this start. Plain lists give only a count."""
-    failed = queue.having("failed")
-    if earlier := set(start["finished"]):
-        return [task for task in failed if task["id"] not in earlier]
-    return failed[max(0, start["failures"]) :]
-
-
-def _unfinished(
-    queue: Queue, start: Mapping[str, Any], excused: Sequence[TaskRecord]
-) -> list[Difference]:
-    blocked = {task["id"] for task in queue.blocked()}
-    left_out = {task["id"] for task in excused}
-    groups = {
-        "current_task": queue.having("current"),
-        "tasks_to_process": queue.having("pending"),
-        "failed_tasks": failed_since(start, queue),
-    }
-    return [
-        Difference("missing", (key, task["title"]), "pending", "done", state)
-        for key, tasks in groups.items()
-        for task in tasks
-        if task["id"] not in left_out
-        for state in ["blocked" if task["id"] in blocked else task["status"]]
-    ]
-
-
-def _resent(queue: Queue) -> list[Difference]:
-    """Tasks that were sent again under the id of a finished one, and so were not run."""
-    advice = "not run again, because its id was used; give it a new id"
-    return [
-        Difference("missing", ("resent_tasks", task["title"]), task["status"], "done", advice)
-        for task in queue.records
-        if "resent" in task
-    ]
-
-
-def _double_claims(queue: Queue, start: Mapping[str, Any]) -> list[Difference]:
-    return [
-        Difference("side_effect", ("double_claimed", t["title"]), ABSENT, ABSENT, "claimed twice")
-        for t in queue.double_claimed()
-        if t["id"] not in start["finished"]
-    ]

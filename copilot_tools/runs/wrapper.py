@@ -30,7 +30,9 @@ from .._state import as_dict
 from .._steps import Steps, StepsNode, call, method
 from ..attempts.reruns import Reruns
 from ..scheduler.guarded_graph import RunContext, with_world
+from ..scheduler.recovery import WorkersGraph
 from ..tasks import context
+from ..tasks.state import START_KEY
 from ..tasks.todos import MIRROR, is_mirror
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.rules.files import Rules
@@ -38,7 +40,7 @@ from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording, writing_as
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
 from .verified_graph import VerifiedGraph
-from .verifier import START_KEY, RunVerifier, is_waiting
+from .verifier import RunVerifier, is_waiting
 
 _OURS = get_type_hints(VerificationState, include_extras=True)
 
@@ -94,7 +96,9 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     """Build the graph that records the start, runs `graph` as a subgraph, and verifies."""
     if not isinstance(graph, CompiledStateGraph):
         raise TypeError(f"Only a compiled StateGraph can be verified, not {type(graph).__name__}.")
-    channels = state_channels(graph)
+    channels = dict(state_channels(graph))
+    if isinstance(graph, WorkersGraph):  # this report takes the place of theirs
+        del channels["verification"]
     if START_KEY in channels:
         raise ValueError(
             "This graph is verified already, or its state extends VerificationState. A second "
@@ -115,6 +119,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     verifier.defaults = _defaults(state_schema)
     verifier.bookkeeping |= _bookkeeping(state_schema)
     verifier.bookkeeping |= dict.fromkeys(ephemeral, "it lasts for one step")
+    verifier.refuse_rules_outside(channels)
     verify = VerificationNode(verifier, on_failure, max_repairs)
     inner = as_open_subgraph(graph)
 
@@ -132,6 +137,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         if not state.get(START_KEY) and checkpointer_of(config):
             yield from context.refuse_pruned(graph_around(config), START_KEY)
         RunContext.of(config).is_verified = True
+        context.note_watched(verifier.world)
         recording = verifier.recording(state.get(START_KEY))
         try:
             scopes = (yield call(open_scope, recording, state)) if recording else {}

@@ -53,6 +53,7 @@ from .assignments import Assignments
 from .guarded_graph import RunContext, with_world
 from .loop import Scheduler, Settings
 from .recovery import IS_QUEUE, QUEUE_PATH, REPEATABLE, TEAM, Invocation, WorkersGraph
+from .strays import StrayCheck
 from .write_ahead import WriteAheadLog
 
 _NO_STEP_LIMIT = 200_003
@@ -68,12 +69,17 @@ class _UnderWay(TypedDict):
     tasks_under_way: NotRequired[Assignments]
 
 
-class _State(_Input, _UnderWay):
+class _Output(TaskState):
+    verification: NotRequired[dict[str, Any] | None]
+    """The report of the changes that no task names, if there are any."""
+
+
+class _State(_Input, _UnderWay, _Output):
     added: Annotated[list[TaskRecord], Topic]
     """The additions of workers that an earlier release ran."""
 
 
-class _OutputWithTodos(TaskState):
+class _OutputWithTodos(_Output):
     todos: NotRequired[Todos]
 
 
@@ -103,6 +109,14 @@ class _Nodes:
         if self._settings.todos:
             update["todos"] = as_todos(queue.records)
         summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
+        report = (yield from invocation.strays.finish(queue, config)) if invocation.strays else None
+        if report is not None:
+            summary += (
+                f"\nThe workers made changes that no task names.\n{report.to_prompt(limit=5)}"
+            )
+            update["verification"] = report.to_dict()
+        elif state.get("verification"):
+            update["verification"] = None
         update |= {"messages": [AIMessage(summary)], "current_task": None}
         return Command(update=update, goto=END)
 
@@ -135,14 +149,28 @@ class _Nodes:
         taken_over = invocation.taken_over if node_step(config) == FIRST_STEP else {}
         handed |= taken_over
         assignments = {i: a for i, a in (state[UNDER_WAY] | handed).items() if a}
-        scheduler = Scheduler(
-            self._settings, merge(queue.records, tasks), assignments, config, limit
-        )
+        records = merge(queue.records, tasks)
+        invocation.strays = self._stray_check(config)
+        if invocation.strays:
+            yield from invocation.strays.begin(Queue(records))
+        scheduler = Scheduler(self._settings, records, assignments, config, limit)
         scheduler.note_unstored(tasks, handed)
         invocation.scheduler = scheduler
         is_fork = is_replay(config) and not taken_over
         yield from scheduler.begin(config, invocation.bare_answer, is_fork=is_fork)
         return scheduler
+
+    def _stray_check(self, config: RunnableConfig) -> StrayCheck | None:
+        """None is needed if each task answers for the whole world, or a verification does."""
+        checker = self._settings.pipeline.checker
+        if checker.world is None or checker.records:
+            return None
+        if self._settings.concurrency == 1 or checker.spec.rules:
+            return None
+        watched = {*context.watched_worlds.get(), Invocation.of(config).verified_world}
+        if checker.world._id() in watched:
+            return None
+        return StrayCheck(checker, checker.world, config)
 
 
 def _adopt(sent: dict[str, Any], config: RunnableConfig) -> Steps[Command[str]]:
@@ -200,8 +228,9 @@ def task_workers(
             to its `assignee`.
         concurrency: How many tasks run at once.
         world: Where to look for a task's `changes` when its worker has finished. With a
-            concurrency of 1, a task must also leave all the rest as it was. With a `Journal`
-            each task answers for all of its own writes, and an attempt that fails is undone.
+            concurrency of 1, a task must also leave all the rest as it was. With more, a change
+            that no task names fails the run when it ends. With a `Journal` each task answers for
+            all of its own writes, and an attempt that fails is undone.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         rules: Limits on what each task may change, as in `verify_state`.
@@ -249,7 +278,7 @@ def task_workers(
         _StateWithTodos if todos else _State,
         _context_schema(workers.values()),
         input_schema=_Input,
-        output_schema=_OutputWithTodos if todos else TaskState,
+        output_schema=_OutputWithTodos if todos else _Output,
     )
     builder.add_node("dispatch", StepsNode(nodes.dispatch, "dispatch"), destinations=("work", END))
     builder.add_node(

@@ -19,6 +19,7 @@ from .._langgraph.interrupts import forget_bare_answer, is_answer_by_id
 from .._langgraph.nodes import (
     graph_namespace,
     is_nested,
+    keep_out_of_cache,
     node_attempt,
     node_namespace,
     node_run,
@@ -102,6 +103,7 @@ class GuardedGraph(InterceptedGraph):
         full = effective_config(self, config)
         saver = checkpointer_of(full, self)
         context.refuse_shallow(saver)
+        keep_out_of_cache(full)
         known = full.get("configurable", {})
         if is_nested(full) and _CONTEXT in known:
             own = {_CONTEXT: known[_CONTEXT], _OWNS: False}

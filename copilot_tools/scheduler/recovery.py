@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, cast
@@ -29,10 +30,11 @@ from ..tasks import context
 from ..tasks.admission import admit_or_fail, reduce_tasks, resent_error, resent_with_changes
 from ..tasks.context import refuse_pruned
 from ..tasks.records import FINISHED, TaskRecord, is_record, merge, revised, without
-from ..tasks.state import UNDER_WAY, read_queue
+from ..tasks.state import START_KEY, UNDER_WAY, read_queue
 from .assignments import Assignment, attempt_namespace, upgraded_queue
 from .guarded_graph import GuardedGraph, RunContext, tasks_in, with_configurable
 from .loop import Scheduler
+from .strays import StrayCheck
 from .write_ahead import WriteAheadLog
 
 logger = logging.getLogger(__name__)
@@ -58,6 +60,9 @@ class Invocation:
     bare_answer: Any = None
     taken_over: dict[str, Assignment] = field(default_factory=dict)
     """The attempts that a dropped run had under way."""
+    strays: StrayCheck | None = None
+    verified_world: str | None = None
+    """The id of the world that a `verification_node` in the caller's graph watches."""
 
     @staticmethod
     def of(config: RunnableConfig) -> "Invocation":
@@ -174,7 +179,8 @@ class WorkersGraph(GuardedGraph):
     def before_run(self, input: Any, config: Any) -> Steps[tuple[Any, Any]]:
         input, config = yield from super().before_run(input, config)
         full = effective_config(self, config)
-        config = with_configurable(config, {_INVOCATION: Invocation(full["recursion_limit"])})
+        invocation = Invocation(full["recursion_limit"], verified_world=_verified_world(input))
+        config = with_configurable(config, {_INVOCATION: invocation})
         if self._works_the_outer_queue(input, full):
             marks = {IS_QUEUE: True, QUEUE_PATH: _path(full)}
             config["metadata"] = {**config.get("metadata", {}), **marks}
@@ -267,3 +273,9 @@ def _leading_to_dispatch(update: StateUpdate) -> StateUpdate:
         redirected: Any = before_dispatch(values)
         return StateUpdate(*redirected, *rest)
     return update
+
+
+def _verified_world(input: Any) -> Any:
+    with suppress(TypeError):  # a resume, or a `Command`
+        return (as_dict(input).get(START_KEY) or {}).get("world_id")
+    return None

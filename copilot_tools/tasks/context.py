@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 from langchain_core.messages import HumanMessage
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
 from langgraph.config import get_stream_writer
 
 from .._errors import SetupError
@@ -16,7 +16,10 @@ from .._langgraph.nodes import is_subagent, node_namespace
 from .._steps import Steps
 from ..verify.expect.encoding import encode
 from ..verify.report.redaction import Redactor
+from ..verify.report.result import Report
 from ..verify.spec import Spec
+from ..verify.worlds.base import World
+from ..verify.worlds.folders.digests import without_side_effect_texts
 from .records import FINISHED, TaskRecord, digest
 
 _VARIES_BETWEEN_RUNS = {"messages", "tasks", "verification", "verification_start"}
@@ -35,6 +38,20 @@ class EnclosingAttempt(NamedTuple):
 # Each node runs in a copy of the context, so these need no reset.
 enclosing_attempt = ContextVar[EnclosingAttempt | None]("enclosing_attempt", default=None)
 run_redactor: ContextVar[Redactor | None] = ContextVar("run_redactor", default=None)
+watched_worlds = ContextVar("watched_worlds", default=frozenset[str]())
+"""The ids of the worlds for which a verification or a task's check around this code answers."""
+
+
+def note_watched(world: World | None) -> None:
+    """Say that all changes to this world by the code in this node will be checked."""
+    if world is not None:
+        watched_worlds.set(watched_worlds.get() | {world._id()})
+
+
+def storable(report: Report, spec: Spec) -> Report:
+    """The report as the state may hold it. No checkpoint gets a file that was to stay as it is."""
+    is_stored = checkpointer_of(ensure_config()) is not None
+    return without_side_effect_texts(report) if spec.in_folder and is_stored else report
 
 
 def redactor_for(spec: Spec) -> Redactor:

@@ -82,6 +82,7 @@ class TaskRecord(TypedDict):
     planned: NotRequired[bool]
     unplaced: NotRequired[bool]
     tools: NotRequired[list[str]]
+    feedback: NotRequired[str]
     missing: NotRequired[str]
     left: NotRequired[str]
     team: NotRequired[list[str]]
@@ -149,6 +150,24 @@ class Task(dict[str, Any]):
         }
         super().__init__(title=title, **{k: v for k, v in optional.items() if v is not None})
         _fields(self)
+
+
+def feedback_of(task: TaskRecord) -> str:
+    """The task's result as a model may see it. That of a failed check has fewer values."""
+    return task.get("feedback", task["result"] or "")
+
+
+def with_feedback(task: TaskRecord, feedback: str | None) -> TaskRecord:
+    """The task with the words that stand for its result before a model, if they differ."""
+    if feedback is None or feedback == task["result"]:
+        return without(task, "feedback")
+    return {**task, "feedback": feedback}
+
+
+def with_note(task: TaskRecord, note: str) -> TaskRecord:
+    """The task with one more line in its result, for people and models alike."""
+    noted: TaskRecord = {**task, "result": f"{task['result'] or ''}\n{note}".strip()}
+    return with_feedback(noted, f"{feedback_of(task)}\n{note}".strip())
 
 
 def digest(*parts: Any) -> str:

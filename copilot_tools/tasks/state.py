@@ -20,6 +20,8 @@ from .records import RECORD_VERSION, TaskRecord, is_record, new_record, upgraded
 from .view import Queue, TaskLists
 
 LIST_KEYS = ("tasks_to_process", "current_task", "done_tasks", "failed_tasks")
+START_KEY = "verification_start"
+"""The key under which a verification keeps a turn's start."""
 UNDER_WAY = "tasks_under_way"
 """The key under which `task_workers` keeps the tasks that it has handed out."""
 

@@ -29,13 +29,13 @@ def put_back(task: TaskRecord) -> TaskRecord:
 def finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:
     """End the task as done or as failed."""
     claims = _claimed(task, "end", stamp.claim)
-    task = without(task, *_WHILE_UNDER_WAY)
+    task = without(task, *_WHILE_UNDER_WAY, "feedback")
     return revised(task, status=status, result=result, finished=stamp.order, claims=claims)
 
 
 def revoke(task: TaskRecord, reason: str, order: int) -> TaskRecord:
     """Fail a task, done or under way, whose work has been taken back."""
-    task = without(task, *_WHILE_UNDER_WAY, "output")
+    task = without(task, *_WHILE_UNDER_WAY, "feedback", "output")
     return revised(task, status="failed", result=reason, finished=order)
 
 

@@ -8,6 +8,7 @@ from .rules.kinds import Allow, Ask, AtLeast, AtMost, Forbid, Require
 from .rules.suggestions import SuggestedRules, suggest_rules
 from .worlds import as_world
 from .worlds.base import World
+from .worlds.folders.world import FolderWorld
 from .worlds.sql import SqlWorld
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "AtLeast",
     "AtMost",
     "Change",
+    "FolderWorld",
     "Forbid",
     "Matcher",
     "NewRecords",

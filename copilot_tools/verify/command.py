@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from .._text import printable
-from .compare import build_report
+from .compare import compare_states
 from .files import read_state
+from .report.result import Report
 from .rules.files import rule_set
 from .spec import Spec
 
@@ -21,7 +22,7 @@ def _parser() -> argparse.ArgumentParser:
         prog="verify-state",
         description="Compare a final state with the expected one, or judge it by rules. "
         "Each state is a JSON or YAML file, a SQLite file or a folder.",
-        epilog="Exit status: 0 passed, 1 differences, 2 bad input.",
+        epilog="Exit status: 0 passed, 1 differences, 2 no verdict, as for bad input.",
     )
     add = parser.add_argument
     add("--start", type=Path, required=True, metavar="F", help="the state before the run")
@@ -34,23 +35,46 @@ def _parser() -> argparse.ArgumentParser:
     add("--ignore", metavar="PATH=REASON", help="a path that is not compared, and why", **many)
     add("--unordered", metavar="PATH[=FIELD]", help="a list whose order does not count", **many)
     add("--redact", metavar="PATH", help="a path whose values are kept out of the report", **many)
+    add(
+        "--gitignore", action="store_true", help="in folders, leave out what git ignores at --start"
+    )
     add("--json", action="store_true", help="print the report as JSON")
     add("--report", type=Path, metavar="FILE.html", help="also write the report as a page")
     return parser
 
 
-def _read(path: Path | None) -> Any:
-    if path is None:
-        return None
+def _read(path: Path, spec: Spec, args: argparse.Namespace, start: Any = None) -> Any:
     try:
-        state = read_state(path)
+        state = read_state(path, spec, gitignore=args.gitignore, start=start)
     except RecursionError:
         raise ValueError(f"{path}: nested too deeply") from None
     except (OSError, ValueError, sqlite3.Error) as error:
-        raise ValueError(f"{path}: {getattr(error, 'strerror', None) or error}") from None
+        name = getattr(error, "filename", None) or path
+        raise ValueError(f"{name}: {getattr(error, 'strerror', None) or error}") from None
     if not isinstance(state, dict | list):
         raise ValueError(f"{path}: a state is a mapping or a list, not {type(state).__name__}")
     return state
+
+
+def _verify(args: argparse.Namespace) -> Report:
+    ignore = dict(rule.partition("=")[::2] for rule in args.ignore)
+    unordered = dict(rule.partition("=")[::2] for rule in args.unordered)
+    rules = [rule for file in args.rules for rule in rule_set(file)]
+    spec = replace(Spec.of(None, None, ignore, unordered, args.redact, rules), text_keys=True)
+    if args.changes:
+        spec = replace(spec, changes=_read(args.changes, spec, args))
+    start = _read(args.start, spec, args)
+    if args.expected:
+        spec = replace(spec, expected=_read(args.expected, spec, args, start))
+    return compare_states(start, _read(args.final, spec, args, start), spec)
+
+
+def _show(report: Report, args: argparse.Namespace) -> None:
+    if args.report:
+        args.report.write_text(report.to_html(), encoding="utf-8")
+    output = json.dumps(report.to_dict(), indent=2) if args.json else report.to_text()
+    encoding = sys.stdout.encoding or "utf-8"
+    print(output.encode(encoding, "backslashreplace").decode(encoding), flush=True)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -59,20 +83,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     if not (args.expected or args.changes or args.rules):
         parser.error("one of the arguments --expected --changes --rules is required")
     try:
-        start = _read(args.start)
-        final = _read(args.final)
-        ignore = dict(rule.partition("=")[::2] for rule in args.ignore)
-        unordered = dict(rule.partition("=")[::2] for rule in args.unordered)
-        goals = _read(args.expected), _read(args.changes)
-        rules = [rule for file in args.rules for rule in rule_set(file)]
-        spec = Spec.of(*goals, ignore, unordered, args.redact, rules)
-        report = build_report(start, final, replace(spec, text_keys=True))
-        if args.report:
-            args.report.write_text(report.to_html(), encoding="utf-8")
+        report = _verify(args)
+        _show(report, args)
     except (OSError, ValueError, ImportError) as error:
-        print(f"verify-state: {printable(str(error))}", file=sys.stderr)
-        return 2
-    output = json.dumps(report.to_dict(), indent=2) if args.json else report.to_text()
-    encoding = sys.stdout.encoding or "utf-8"
-    print(output.encode(encoding, "backslashreplace").decode(encoding))
-    return 0 if report.passed else 1
+        problem = str(error)
+    except MemoryError:
+        problem = "the states do not fit in memory"
+    except (Exception, SystemExit) as error:  # Python would exit with 1, which means differences
+        problem = f"could not finish, because of {type(error).__name__}: {error}"
+    else:
+        return 0 if report.passed else 1
+    print(f"verify-state: {printable(problem)}", file=sys.stderr)
+    return 2

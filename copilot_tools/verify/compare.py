@@ -1,9 +1,13 @@
 """Verify three states, and report."""
 
 from collections.abc import Collection, Sequence
+from dataclasses import replace
+from itertools import islice
 from typing import Any
 
-from .diff.differ import Differ, Difference, Kind
+from .._errors import SetupError
+from .diff.details import LEFT_OUT, SCHEMA, is_folder
+from .diff.differ import UNVERIFIED, Differ, Difference, Feedback, Kind, unverified
 from .diff.paths import Ignore, Path, Redact, Selector, Unordered, show_path
 from .diff.values import (
     ABSENT,
@@ -16,12 +20,16 @@ from .diff.values import (
     with_plain_keys,
 )
 from .expect.changes import overlay
+from .preflight import Preflight, refuse_ignored_changes, unread_values
+from .report.feedback import with_feedback
 from .report.redaction import Redactor
+from .report.render import show_value
 from .report.result import Report, VerificationError, redacted
 from .rules.broken import judge_run
 from .rules.files import Rules
 from .rules.kinds import AtLeast
-from .rules.names import warnings_of_typos
+from .rules.names import unmatched_rules
+from .rules.safeguards import redact_guards, rule_guards, slips_in
 from .spec import Spec
 
 NOTHING_NEEDED = "A run that did nothing would meet this expectation."
@@ -60,7 +68,8 @@ def verify_state(
     Side effects (changed, and should not have):
       B02.status: was 'shipped', now 'refunded'
     """
-    return build_report(start, final, Spec.of(expected, changes, ignore, unordered, redact, rules))
+    spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
+    return compare_states(start, final, spec)
 
 
 def assert_state(
@@ -87,11 +96,19 @@ def assert_state(
     n: expected 2, still 1
     """
     __tracebackhide__ = True
-    report = build_report(
-        start, final, Spec.of(expected, changes, ignore, unordered, redact, rules)
-    )
+    spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
+    report = compare_states(start, final, spec)
     if not report.passed:
         raise VerificationError(report)
+
+
+def compare_states(start: Any, final: Any, spec: Spec) -> Report:
+    """Check the spec and then the states, where the work is over and both are at hand."""
+    if is_folder(start) or is_folder(final):
+        spec = spec.for_folder()
+    refuse_ignored_changes(spec, [spec.changes])
+    Preflight(reads_all=False).check(spec, start, final)
+    return build_report(start, final, spec)
 
 
 def build_report(
@@ -112,34 +129,47 @@ def build_report(
     in the world, where the states hold only a part of it. `approved` is given by a journal, and
     holds the rows whose change a person has approved.
     """
+    if is_folder(start):
+        spec = spec.for_folder()
+        left_out = (details_of(state).get(LEFT_OUT, ()) for state in (start, final))
+        unread = [(key,) for keys in left_out for key in keys]
+    has_schema = approved is not None or SCHEMA in details_of(start)
     expected = spec.expected
     if expected is None:
         expected = start if spec.changes is None else overlay(start, spec.changes, spec)
     differ = Differ(spec)
     warnings = list[str]()
-    totals = list[Difference]()
+    problems = list[Difference]()
     if spec.rules:
-        if approved is None:  # a journal checks its rules before the work
+        if approved is None:
             spec.rules.refuse_ask()
-            warnings += warnings_of_typos(spec, start, final)
-        differences, totals, broken = judge_run(differ, start, expected, final, approved or ())
-        warnings += broken if differences else []
+        judged = judge_run(differ, start, expected, final, approved or ())
+        differences = judged.differences
+        problems += judged.totals
+        if not has_schema:  # with one, the patterns were checked before the work
+            warnings += unmatched_rules(spec, start, final)
+            changed = [(change.path, change.after) for change in judged.changes]
+            problems += map(unverified, slips_in(rule_guards(spec), spec, (start, final), changed))
+        warnings += judged.warnings if differences else []
     else:
         differences = differ.differences(start, expected, final)
+    if differences and not has_schema:
+        shown = [(d.path, value) for d in differences for value in (d.start, d.actual)]
+        for slip in slips_in(redact_guards(spec), spec, (start, final), shown):
+            raise SetupError(slip)  # a report would show what was to be hidden
     records = _record_kinds(differ, differences, start, expected, final)
-    differences += totals
+    differences = with_feedback(differences, start, spec) + problems
+    differences += map(unverified, islice(unread_values(differ), 10))
     # Only what broke on the final state is worth a warning; the start is expected not to match.
     warnings += differ.broken if differences else []
     warnings += _mistyped_keys(differences, start)
-    for path, kind in list(differ.unread.items())[:10]:
-        if not spec.ignoring(path):
-            warnings.append(f"{show_path(path)} was not compared: a {kind} cannot be read.")
     for other in others:
         # By the first key alone: a rule meant for the world must not match a task's title.
-        if rule := spec.ignoring(other.path[:1]):
+        if other.path != UNVERIFIED and (rule := spec.ignoring(other.path[:1])):
             differ.hidden[rule].append(other.path)
         else:
-            differences.append(other)
+            feedback = Feedback(show_value(other.expected), show_value(other.actual))
+            differences.append(replace(other, feedback=feedback))
             records.setdefault(other.path[:1], other.kind)
     ignored = []
     for rule, reason in spec.ignored.items():

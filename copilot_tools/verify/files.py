@@ -4,19 +4,23 @@ from pathlib import Path
 from typing import Any
 
 from .._documents import MAX_BYTES, read_document, unique_keys
+from .diff.details import is_folder
 from .diff.values import Bag, details_of, plain, with_details
+from .spec import Spec
 from .worlds import as_world
+from .worlds.folders.world import FolderWorld
 
 
-def read_state(path: Path) -> Any:
-    """Keys become text, since JSON has no other way to name row 17 of a table."""
-    return _text_keys(plain(_read(path)))
+def read_state(path: Path, spec: Spec, *, gitignore: bool = False, start: Any = None) -> Any:
+    """Keys become text, since JSON has no other way to name row 17 of a table.
 
-
-def _read(path: Path) -> Any:
-    if path.is_dir() or _is_sqlite(path):
-        return as_world(path).snapshot()
-    return read_document(path, MAX_BYTES)
+    A folder is read as `start` was, if that is one too, and without what the spec ignores.
+    """
+    if path.is_dir():
+        world = FolderWorld(path, gitignore=gitignore)
+        return world._read(spec.for_folder(), spec.goals, start if is_folder(start) else None)
+    state = as_world(path).snapshot() if _is_sqlite(path) else read_document(path, MAX_BYTES)
+    return _text_keys(plain(state))
 
 
 def _is_sqlite(path: Path) -> bool:

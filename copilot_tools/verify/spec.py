@@ -27,6 +27,10 @@ class Spec:
     rules: RuleSet = field(default_factory=RuleSet)
     text_keys: bool = False
     """Whether ids and list positions are named as text, as they must be in a JSON file."""
+    in_folder: bool = False
+    """Whether the patterns are read as paths of files."""
+    steps: Sequence[Any] = ()
+    """Where `changes` was combined from those of several tasks: each, as it was written."""
 
     @classmethod
     def of(
@@ -55,7 +59,10 @@ class Spec:
 
     def with_rules(self, more: Iterable[Rule]) -> "Spec":
         """This spec with more rules."""
-        rules = RuleSet((*self.rules, *more))
+        given = [*self.rules, *more]
+        if self.in_folder:
+            given = [rule.for_folder() if isinstance(rule, PathRule) else rule for rule in given]
+        rules = RuleSet(tuple(given))
         for rule in rules.of_kind(PathRule):
             keys = tuple(rule.selector.keys)
             hiding = self.hides(keys[: rule.selector.least_depth])
@@ -65,6 +72,12 @@ class Spec:
                     "an Allow in place of that `ignore`."
                 )
         return replace(self, rules=rules)
+
+    def for_folder(self) -> "Spec":
+        """This spec where the world is a folder, so that a folder's name covers its contents."""
+        ignored = {rule.for_folder: reason for rule, reason in self.ignored.items()}
+        redacted = [rule.for_folder for rule in self.redacted]
+        return replace(self, ignored=ignored, redacted=redacted, in_folder=True).with_rules(())
 
     @property
     def goal(self) -> Any:

@@ -15,6 +15,7 @@ from sqlalchemy.util import await_only
 
 from ..._langgraph.interrupts import is_answered, resume_answers
 from ..._langgraph.nodes import running_node, running_tool_call, step_memory
+from ...verify.spec import Spec
 from ...verify.worlds.recording import node_name
 from ..capture.recorder import Recorder
 from ..capture.scopes import APPROVED
@@ -102,7 +103,7 @@ class GuardedCommit:
         connection: Any = SimpleNamespace(connection=recorder.connection, dialect=self._dialect)
         store = kind(connection, self._scope.exclude, recorder.query)
         for guard in self._guards:  # a table may have been renamed since the scope began
-            store.check_rules(guard.spec.rules)
+            store.check_patterns(Spec(rules=guard.spec.rules))
         recorder.store = store
         recorder.store_made = time.monotonic()
 

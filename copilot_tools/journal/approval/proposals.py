@@ -35,18 +35,21 @@ def _redactor(findings: Sequence[Finding]) -> Redactor:
     return Redactor(pattern for finding in findings for pattern in finding.guard.spec.redacted)
 
 
-def _lines(changes: Sequence[Change], redactor: Redactor) -> list[str]:
+def _lines(changes: Sequence[Change], redactor: Redactor, *, has_values: bool) -> list[str]:
+    """A line for each of the first changes. Those for an agent have no values."""
     lines = []
     for change in changes[:_MOST_LINES]:
         redactor.learn(change.before, change.path)
         redactor.learn(change.after, change.path)
-        before, after = (
-            show_value(redactor.shown(value, change.path))
-            for value in (change.before, change.after)
-        )
-        values = {"insert": f": {after}", "update": f" from {before} to {after}", "delete": ""}
-        lines.append(f"  {change.op} {shorten(show_path(change.path), 120)}{values[change.op]}")
+        values = _values(change, redactor) if has_values else ""
+        lines.append(f"  {change.op} {shorten(show_path(change.path), 120)}{values}")
     return lines + [f"  … and {len(changes) - _MOST_LINES} more"] * (len(changes) > _MOST_LINES)
+
+
+def _values(change: Change, redactor: Redactor) -> str:
+    before = show_value(redactor.shown(change.before, change.path))
+    after = show_value(redactor.shown(change.after, change.path))
+    return {"insert": f": {after}", "update": f" from {before} to {after}", "delete": ""}[change.op]
 
 
 def _text(lines: Iterable[str], redactor: Redactor) -> str:
@@ -58,7 +61,7 @@ def refusal_text(findings: Sequence[Finding]) -> str:
     redactor = _redactor(findings)
     lines = [f"{REFUSAL_MARK}this transaction, and stored nothing of it."]
     for rule, changes in {r: c for finding in findings for r, c in finding.broken.items()}.items():
-        lines += [f"Broken rule: {rule}", *_lines(changes, redactor)]
+        lines += [f"Broken rule: {rule}", *_lines(changes, redactor, has_values=False)]
     return _text(lines, redactor)
 
 
@@ -138,7 +141,7 @@ class Proposal:
             f"{REFUSAL_MARK}this transaction, because a person rejected it. Nothing of it was "
             "stored. Do not try this change again.",
             *([f"Their reason: {shorten(reason, 1000)}"] if reason else []),
-            *_lines(self._changes(), self._redactor),
+            *_lines(self._changes(), self._redactor, has_values=False),
         ]
         parts = [*question.facts["parts"], *self._parts] if not self.repeats(question) else None
         facts = {"text": _text(lines, self._redactor), "parts": parts or question.facts["parts"]}
@@ -157,7 +160,7 @@ class Proposal:
         for table, row in shown:
             for side in (row.before, row.after):
                 redactor.learn(side, (table.label, row.key))
-        lines = [*self._rules, *_lines(self._changes(), redactor)]
+        lines = [*self._rules, *_lines(self._changes(), redactor, has_values=True)]
         if omitted := len(self._rows) - len(shown):
             lines.append(f"Approval also covers {plural(omitted, 'row')} too many to list.")
         if last and decision[0] is None:

@@ -7,9 +7,19 @@ from ..spec import Spec
 from .paths import Path
 from .values import ABSENT, ATTRIBUTES, CLASSES, ORDER, UNREAD, details_of, with_details
 
+GITIGNORE = "<gitignore>"
+LEFT_OUT = "<left out>"
+"""The names of the ignored files and folders that a snapshot has passed over."""
 MODES = "<modes>"
+NOT_EMPTY = "//"
+"""Among the modes, this follows the name of a folder that holds something which was left out."""
 ROWIDS = "<rowids>"
 SCHEMA = "<schema>"
+
+
+def is_folder(state: Any) -> bool:
+    """Whether this is the snapshot of a folder."""
+    return MODES in details_of(state)
 
 
 def with_named_attributes(value: Any, expected: Any) -> Any:
@@ -27,7 +37,7 @@ def detail_comparisons(
     """For each detail of `final`: its path, and its start, expected and final values."""
     known = expected if details_of(expected) else start
     for name, found in details_of(final).items():
-        if name == UNREAD or name not in details_of(known):
+        if name in (UNREAD, LEFT_OUT) or name not in details_of(known):
             continue
         before = details_of(start).get(name, {})
         wanted = details_of(known)[name]
@@ -35,6 +45,8 @@ def detail_comparisons(
             for key in wanted | found:
                 if not _is_compared_as_item(key, start, expected, final):
                     yield (*path, key), *(v.get(key, ABSENT) for v in (before, wanted, found))
+        elif name == GITIGNORE:  # two snapshots that left out different files
+            yield (*path, name), before, wanted, found
         elif name == ORDER:
             shared = set(wanted) & set(found)
             yield (*path, name), *([k for k in v if k in shared] for v in (before, wanted, found))
@@ -48,7 +60,9 @@ def detail_comparisons(
             sides: list[dict[str, Any]] = [{}, {}, {}]
             for key in wanted | found:
                 values = [v.get(key, ABSENT) for v in (before, wanted, found)]
-                if values[1] == values[2] or spec.ignoring((*path, key.removesuffix("/"))):
+                if values[1] == values[2] or key.endswith(NOT_EMPTY):
+                    continue
+                if spec.ignoring((*path, key)):
                     continue
                 if not _follows_from_items(key, values[1], expected, final, (wanted, found)):
                     rows = bool(expected.get(key)) and bool(final.get(key))

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import chain
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import orjson
 
@@ -35,8 +35,18 @@ Kind: TypeAlias = Literal["missing", "wrong", "side_effect"]
 # A path, and the start, expected and final values there.
 _Comparison: TypeAlias = tuple[Path, Any, Any, Any]
 
+UNVERIFIED = ("<unverified>",)
 # Larger containers are compared record by record, so that no record is read twice.
 _RECORD_SIZE = 64
+
+
+class Feedback(NamedTuple):
+    """What a model may be shown of a difference, beside its path. An empty text shows nothing."""
+
+    expected: str = ""
+    start: str = ""
+    rule: str = ""
+    """The words for the rule, where the whole ones may quote a value."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +61,9 @@ class Difference:
         expected: The value that the run should have left.
         actual: The value that it left.
         rule: The rule that was broken, in words, if one was. A count or a `Require` is about many
-            changes, so its difference has the path `("<rules>",)` and no values.
+            changes, so its difference has the path `("<rules>",)` and no values. For
+            something that could not be checked, the path is `("<unverified>",)` and this says why.
+        feedback: The part of its values that `Report.to_prompt` shows to a model, as text.
 
     >>> Difference("missing", ("A17",), start="paid", expected="refunded", actual="paid").path
     ('A17',)
@@ -63,6 +75,12 @@ class Difference:
     expected: Any
     actual: Any
     rule: str | None = field(default=None, kw_only=True)
+    feedback: Feedback = field(default=Feedback(), kw_only=True, repr=False, compare=False)
+
+
+def unverified(reason: str) -> Difference:
+    """The difference for something that could not be checked, and so must not pass."""
+    return Difference("wrong", UNVERIFIED, ABSENT, ABSENT, ABSENT, rule=reason)
 
 
 def _as_json(value: Any) -> Any:

@@ -38,14 +38,22 @@ class Selector:
     """`*` stands for any part of one key, and `**` for any number of keys.
 
     In a string, a dot separates keys or is part of one. A tuple gives the keys exactly. With
-    `has_globs`, `**/` in a file's path also stands for no folder at all, as in a shell.
+    `has_globs`, `**/` in a file's path also stands for no folder at all, as in a shell. With
+    `in_folder`, the keys are files' paths, and a folder's name selects all that is in it.
     """
 
-    def __init__(self, pattern: PathPattern, *, has_globs: bool = False) -> None:
+    def __init__(
+        self, pattern: PathPattern, *, has_globs: bool = False, in_folder: bool = False
+    ) -> None:
         if not pattern or not isinstance(pattern, str | tuple):
             raise ValueError(f"A path pattern is a string or a tuple of keys, not {pattern!r}.")
         dotted = isinstance(pattern, str)
-        keys = pattern.split(".") if isinstance(pattern, str) else [str(key) for key in pattern]
+        keys = [pattern] if isinstance(pattern, str) else [str(key) for key in pattern]
+        if in_folder:
+            keys[0] = keys[0].removeprefix("./").rstrip("/")
+        if dotted:
+            keys = keys[0].split(".")
+        self.in_folder = in_folder
         self.pattern = pattern
         self.text = pattern if isinstance(pattern, str) else show_path(pattern)
         self.keys = keys
@@ -61,7 +69,18 @@ class Selector:
 
     @cached_property
     def _regex(self) -> re.Pattern[str]:
-        return re.compile("".join(self._parts))
+        inside = "(?:/[^\0]*)?" if self.in_folder else ""
+        return re.compile("".join(self._parts) + inside)
+
+    @cached_property
+    def for_folder(self) -> "Selector":
+        """The same pattern, as it is read where the world is a folder."""
+        return self if self.in_folder else Selector(self.pattern, has_globs=True, in_folder=True)
+
+    @property
+    def file_path(self) -> str:
+        """In a folder: the part of the pattern that stands for a file's path."""
+        return ".".join(self.keys) if isinstance(self.pattern, str) else self.keys[0]
 
     def selects(self, path: Path) -> bool:
         return self._regex.fullmatch(path_text(path)) is not None

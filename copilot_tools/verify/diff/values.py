@@ -61,6 +61,17 @@ class Hidden(Expectation):
     is_text: bool
 
 
+@dataclass(frozen=True, repr=False)
+class Digest(Expectation):
+    """Stands in for a file's text in a checkpoint."""
+
+    digest: str
+    size: int
+
+    def __repr__(self) -> str:
+        return f"(text {self.digest[:6]} of {self.size:,} bytes, not stored)"
+
+
 class Detailed:
     """A dict or a list with details beside its items, such as a folder's file modes.
 

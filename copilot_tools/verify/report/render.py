@@ -1,16 +1,20 @@
-"""Reports as terminal text and as HTML."""
+"""Reports as terminal text, as HTML, and as text for a model."""
 
 import reprlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from html import escape
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 from unicodedata import normalize
 
 from ..._text import html_table, printable, shorten
 from ..diff.differ import Difference, Kind
 from ..diff.paths import Path, show_path
 from ..diff.values import ABSENT, Expectation
+from .unified import diff_as_html, is_text, unified_diff
+
+_Describe: TypeAlias = Callable[[Difference], list[str]]
 
 _KINDS: dict[Kind, tuple[str, str]] = {
     "missing": ("Missing", "should have changed, and did not"),
@@ -30,6 +34,8 @@ class Outline(NamedTuple):
     waiting: bool
     headline: str
     said: str
+    doubts: list[str]
+    """Why something could not be verified."""
     groups: dict[Kind, dict[Path, list[Difference]]]
     notes: list[str]
 
@@ -38,7 +44,7 @@ def show_value(value: Any) -> str:
     return "(absent)" if value is ABSENT else printable(shorten(_short.repr(value), _WIDTH))
 
 
-def _values(d: Difference) -> list[str]:
+def shown_values(d: Difference) -> list[str]:
     """Start, expected and actual. Long texts are shown from where they part."""
     values = [d.start, d.expected, d.actual]
     if isinstance(d.expected, str) and isinstance(d.actual, str) and len(d.actual) > _WIDTH:
@@ -72,7 +78,7 @@ def grouped(
 
 
 def _line(d: Difference) -> str:
-    start, expected, actual = _values(d)
+    start, expected, actual = shown_values(d)
     if d.kind == "missing":
         return f"expected {expected}, still {actual}"
     if d.kind == "wrong" or (expected != start and isinstance(d.expected, Expectation | str)):
@@ -80,17 +86,23 @@ def _line(d: Difference) -> str:
     return f"was {start}, now {actual}"
 
 
+def _line_for_model(d: Difference) -> str:
+    expected, start, _ = d.feedback
+    if d.kind == "side_effect":
+        return "inserted" if d.start is ABSENT else "deleted" if d.actual is ABSENT else "updated"
+    wanted = f"expected {expected or 'another value'}"
+    if d.kind == "missing":
+        return f"{wanted}, still {start or 'as it was'}"
+    return f"{wanted}, now {'(absent)' if d.actual is ABSENT else 'something else'}"
+
+
 def still_missing(differences: list[Difference], limit: int) -> str:
     """The expected changes as they stand once the work is undone, unless it broke a rule."""
     if any(d.rule for d in differences):
         return ""
-    unmet = [d for d in differences if d.kind != "side_effect"][:limit]
-    lines = []
-    for d in unmet:
-        start, expected, _ = _values(d)
-        path = shorten(show_path(d.path), _WIDTH)
-        lines.append(f"Still missing: {path}: expected {expected}, still {start}")
-    return "\n".join(lines)
+    unmet = [replace(d, kind="missing") for d in differences if d.kind != "side_effect"]
+    lines = (f"{shorten(show_path(d.path), _WIDTH)}: {_line_for_model(d)}" for d in unmet[:limit])
+    return "\n".join(f"Still missing: {line}" for line in lines)
 
 
 def _has_values(d: Difference) -> bool:
@@ -111,45 +123,75 @@ def _by_rule(
     return groups
 
 
-def _lines(records: dict[Path, list[Difference]]) -> Iterator[str]:
+def _lines(records: dict[Path, list[Difference]], describe: _Describe) -> Iterator[str]:
     """The differences of one kind as indented lines."""
+
+    def entry(indent: str, path: Path, d: Difference) -> Iterator[str]:
+        first, *more = describe(d)
+        yield f"{indent}{shorten(show_path(path), _WIDTH)}: {first}"
+        yield from (f"{indent}  {line}" for line in more)
+
     for rule, group in _by_rule(records).items():
         indent = "    " if rule else "  "
         if rule:
             yield f"  Broken rule: {rule}"
         for record, found in group.items():
             if len(found) == 1:
-                yield f"{indent}{shorten(show_path(found[0].path), _WIDTH)}: {_line(found[0])}"
+                yield from entry(indent, found[0].path, found[0])
                 continue
             yield f"{indent}{shorten(show_path(record), _WIDTH)}"
             for d in found:
-                yield f"{indent}  {shorten(show_path(d.path[len(record) :]), _WIDTH)}: {_line(d)}"
+                yield from entry(f"{indent}  ", d.path[len(record) :], d)
 
 
-def text(report: Outline) -> str:
+def _for_people(d: Difference) -> list[str]:
+    if not (lines := unified_diff(d)):
+        return [_line(d)]
+    if d.kind == "side_effect":
+        return [_line_for_model(d), *lines]
+    return ["not as expected" if is_text(d.expected) else f"expected {shown_values(d)[1]}", *lines]
+
+
+def text(report: Outline, describe: _Describe = _for_people) -> str:
     lines = [report.headline]
     if report.said:
         lines.append(f'The agent said: "{shorten(report.said, 300)}"')
+    lines += [f"Not verified: {doubt}" for doubt in report.doubts]
     for kind, records in report.groups.items():
         lines.append("{} ({}):".format(*_KINDS[kind]))
-        lines += _lines(records)
+        lines += _lines(records, describe)
     return "\n".join(map(printable, [*lines, *report.notes]))
 
 
+def prompt(report: Outline) -> str:
+    return text(report, lambda d: [_line_for_model(d)])
+
+
+def _tables(records: dict[Path, list[Difference]]) -> str:
+    """A table of the differences, and then each text of several lines as a diff."""
+    rows = []
+    diffs = ""
+    for record, found in records.items():
+        for d in found:
+            summary, *lines = _for_people(d)
+            if lines:
+                diffs += diff_as_html(f"{show_path(d.path)}: {summary}", lines)
+                continue
+            field = "" if d.path == record else show_path(d.path[len(record) :])
+            rows.append([show_path(record), field, *shown_values(d)])
+    header = ["Record", "Field", "Start", "Expected", "Actual"]
+    return (html_table(header, rows) if rows else "") + diffs
+
+
 def fragment(report: Outline) -> str:
-    changed = ""
+    doubt = '<p style="margin:10px 0 2px"><b>Not verified</b>: {}</p>'
+    changed = "".join(doubt.format(escape(printable(text))) for text in report.doubts)
     for kind, records in report.groups.items():
         changed += '<p style="margin:10px 0 2px"><b>{}</b>: {}</p>'.format(*_KINDS[kind])
         for rule, group in _by_rule(records).items():
             if rule:
                 changed += f'<p style="margin:6px 0 2px">Broken rule: {escape(printable(rule))}</p>'
-            rows = [
-                [show_path(row), show_path(d.path[len(row) :]) * (d.path != row), *_values(d)]
-                for row, found in group.items()
-                for d in found
-            ]
-            if rows:
-                changed += html_table(["Record", "Field", "Start", "Expected", "Actual"], rows)
+            changed += _tables(group)
     said = ""
     if report.said:
         words = escape(printable(shorten(report.said, 1000)))
@@ -164,7 +206,7 @@ def fragment(report: Outline) -> str:
         f'border-left:4px solid {colour};padding:4px 14px;margin:8px 0">'
         f'<b style="color:{colour}">{report.headline}</b>'
         f'<div style="display:flex;flex-wrap:wrap;gap:0 28px">{said}'
-        f'<div style="flex:1 1 26em">{changed}</div></div>{notes}</div>'
+        f'<div style="flex:1 1 26em;min-width:0">{changed}</div></div>{notes}</div>'
     )
 
 

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from ..._errors import refuse_newer
 from ..._text import plural
-from ..diff.differ import Difference, Kind
+from ..diff.differ import UNVERIFIED, Difference, Feedback, Kind
 from ..diff.paths import Path, PathPattern, Selector, selectors
 from ..diff.values import ABSENT
 from . import render
-from .redaction import Redactor
+from .redaction import REDACTED, Redactor
 
 REPORT_VERSION = 1
 _VALUES = ("start", "expected", "actual")
@@ -61,12 +61,28 @@ class Report:
         return self.passed
 
     def to_text(self, *, limit: int = 30) -> str:
-        """The report as text for a terminal or a model, with at most `limit` differences.
+        """The report as text for a person, with at most `limit` differences.
 
         >>> Report([]).to_text()
         'PASSED: the final state is as expected'
         """
         return render.text(self._outline(limit))
+
+    def to_prompt(self, *, limit: int = 30) -> str:
+        """The report as text for a model, with at most `limit` differences.
+
+        A side effect is only a path and an operation. The only values are those that were expected,
+        and those that they were to replace.
+
+        >>> from copilot_tools import verify_state
+        >>> print(verify_state(start={"token": "s3cret"}, final={}).to_prompt())
+        FAILED: 1 difference
+        Side effects (changed, and should not have):
+          token: deleted
+        """
+        differences = [replace(d, rule=d.feedback.rule or d.rule) for d in self.differences]
+        bare = Report(differences, self.records, omitted=self.omitted, waiting=self.waiting)
+        return render.prompt(bare._outline(limit))
 
     def to_html(self, *, limit: int = 200) -> str:
         """The report as a whole HTML page, with at most `limit` differences.
@@ -89,15 +105,17 @@ class Report:
             headline = "PASSED: the final state is as expected"
         elif self.waiting:
             headline = "WAITING: the agent has asked a question, and tasks are still open"
-        cut = max(0, len(self.differences) - limit) + self.omitted
+        compared = [d for d in self.differences if d.path != UNVERIFIED]
+        cut = max(0, len(compared) - limit) + self.omitted
         notes = [f"… and {cut} more"] if cut else []
         for rule in self.ignored:
             hid = f" ({plural(rule['count'], 'difference')})" if rule["count"] else ""
             notes.append(f"Ignored {rule['pattern']}{hid}: {rule['reason']}")
         notes += [f"Warning: {warning}" for warning in self.warnings]
-        groups = render.grouped(self.differences, self.records, limit)
+        doubts = [str(d.rule) for d in self.differences if d.path == UNVERIFIED][:limit]
+        groups = render.grouped(compared, self.records, limit)
         said = " ".join((self.said or "").split())
-        return render.Outline(self.passed, self.waiting, headline, said, groups, notes)
+        return render.Outline(self.passed, self.waiting, headline, said, doubts, groups, notes)
 
     def redact(self, patterns: Iterable[PathPattern | Selector]) -> "Report":
         """A copy without the values at these path `patterns`, even where the agent quoted them.
@@ -107,7 +125,8 @@ class Report:
         >>> report.redact(["card"]).differences[0].actual
         '[redacted]'
         """
-        return redacted(self, Redactor(selectors(patterns)))
+        given = selectors(patterns)
+        return redacted(self, Redactor([*given, *(pattern.for_folder for pattern in given)]))
 
     def to_dict(self, *, limit: int = 1000) -> dict[str, Any]:
         """The report as plain JSON data, with at most `limit` differences and a count of the rest.
@@ -136,6 +155,7 @@ class Report:
             "ignored": as_json(self.ignored),
             "warnings": list(self.warnings),
             "said": self.said,
+            "feedback": [as_json(d.feedback) for d in kept],
         }
 
     @classmethod
@@ -147,11 +167,15 @@ class Report:
         """
         refuse_newer("This report", data["version"], REPORT_VERSION)
         differences = []
+        feedback = iter(data.get("feedback", ()))
         for stored in data["differences"]:
             values = {n: ABSENT if n in stored["absent"] else stored[n] for n in _VALUES}
             path = _tuple(stored["path"])
             rule = stored.get("rule")
-            differences.append(Difference(stored["kind"], path, **values, rule=rule))
+            shown = Feedback(*next(feedback, ()))
+            differences.append(
+                Difference(stored["kind"], path, **values, rule=rule, feedback=shown)
+            )
         records = {_tuple(record["path"]): record["kind"] for record in data["records"]}
         rest = {name: data[name] for name in ("ignored", "warnings", "said", "omitted")}
         return cls(differences, records, **rest, waiting=data.get("waiting", False))
@@ -162,15 +186,21 @@ class VerificationError(AssertionError):
 
     Args:
         report: The failed report, which is kept as `.report`.
+        tasks: The task records, where `task_workers` raises it. They are kept as `.tasks`.
 
     >>> from copilot_tools import Report
     >>> VerificationError(Report([])).report.passed
     True
     """
 
-    def __init__(self, report: Report) -> None:
+    def __init__(self, report: Report, *, tasks: Iterable[Any] = ()) -> None:
         super().__init__(report)
+        self.tasks = list(tasks)
         self.report = report
+
+    def __repr__(self) -> str:
+        # This is the form that LangGraph stores in a checkpoint, and gives to a model.
+        return f"VerificationError({self.report.to_prompt()!r})"
 
 
 def redacted(report: Report, redactor: Redactor) -> Report:
@@ -186,7 +216,12 @@ def redacted(report: Report, redactor: Redactor) -> Report:
 
     def shown(d: Difference) -> Difference:
         values = {name: redactor.shown(getattr(d, name), d.path) for name in _VALUES}
-        return Difference(d.kind, keys(d.path), **values, rule=d.rule and redactor.scrub(d.rule))
+        rule = d.rule and redactor.scrub(d.rule)
+        feedback = Feedback(*map(redactor.scrub, d.feedback))
+        for name in ("expected", "start"):  # a value that was cut short is not found by its text
+            if getattr(feedback, name) and repr(values[name]) != repr(getattr(d, name)):
+                feedback = feedback._replace(**{name: render.show_value(REDACTED)})
+        return Difference(d.kind, keys(d.path), **values, rule=rule, feedback=feedback)
 
     return Report(
         list(map(shown, report.differences)),

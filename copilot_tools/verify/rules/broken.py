@@ -3,10 +3,10 @@
 import inspect
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..._text import shorten
-from ..diff.differ import Differ, Difference, Kind
+from ..diff.differ import Differ, Difference, Feedback, Kind
 from ..diff.paths import Path, show_path
 from ..diff.values import ABSENT, opened, plain, with_plain_keys
 from ..expect.changes import Change, parts_of
@@ -19,6 +19,22 @@ RULES_PATH = ("<rules>",)
 """The path of a difference that is about many changes at once."""
 
 
+class Judgement(NamedTuple):
+    """What the rules make of a run."""
+
+    differences: list[Difference]
+    """Those at single paths."""
+    totals: list[Difference]
+    """Those about many changes at once."""
+    warnings: list[str]
+    changes: list[Change]
+    """All that changed, unless there are only `Allow`s."""
+
+
+def _broken(words: str, kind: Kind = "side_effect") -> Difference:
+    return Difference(kind, RULES_PATH, ABSENT, ABSENT, ABSENT, rule=words)
+
+
 def changes_between(differ: Differ, start: Any, final: Any, path: Path = ()) -> list[Change]:
     """All that changed and is not ignored."""
     return [
@@ -29,8 +45,8 @@ def changes_between(differ: Differ, start: Any, final: Any, path: Path = ()) -> 
 
 def judge_run(
     differ: Differ, start: Any, expected: Any, final: Any, approved: Collection[Path]
-) -> tuple[list[Difference], list[Difference], list[str]]:
-    """The differences at single paths, those about many changes at once, and warnings.
+) -> Judgement:
+    """Judge the run.
 
     `approved` holds the rows, and the tables with no key, whose change a person has approved.
     """
@@ -65,7 +81,8 @@ def judge_run(
                 kept.append(difference)
             elif not judge.allows(change) and not judge.asking(change):
                 kept.append(replace(difference, rule=rules.not_allowed() if rules.allow else None))
-    return [*kept, *broken.values()], list(_totals(spec, judge, changes)), list(judge.warnings)[:10]
+    totals = list(_totals(spec, judge, changes))
+    return Judgement([*kept, *broken.values()], totals, list(judge.warnings)[:10], changes)
 
 
 def _is_named(changes: Any, path: Path) -> bool:
@@ -118,18 +135,15 @@ def _roots(
 
 
 def _totals(spec: Spec, judge: Judge, changes: Sequence[Change]) -> Iterator[Difference]:
-    def broken(kind: Kind, words: str) -> Difference:
-        return Difference(kind, RULES_PATH, ABSENT, ABSENT, ABSENT, rule=words)
-
     for rule in spec.rules:
         if isinstance(rule, CountRule):
             paths = list(dict.fromkeys(p for c in changes for p in judge.counted(rule, c)))
             if isinstance(rule, AtMost) and len(paths) > rule.n:
-                yield broken("side_effect", f"{rule} {the_count(paths)}")
+                yield _broken(f"{rule} {the_count(paths)}")
             elif isinstance(rule, AtLeast) and len(paths) < rule.n:
-                yield broken("missing", f"{rule} {the_count(paths)}")
-        elif isinstance(rule, Require) and (words := _unmet(rule, changes)):
-            yield broken("side_effect", words)
+                yield _broken(f"{rule} {the_count(paths)}", "missing")
+        elif isinstance(rule, Require) and (unmet := _unmet(rule, changes)):
+            yield unmet
 
 
 def the_count(paths: Sequence[Path], verb: str = "is") -> str:
@@ -138,13 +152,14 @@ def the_count(paths: Sequence[Path], verb: str = "is") -> str:
     return f"The count {verb} {len(paths)}" + (f": {', '.join(shown)}." if paths else ".")
 
 
-def _unmet(rule: Require, changes: Sequence[Change]) -> str | None:
+def _unmet(rule: Require, changes: Sequence[Change]) -> Difference | None:
     try:
         result = rule.function(list(changes))
         if inspect.isawaitable(result) or isinstance(result, Iterator):  # these are always true
             raise TypeError(f"it returned a {type(result).__name__}, not true or false")
         if isinstance(result, str):  # a reason, as a task's check gives one
-            return f"{rule.reason} ({result})"
-        return None if result else rule.reason
+            return _broken(f"{rule.reason} ({result})")
+        return None if result else _broken(rule.reason)
     except Exception as error:
-        return f"{rule.reason} (Its function raised {type(error).__name__}: {error})"
+        words = f"{rule.reason} (Its function raised {type(error).__name__}: {error})"
+        return replace(_broken(words), feedback=Feedback(rule=rule.reason))

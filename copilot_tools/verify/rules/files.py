@@ -103,7 +103,7 @@ def _function(name: Any, folder: Path | None) -> Any:
         raise ValueError("`require` names a function, as in checks.py:adds_up, and only in a file")
     try:
         found = runpy.run_path(str(folder / file))
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise ValueError(f"{file} raised {type(error).__name__}: {error}") from None
     if function not in found:
         raise ValueError(f"{file} has no function {function!r}")

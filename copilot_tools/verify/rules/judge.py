@@ -35,8 +35,8 @@ class Judge:
 
     def forbidding(self, change: Change) -> Forbid | None:
         # A file's mode belongs to the file.
-        file = change.path[1:] if change.path[:1] == (MODES,) else ()
-        if file and (rule := self.forbidding(change_at(file, change.before, change.after))):
+        is_of_a_mode = len(change.path) > 1 and change.path[0] == MODES
+        if is_of_a_mode and (rule := self.forbidding(_of_file(change))):
             return rule
         for rule in self._rules.forbid:
             if self._parts(rule, change):
@@ -51,6 +51,10 @@ class Judge:
 
     def allows(self, change: Change) -> bool:
         """Whether an `Allow` covers all of the change."""
+        is_of_a_mode = len(change.path) == 2 and change.path[0] == MODES
+        # An empty folder shows only among the modes.
+        if is_of_a_mode and change.op != "update" and self.allows(_of_file(change)):
+            return True
         return any(
             change.op in rule.ops and self._fits(rule, change, in_doubt=False)
             for rule in self._rules.allowing(change.path)
@@ -128,6 +132,11 @@ class Judge:
             value = child(self._now(path[:-1]), path[-1]) if path else self._final
             self._opened[path] = as_table(value, self._spec, path)
         return self._opened[path]
+
+
+def _of_file(change: Change) -> Change:
+    """The change of a mode, as one of its file or folder."""
+    return change_at(change.path[1:], change.before, change.after)
 
 
 def _differ_in_kind(to: Any, value: Any) -> bool:

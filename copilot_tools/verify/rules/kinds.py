@@ -1,5 +1,6 @@
 """Rules: limits on what may change, for when the exact change is not known."""
 
+import copy
 import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
@@ -34,6 +35,12 @@ class PathRule(Rule):
             raise ValueError(f"`ops` holds one or more of {list(OPS)}, not {self.ops!r}.")
         object.__setattr__(self, "ops", tuple(op for op in OPS if op in given))
         object.__setattr__(self, "selector", Selector(self.pattern, has_globs=True))
+
+    def for_folder(self) -> "PathRule":
+        """This rule as it is read where the world is a folder."""
+        rule = copy.copy(self)
+        object.__setattr__(rule, "selector", self.selector.for_folder)
+        return rule
 
     def action(self) -> str:
         """Such as "insert or update refunds.*"."""
@@ -277,7 +284,8 @@ class RuleSet:
         found: dict[str | None, list[Allow]] = {}
         for rule in self.allow:
             dotted = ".".join(rule.selector.keys)
-            found.setdefault(None if "*" in dotted else dotted, []).append(rule)
+            is_one_path = "*" not in dotted and not rule.selector.in_folder
+            found.setdefault(dotted if is_one_path else None, []).append(rule)
         return found
 
     def allowing(self, path: Path) -> Iterator[Allow]:

@@ -1,4 +1,4 @@
-"""Find the typos in rules, since a rule that matches nothing stops nothing."""
+"""Check patterns against a database's schema, and find the rules that match nothing."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,13 +7,13 @@ from typing import Any, NamedTuple
 
 from ..._errors import SetupError
 from ..._text import some
-from ..diff.details import SCHEMA
+from ..diff.details import MODES, SCHEMA, is_folder
 from ..diff.paths import Path, Selector, path_text
 from ..diff.values import ATTRIBUTES, MAX_DEPTH, SCALARS, details_of
 from ..expect.changes import as_table
 from ..expect.matchers import OneOf
 from ..spec import Spec
-from .kinds import PathRule, RuleSet, ValueRule
+from .kinds import Forbid, PathRule, ValueRule
 
 
 class Columns(NamedTuple):
@@ -33,11 +33,14 @@ class Columns(NamedTuple):
         return cls(list(types), [] if is_sqlite else nested, has_number_keys, has_key)
 
 
-def check_against_schema(rules: RuleSet, tables: Mapping[str, Columns]) -> None:
-    """Raise for a rule that names a table or a column that is not among `tables`."""
-    for rule in rules.of_kind(PathRule):
+def check_against_schema(spec: Spec, tables: Mapping[str, Columns]) -> None:
+    """Raise for a rule or a `redact` that names a table or a column which is not among `tables`."""
+    for rule in spec.rules.of_kind(PathRule):
         if problem := _problem(rule, tables):
             raise SetupError(f"The rule {rule!r} can never apply: {problem}")
+    for selector in spec.redacted:
+        if problem := _problem(Forbid(selector.pattern), tables):
+            raise SetupError(f"The redact pattern {selector.pattern!r} can never apply: {problem}")
 
 
 def _problem(rule: PathRule, tables: Mapping[str, Columns]) -> str | None:
@@ -98,7 +101,7 @@ def _fields(rule: PathRule) -> list[Any]:
     return [field for option in options if isinstance(option, Mapping) for field in option]
 
 
-def check_against_snapshot(rules: RuleSet, state: Any) -> bool:
+def check_against_snapshot(spec: Spec, state: Any) -> bool:
     """As `check_against_schema`, if `state` is a database's snapshot. It says whether it is one."""
     if (schema := details_of(state).get(SCHEMA)) is None:
         return False
@@ -111,34 +114,38 @@ def check_against_snapshot(rules: RuleSet, state: Any) -> bool:
         is_sqlite = "<user_version>" in schema
         has_key = isinstance(rows, dict)
         tables[label] = Columns.of(types, has_number_keys, has_key, is_sqlite=is_sqlite)
-    check_against_schema(rules, tables)
+    check_against_schema(spec, tables)
     return True
 
 
 MATCHED_NOTHING = "matched nothing. Check its spelling."
 
 
-def warnings_of_typos(spec: Spec, start: Any, final: Any) -> list[str]:
-    """Check the rules against a database's schema, or else warn of those that match nothing."""
-    if check_against_snapshot(spec.rules, start):
+def unmatched_rules(spec: Spec, start: Any, final: Any) -> list[str]:
+    """A warning for each rule that matches nothing, unless a schema has vouched for it."""
+    if SCHEMA in details_of(start):
         return []
     return [
         f"The rule {rule!r} {MATCHED_NOTHING}"
         for rule in spec.rules.of_kind(PathRule)
-        if not any(_could_apply(rule.selector, spec, state, ()) for state in (final, start))
+        if not any(could_apply(rule.selector, spec, s, when_empty=True) for s in (final, start))
     ]
 
 
-def _could_apply(selector: Selector, spec: Spec, value: Any, path: Path) -> bool:
-    """Whether the pattern selects something, or would in a table that is empty for now."""
+def could_apply(
+    selector: Selector, spec: Spec, value: Any, path: Path = (), *, when_empty: bool
+) -> bool:
+    """Whether the pattern selects something. `when_empty` counts a table that is empty for now."""
     if selector.selects(path):
+        return True
+    if is_folder(value) and any(selector.selects((key,)) for key in details_of(value)[MODES]):
         return True
     if type(value) in SCALARS or len(path) >= MAX_DEPTH or spec.ignoring(path):
         return False
     value = as_table(value, spec, path)
     if not isinstance(value, dict | list):
         return False
-    if not value and selector.keys[len(path) : len(path) + 1] in (["*"], ["**"]):
+    if when_empty and not value and selector.keys[len(path) : len(path) + 1] in (["*"], ["**"]):
         return True
     is_field = selector.keys[len(path) : -1] == ["*"] and selector.depth
     if is_field and isinstance(value, dict):
@@ -150,7 +157,7 @@ def _could_apply(selector: Selector, spec: Spec, value: Any, path: Path) -> bool
     details = details_of(value)
     items = value.items() if isinstance(value, dict) else enumerate(value)
     return any(
-        _could_apply(selector, spec, item, here)
+        could_apply(selector, spec, item, here, when_empty=when_empty)
         for group in (items, details.items(), details.get(ATTRIBUTES, {}).items())
         for key, item in group
         if selector.leads_on(path_text(here := (*path, key)))

@@ -4,12 +4,11 @@ import inspect
 import os
 import sqlite3
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from ..diff.values import opened
 from .base import World
-from .folders import FolderWorld
+from .folders.world import FolderWorld
 from .objects import FunctionWorld, ObjectWorld
 from .sql import SqlWorld, is_engine
 
@@ -27,7 +26,7 @@ def as_world(source: Any) -> World:
     if isinstance(source, World):
         return source
     if isinstance(source, str | os.PathLike) and os.path.isdir(source):
-        return FolderWorld(Path(source))
+        return FolderWorld(source)
     if isinstance(source, str | os.PathLike | sqlite3.Connection) or is_engine(source):
         return SqlWorld(source)
     if inspect.isroutine(source) or isinstance(source, partial):

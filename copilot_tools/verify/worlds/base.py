@@ -1,9 +1,13 @@
 """What every kind of world provides."""
 
+import hashlib
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
+
+from ..spec import Spec
 
 
 class World(ABC):
@@ -45,13 +49,32 @@ class World(ABC):
         """
         raise TypeError(f"{type(self).__name__} cannot be copied. Give it a `copy` method.")
 
+    def _id(self) -> str:
+        """The same for two worlds of this process that watch the same thing."""
+        target = getattr(self, "target", self)  # a subclass need not call `__init__`
+        name = os.path.abspath(target) if isinstance(target, str | os.PathLike) else str(id(target))
+        return hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
+
+    def _adapt(self, spec: Spec) -> Spec:
+        """The spec with its patterns as this kind of world reads them."""
+        return spec
+
+    def _read(self, spec: Spec, goals: Sequence[Any], start: Any = None) -> Any:
+        """A snapshot, which may leave out what is ignored. `start` is the one to compare it to."""
+        return self.snapshot()
+
+    def _to_store(self, state: Any, goals: Sequence[Any]) -> Any:
+        """A snapshot as a checkpoint should hold it."""
+        return state
+
+    def _from_store(self, stored: Any, now: Any) -> Any:
+        """What `_to_store` was given, as far as that can be told from a snapshot of today."""
+        return stored
+
     def _parts_and_attached(self) -> tuple[list[str], list[str]]:
         """For a database: the tables that are read as parts of others, and the attached ones."""
         return [], []
 
-    def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
-        """For each `changes`, a state that holds at least what it names. A world may read less.
-
-        `exact` says that no field is ignored, so a new record has all of its literal values.
-        """
-        return [self.snapshot()] * len(goals)
+    def _read_parts(self, spec: Spec, goals: Sequence[Any]) -> list[Any]:
+        """For each `changes`, a state that holds at least what it names. A world may read less."""
+        return [self._read(spec, goals)] * len(goals)

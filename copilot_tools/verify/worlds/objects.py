@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from ..diff.values import snapshot_of
+from ..spec import Spec
 from .base import World
 
 
@@ -18,7 +19,7 @@ class ObjectWorld(World):
     def copy(self) -> AbstractContextManager[World]:
         return nullcontext(ObjectWorld(copy.deepcopy(self.target)))
 
-    def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
+    def _read_parts(self, spec: Spec, goals: Sequence[Any]) -> list[Any]:
         return [self.target] * len(goals)  # in place: a copy for each task would be quadratic
 
 

@@ -51,7 +51,42 @@ where rulename <> '_RETURN' and ev_class = any({0})
 union all select oid, null, 'row security', 'on' from pg_class
 where relrowsecurity and oid = any({0})
 union all select oid, null, 'definition', pg_get_viewdef(oid) from pg_class
-where relkind in ('v', 'm') and oid = any({0})"""
+where relkind in ('v', 'm') and oid = any({0})
+union all select oid, null, '<grants>', grants from (
+  select oid, string_agg(item, ', ' order by item) as grants from (
+    select oid, unnest(relacl)::text as item from pg_class
+    union all select attrelid, unnest(attacl)::text || ' on ' || attname from pg_attribute
+    union all select oid, 'owner ' || relowner::regrole from pg_class) as items
+  where oid = any({0}) and not exists (
+    select from pg_class c, unnest(acldefault('r', relowner)) as usual
+    where c.oid = items.oid and item = usual::text)
+  group by oid) as tables"""
+# An extension's own functions are left out, and the extension stands for them.
+_FUNCTIONS = """
+select n.nspname, p.proname || '(' || pg_get_function_identity_arguments(p.oid) || ')',
+  case when p.prokind <> 'a' then pg_get_functiondef(p.oid) else 'an aggregate' end,
+  array(select unnest(coalesce(p.proacl, acldefault('f', p.proowner)))::text order by 1)::text
+from pg_proc p join pg_namespace n on n.oid = p.pronamespace
+where n.nspname !~ '^pg_' and n.nspname <> 'information_schema' and not exists (
+  select from pg_depend where (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))
+union all select n.nspname, 'extension ' || extname, extversion, ''
+from pg_extension join pg_namespace n on n.oid = extnamespace"""
+# What others than its owner may do with anything that is no table, view or function.
+_OTHER_GRANTS = """
+select space, name, string_agg(item, ', ' order by item) from (
+  select nspname::text, 'schema ' || nspname, nspacl, acldefault('n', nspowner) from pg_namespace
+  where nspname !~ '^pg_' and nspname <> 'information_schema'
+  union all select nspname, 'sequence ' || c.oid::regclass, relacl, acldefault('s', relowner)
+  from pg_class c join pg_namespace n on n.oid = relnamespace where relkind = 'S'
+  union all select '', 'database', datacl, acldefault('d', datdba) from pg_database
+  where datname = current_database()
+  union all select coalesce(nspname, ''),
+    concat_ws(' ', 'default for', defaclrole::regrole, defaclobjtype::text, nspname),
+    defaclacl, null
+  from pg_default_acl left join pg_namespace n on n.oid = defaclnamespace
+) as objects (space, name, given, usual), lateral (
+  select unnest(given)::text except select unnest(usual)::text) as items (item)
+group by 1, 2"""
 _SEARCHABLE: dict[str, type] = {
     **dict.fromkeys(["smallint", "integer", "bigint"], int),
     **dict.fromkeys(["text", "character varying"], str),
@@ -124,6 +159,16 @@ class PostgresReader(Reader):
         oids = f"array[{','.join(map(str, labels))}]::oid[]"
         for oid, group, name, text in self._query(_DEFINITIONS.format(oids, JOURNAL)):
             (found[labels[oid]][group] if group else found[labels[oid]])[name] = text
+        found["<functions>"] = {
+            self._label(schema, name): {"definition": text, "grants": grants}
+            for schema, name, text, grants in self._query(_FUNCTIONS)
+            if self.includes(Table(self._label(schema, name), schema, name))
+        }
+        found["<grants>"] = {
+            name: grants
+            for schema, name, grants in self._query(_OTHER_GRANTS)
+            if self.includes(Table(name, schema, name))
+        }
         return found
 
 

@@ -13,6 +13,7 @@ from urllib.parse import unquote, urlsplit
 
 from ..._errors import SetupError
 from ..._extras import require
+from ..spec import Spec
 from .base import World
 from .postgres import PostgresReader, ReflectingReader, copy_postgres
 from .sqlite import SqliteReader, database_files
@@ -124,9 +125,10 @@ class SqlWorld(World):
         with self._reader() as reader:
             return reader.parts_and_attached()
 
-    def _read_parts(self, goals: Sequence[Any], *, exact: bool) -> list[Any]:
+    def _read_parts(self, spec: Spec, goals: Sequence[Any]) -> list[Any]:
         if type(self).snapshot is not SqlWorld.snapshot:  # a subclass gives it another shape
-            return super()._read_parts(goals, exact=exact)
+            return super()._read_parts(spec, goals)
+        exact = not spec.ignored  # then a new record has all of its literal values
         with self._reader() as reader:
             return [reader.read_part(goal, exact=exact) for goal in goals]
 

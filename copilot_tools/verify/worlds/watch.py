@@ -6,13 +6,15 @@ either. Both answer `observe`.
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
-from ..._errors import SetupError
-from ...migrations.starts import upgrade_tables, upgrade_watch
+from ..._errors import SetupError, refuse_newer
+from ...migrations.starts import upgrade_schema, upgrade_tables, upgrade_watch
+from ..diff.details import SCHEMA
 from ..diff.differ import Differ
 from ..diff.rebase import rebase
+from ..diff.values import details_of, with_details
 from ..expect.encoding import pack, unpack
 from ..expect.footprint import cut_down
 from ..report.redaction import Redactor, new_salt, reveal
@@ -20,12 +22,14 @@ from ..spec import Spec
 from .base import World
 from .recording import Observation, Recording, RecordingWorld
 
+WATCH_VERSION = 3
+
 
 @dataclass(frozen=True)
 class Watch:
     """A world, and what it held before the work.
 
-    Begin a watch, `save` it if it must outlive the process, and ask for `before_and_after`. It
+    Begin a watch, `save` it if it must outlive the process, and `observe` it after the work. It
     holds no lock or connection, so it ends when it is dropped.
     """
 
@@ -35,58 +39,71 @@ class Watch:
     """Whether only the paths that a spec's `changes` name are watched."""
     has_hidden: bool = False
     """Whether `start` holds digests in place of redacted values."""
-    version: int = 2
+    version: int = WATCH_VERSION
 
     @classmethod
-    def begin(cls, world: World) -> "Watch":
+    def begin(cls, world: World, spec: Spec, goals: Sequence[Any]) -> "Watch":
         """Begin to watch all of `world`."""
-        return cls(world, world.snapshot())
+        return cls(world, world._read(spec, goals))
 
     @classmethod
     def begin_each(cls, world: World, specs: Sequence[Spec]) -> list["Watch"]:
         """Begin a watch for each spec, on only the paths that its `changes` name."""
         return [cls(world, start, partial=True) for start in _read_paths(world, specs)]
 
-    def before_and_after(self, spec: Spec) -> tuple[Any, Any]:
+    def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
         """What is watched, as it was when the watch began and as it is now."""
-        now = _read_paths(self.world, [spec])[0] if self.partial else self.world.snapshot()
+        if self.partial:
+            (now,) = _read_paths(self.world, [spec])
+            # Version 1 stored the whole of a list of which a task named one item.
+            return Observation(cut_down(self._start_beside(now), spec.changes, Differ(spec)), now)
+        now = self.world._read(spec, goals, self.start)
+        return Observation(self._start_beside(now), now)
+
+    def _start_beside(self, now: Any) -> Any:
+        """The start, with what was not stored of it taken from today's snapshot."""
         start = reveal(self.start, now) if self.has_hidden else self.start
-        if self.version == 1 and not self.partial:
+        if self.partial:
+            return start
+        if self.version == 1:
             start = upgrade_tables(start, now, *self.world._parts_and_attached())
-        # Version 1 stored the whole of a list of which a task named one item.
-        return cut_down(start, spec.changes, Differ(spec)) if self.partial else start, now
+        if self.version == 2 and SCHEMA in details_of(start):
+            schema = upgrade_schema(details_of(start)[SCHEMA], details_of(now).get(SCHEMA, {}))
+            start = with_details(start, {**details_of(start), SCHEMA: schema})
+        return self.world._from_store(start, now)
 
     @property
     def can_rest(self) -> bool:
         """Whether its start can be compared with a whole snapshot of today."""
         return not self.partial and self.version > 1
 
-    def rest(self, redactor: Redactor) -> tuple[str, str]:
+    def rest(self, spec: Spec, goals: Sequence[Any], redactor: Redactor) -> tuple[str, str]:
         """This watch and one that begins now, both saved, for when the work stops for a while."""
-        left = Watch.begin(self.world)
+        start, left, *_ = self.observe(spec, goals)
         salt = new_salt()  # one for both, so that a redacted value has the same digest in each
-        start = reveal(self.start, left.start) if self.has_hidden else self.start
-        return replace(self, start=start).save(redactor, salt), left.save(redactor, salt)
+        return (
+            Watch(self.world, start).save(goals, redactor, salt),
+            Watch(self.world, left).save(goals, redactor, salt),
+        )
 
-    def rebased(self, left: "Watch") -> "Watch":
+    def rebased(self, left: "Watch", spec: Spec, goals: Sequence[Any]) -> "Watch":
         """This watch, blind to what others have changed since the work came to `rest`."""
-        now = self.world.snapshot()
-        start, rested = (reveal(w.start, now) if w.has_hidden else w.start for w in (self, left))
-        return replace(self, start=rebase(start, rested, now))
+        start, now, *_ = self.observe(spec, goals)
+        return Watch(self.world, rebase(start, left._start_beside(now), now))
 
-    def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
-        """As `before_and_after`. A snapshot holds all that `goals` could name."""
-        return Observation(*self.before_and_after(spec))
-
-    def save(self, redactor: Redactor, salt: str = "") -> str:
+    def save(self, goals: Sequence[Any], redactor: Redactor, salt: str = "") -> str:
         """The watch as text for a checkpoint, without the values that `redactor` covers."""
-        return pack([self.partial, redactor.hide(self.start, salt), bool(redactor)])
+        start = redactor.hide(self.start, salt)
+        if not self.partial:
+            start = self.world._to_store(start, goals)
+        return pack([self.partial, start, bool(redactor), WATCH_VERSION])
 
     @classmethod
     def load(cls, world: World, saved: str) -> "Watch":
         """Go on with a watch that `save` stored."""
         refuse_recording(saved)
         partial, start, has_hidden, version = upgrade_watch(unpack(saved))
+        refuse_newer("A stored snapshot", version, WATCH_VERSION)
         return cls(world, start, partial, has_hidden, version)
 
 
@@ -127,5 +144,5 @@ def is_strict(saved: str) -> bool:
 
 
 def _read_paths(world: World, specs: Sequence[Spec]) -> list[Any]:
-    states = world._read_parts([spec.changes for spec in specs], exact=not specs[0].ignored)
+    states = world._read_parts(specs[0], [spec.changes for spec in specs])
     return [cut_down(s, spec.changes, Differ(spec)) for s, spec in zip(states, specs, strict=True)]

@@ -1,0 +1,21 @@
+"""What several tasks ask of a world together."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from ..verify.expect.encoding import decode
+from ..verify.rules.files import from_data
+from ..verify.rules.kinds import Allow, Ask
+from .records import TaskRecord, digest
+
+
+def changes_of(tasks: Iterable[TaskRecord]) -> list[Any]:
+    """The `changes` of those tasks that have any."""
+    return [decode(task["changes"]) for task in tasks if "changes" in task]
+
+
+def allowances_of(tasks: Iterable[TaskRecord]) -> list[Allow]:
+    """What the tasks' own rules allow. Their checks have seen to the approvals."""
+    stored = {digest(rule): rule for task in tasks for rule in task.get("rules", ())}
+    rules = (rule for rule in from_data(stored.values()) if isinstance(rule, Allow | Ask))
+    return [Allow(rule.pattern, ops=rule.ops, to=rule.to) for rule in rules]

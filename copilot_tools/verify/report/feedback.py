@@ -1,0 +1,94 @@
+"""Choose the values of a difference that a model may see.
+
+An expected row is the old row with the changes laid over it, and an agent can copy any value to any
+path. So a value is shown only if the expectation itself spells it out, or if it stood at the start
+in a place that `changes` names.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from ..diff.differ import Differ, Difference, Feedback
+from ..diff.paths import Path
+from ..diff.values import ABSENT, MAX_DEPTH, Expectation, leaf_identity, opened
+from ..expect.changes import as_table, parts_of
+from ..expect.foreign import as_matcher
+from ..expect.matchers import Matcher, NewRecords, OneOf
+from ..rules.judge import child
+from ..spec import Spec
+from .render import shown_values
+
+_MOST = 1000
+_HIDDEN = object()
+
+
+def with_feedback(differences: Sequence[Difference], start: Any, spec: Spec) -> list[Difference]:
+    """The differences, with what may be shown of the first changes that were not made."""
+    result = list(differences)
+    unmet = [index for index, d in enumerate(result) if d.kind != "side_effect" and not d.rule]
+    if not unmet:
+        return result
+    goals = spec.steps or spec.goals
+    written = goals
+    if spec.expected is not None:  # most of a whole state only repeats the start
+        walk = Differ(spec).walk((), start, start, spec.expected, note_hidden=False)
+        written = [after for *_, after in walk]
+    leaves = {leaf for value in written for leaf in _leaves(value)}
+    for index in unmet[:_MOST]:
+        d = result[index]
+        expected = _written_part(d.expected, d.start, leaves)
+        if expected is _HIDDEN:
+            continue
+        start_text, expected_text, _ = shown_values(replace(d, expected=expected))
+        is_named = any(_names(goal, d.path) for goal in goals) and _stood_at(d, start, spec)
+        feedback = Feedback(expected_text, start_text if is_named or d.start is ABSENT else "")
+        result[index] = replace(d, feedback=feedback)
+    return result
+
+
+def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:
+    value = opened(as_matcher(value))
+    if isinstance(value, NewRecords):
+        value = [*value.records, value.changes]
+    if isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item, depth + 1) if depth < MAX_DEPTH else ()
+    elif not isinstance(value, Expectation):
+        yield leaf_identity(value)
+
+
+def _written_part(expected: Any, start: Any, leaves: set[Any]) -> Any:
+    """Those parts of an expected value that are not the start's, and that the goal spells out."""
+    if expected is ABSENT or isinstance(expected, Matcher | OneOf | NewRecords):
+        return expected
+    if isinstance(expected, dict) and expected:
+        old = start if isinstance(start, dict) else {}
+        fields = {
+            key: _written_part(item, old.get(key, ABSENT), leaves)
+            for key, item in expected.items()
+            if key not in old or old[key] != item
+        }
+        return {key: item for key, item in fields.items() if item is not _HIDDEN} or _HIDDEN
+    if isinstance(expected, list) and expected:
+        items = [_written_part(item, ABSENT, leaves) for item in expected]
+        return _HIDDEN if any(item is _HIDDEN for item in items) else items
+    if isinstance(expected, dict | list):
+        return expected
+    is_written = not isinstance(expected, Expectation) and leaf_identity(expected) in leaves
+    return expected if is_written else _HIDDEN
+
+
+def _names(goal: Any, path: Path) -> bool:
+    for key in path:
+        if not isinstance(goal, Mapping | NewRecords) or key not in parts_of(goal)[1]:
+            return False
+        goal = parts_of(goal)[1][key]
+    return True
+
+
+def _stood_at(d: Difference, start: Any, spec: Spec) -> bool:
+    """Whether the difference's start is one value, and was at its path. A list's items may move."""
+    for length, key in enumerate(d.path):
+        start = child(as_table(start, spec, d.path[:length]), key)
+    return not isinstance(d.start, dict | list) and bool(opened(start) == d.start)

@@ -1,0 +1,65 @@
+"""What git leaves out of a checkout."""
+
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ...._documents import read_text
+from ...._extras import require
+
+_MAX_BYTES = 1_000_000
+
+
+class Gitignore:
+    """`.git`, and the patterns of a checkout's `.gitignore` files."""
+
+    def __init__(self, lines: Mapping[str, list[str]]) -> None:
+        self.lines: dict[str, list[str]] = {}
+        """The patterns of each folder that has any. A folder is "" or ends with a slash."""
+        self._for_files: dict[str, Any] = {}
+        self._for_folders: dict[str, Any] = {}
+        for folder, own in lines.items():
+            self._add(folder, own)
+
+    def read(self, root: Path, folder: str) -> None:
+        """Add the patterns of the folder's `.gitignore`, if it has one."""
+        file = root / folder / ".gitignore"
+        if file.is_symlink() or not file.is_file():
+            return
+        try:
+            lines = read_text(file, _MAX_BYTES).splitlines()
+        except ValueError as error:
+            raise ValueError(f"{file}: {error}") from None
+        self._add(folder, [line for line in lines if line.strip() and not line.startswith("#")])
+
+    def _add(self, folder: str, lines: list[str]) -> None:
+        self.lines[folder] = lines
+        self._for_files[folder] = _compiled(lines)
+        # To pathspec, `logs/*` matches the folder `logs/` too. So folders are matched as files.
+        self._for_folders[folder] = _compiled(re.sub(r"/ *$", "", line) for line in lines)
+
+    def covers(self, key: str) -> bool:
+        """Whether git leaves out this file, or this folder if `key` ends with a slash."""
+        name = key.removesuffix("/")
+        parts = name.split("/")
+        if parts[-1] == ".git":
+            return True
+        specs = self._for_files if name == key else self._for_folders
+        for depth in reversed(range(len(parts))):  # the nearest file decides
+            folder = "".join(f"{part}/" for part in parts[:depth])
+            if folder in specs:
+                verdict = specs[folder].check_file(name.removeprefix(folder)).include
+                if verdict is not None:
+                    return bool(verdict)
+        return False
+
+
+def _compiled(lines: Iterable[str]) -> Any:
+    kind = require("pathspec", "git").GitIgnoreSpec
+    patterns = []
+    for line in lines:
+        with suppress(ValueError, re.error):  # in git, a line that is no pattern matches nothing
+            patterns += kind.from_lines([line]).patterns
+    return kind(patterns)
