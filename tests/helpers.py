@@ -1,7 +1,11 @@
 """Small graphs and scripts that many tests share."""
 
+import base64
 import json
+import re
 import time
+import zlib
+from contextlib import suppress
 
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
@@ -123,3 +127,22 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def write_files(root, files):
+    """Write each text under its path. `None` deletes a file."""
+    for name, text in files.items():
+        path = root / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.unlink() if text is None else path.write_text(text)
+
+
+def stored_text(saver):
+    """All that an `InMemorySaver` holds, with its compressed snapshots opened."""
+    raw = repr([dict(saver.storage), dict(saver.writes), dict(saver.blobs)])
+    opened = []
+    for packed in set(re.findall(r"eA[A-Za-z0-9+/]{20,}=*", raw)):
+        with suppress(ValueError, zlib.error):
+            data = base64.b64decode(packed[: len(packed) // 4 * 4])
+            opened.append(zlib.decompressobj().decompress(data).decode(errors="replace"))
+    return "\n".join([raw, *opened])

@@ -21,6 +21,7 @@ from langchain.agents.middleware.types import OmitFromInput, PrivateStateAttr
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.runnables import RunnableLambda, ensure_config
 from langchain_core.tools import tool
+from langgraph.cache.memory import InMemoryCache
 from langgraph.channels import EphemeralValue, Topic
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
@@ -28,7 +29,7 @@ from langgraph.errors import GraphInterrupt, GraphRecursionError
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.pregel.remote import RemoteGraph
 from langgraph.runtime import RunControl
-from langgraph.types import Command, RetryPolicy, Send, interrupt
+from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 from langgraph_supervisor import create_handoff_tool as supervisor_handoff
 from langgraph_swarm import create_handoff_tool as swarm_handoff
 from typing_extensions import TypedDict
@@ -53,6 +54,7 @@ from copilot_tools._langgraph.checkpoints import (
     is_pruned,
     is_reentry,
     keeps_no_history,
+    last_input,
     list_checkpoints,
     ran_beside,
     stored_at,
@@ -81,6 +83,7 @@ from copilot_tools._langgraph.graphs import (
     keeps_checkpoints,
     local_graph,
     name_of_agent,
+    needs_async,
     only_way_into,
     own_step_limit,
     unbound,
@@ -106,6 +109,7 @@ from copilot_tools._langgraph.nodes import (
     is_nested,
     is_replay,
     is_subagent,
+    keep_out_of_cache,
     node_attempt,
     node_id,
     node_namespace,
@@ -197,6 +201,39 @@ def test_agent_name():
 
 def test_name_of_agent():
     assert [name_of_agent(g) for g in (agent([], name="a"), agent([]), print)] == ["a", "", ""]
+
+
+def test_needs_async():
+    async def wait(n: int) -> None:
+        """Wait."""
+
+    graphs = [agent([]), chain(Count, print), agent([], [wait]), chain(Count, chain(Count, wait))]
+    assert list(map(needs_async, graphs)) == [False, False, True, True]
+
+
+@pytest.mark.parametrize("is_kept_out", [False, True])
+def test_keep_out_of_cache(is_kept_out, run):
+    runs = []
+
+    def node(state, config):
+        runs.append(state["n"])
+        if is_kept_out:
+            keep_out_of_cache(config)
+
+    builder = StateGraph(Count).add_node("outer", chain(Count, node), cache_policy=CachePolicy())
+    graph = builder.set_entry_point("outer").compile(cache=InMemoryCache())
+    for _ in range(2):
+        run(graph, {"n": 1})
+    assert len(runs) == 1 + is_kept_out
+
+
+def test_last_input(thread):
+    seen = []
+    node = lambda _, config: seen.append(run_steps(last_input(config)))  # noqa: E731
+    graph = chain(Count, node, checkpointer=InMemorySaver())
+    for n in (1, 2):
+        graph.invoke({"n": n}, thread, durability="sync")
+    assert seen == [{"n": 1}, {"n": 2}]
 
 
 def test_keeps_checkpoints():

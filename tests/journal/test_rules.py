@@ -135,7 +135,7 @@ def test_the_whole_transaction_goes_and_the_error_names_the_rule(shop):
     with shop.journal.scope("a", rules=DESK), pytest.raises(Refused) as refused:
         shop.write(VOID, "update orders set note = 'hi' where id = 2")
     assert shop.snapshot() == start
-    assert str(refused.value).splitlines()[2] == "  update orders[2].note from None to 'hi'"
+    assert str(refused.value).splitlines()[2] == "  update orders[2].note"
     assert "allowed only to: update orders.*.status" in str(refused.value)
 
 
@@ -297,7 +297,7 @@ def test_a_refusal_shows_no_redacted_value(shop):
     state = with_verification(inner, world=shop.journal, rules=DESK, redact=["**.note"]).invoke(
         {"messages": "Go."}
     )
-    assert "[redacted]" in answers(state)[0].text
+    assert "update orders[1].note" in answers(state)[0].text
     assert "secret" not in answers(state)[0].text + str(state["verification"])
 
 

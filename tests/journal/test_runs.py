@@ -237,13 +237,19 @@ def test_a_step_that_a_resume_runs_again_writes_once(shop, thread):
     assert graph.invoke(None, thread)["verification"]["passed"]
 
 
-def test_a_turn_that_was_abandoned_is_named_in_the_next_report(shop, thread):
+@pytest.mark.parametrize("on_failure", ["record", "undo"])
+def test_the_next_turn_answers_for_one_that_was_abandoned(shop, thread, on_failure):
+    start = shop.snapshot()["orders"][2]["note"]
     graph = verified(shop, STRAY, "Done.", after_write=lambda: 1 / 0, checkpointer=InMemorySaver())
     with pytest.raises(ZeroDivisionError):
         graph.invoke({"messages": "Go."}, thread)
-    graph = verified(shop, HALF, "Done.", checkpointer=graph.checkpointer)
-    warning = graph.invoke({"messages": "Again."}, thread)["verification"]["warnings"][-1]
-    assert shop.seen(warning.split("'")[-2]) == {("update", "orders", 2, "note")}
+    inner = desk(shop, HALF, "Done.", journalled=False, checkpointer=graph.checkpointer)
+    options = {"changes": CHANGES, "on_failure": on_failure, "ignore": {"refunds": "a receipt"}}
+    state = with_verification(inner, world=shop.journal, **options).invoke(
+        {"messages": "Again."}, thread
+    )
+    assert found(state) == [("side_effect", ("orders", 2, "note"))]
+    assert shop.snapshot()["orders"][2]["note"] == (start if on_failure == "undo" else "stray")
 
 
 def test_a_run_that_is_cancelled_is_undone(shop):

@@ -136,8 +136,8 @@ def test_a_run_allows_what_its_tasks_own_rules_allow_unless_it_has_an_allow_itse
 
 
 def test_a_typo_in_a_tasks_rule_is_not_silent(orders, database):
-    with pytest.warns(UserWarning, match=r"Forbid\('\*\.stauts'\) matched nothing"):
-        task_workers(lambda _: None, world=orders, rules=[Forbid("*.stauts")]).invoke(
+    with pytest.warns(UserWarning, match=r"Forbid\('\*\.coupon'\) matched nothing"):
+        task_workers(lambda _: None, world=orders, rules=[Forbid("*.coupon")]).invoke(
             {"tasks": ["a"]}
         )
     calls, options = [], {"world": database, "rules": [Forbid("odrers")]}

@@ -320,16 +320,6 @@ def test_a_developers_mistakes_raise_early():
             with_verification(target, **options)
 
 
-def test_a_turn_that_broke_off_is_named_in_the_next_report(thread):
-    graph = with_verification(
-        chain(Count, lambda s: {"n": 1 // s["n"]}, checkpointer=InMemorySaver())
-    )
-    with pytest.raises(ZeroDivisionError):
-        graph.invoke({"n": 0}, thread)
-    first, second = (str(graph.invoke({"n": 1}, thread)["verification"]["warnings"]) for _ in "12")
-    assert "broke off" in first and "broke off" not in second
-
-
 def test_a_rule_for_the_world_does_not_excuse_a_task():
     graph = with_verification(chain(TaskState, lambda _: {}), world={}, ignore={"**.*_at": "clock"})
     assert not graph.invoke({"tasks": ["Backfill shipped_at"]})["verification"]["passed"]

@@ -2,10 +2,12 @@ import json
 import shutil
 import sqlite3
 from contextlib import closing
+from unittest.mock import Mock
 
 import pytest
 
 from copilot_tools.verify.command import main
+from tests.helpers import write_files
 
 
 @pytest.fixture
@@ -188,3 +190,44 @@ def test_rules_are_checked_against_a_sqlite_files_schema(verify, capsys, tmp_pat
         assert "can never apply" in capsys.readouterr().err
     with pytest.raises(SystemExit):
         verify(**files)
+
+
+def states(name, content):
+    return {"start": (name, content), "final": (name, None), "changes": ("none.json", "{}")}
+
+
+def aliases(value, levels):
+    lines = [f"a{n + 1}: &a{n + 1} [{', '.join([f'*a{n}'] * 10)}]" for n in range(levels)]
+    return "\n".join([f"a0: &a0 {value}", *lines])
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        ("a.yaml", lambda: aliases("x" * 10_000, 4), "more than 10,000,000 characters"),
+        ("a.yaml", lambda: aliases("[]", 6), "more than 1,000,000 values"),
+        ("a.yaml", lambda: "a: " + "x" * 5_000_000, "limit of 5,000,000 bytes"),
+        ("a.json", lambda: '{"a": 1e99999999999999999999}', "exponent"),
+        ("a.yaml", lambda: "a: 1e99999999999999999999", "exponent"),
+    ],
+)
+def test_a_state_past_a_limit_is_bad_input(verify, capsys, name, content, cause):
+    assert verify(**states(name, content())) == 2
+    assert cause in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("error", [MemoryError, RuntimeError("boom"), SystemExit(1)])
+@pytest.mark.parametrize("place", ["command.compare_states", "report.result.Report.to_text"])
+def test_a_crash_is_never_taken_for_differences(verify, capsys, monkeypatch, error, place):
+    monkeypatch.setattr(f"copilot_tools.verify.{place}", Mock(side_effect=error))
+    assert verify(**states("a.json", "{}")) == 2
+    assert capsys.readouterr().err.startswith("verify-state: ")
+
+
+def test_two_checkouts_are_read_by_the_first_ones_gitignore(verify, capsys, tmp_path):
+    write_files(tmp_path / "a", {".gitignore": "*.log\n", "x.py": "one\n"})
+    write_files(tmp_path / "b", {".gitignore": "*\n", "x.py": "two\n", "run.log": ""})
+    files = {"start": ("a", None), "final": ("b", None), "changes": ("none.json", "{}")}
+    assert verify("--gitignore", **files) == 1
+    output = capsys.readouterr().out
+    assert "-one\n    +two" in output and "run.log" not in output

@@ -128,9 +128,11 @@ def test_replay_and_trials():
         assert "Card [redacted] was declined" in str(each)
 
 
-def test_a_rule_that_matches_nothing_is_pointed_out():
-    report = verify_state(start=orders(), final={}, redact=["card"])
-    assert "The redact rule 'card' matched nothing." in report.warnings
+def test_a_pattern_that_matches_nothing_is_pointed_out_and_a_slip_is_refused():
+    report = verify_state(start=orders(), final={}, redact=["**.iban"])
+    assert "The redact rule '**.iban' matched nothing." in report.warnings
+    with pytest.raises(ValueError, match=r"'card' matches nothing, and nearly names A17\.card"):
+        verify_state(start=orders(), final={}, redact=["card"])
 
 
 def test_a_value_is_hidden_as_json_spells_it_too():

@@ -4,9 +4,9 @@ from collections import defaultdict
 
 import pytest
 from langchain_core.load import dumpd
-from langchain_core.messages import convert_to_openai_messages, messages_to_dict
+from langchain_core.messages import ToolMessage, convert_to_openai_messages, messages_to_dict
 
-from copilot_tools import pass_hat_k, verify_state
+from copilot_tools import Outcome, pass_hat_k, verify_state
 from copilot_tools.verify import replay
 from graphs.refund_desk import CHANGES, JOB, RUNS, build_agent, new_orders, scripted
 from tests.helpers import found, refund_tool
@@ -52,25 +52,49 @@ def test_the_providers_own_formats(message):
     assert replay([message], world=new_orders(), make_tools=tools, changes=CHANGES).passed
 
 
-@pytest.mark.parametrize(
-    ("bad", "warning"),
-    [
-        ({"name": "refund", "args": {"order": "nope"}}, "KeyError"),
-        ({"name": "refund_all", "args": {}}, "'refund_all' is not among the tools"),
-        ({"function": {"arguments": "{}"}}, "None is not among the tools"),
-        ({"function": {"name": "refund", "arguments": '{"ord'}}, "JSONDecodeError"),
-    ],
-)
-def test_a_call_that_raises_or_names_no_tool_is_a_warning(bad, warning):
-    for log, reference in [([bad, *A], A), (A, [bad, *A])]:
-        report = replay(log, world=new_orders(), make_tools=tools, reference=reference)
-        assert report.passed and warning in report.warnings[0]
-    assert not replay([bad], world=new_orders(), make_tools=tools, reference=[bad, *A]).passed
+RAISING = [
+    {"id": "bad", "name": "refund", "args": {"order": "nope"}},
+    {"id": "bad", "function": {"name": "refund", "arguments": '{"ord'}},
+]
+UNKNOWN = [{"id": "bad", "name": "refund_all", "args": {}}, {"id": "bad", "function": {}}]
+WORKED = ToolMessage("Refunded.", tool_call_id="bad")
+FAILED = [
+    ToolMessage("No.", tool_call_id="bad", status="error"),
+    {"role": "tool", "tool_call_id": "bad", "content": "Error: no such thing"},
+    {"role": "user", "content": [{"type": "tool_result", "tool_use_id": "bad", "is_error": True}]},
+]
 
 
-def test_a_reference_that_does_nothing_for_want_of_a_tool_is_refused():
-    with pytest.raises(ValueError, match=r"changed nothing.*write_note"):
-        replay(B, world=new_orders(), make_tools=tools, reference=B)
+def replayed(log, reference=A):
+    return replay(log, world=new_orders(), make_tools=tools, reference=reference)
+
+
+@pytest.mark.parametrize("bad", RAISING + UNKNOWN)
+def test_a_call_that_failed_in_the_run_too_is_only_a_warning(bad):
+    for answer in FAILED:
+        report = replayed([bad, answer, *A])
+        assert report.passed and "Call 1" in report.warnings[0]
+        assert replayed(A, reference=[bad, answer, *A]).passed
+
+
+@pytest.mark.parametrize("bad", RAISING + UNKNOWN)
+def test_a_call_whose_effect_cannot_be_replayed_fails_the_report(bad):
+    assert found(replayed([bad, WORKED, *A])) == [("wrong", ("<unverified>",))]
+    assert replayed([bad, *A]).passed == (bad in RAISING)
+
+
+@pytest.mark.parametrize("bad", RAISING + UNKNOWN)
+def test_a_reference_with_a_call_that_fails_is_refused(bad):
+    with pytest.raises(ValueError, match=r"reference is no correct run\. Call 2"):
+        replayed(A, reference=[*A[:1], bad])
+
+
+def test_a_reference_whose_tool_reports_a_failure_is_refused():
+    def refund(order):
+        return Outcome("failed", "The bank is closed.")
+
+    with pytest.raises(ValueError, match="The bank is closed"):
+        replay([], world=new_orders(), make_tools=lambda _: [refund], reference=A)
 
 
 def test_replay_takes_redact():

@@ -236,10 +236,10 @@ def test_number_is_exact_at_its_bounds():
 
 
 @pytest.mark.parametrize("pattern", ["odrers", "orders.*.stauts", "orders.status", "**.stauts"])
-def test_with_no_schema_a_typo_is_a_warning(pattern):
-    assert judged([Forbid(pattern)], REFUNDED).warnings == [
-        f"The rule Forbid({pattern!r}) matched nothing. Check its spelling."
-    ]
+def test_a_typo_in_an_allow_makes_it_stricter_and_is_a_warning(pattern):
+    report = judged([Allow(pattern)], REFUNDED)
+    assert not report.passed
+    assert report.warnings == [f"The rule Allow({pattern!r}) matched nothing. Check its spelling."]
     assert judged([Forbid("refunds.*.amount"), Forbid("**.total")], REFUNDED).warnings == []
 
 

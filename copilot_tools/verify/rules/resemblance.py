@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Iterable, Sequence
-from difflib import SequenceMatcher
 from fnmatch import fnmatchcase
 from functools import lru_cache
 
@@ -102,10 +101,19 @@ def _is_near(name: str, key: str, in_folder: bool) -> bool:
     length = max(len(ours), len(theirs))
     if min(len(ours), len(theirs)) < 3 or abs(len(ours) - len(theirs)) > 2:
         return False
-    steps = SequenceMatcher(None, ours, theirs).get_opcodes()
-    edits = sum(max(b - a, d - c) for tag, a, b, c, d in steps if tag != "equal")
+    edits = _edit_distance(ours, theirs)
     are_swapped = edits == 2 and sorted(ours) == sorted(theirs)
     return are_swapped or edits <= min(2, length // 4)
+
+
+def _edit_distance(one: str, other: str) -> int:
+    row = list(range(len(other) + 1))
+    for number, letter in enumerate(one, 1):
+        above = row
+        row = [number]
+        for index, theirs in enumerate(other):
+            row.append(min(row[-1] + 1, above[index + 1] + 1, above[index] + (letter != theirs)))
+    return row[-1]
 
 
 def _letters(text: str) -> str:

@@ -1,13 +1,14 @@
 import sqlite3
 from collections import Counter, OrderedDict, UserDict, deque
 from dataclasses import dataclass
+from functools import partial
 from queue import SimpleQueue
 
 import pytest
 from requests.structures import CaseInsensitiveDict
 from sortedcontainers import SortedDict
 
-from copilot_tools import verify_state
+from copilot_tools import SetupError, task_workers, verify_state
 from copilot_tools.verify import as_world
 from tests.helpers import changes_seen
 
@@ -84,10 +85,15 @@ def test_what_getstate_hides_is_seen_and_what_cannot_be_read_is_named():
             return {"names": list(self.names)}
 
     world = as_world(client := Client())
-    assert changes_seen(world, lambda: client.sent.append("x")) == [("sent", 0)]
-    assert changes_seen(world, lambda: client.names.append("x"), changes={"names": ["x"]}) == []
-    warnings = verify_state(start=world.snapshot(), final=world.snapshot()).warnings
-    assert "link was not compared: a Connection cannot be read." in warnings
+    seen = partial(changes_seen, world, ignore={"link": "a connection"})
+    assert seen(lambda: client.sent.append("x")) == [("sent", 0)]
+    assert seen(lambda: client.names.append("x"), changes={"names": ["x"]}) == []
+    report = verify_state(start=world.snapshot(), final=world.snapshot())
+    assert not report and "Not verified: link cannot be compared" in str(report)
+    calls = []
+    with pytest.raises(SetupError, match="a Connection cannot be read"):
+        task_workers(calls.append, world=world).invoke({"tasks": ["Send"]})
+    assert calls == []
 
 
 def test_data_on_the_class_is_seen():
@@ -118,10 +124,9 @@ def test_the_class_data_of_nested_objects_is_read_once():
     items = [Item() for _ in range(50)]
     world = as_world({"items": items, "store": Store})
     edit = {"items": {0: {"n": 1}}}
-    assert changes_seen(world, lambda: setattr(items[0], "n", 1), changes=edit) == []
-    assert changes_seen(world, lambda: setattr(Item, "count", 1)) == [
-        ("<classes>", "Item", "count")
-    ]
-    assert len(changes_seen(world, lambda: Store.orders.update(a=1))) == 1
+    seen = partial(changes_seen, world, ignore={"<classes>.Item.outbox": "a queue"})
+    assert seen(lambda: setattr(items[0], "n", 1), changes=edit) == []
+    assert seen(lambda: setattr(Item, "count", 1)) == [("<classes>", "Item", "count")]
+    assert len(seen(lambda: Store.orders.update(a=1))) == 1
     report = verify_state(start=world.snapshot(), final=world.snapshot())
-    assert "outbox was not compared" in str(report)
+    assert "<classes>.Item.outbox cannot be compared" in str(report)

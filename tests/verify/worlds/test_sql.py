@@ -276,3 +276,32 @@ def test_a_snapshot_does_not_roll_back_a_shared_connection():
         as_world(engine).snapshot()
         connection.commit()
     assert as_world(engine).snapshot() == {"t": [{"n": 1}]}
+
+
+FEE = "create or replace function fee() returns int language sql as 'select {}'"
+
+
+@pytest.mark.parametrize(
+    ("statement", "place"),
+    [
+        (FEE.format(0), "<functions>"),
+        ("drop function fee", "<functions>"),
+        ("alter function fee security definer", "<functions>"),
+        ("revoke execute on function fee from public", "<functions>"),
+        ("create procedure tidy() language sql as 'delete from log'", "<functions>"),
+        ("grant select on orders to public", "orders"),
+        ("grant update (total) on orders to public", "orders"),
+        ("alter table orders owner to pg_monitor", "orders"),
+        ("grant create on schema public to public", "<grants>"),
+        ("revoke usage on schema public from public", "<grants>"),
+        ("grant usage on sequence numbers to public", "<grants>"),
+        ("alter default privileges grant select on tables to public", "<grants>"),
+    ],
+)
+def test_functions_and_grants_belong_to_the_schema(postgres, statement, place):
+    execute(postgres, f"{SCHEMA} create sequence numbers; {FEE.format(5)}")
+    world = SqlWorld(postgres)
+    same = f"{FEE.format(5)}; grant select on orders to public; revoke select on orders from public"
+    assert changes_seen(world, lambda: execute(postgres, same)) == []
+    seen = changes_seen(world, lambda: execute(postgres, statement))
+    assert {path[:2] for path in seen} == {("<schema>", place)}

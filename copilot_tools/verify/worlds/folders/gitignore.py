@@ -10,6 +10,9 @@ from ...._documents import read_text
 from ...._extras import require
 
 _MAX_BYTES = 1_000_000
+# Git asks about one entry at a time, and pathspec also matches the folders above it. With this at
+# the end of both a pattern and a path, only the entry itself can match.
+_END = "\x01"
 
 
 class Gitignore:
@@ -36,9 +39,9 @@ class Gitignore:
 
     def _add(self, folder: str, lines: list[str]) -> None:
         self.lines[folder] = lines
-        self._for_files[folder] = _compiled(lines)
-        # To pathspec, `logs/*` matches the folder `logs/` too. So folders are matched as files.
-        self._for_folders[folder] = _compiled(re.sub(r"/ *$", "", line) for line in lines)
+        trimmed = [re.sub(r"(?<!\\) +$", "", line) for line in lines]
+        self._for_files[folder] = _compiled(line for line in trimmed if not line.endswith("/"))
+        self._for_folders[folder] = _compiled(line.removesuffix("/") for line in trimmed)
 
     def covers(self, key: str) -> bool:
         """Whether git leaves out this file, or this folder if `key` ends with a slash."""
@@ -50,7 +53,7 @@ class Gitignore:
         for depth in reversed(range(len(parts))):  # the nearest file decides
             folder = "".join(f"{part}/" for part in parts[:depth])
             if folder in specs:
-                verdict = specs[folder].check_file(name.removeprefix(folder)).include
+                verdict = specs[folder].check_file(name.removeprefix(folder) + _END).include
                 if verdict is not None:
                     return bool(verdict)
         return False
@@ -61,5 +64,6 @@ def _compiled(lines: Iterable[str]) -> Any:
     patterns = []
     for line in lines:
         with suppress(ValueError, re.error):  # in git, a line that is no pattern matches nothing
-            patterns += kind.from_lines([line]).patterns
+            whole = re.sub(r"/\*\*$", "/**/*", line) + _END
+            patterns += kind.from_lines([whole]).patterns
     return kind(patterns)

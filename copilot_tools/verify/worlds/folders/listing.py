@@ -86,7 +86,7 @@ class Listing:
 
     def _add(self, key: str, status: os.stat_result) -> None:
         self.entries[key] = status
-        size = status.st_size if stat.S_ISREG(status.st_mode) else 0
+        size = _size(status)
         self._read += size
         self._held += size if size <= MAX_TEXT_BYTES else 0
         if len(self.entries) > MAX_ENTRIES:
@@ -99,9 +99,13 @@ class Listing:
     def _too_large(self, limit: str, *, by_size: bool) -> ValueError:
         shares = Counter[str]()
         for key, status in self.entries.items():
-            shares[key.partition("/")[0]] += status.st_size if by_size else 1
+            shares[key.partition("/")[0]] += _size(status) if by_size else 1
         ((largest, _),) = shares.most_common(1)
         return ValueError(
             f"The folder {self._root} holds more than {limit}, which is the limit. Its largest "
             f"part is {largest!r}. Leave out what does not matter, with `ignore` or `gitignore`."
         )
+
+
+def _size(status: os.stat_result) -> int:
+    return status.st_size if stat.S_ISREG(status.st_mode) else 0
