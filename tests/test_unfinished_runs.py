@@ -14,13 +14,13 @@ from pathlib import Path
 import pytest
 from langgraph.types import Command
 
-from copilot_tools import QueueControl, task_lists, task_workers
+from copilot_tools import QueueControl, VerificationError, task_lists, task_workers
 from copilot_tools.testing import tool_call
 from graphs.invoice_validation.graph import build_graph
 from graphs.invoice_validation.ledger import Ledger
 from graphs.invoice_validation.readers import read_invoices
 from tests.fixtures import jobs
-from tests.helpers import found, lists, statuses
+from tests.helpers import found, lists, statuses, write_files
 from tests.servers import execute
 
 REFUND = "update orders set status = 'refunded' where id = 1;"
@@ -120,3 +120,36 @@ def test_a_stored_chat_goes_on_after_its_question(tmp_path, version):
     assert said == ["Go.", "Visa."] and "Which card?" in str(final["messages"])
     assert task_lists(final) == lists(done=["Refund A", "Refund B"])
     assert final["verification"]["passed"]
+
+
+@pytest.fixture(params=[2, 3])
+def snapshots(request, tmp_path_factory):
+    """Version 2 has every file's text, and no functions or grants. Version 3 has digests."""
+    stored = Path(jobs.__file__).parent / f"snapshots_{request.param}/checkpoints.db"
+    with jobs.strict_saver(shutil.copy(stored, tmp_path_factory.mktemp("saver"))) as saver:
+        yield saver
+
+
+@pytest.mark.parametrize("stray", [{}, {"b.py": "two\n"}])
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_a_stored_start_of_a_folder(snapshots, tmp_path, concurrency, stray):
+    write_files(tmp_path, jobs.FILES)
+    for name in jobs.FILES:
+        (tmp_path / name).chmod(0o644)
+    edit = partial(write_files, tmp_path, {"a.py": "two\n", **stray})
+    graph = jobs.editing(snapshots, tmp_path, edit, concurrency=concurrency)
+    resume = partial(graph.invoke, Command(resume=True), named(f"folder {concurrency}"))
+    if stray and concurrency > 1:
+        assert found(pytest.raises(VerificationError, resume).value.report) == [
+            ("side_effect", ("b.py",))
+        ]
+    else:
+        assert statuses(resume()) == {"Edit": "failed" if stray else "done"}
+
+
+@pytest.mark.parametrize("stray", ["", "drop table orders;"])
+def test_a_stored_start_of_a_database_with_functions_and_grants(snapshots, postgres, stray):
+    execute(postgres, jobs.SHOP + jobs.FUNCTION_AND_GRANT)
+    graph = jobs.refund_when_told(snapshots, postgres, partial(execute, postgres))
+    final = graph.invoke(Command(resume=REFUND + stray), named("postgres"))
+    assert final["verification"]["passed"] == (not stray)
