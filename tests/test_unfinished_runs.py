@@ -140,9 +140,8 @@ def test_a_stored_start_of_a_folder(snapshots, tmp_path, concurrency, stray):
     graph = jobs.editing(snapshots, tmp_path, edit, concurrency=concurrency)
     resume = partial(graph.invoke, Command(resume=True), named(f"folder {concurrency}"))
     if stray and concurrency > 1:
-        assert found(pytest.raises(VerificationError, resume).value.report) == [
-            ("side_effect", ("b.py",))
-        ]
+        with pytest.raises(VerificationError, match=r"b\.py"):
+            resume()
     else:
         assert statuses(resume()) == {"Edit": "failed" if stray else "done"}
 

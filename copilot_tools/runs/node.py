@@ -27,7 +27,8 @@ from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording
 from .failures import asks_user, awaits_answer, leaves_nothing_half_done, only_waits, to_repair
-from .starts import close_turn, note_reported, true_start
+from .lost_starts import close_turn, note_reported, true_start
+from .starts import start_for_next_turn
 from .turn_tasks import queue_in, without_reopened
 from .verifier import RunVerifier
 
@@ -135,7 +136,7 @@ class VerificationNode:
             ]
         # The answer may lead to a correction, which a new start would take for a side effect.
         goes_on = not report.passed and not recording and awaits_answer(state)
-        next_start = verifier.start_for_next_turn(state, start) if goes_on else {}
+        next_start = start_for_next_turn(verifier, state, start) if goes_on else {}
         return {"verification": stored, START_KEY: next_start, **update}
 
     def _wait(
@@ -145,14 +146,14 @@ class VerificationNode:
         start = as_dict(state).get(START_KEY) or {}
         if recording:
             has_next_turn = checkpointer_of(ensure_config()) is not None
-            start = self._verifier.start_for_next_turn(state, start) if has_next_turn else {}
+            start = start_for_next_turn(self._verifier, state, start) if has_next_turn else {}
             if not start:
                 recording.keep()
                 report = replace(report, warnings=[*report.warnings, _KEPT])
         elif leaves_nothing_half_done(self._verifier, state, start):
             start = {}
         else:
-            start = self._verifier.start_for_next_turn(state, start)
+            start = start_for_next_turn(self._verifier, state, start)
         self._close_turn()
         return {"verification": self._stored(report) | facts, START_KEY: start}
 

@@ -20,9 +20,9 @@ from ..tasks.context import refuse_pruned
 from ..tasks.records import TaskRecord, merge
 from ..tasks.state import START_KEY, UNDER_WAY
 from ..tasks.todos import as_todos
+from .starts import going_on
 from .turn_tasks import queue_in
 from .verified_graph import VerifiedGraph
-from .verifier import going_on
 
 
 class _Level(NamedTuple):

@@ -1,11 +1,8 @@
-"""Record where a turn starts, and verify where it ends."""
+"""Verify where a turn ends, against its start."""
 
 from collections.abc import Collection, Mapping, Sequence
-from contextlib import suppress
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any
-from uuid import uuid4
 
 from .._errors import SetupError, refuse_newer
 from .._state import as_dict, last_words
@@ -15,27 +12,26 @@ from ..agent.positions import open_tasks_reported
 from ..agent.stopping import TURN_KEY
 from ..tasks.context import redactor_for
 from ..tasks.goals import allowances_of, changes_of
-from ..tasks.records import FINISHED, TaskRecord
+from ..tasks.records import TaskRecord
 from ..tasks.state import LIST_KEYS, START_KEY, UNDER_WAY, has_lists, holds_records, read_queue
 from ..tasks.view import Queue, titles
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff.details import MODES, SCHEMA
 from ..verify.diff.differ import Differ, Difference, unverified
-from ..verify.diff.paths import Path, show_path
+from ..verify.diff.paths import show_path
 from ..verify.diff.values import ABSENT, details_of, opened
-from ..verify.expect.encoding import NotStorable, pack, unpack
+from ..verify.expect.encoding import unpack
 from ..verify.expect.sequence import combine
-from ..verify.preflight import Preflight, refuse_ignored_changes
+from ..verify.preflight import Preflight
 from ..verify.report.redaction import Redactor, reveal
 from ..verify.report.result import Report
-from ..verify.rules.broken import changes_between
 from ..verify.rules.safeguards import rule_guards
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.base import World
 from ..verify.worlds.objects import ObjectWorld
-from ..verify.worlds.recording import Recording, RecordingWorld, Refusal, Work
-from ..verify.worlds.watch import Watch, is_recording, load_recording, load_watch, save_recording
+from ..verify.worlds.recording import Recording, RecordingWorld, Refusal
+from ..verify.worlds.watch import Watch, load_recording, load_watch
 from .turn_tasks import (
     double_claims,
     failed_since,
@@ -68,7 +64,7 @@ class RunVerifier:
     def __init__(self, world: Any, spec: Spec) -> None:
         self.world = None if world is None else as_world(world)
         self.spec = spec if self.world is None else self.world._adapt(spec)
-        self._preflight = Preflight()
+        self.preflight = Preflight()
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
         if not self.records:
@@ -88,126 +84,13 @@ class RunVerifier:
             if not is_known:
                 raise SetupError(f"{guard.label} can never apply: the state has no key {key!r}.")
 
-    def record_start(
-        self, state: Any, earlier: Mapping[str, Any], given: Collection[str] = ()
-    ) -> dict[str, Any]:
-        """Begin to watch the world, and give what must be stored until the turn ends.
-
-        `earlier` is the start of the turn before, if that waits or broke off. `given` are the keys
-        of the state that this turn's input has set.
-        """
-        values = self._values(state)
-        refuse_newer("This run's start", earlier.get("version", 0), START_VERSION)
-        if is_waiting(earlier):
-            return self._start_after_waiting(earlier, values)
-        goal, start = self._goal_of_turn(values)
-        start["id"] = uuid4().hex
-        if earlier and (changed := self._changed_since(earlier, values, given)):
-            is_alike = "input" not in start and start.get("goal") == earlier.get("goal")
-            if is_alike and self.records == is_recording(earlier.get("watch", "")):
-                return self._start_after_break(earlier, values, given) | {"id": start["id"]}
-            start["unverified"] = some([show_path(path) for path in changed], 10)
-        elif "unverified" in earlier:
-            start["unverified"] = earlier["unverified"]
-        queue = queue_in(values)
-        finished = [task["id"] for task in queue.records if task["status"] in FINISHED]
-        start |= {
-            "version": START_VERSION,
-            "finished": [] if has_lists(values) else finished,
-            "failures": len(queue.having("failed")),
-        }
-        if start["finished"]:
-            start["next_order"] = queue.next_order
-        goals = changes_of(this_turn(queue, finished)) if goal is None else [goal]
-        if isinstance(self.world, RecordingWorld):
-            token = uuid4().hex
-            recording = self.world._begin(
-                f"run-{token[:16]}", token[16:], self.spec, goals, Work("run")
-            )
-            return start | {"watch": save_recording(recording), "done": len(queue.having("done"))}
-        watch = Watch.begin(self._world_of(values), self.spec, goals)
-        self._preflight.check(self.spec, watch.start, is_complete=self.world is not None)
-        if self.world:
-            start["world_id"] = self.world._id()
-        return start | {"watch": watch.save(goals, redactor_for(self.spec))}
-
-    def _goal_of_turn(self, values: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-        """The turn's goal, if it has one, and what its start must hold of that."""
-        goal = self.spec.goal
-        stored: dict[str, Any] = {}
-        if callable(goal):
-            # Now, not at the end: the function may read the world, which is about to change.
-            if (goal := goal(values)) is None:
-                raise TypeError("The function for `expected` or `changes` returned None.")
-            try:
-                stored["goal"] = pack(goal, goal=True)
-                if redactor := redactor_for(self.spec):
-                    stored["goal"] = pack(redactor.hide(unpack(stored["goal"])))
-            except NotStorable:
-                stored["input"] = deepcopy(values)
-        if self.spec.expected is None:
-            refuse_ignored_changes(self.spec, [goal])
-        return goal, stored
-
-    def _watch_of(self, start: Mapping[str, Any], values: Any) -> Watch | Recording:
-        world = self._world_of(values)
+    def watch_of(self, start: Mapping[str, Any], values: Any) -> Watch | Recording:
+        world = self.world_of(values)
         if "watch" in start:
             return load_watch(world, start["watch"])
         return Watch(world, unpack(start["world"]), version=1)  # it stored the bare snapshot
 
-    def _changed_since(
-        self, earlier: Mapping[str, Any], values: Any, given: Collection[str]
-    ) -> list[Path]:
-        """The paths that have changed since a turn began which was never verified."""
-        watch = self._watch_of(earlier, values)
-        if isinstance(watch, Recording):
-            with suppress(SetupError):  # a scope that has been pruned was settled long ago
-                if watch.has_writes():
-                    return [(f"the journal's scope {watch.name}",)]
-                watch.keep()
-            return []
-        before, after, *_ = watch.observe(self.spec, [])
-        changes = changes_between(Differ(self.spec), before, after)
-        return [change.path for change in changes if not set(change.path[:1]) & set(given)]
-
-    def _start_after_break(
-        self, earlier: Mapping[str, Any], values: Any, given: Collection[str]
-    ) -> dict[str, Any]:
-        """Go on from the start of a turn that broke off, so that one report covers both."""
-        start = {**earlier, "covers_earlier": True, "reopened": True}
-        if given:
-            before, after, *_ = self._watch_of(earlier, values).observe(self.spec, [])
-            kept = {key: value for key, value in before.items() if key not in given}
-            kept |= {key: value for key, value in after.items() if key in given}
-            start["watch"] = Watch(self._world_of(values), kept).save([], redactor_for(self.spec))
-        return start
-
-    def _goals(self, start: Mapping[str, Any], values: Any) -> list[Any]:
-        """What a turn that waits is expected to change."""
-        return self.spec.goals or changes_of(this_turn(queue_in(values), start["finished"]))
-
-    def start_for_next_turn(self, state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
-        """What to store after a turn that waits, so that the next is verified together with it."""
-        if callable(self.spec.goal) or "watch" not in start:  # each turn has a goal of its own
-            return {}
-        if self.records:
-            return {**start, "waiting": True}
-        watch = Watch.load(self._world_of(self._values(state)), start["watch"])
-        goals = self._goals(start, self._values(state))
-        saved, left = watch.rest(self.spec, goals, redactor_for(self.spec))
-        done = [task["id"] for task in queue_in(self._values(state)).having("done")]
-        return {**start, "waiting": True, "watch": saved, "left": left, "done_before": done}
-
-    def _start_after_waiting(self, start: Mapping[str, Any], values: Any) -> dict[str, Any]:
-        if "left" not in start:
-            return going_on(start)
-        world = self._world_of(values)
-        goals = self._goals(start, values)
-        left = Watch.load(world, start["left"])
-        watch = Watch.load(world, start["watch"]).rebased(left, self.spec, goals)
-        return going_on(start) | {"watch": watch.save(goals, redactor_for(self.spec))}
-
-    def _world_of(self, values: Mapping[str, Any]) -> World:
+    def world_of(self, values: Mapping[str, Any]) -> World:
         return self.world or ObjectWorld(self._as_world(values))
 
     def recording(self, start: Mapping[str, Any] | None) -> Recording | None:
@@ -229,7 +112,7 @@ class RunVerifier:
         refuse_newer("This run's start", start["version"] if start else 0, START_VERSION)
         if not start and (self.spec.expected is None or self.spec.rules):
             raise ValueError(_NO_START)
-        values = self._values(state)
+        values = self.values(state)
         queue = queue_in(values)
         known = without_reopened(start or {"finished": [], "failures": 0, "input": values}, queue)
         spec = self.spec_for(known)
@@ -246,12 +129,10 @@ class RunVerifier:
                 cause = "lost in a handoff; use make_handoff_tool"
             path = ("tasks_to_process", f"<{plural(lost, 'task')}>")
             others.append(Difference("missing", path, "pending", "done", cause))
-        if changed := known.get("unverified", "unknown" if known.get("after_unverified") else ""):
-            words = (
-                f"The turn before this one broke off. Its changes were never verified: {changed}"
-            )
-            others.append(unverified(words))
-        watch = self._watch_of(known, values) if start else Watch(self._world_of(values), {})
+        if known.get("after_unverified"):
+            changed = known.get("unverified", "what it changed")
+            others.append(unverified(f"The turn before this one broke off, and left {changed}."))
+        watch = self.watch_of(known, values) if start else Watch(self.world_of(values), {})
         # A task that is cancelled, or that may fail and has, asks for nothing.
         dropped = [*excused, *queue.having("cancelled")]
         if self.spec.ignoring(("failed_tasks",)):
@@ -326,10 +207,11 @@ class RunVerifier:
         """What hides this run's redacted values in the checks of the tasks inside it."""
         redactor = redactor_for(self.spec)
         if self.spec.redacted and not self.records:
-            redactor.learn(self.world._read(self.spec, []) if self.world else self._values(state))
+            redactor.learn(self.world._read(self.spec, []) if self.world else self.values(state))
         return redactor
 
-    def _values(self, state: Any) -> dict[str, Any]:
+    def values(self, state: Any) -> dict[str, Any]:
+        """The state with its defaults, and without our own keys."""
         values = {**self.defaults, **as_dict(state)}
         return {key: value for key, value in values.items() if key not in _INTERNAL}
 
@@ -353,7 +235,7 @@ class RunVerifier:
         if not isinstance(goal, dict):
             raise TypeError(f"On graph state the expectation must be a mapping, not {goal!r}.")
         whole = self.spec.expected is not None
-        goal = self._as_world(self._values(goal)) if whole else goal
+        goal = self._as_world(self.values(goal)) if whole else goal
         states = [before, after, goal]
         if any(map(has_lists, states)) or (after.get("tasks") == [] and "tasks" not in goal):
             for index in range(3 if whole else 2):
@@ -362,16 +244,6 @@ class RunVerifier:
                 if not lists_compared:
                     states[index] = {k: v for k, v in rest.items() if k not in LIST_KEYS}
         return states
-
-
-def is_waiting(start: Mapping[str, Any] | None) -> bool:
-    """Whether this start was kept by a turn that ended on a question, and not by one that broke."""
-    return bool(start and start.get("waiting"))
-
-
-def going_on(start: Mapping[str, Any]) -> dict[str, Any]:
-    """The start without what a turn that waited has added to it."""
-    return {key: value for key, value in start.items() if key not in ("waiting", "left")}
 
 
 def _with_goal(spec: Spec, goal: Any) -> Spec:

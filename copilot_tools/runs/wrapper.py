@@ -39,8 +39,9 @@ from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording, writing_as
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
+from .starts import is_waiting
 from .verified_graph import VerifiedGraph
-from .verifier import RunVerifier, is_waiting
+from .verifier import RunVerifier
 
 _OURS = get_type_hints(VerificationState, include_extras=True)
 

@@ -162,3 +162,22 @@ def test_a_cache_does_not_replay_done_tasks():
     assert statuses(graph.invoke(job)) == {"Refund": "done"}
     orders["A17"] = "paid"
     assert statuses(graph.invoke(job)) == {"Refund": "failed"}
+
+
+class VerifiedQueue(TaskState, VerificationState): ...
+
+
+def test_a_task_that_failed_in_a_broken_turn_fails_the_next_report(thread):
+    orders = {"A17": "paid"}
+    outage = [ConnectionError()]
+
+    def end(state):
+        if outage:
+            raise outage.pop()
+
+    verify = verification_node(world=orders)
+    workers = task_workers(lambda _: None, world=orders)
+    graph = chain(VerifiedQueue, verify.start, workers, end, verify, checkpointer=InMemorySaver())
+    with pytest.raises(ConnectionError):
+        graph.invoke({"tasks": [Task("Refund", changes={"A17": "refunded"})]}, thread)
+    assert ("missing", ("failed_tasks", "Refund")) in found(graph.invoke({"messages": "?"}, thread))
