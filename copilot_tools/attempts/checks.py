@@ -94,7 +94,7 @@ class TaskChecker:
             redactor.patterns = [pattern.for_folder for pattern in redactor.patterns]
         if self.spec.redacted and self.world is not None and not self.records:
             state = yield call(self.world._read, self.spec, [])
-            yield call(self.preflight.check, replace(self.spec, rules=RuleSet()), state)
+            yield call(self.preflight.check, replace(self.spec, rules=RuleSet()), [], state)
             redactor.learn(state)
         return redactor
 
@@ -104,7 +104,7 @@ class TaskChecker:
             return task
         spec = self.spec_of(task)
         watch = yield call(Watch.begin, self.world, spec, spec.goals)
-        yield call(self.preflight.check, spec, watch.start)
+        yield call(self.preflight.check, spec, spec.goals, watch.start)
         return self._with_baseline(task, watch)
 
     def rest(self, task: TaskRecord) -> Steps[TaskRecord]:
@@ -216,7 +216,7 @@ class TaskChecker:
         report = build_report(before, after, spec, approved=approved)
         for typo in (text for text in report.warnings if text.endswith(MATCHED_NOTHING)):
             warnings.warn(typo, stacklevel=1)
-        verdict = _read_answer(storable(report, spec), redactor)
+        verdict = _read_answer(report, redactor)
         differ = Differ(spec)
         if spec.rules and report.passed:  # they are limits, and do not show that the work is whole
             wanted = overlay(before, spec.changes or {}, spec)
@@ -254,7 +254,7 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
     if answer is None or answer is True or (isinstance(answer, Report) and answer.passed):
         return Verdict(shows_work=True)
     if isinstance(answer, Report):
-        shown = redacted(replace(answer, ignored=[], warnings=[]), redactor)
+        shown = storable(redacted(replace(answer, ignored=[], warnings=[]), redactor))
         return Verdict(
             False,
             shown.to_text(limit=10),

@@ -18,6 +18,7 @@ from .._langgraph.interrupts import INTERRUPT_KEY
 from .._state import as_dict, last_words
 from .._text import shorten, some
 from ..respond.outcome import Outcome, read_outcome
+from ..tasks.context import storable
 from ..tasks.records import TaskRecord, as_items, is_record
 from ..tasks.state import is_task_reply
 from ..verify.compare import NOTHING_NEEDED
@@ -151,7 +152,7 @@ def _of_failed_report(report: Report) -> Ending:
     # The next attempt would verify from a new start, and so could pass on top of a wrong change.
     has_only_missed = all(difference.kind == "missing" for difference in report.differences)
     kind: Any = "unfinished" if has_only_missed else "stopped"
-    return Ending(kind, str(report), feedback=report.to_prompt(limit=10))
+    return Ending(kind, str(storable(report)), feedback=report.to_prompt(limit=10))
 
 
 def _of_inner_queue(records: list[TaskRecord]) -> Ending:

@@ -188,7 +188,7 @@ class Store(ABC):
     def columns(self) -> dict[str, Columns]:
         is_sqlite = self.connection.dialect.name == "sqlite"
         return {
-            label: Columns.of(t.types, is_numbered, bool(t.key), is_sqlite=is_sqlite)
+            label: Columns.of(t.types, is_numbered, len(t.key), is_sqlite=is_sqlite)
             for label, t in self.tables.items()
             for is_numbered in [len(t.key) == 1 and bool(_INTEGER.fullmatch(t.types[t.key[0]]))]
         }

@@ -110,7 +110,10 @@ class VerificationNode:
         if may_repair and not asks_user(state):
             wrong = to_repair(report, verifier, state, start)
             if not wrong.passed:
-                return {"verification": self._stored(report) | facts, "messages": [_repair(wrong)]}
+                return {
+                    "verification": storable(report).to_dict() | facts,
+                    "messages": [_repair(wrong)],
+                }
         if recording and not report.passed and self._on_failure == "undo":
             conflict = recording.undo()
             note = verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
@@ -118,14 +121,14 @@ class VerificationNode:
             facts["undone"] = conflict is None
         elif recording:
             recording.keep()
-        stored = self._stored(report) | facts
+        stored = storable(report).to_dict() | facts
         self._close_turn()
         if not report.passed and self._on_failure in ("raise", "interrupt"):
             run_steps_beside(run_loop(config), partial(note_reported, start, config))
         if not report.passed and self._on_failure == "raise":
             raise VerificationError(report)
         if not report.passed and self._on_failure == "interrupt":
-            text = str(storable(report, verifier.spec))
+            text = str(storable(report))
             stored["answer"] = interrupt({"verification": stored.copy(), "text": text})
         update = _after_undo(state, start) if facts.get("undone") else {}
         # This report has answered for them, so later turns need not.
@@ -155,10 +158,7 @@ class VerificationNode:
         else:
             start = start_for_next_turn(self._verifier, state, start)
         self._close_turn()
-        return {"verification": self._stored(report) | facts, START_KEY: start}
-
-    def _stored(self, report: Report) -> dict[str, Any]:
-        return storable(report, self._verifier.spec).to_dict()
+        return {"verification": storable(report).to_dict() | facts, START_KEY: start}
 
     def _close_turn(self) -> None:
         if self._verifier.world is not None:

@@ -122,7 +122,7 @@ def _begin_watch(verifier: RunVerifier, values: Any, goals: list[Any]) -> dict[s
         recording = world._begin(f"run-{token[:16]}", token[16:], spec, goals, Work("run"))
         return {"watch": save_recording(recording)}
     watch = Watch.begin(verifier.world_of(values), spec, goals)
-    verifier.preflight.check(spec, watch.start, is_complete=world is not None)
+    verifier.preflight.check(spec, goals, watch.start, is_complete=world is not None)
     saved = {"watch": watch.save(goals, redactor_for(spec))}
     return saved if world is None else saved | {"world_id": world._id()}
 

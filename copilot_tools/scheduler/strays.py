@@ -53,7 +53,7 @@ class StrayCheck:
         spec = self._checker.spec
         goals = changes_of(tasks)
         self._watch = watch = yield call(Watch.begin, self._world, spec, goals)
-        yield call(self._checker.preflight.check, spec, watch.start)
+        yield call(self._checker.preflight.check, spec, goals, watch.start)
         self._facts = {
             "first_task": queue.records[0]["id"],
             "next_order": queue.next_order,
@@ -70,7 +70,7 @@ class StrayCheck:
             return Report.from_dict(self._facts["report"]) if is_again else None
         report: Report = yield call(self._compare, self._watch, queue)
         report = redacted(report, (yield from self._checker.redactor()))
-        stored = context.storable(report, self._checker.spec)
+        stored = context.storable(report)
         if self._store:
             facts = {"first_task": self._facts["first_task"], "step": node_id(config)}
             yield self._store.append({**facts, "report": None if report else stored.to_dict()})

@@ -48,10 +48,10 @@ def note_watched(world: World | None) -> None:
         watched_worlds.set(watched_worlds.get() | {world._id()})
 
 
-def storable(report: Report, spec: Spec) -> Report:
+def storable(report: Report) -> Report:
     """The report as the state may hold it. No checkpoint gets a file that was to stay as it is."""
     is_stored = checkpointer_of(ensure_config()) is not None
-    return without_side_effect_texts(report) if spec.in_folder and is_stored else report
+    return without_side_effect_texts(report) if report.is_of_folder and is_stored else report
 
 
 def redactor_for(spec: Spec) -> Redactor:

@@ -92,6 +92,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except (Exception, SystemExit) as error:  # Python would exit with 1, which means differences
         problem = f"could not finish, because of {type(error).__name__}: {error}"
     else:
-        return 0 if report.passed else 1
+        # Only the words for a `require` that raised are kept from a model.
+        if not any(difference.feedback.rule for difference in report.differences):
+            return 0 if report.passed else 1
+        problem = "the function of a `require` raised, so there is no verdict"
     print(f"verify-state: {printable(problem)}", file=sys.stderr)
     return 2

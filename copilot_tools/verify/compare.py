@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 from .._errors import SetupError
-from .diff.details import LEFT_OUT, SCHEMA, is_folder
+from .diff.details import GITIGNORE, LEFT_OUT, SCHEMA, is_folder
 from .diff.differ import UNVERIFIED, Differ, Difference, Feedback, Kind, unverified
 from .diff.paths import Ignore, Path, Redact, Selector, Unordered, show_path
 from .diff.values import (
@@ -33,6 +33,7 @@ from .rules.safeguards import redact_guards, rule_guards, slips_in
 from .spec import Spec
 
 NOTHING_NEEDED = "A run that did nothing would meet this expectation."
+_BY_GIT = {"pattern": "what git ignores", "reason": "gitignore=True", "count": None}
 
 
 def verify_state(
@@ -107,7 +108,7 @@ def compare_states(start: Any, final: Any, spec: Spec) -> Report:
     if is_folder(start) or is_folder(final):
         spec = spec.for_folder()
     refuse_ignored_changes(spec, [spec.changes])
-    Preflight(reads_all=False).check(spec, start, final)
+    Preflight(reads_all=False).check(spec, spec.goals, start, final)
     return build_report(start, final, spec)
 
 
@@ -179,6 +180,8 @@ def build_report(
         used = paths or any(map(rule.selects, [*other_paths, *unread]))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
             warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
+    if GITIGNORE in details_of(start):
+        ignored.append({**_BY_GIT, "paths": []})
     for rule in spec.redacted if differences else ():
         used = any(map(rule.selects, unread))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
@@ -191,7 +194,8 @@ def build_report(
     redactor = Redactor(spec.redacted)
     for state in (start, spec.goal, final):
         redactor.learn(state)
-    return redacted(Report(differences, records, ignored, [*warnings, *notes], said), redactor)
+    report = Report(differences, records, ignored, [*warnings, *notes], said)
+    return redacted(replace(report, is_of_folder=spec.in_folder), redactor)
 
 
 def _record_kinds(

@@ -117,7 +117,7 @@ def _run(
             t.name if isinstance(t, BaseTool) else t.__name__: t for t in make_tools(copy.target)
         }
         watch = Watch.begin(copy, spec, spec.goals)
-        Preflight().check(spec, watch.start)
+        Preflight().check(spec, spec.goals, watch.start)
         failures = []
         for number, found in enumerate(calls, 1):
             if found.name not in tools:

@@ -231,3 +231,12 @@ def test_two_checkouts_are_read_by_the_first_ones_gitignore(verify, capsys, tmp_
     assert verify("--gitignore", **files) == 1
     output = capsys.readouterr().out
     assert "-one\n    +two" in output and "run.log" not in output
+
+
+@pytest.mark.parametrize(
+    ("body", "status"), [("False", 1), ("{}['x']", 2), ("__import__('sys').exit(1)", 2)]
+)
+def test_a_require_that_raises_gives_no_verdict(verify, tmp_path, body, status):
+    (tmp_path / "checks.py").write_text(f"def check(changes): return {body}")
+    rules = ("r.yaml", "- {require: 'checks.py:check', reason: It adds up.}")
+    assert verify(start=("a.json", "{}"), final=("a.json", None), rules=rules) == status

@@ -4,12 +4,15 @@ import random
 from copy import deepcopy
 
 import pytest
+from sqlalchemy import create_engine
 from typing_extensions import TypedDict
 
 from copilot_tools import SetupError, Task, task_workers, verify_state, with_verification
+from copilot_tools.journal import Journal
 from copilot_tools.middleware import TaskQueueMiddleware
-from copilot_tools.verify import ABSENT, AtMost, FolderWorld, Forbid, NewRecords
+from copilot_tools.verify import ABSENT, AtMost, FolderWorld, Forbid, NewRecords, OneOf
 from tests.helpers import agent, chain, found, statuses, write_files
+from tests.servers import SCHEMA, execute
 
 SHOP = {
     "orders": {"A17": {"status": "paid", "card_number": "4111", "lines": [{"price": 5}]}},
@@ -48,6 +51,7 @@ def refusal(world, **options):
         *["orders.status", "status", "orders.*.*.status", "*.debug", "shop.orders", "orders/A17"],
         *["orders.a17", "orders.*.stauts", "users.tokn", "users.*.admin", "**.card", "**.tokens"],
         *["orders.*.price", "users[1]", "{orders,users}", "orders.*.status.code", "debug.*"],
+        *["users.<id>.token", "users.id.token", ("orders.*",)],
     ],
 )
 def test_a_slip_in_a_guard_is_refused_before_the_work(pattern):
@@ -198,8 +202,40 @@ def test_changes_that_ignore_would_hide_are_refused(changes, ignored):
             graph.invoke(job)
 
 
-@pytest.mark.parametrize("changes", [{"tests": ABSENT}, {"./README.md": ABSENT}])
-def test_a_deletion_that_could_only_pass_is_refused(tmp_path, changes):
+@pytest.mark.parametrize("name", ["tests", "./README.md", "*.md", "tests/conftset.py"])
+def test_a_deletion_that_could_only_pass_is_refused(tmp_path, name):
+    changes = {name: ABSENT}
     write_files(tmp_path, FILES)
-    with pytest.raises(SetupError, match="not the path of a file"):
+    with pytest.raises(SetupError, match=r"not the path of a file|nearly names"):
         task_workers(print, world=tmp_path).invoke({"tasks": [Task("Tidy", changes=changes)]})
+
+
+def test_a_world_inside_another_is_refused(tmp_path):
+    for world in ({"api": FolderWorld(tmp_path)}, lambda: [FolderWorld(tmp_path)]):
+        with pytest.raises(TypeError, match="cannot be inside another"):
+            refusal(world)
+
+
+@pytest.mark.parametrize("on_journal", [False, True])
+def test_a_row_must_be_named_as_its_key_is(tmp_path, on_journal):
+    execute(tmp_path / "db", f"{SCHEMA} create table users (name text primary key, role text);")
+    world = create_engine(f"sqlite:///{tmp_path}/db")
+    if on_journal:
+        world = Journal(world)
+        world.install()
+    for key in ("1,1", "1", "1.*", "1,*"):
+        assert "is a tuple" in refusal(world, rules=[Forbid(f'li"nes.{key}')])
+    assert "'users.*.role'" in refusal(world, rules=[Forbid("users.rol")])
+    assert refusal(world, rules=[Forbid(('li"nes', (1, 1))), Forbid("users.bob")]) is None
+
+
+def test_an_empty_table_is_not_taken_for_a_slip():
+    world = {"refunds": {}, "refunds_archive": {1: {"amount": 5}}}
+    assert refusal(world, rules=[Forbid("refunds.*.amount")]) is None
+
+
+def test_the_deletion_of_a_misspelt_key_is_refused():
+    with pytest.raises(SetupError, match=r"nearly names users\[1\]\.token"):
+        verify_state(start=SHOP, final=SHOP, changes={"users": {1: {"tokn": ABSENT}}})
+    for changes in [{"orders": {"A18": ABSENT}}, {"debugs": OneOf(ABSENT)}]:
+        assert verify_state(start=SHOP, final=SHOP, changes=changes)

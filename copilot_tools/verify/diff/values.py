@@ -47,6 +47,10 @@ True
 """
 
 
+class Source:
+    """Stands for data that is elsewhere, as a world does. Its own attributes say nothing of that."""
+
+
 class Expectation:
     """Stands in for a value in an expected state."""
 
@@ -132,6 +136,11 @@ def opened(value: Any, path: Path = ()) -> Any:
         return opened(value.value, path)
     if isinstance(value, (*LEAVES, Expectation)):
         return Decimal(value) if isinstance(value, Decimal) else value
+    if isinstance(value, Source):
+        raise TypeError(
+            f"{show_path(path)} is a {kind.__name__}, and a world cannot be inside another. To "
+            "watch several, give a function that returns their snapshots."
+        )
     if (met := _classes_met.get()) is not None:
         met[kind] = True
         if isinstance(value, type):

@@ -33,6 +33,7 @@ class Report:
         omitted: How many differences were cut when this report was stored.
         waiting: Whether the turn ended on a question, with tasks open and nothing wrong so far.
             It has not passed, and the next turn goes on.
+        is_of_folder: Whether the values are the texts of files, which no checkpoint should get.
 
     >>> from copilot_tools import verify_state
     >>> report = verify_state(start={"n": 1}, final={"n": 1}, changes={"n": 2})
@@ -47,6 +48,7 @@ class Report:
     said: str | None = None
     omitted: int = 0
     waiting: bool = False
+    is_of_folder: bool = field(default=False, compare=False)
 
     @property
     def passed(self) -> bool:
@@ -231,6 +233,7 @@ def redacted(report: Report, redactor: Redactor) -> Report:
         report.said and redactor.scrub(report.said),
         report.omitted,
         report.waiting,
+        report.is_of_folder,
     )
 
 

@@ -11,7 +11,7 @@ from ..diff.values import ABSENT
 
 _MOST_LINES_COMPARED = 20_000
 _MOST_LINES_SHOWN = 40
-_WIDTH = 160
+_WIDTH = 500
 _COLOURS = {"+": "background:#1f9d5526", "-": "background:#d6454526", "@": "opacity:.6"}
 
 

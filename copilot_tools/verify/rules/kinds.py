@@ -97,7 +97,7 @@ class CountRule(PathRule):
         if is_void and "*" not in self.selector.text:
             raise ValueError(
                 f"{self!r} counts one path only. To count what is inside it, end the pattern "
-                "with '.*'."
+                "with '.*', or in a folder with '/*'."
             )
 
 

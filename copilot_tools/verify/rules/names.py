@@ -14,6 +14,7 @@ from ..expect.changes import as_table
 from ..expect.matchers import OneOf
 from ..spec import Spec
 from .kinds import Forbid, PathRule, ValueRule
+from .resemblance import is_misspelling
 
 
 class Columns(NamedTuple):
@@ -23,14 +24,15 @@ class Columns(NamedTuple):
     nested: Sequence[str]
     """The columns whose values can have parts, such as JSON in PostgreSQL."""
     has_number_keys: bool
-    has_key: bool
+    key_length: int
+    """How many columns its primary key has."""
 
     @classmethod
     def of(
-        cls, types: Mapping[str, str], has_number_keys: bool, has_key: bool, *, is_sqlite: bool
+        cls, types: Mapping[str, str], has_number_keys: bool, key_length: int, *, is_sqlite: bool
     ) -> "Columns":
         nested = [name for name, kind in types.items() if re.match(r"json|hstore|\S.*\[\]", kind)]
-        return cls(list(types), [] if is_sqlite else nested, has_number_keys, has_key)
+        return cls(list(types), [] if is_sqlite else nested, has_number_keys, key_length)
 
 
 def check_against_schema(spec: Spec, tables: Mapping[str, Columns]) -> None:
@@ -71,11 +73,15 @@ def _after(name: str, keys: Sequence[str], selector: Selector) -> Iterator[Seque
 def _problem_in_table(
     rule: PathRule, label: str, columns: Columns, keys: Sequence[str]
 ) -> str | None:
-    if not columns.has_key and rule.ops == ("update",):
+    if not columns.key_length and rule.ops == ("update",):
         return f"{label!r} has no primary key, so an update there is a delete and an insert."
     listed = f"The columns of {label!r} are {some(columns.names, 50)}."
+    if columns.key_length > 1 and keys and keys[0].strip("*") and keys[0][0] not in "(*":
+        return f"a key of {label!r} is a tuple, so a row is named as in ({label!r}, (1, 2))."
     if keys and "*" not in (row := keys[0]):
-        if row in columns.names or (columns.has_number_keys and not re.fullmatch(r"-?\d+", row)):
+        if column := next((name for name in columns.names if is_misspelling(row, name)), None):
+            return f"{row!r} stands where a row's key goes. A column is '{label}.*.{column}'."
+        if columns.has_number_keys and not re.fullmatch(r"-?\d+", row):
             return f"{row!r} stands where a row's key goes. A column is '{label}.*.{row}'."
         while (
             len(keys) > 2 and keys[1] not in [*columns.names, "*"] and not columns.has_number_keys
@@ -112,8 +118,8 @@ def check_against_snapshot(spec: Spec, state: Any) -> bool:
         has_number_keys = any(type(cell) is int and str(cell) == str(key) for cell in row.values())
         types = schema.get(label, {}).get("columns", {})
         is_sqlite = "<user_version>" in schema
-        has_key = isinstance(rows, dict)
-        tables[label] = Columns.of(types, has_number_keys, has_key, is_sqlite=is_sqlite)
+        key_length = (len(key) if isinstance(key, tuple) else 1) if isinstance(rows, dict) else 0
+        tables[label] = Columns.of(types, has_number_keys, key_length, is_sqlite=is_sqlite)
     check_against_schema(spec, tables)
     return True
 

@@ -66,8 +66,15 @@ def _resembles(reading: Sequence[str], keys: Sequence[str], *, in_folder: bool) 
         return False
     if not _is_near(last, keys[-1], in_folder):
         return False
+    if len(reading) == len(keys) and all(map(_stands_for, reading, keys)):
+        return True
     rest = iter(keys[:-1])
     return all(any(_is_near(name, key, in_folder) for key in rest) for name in parents)
+
+
+def _stands_for(name: str, key: str) -> bool:
+    """Whether the name is the key, or a word such as `<id>` where `*` was meant."""
+    return _is_same(name, key) or _letters(name) in ("id", "key")
 
 
 def _has_extra_start(reading: Sequence[str], keys: Sequence[str]) -> bool:
@@ -86,17 +93,24 @@ def _is_same(name: str, key: str) -> bool:
     return (name, key) not in _UNRELATED and _letters(name) == _letters(key)
 
 
-@lru_cache(4096)
 def _is_near(name: str, key: str, in_folder: bool) -> bool:
+    """Whether the name is the key, misspelt or cut short."""
+    if is_misspelling(name, key):
+        return True
+    if "*" in name or _digits(name) != _digits(key):
+        return False
+    if in_folder:
+        return "." not in name and name == key.rpartition(".")[0]
+    return set() < _words(name) < _words(key)
+
+
+@lru_cache(4096)
+def is_misspelling(name: str, key: str) -> bool:
+    """Whether the two are the same, or a letter or two apart. Other digits make another id."""
     if _is_same(name, key):
         return True
-    are_other_ids = re.sub(r"\D", "", name) != re.sub(r"\D", "", key)
-    if "*" in name or are_other_ids or (name, key) in _UNRELATED:
+    if "*" in name or _digits(name) != _digits(key) or (name, key) in _UNRELATED:
         return False
-    if in_folder and "." not in name and name == key.rpartition(".")[0]:
-        return True
-    if not in_folder and _words(name) < _words(key) and _words(name):
-        return True
     ours, theirs = (re.sub("ies$", "y", _letters(text)) for text in (name, key))
     length = max(len(ours), len(theirs))
     if min(len(ours), len(theirs)) < 3 or abs(len(ours) - len(theirs)) > 2:
@@ -114,6 +128,10 @@ def _edit_distance(one: str, other: str) -> int:
         for index, theirs in enumerate(other):
             row.append(min(row[-1] + 1, above[index + 1] + 1, above[index] + (letter != theirs)))
     return row[-1]
+
+
+def _digits(text: str) -> str:
+    return re.sub(r"\D", "", text)
 
 
 def _letters(text: str) -> str:

@@ -90,9 +90,8 @@ def _matches(selector: Selector, spec: Spec, states: Sequence[Any]) -> bool:
 
 def _slip(guard: Safeguard, spec: Spec, states: Sequence[Any], paths: Iterable[Path]) -> str | None:
     selector = guard.selector
-    table = re.sub(r"(\.\*+)+$", "", ".".join(selector.keys))
-    if table and not selector.in_folder and _matches(Selector(table), spec, states):
-        return None  # it names a table that is empty
+    if not selector.in_folder and _names_empty_table(selector, spec, states):
+        return None
     unguarded = (p for p in paths if p and not any(s.covers(path_text(p)) for s in guard.peers))
     if (path := nearly_named(selector, unguarded)) is None:
         return None
@@ -101,6 +100,18 @@ def _slip(guard: Safeguard, spec: Spec, states: Sequence[Any], paths: Iterable[P
         f"{guard.label} matches nothing, and nearly names {shown}. Correct it. If you mean a name "
         "that is not there yet, end that name with `*`."
     )
+
+
+def _names_empty_table(selector: Selector, spec: Spec, states: Sequence[Any]) -> bool:
+    """Whether a real, empty table stands where the pattern has its first or its last wildcard."""
+    keys = selector.keys
+    for length in (index for index, key in enumerate(keys) if index and key in ("*", "**")):
+        table = Selector(tuple(keys[:length]))
+        rows = Selector((*keys[:length], "*"))
+        is_exact = "*" not in table.text or length == len(keys) - 1
+        if is_exact and _matches(table, spec, states) and not _matches(rows, spec, states):
+            return True
+    return False
 
 
 def _link_in(selector: Selector, states: Sequence[Any]) -> str | None:

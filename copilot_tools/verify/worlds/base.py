@@ -7,10 +7,11 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from ..diff.values import Source
 from ..spec import Spec
 
 
-class World(ABC):
+class World(Source, ABC):
     """Subclass this to verify something other than an object, a database or a folder.
 
     Args:
@@ -62,14 +63,6 @@ class World(ABC):
     def _read(self, spec: Spec, goals: Sequence[Any], start: Any = None) -> Any:
         """A snapshot, which may leave out what is ignored. `start` is the one to compare it to."""
         return self.snapshot()
-
-    def _to_store(self, state: Any, goals: Sequence[Any]) -> Any:
-        """A snapshot as a checkpoint should hold it."""
-        return state
-
-    def _from_store(self, stored: Any, now: Any) -> Any:
-        """What `_to_store` was given, as far as that can be told from a snapshot of today."""
-        return stored
 
     def _parts_and_attached(self) -> tuple[list[str], list[str]]:
         """For a database: the tables that are read as parts of others, and the attached ones."""

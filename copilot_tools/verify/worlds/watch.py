@@ -11,7 +11,7 @@ from typing import Any
 
 from ..._errors import SetupError, refuse_newer
 from ...migrations.starts import upgrade_schema, upgrade_tables, upgrade_watch
-from ..diff.details import SCHEMA
+from ..diff.details import SCHEMA, is_folder
 from ..diff.differ import Differ
 from ..diff.rebase import rebase
 from ..diff.values import details_of, with_details
@@ -20,6 +20,8 @@ from ..expect.footprint import cut_down
 from ..report.redaction import Redactor, new_salt, reveal
 from ..spec import Spec
 from .base import World
+from .folders.digests import texts_of
+from .folders.named import files_in
 from .recording import Observation, Recording, RecordingWorld
 
 WATCH_VERSION = 3
@@ -70,7 +72,7 @@ class Watch:
         if self.version == 2 and SCHEMA in details_of(start):
             schema = upgrade_schema(details_of(start)[SCHEMA], details_of(now).get(SCHEMA, {}))
             start = with_details(start, {**details_of(start), SCHEMA: schema})
-        return self.world._from_store(start, now)
+        return texts_of(self.world).with_texts(start, now) if is_folder(start) else start
 
     @property
     def can_rest(self) -> bool:
@@ -94,8 +96,8 @@ class Watch:
     def save(self, goals: Sequence[Any], redactor: Redactor, salt: str = "") -> str:
         """The watch as text for a checkpoint, without the values that `redactor` covers."""
         start = redactor.hide(self.start, salt)
-        if not self.partial:
-            start = self.world._to_store(start, goals)
+        if is_folder(start):
+            start = texts_of(self.world).without_texts(start, files_in(goals))
         return pack([self.partial, start, bool(redactor), WATCH_VERSION])
 
     @classmethod

@@ -157,7 +157,51 @@ def test_an_agent_cannot_hide_a_file_by_ignoring_it(root):
     edits = {".gitignore": FILES[".gitignore"] + "evil.py\n", "evil.py": "", "x/.gitignore": "*"}
     task = worked(root, edits, gitignore=True, rules=[Allow(".gitignore")])
     assert "evil.py" in task["result"] and "x/.gitignore" in task["result"]
-    assert not verify_state(start=start, final=world.snapshot(), rules=[Allow(".gitignore")])
+    for later in (world, FolderWorld(root, gitignore=True)):
+        assert not verify_state(start=start, final=later.snapshot(), rules=[Allow(".gitignore")])
+
+
+def test_nor_can_one_task_hide_a_file_for_the_next(root):
+    edits = {"Ignore": {".gitignore": "*.py"}, "Cheat": CHEAT}
+    work = lambda state: write_files(root, edits[state["current_task"]])  # noqa: E731
+    graph = task_workers(work, world=FolderWorld(root, gitignore=True), rules=[Forbid("tests")])
+    assert [task["status"] for task in graph.invoke({"tasks": list(edits)})["tasks"]] == [
+        "done",
+        "failed",
+    ]
+
+
+def test_a_file_that_git_tracks_is_watched_and_a_worktree_is_not_copied(tmp_path):
+    root = tmp_path / "repo"
+    write_files(root, {"tests/golden.log": "1"})
+    (root / ".gitignore").write_bytes(b"# caf\xe9\n*.log\n")
+    for command in (
+        ["init"],
+        ["add", "-f", "."],
+        ["commit", "-m", "x"],
+        ["worktree", "add", "../w"],
+    ):
+        git(root, *command)
+    assert worked(root, {"tests/new.log": "2"}, gitignore=True)["status"] == "done"
+    assert worked(root, {"tests/golden.log": "2"}, gitignore=True)["status"] == "failed"
+    with pytest.raises(ValueError, match="Use a clone"), as_world(tmp_path / "w").copy():
+        pass
+
+
+def test_a_redacted_file_that_git_ignores_is_hidden_where_it_is_copied(root):
+    task = worked(root, {"copy": FILES[".env"]}, gitignore=True, redact=[".env"])
+    assert "[redacted]" in task["result"] and "s3cret" not in task["result"]
+
+
+@pytest.mark.parametrize("way", ["world", "check"])
+def test_a_snapshot_of_your_own_puts_no_file_in_a_checkpoint(root, thread, way):
+    world, saver = as_world(root), InMemorySaver()
+    start = world.snapshot()
+    check = lambda _: verify_state(start=start, final=world.snapshot())  # noqa: E731
+    options = {way: world.snapshot if way == "world" else check, "checkpointer": saver}
+    graph = task_workers(lambda _: write_files(root, {".env": "KEY=n3w"}), **options)
+    assert ".env" in graph.invoke({"tasks": ["Look"]}, thread)["tasks"][0]["result"]
+    assert "s3cret" not in stored_text(saver) and "n3w" not in stored_text(saver)
 
 
 def git(root, *args):

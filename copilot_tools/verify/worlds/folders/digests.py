@@ -3,13 +3,14 @@
 import hashlib
 from collections.abc import Collection
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 from ...diff.details import LEFT_OUT
 from ...diff.differ import Difference
 from ...diff.values import Digest, details_of, with_details
 from ...report.redaction import REDACTED
 from ...report.result import Report
+from ..base import World
 from .listing import MAX_HELD_BYTES
 
 
@@ -55,6 +56,11 @@ class Texts:
             elif isinstance(now.get(name), str) and digest_of(now[name]) == content:
                 texts[name] = now[name]
         return with_details({**stored, **texts}, details_of(stored))
+
+
+def texts_of(world: World) -> Texts:
+    """The texts that are kept for a world, for as long as it lives."""
+    return cast(Texts, vars(world).setdefault("_texts", Texts()))
 
 
 def without_side_effect_texts(report: Report) -> Report:

@@ -1,12 +1,13 @@
 """What git leaves out of a checkout."""
 
+import os
 import re
+import subprocess
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from ...._documents import read_text
 from ...._extras import require
 
 _MAX_BYTES = 1_000_000
@@ -31,10 +32,9 @@ class Gitignore:
         file = root / folder / ".gitignore"
         if file.is_symlink() or not file.is_file():
             return
-        try:
-            lines = read_text(file, _MAX_BYTES).splitlines()
-        except ValueError as error:
-            raise ValueError(f"{file}: {error}") from None
+        if file.stat().st_size > _MAX_BYTES:
+            raise ValueError(f"{file} is larger than the limit of {_MAX_BYTES:,} bytes.")
+        lines = file.read_text("utf-8-sig", "surrogateescape").split("\n")
         self._add(folder, [line for line in lines if line.strip() and not line.startswith("#")])
 
     def _add(self, folder: str, lines: list[str]) -> None:
@@ -57,6 +57,16 @@ class Gitignore:
                 if verdict is not None:
                     return bool(verdict)
         return False
+
+
+def tracked_files(root: Path) -> list[str]:
+    """The files that git tracks, and so never ignores. Without git or a repository, none."""
+    # The first setting keeps git from running a program that the checkout names.
+    settings = ["-c", "core.fsmonitor=false", "-c", "safe.directory=*"]
+    with suppress(FileNotFoundError):
+        done = subprocess.run(["git", *settings, "-C", root, "ls-files", "-z"], capture_output=True)
+        return os.fsdecode(done.stdout).split("\0")[:-1]
+    return []
 
 
 def _compiled(lines: Iterable[str]) -> Any:

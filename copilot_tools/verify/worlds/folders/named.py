@@ -9,7 +9,8 @@ from ...diff.details import MODES
 from ...diff.paths import Selector
 from ...expect.changes import parts_of
 from ...expect.matchers import NewRecords
-from ...rules.kinds import OPS, Allow, PathRule, RuleSet
+from ...rules.kinds import OPS, Allow, PathRule
+from ...spec import Spec
 
 
 def files_in(goals: Iterable[Any]) -> dict[str, Any]:
@@ -22,17 +23,17 @@ def files_in(goals: Iterable[Any]) -> dict[str, Any]:
 
 
 class Named:
-    """Some files by their paths, and those that the patterns of some rules end on.
+    """Some files by their paths, and those that the patterns of a spec end on.
 
     `tests` and `tests/*` name that folder, and not the `__pycache__` in it.
     """
 
-    def __init__(self, files: Mapping[str, Any], rules: RuleSet) -> None:
+    def __init__(self, files: Mapping[str, Any], spec: Spec) -> None:
         modes = files.get(MODES)
         self._files = {*files, *(modes if isinstance(modes, Mapping) else ())}
         self._folders = {name[: s.end()] for name in self._files for s in re.finditer("/", name)}
-        limits = (rule for rule in rules.of_kind(PathRule) if not _allows_anything(rule))
-        paths = (re.sub(r"(^|/)[*/]*$", "", rule.selector.file_path) for rule in limits)
+        limits = [r.selector for r in spec.rules.of_kind(PathRule) if not _allows_anything(r)]
+        paths = (re.sub(r"(^|/)[*/]*$", "", s.file_path) for s in (*limits, *spec.redacted))
         self._patterns = {path: Selector((path,), has_globs=True) for path in paths if path}
 
     def __contains__(self, name: str) -> bool:

@@ -16,8 +16,7 @@ from ...diff.details import GITIGNORE, LEFT_OUT, MODES, NOT_EMPTY
 from ...diff.values import ABSENT, details_of, with_details
 from ...spec import Spec
 from ..base import World
-from .digests import Texts
-from .gitignore import Gitignore
+from .gitignore import Gitignore, tracked_files
 from .listing import GONE, MAX_TEXT_BYTES, Listing
 from .named import Named, files_in
 
@@ -32,8 +31,9 @@ class FolderWorld(World):
 
     Args:
         target: The folder.
-        gitignore: Leave out `.git`, and what the `.gitignore` files name when the work begins. A
-            file that `changes` or a rule names is still watched. It needs the extra `git`.
+        gitignore: Leave out `.git`, and what the `.gitignore` files name when the folder is first
+            read. A file that git tracks, or that `changes`, a rule or `redact` names, is still
+            watched. It needs the extra `git`.
 
     >>> from pathlib import Path
     >>> from tempfile import TemporaryDirectory
@@ -53,7 +53,7 @@ class FolderWorld(World):
             require("pathspec", "git")
         super().__init__(Path(target).absolute())  # a tool may change the working directory
         self._uses_gitignore = gitignore
-        self._texts = Texts()
+        self._first_patterns: Mapping[str, list[str]] | None = None
 
     def snapshot(self) -> dict[str, Any]:
         """Read the folder as it is now.
@@ -71,30 +71,37 @@ class FolderWorld(World):
 
     def _read(self, spec: Spec, goals: Sequence[Any], start: Any = None) -> Any:
         expected = files_in(goals)
+        known = start or ()
         if start is None:
             self._refuse_folders(expected)
-        named = Named({**dict.fromkeys(start or ()), **expected}, spec.rules)
+            known = tracked_files(self.target) if self._uses_gitignore else ()
+        named = Named({**dict.fromkeys(known), **expected}, spec)
+        # Not today's patterns, or the work could hide a file by ignoring it.
+        patterns = details_of(start).get(GITIGNORE, self._first_patterns)
         for _ in range(_WALKS):
-            gitignore = None
-            if self._uses_gitignore:
-                gitignore = Gitignore(details_of(start).get(GITIGNORE, {}))
+            gitignore = Gitignore(patterns or {}) if self._uses_gitignore else None
             listing = Listing(self.target, spec, named, gitignore)
-            listing.walk(reads_gitignore=start is None)
-            files = dict[str, Any]()
-            modes = dict[str, str]()
-            for key, status in sorted(listing.entries.items()):
-                with suppress(*GONE):
-                    if not key.endswith("/"):
-                        files[key] = _content(self.target / key, status)
-                    modes[key] = f"{stat.S_IMODE(status.st_mode):o}"
+            listing.walk(reads_gitignore=patterns is None)
+            files, modes = self._contents(listing)
             if listing.is_whole and len(modes) == len(listing.entries):
                 break
         holders = (key.removesuffix("/").rpartition("/")[0] for key in listing.left_out)
         modes |= {folder + NOT_EMPTY: "" for folder in holders if folder}
         details: dict[str, Any] = {MODES: modes, LEFT_OUT: listing.left_out}
         if gitignore:
-            details[GITIGNORE] = gitignore.lines
+            details[GITIGNORE] = self._first_patterns = gitignore.lines
         return with_details(files, details)
+
+    def _contents(self, listing: Listing) -> tuple[dict[str, Any], dict[str, str]]:
+        """The contents of the files that are still there, and the modes of those and the folders."""
+        files = {}
+        modes = {}
+        for key, status in sorted(listing.entries.items()):
+            with suppress(*GONE):
+                if not key.endswith("/"):
+                    files[key] = _content(self.target / key, status)
+                modes[key] = f"{stat.S_IMODE(status.st_mode):o}"
+        return files, modes
 
     def _refuse_folders(self, expected: Mapping[str, Any]) -> None:
         """Such a key is never in a snapshot, so its deletion would always seem to be made."""
@@ -102,17 +109,12 @@ class FolderWorld(World):
             if name == MODES or not (wanted is ABSENT or isinstance(wanted, Mapping)):
                 continue
             path = self.target / name
-            if not self._holds(name) or (path.is_dir() and not path.is_symlink()):
+            is_pattern = "*" in name and not os.path.lexists(path)
+            if is_pattern or not self._holds(name) or (path.is_dir() and not path.is_symlink()):
                 raise SetupError(
                     f"The expectation names {name!r}, which is not the path of a file. Name each "
                     "file by its whole path inside the folder, such as 'src/app.py'."
                 )
-
-    def _to_store(self, state: Any, goals: Sequence[Any]) -> Any:
-        return self._texts.without_texts(state, files_in(goals))
-
-    def _from_store(self, stored: Any, now: Any) -> Any:
-        return self._texts.with_texts(stored, now)
 
     def _read_parts(self, spec: Spec, goals: Sequence[Any]) -> list[Any]:
         if not all(type(goal) is dict and MODES not in goal for goal in goals):
@@ -144,6 +146,7 @@ class FolderWorld(World):
         with TemporaryDirectory() as scratch:
             root = self.target.resolve()
             target = Path(scratch, "copy")
+            _refuse_worktrees(root)
             shutil.copytree(root, target, symlinks=True)
             for link in (path for path in target.rglob("*") if path.is_symlink()):
                 # A write through a link must not reach the original, or anything else outside.
@@ -155,6 +158,14 @@ class FolderWorld(World):
                     link.unlink()
                     link.symlink_to(os.path.relpath(original, (root / name).parent))
             yield FolderWorld(target, gitignore=self._uses_gitignore)
+
+
+def _refuse_worktrees(root: Path) -> None:
+    """A `.git` that is a file says where the repository is, and a commit in a copy would go there."""
+    for file in filter(Path.is_file, root.rglob(".git")):
+        place = Path(file.read_text().removeprefix("gitdir:").strip())
+        if place.is_absolute() or not (file.parent / place).resolve().is_relative_to(root):
+            raise ValueError(f"Cannot isolate a copy: {file} leads to {place}. Use a clone.")
 
 
 def _content(path: Path, status: os.stat_result) -> Any:
