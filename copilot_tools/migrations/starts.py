@@ -15,8 +15,9 @@ def upgrade_schema(start: Mapping[str, Any], now: Mapping[str, Any]) -> dict[str
     """A schema with today's functions and grants. Version 2 never had to answer for those."""
     schema = {**start, **{key: now[key] for key in ("<functions>", "<grants>") if key in now}}
     for label, table in now.items():
-        if label in start and isinstance(table, dict) and "<grants>" in table:
-            schema[label] = {**start[label], "<grants>": table["<grants>"]}
+        if label in start and isinstance(table, dict):
+            added = {key: table[key] for key in ("<grants>", "<options>") if key in table}
+            schema[label] = {**start[label], **added}
     return schema
 
 

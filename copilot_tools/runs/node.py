@@ -16,13 +16,13 @@ from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.nodes import keep_out_of_cache, run_loop
 from .._state import as_dict
 from .._steps import run_steps_beside
-from ..tasks.context import refuse_shallow, storable
+from ..tasks.context import refuse_shallow, storable, verification_error
 from ..tasks.records import revised, without
 from ..tasks.state import START_KEY, has_lists, no_task
 from ..tasks.transitions import revoke
 from ..tasks.view import titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
-from ..verify.report.result import Report, VerificationError
+from ..verify.report.result import Report
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording
@@ -114,19 +114,21 @@ class VerificationNode:
                     "verification": storable(report).to_dict() | facts,
                     "messages": [_repair(wrong)],
                 }
+        broken = verifier.recording(start.get("broken"))
         if recording and not report.passed and self._on_failure == "undo":
-            conflict = recording.undo()
+            conflict = recording.undo() or (broken.undo() if broken else None)
             note = verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
             report = replace(report, warnings=[*report.warnings, note])
             facts["undone"] = conflict is None
         elif recording:
-            recording.keep()
+            for each in filter(None, [recording, broken]):
+                each.keep()
         stored = storable(report).to_dict() | facts
         self._close_turn()
         if not report.passed and self._on_failure in ("raise", "interrupt"):
             run_steps_beside(run_loop(config), partial(note_reported, start, config))
         if not report.passed and self._on_failure == "raise":
-            raise VerificationError(report)
+            raise verification_error(report)
         if not report.passed and self._on_failure == "interrupt":
             text = str(storable(report))
             stored["answer"] = interrupt({"verification": stored.copy(), "text": text})

@@ -49,6 +49,8 @@ def record_start(
     if changed or earlier.get("after_unverified"):
         start["after_unverified"] = True
         start["unverified"] = changed or earlier.get("unverified", "what it changed")
+    if changed and verifier.records and is_recording(earlier.get("watch", "")):
+        start["broken"] = {"watch": earlier["watch"]}  # to be kept or undone with this turn
     goals = _task_goals(start, values) if goal is None else [goal]
     return start | _begin_watch(verifier, values, goals)
 

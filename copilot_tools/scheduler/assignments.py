@@ -24,6 +24,7 @@ from ..tasks.records import FINISHED, RECORD_VERSION, TaskRecord, revised, witho
 from ..tasks.state import UNDER_WAY
 from ..tasks.view import Queue
 from .backlog import Backlog
+from .strays import StrayCheck
 
 _TASKS_PER_WORKER = 16
 _FEWEST = 64
@@ -102,7 +103,9 @@ class Prefetcher:
         checker: TaskChecker,
         width: int,
         config: RunnableConfig,
+        strays: StrayCheck | None,
     ) -> None:
+        self._strays = strays
         self._config = config
         self._backlog = backlog
         self._checker = checker
@@ -201,9 +204,13 @@ class Prefetcher:
         if not checker.records:
             # With nobody else at work, a task answers for the whole world, as rules need it to.
             if not others and (self._width == 1 or checker.has_rules(tasks[0])):
+                if self._strays:
+                    yield from self._strays.end_period(records.values())
                 return [(yield from checker.begin_alone(tasks[0]))]
             if self._width == 1 or any(map(checker.has_rules, others.values())):
                 return []
             tasks = [task for task in tasks if not checker.has_rules(task)]
+            if self._strays and tasks:
+                yield from self._strays.begin_period(records.values())
         together = yield from checker.begin_together([*others.values(), *tasks])
         return [task for task in together if task["id"] not in others]

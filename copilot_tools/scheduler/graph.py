@@ -109,7 +109,7 @@ class _Nodes:
         if self._settings.todos:
             update["todos"] = as_todos(queue.records)
         summary = f"Worked a queue of {plural(len(queue.records), 'task')}.\n{queue.summary()}"
-        report = (yield from invocation.strays.finish(queue, config)) if invocation.strays else None
+        report = (yield from scheduler.strays.finish(queue)) if scheduler.strays else None
         if report is not None:
             summary += (
                 f"\nThe workers made changes that no task names.\n{report.to_prompt(limit=5)}"
@@ -150,10 +150,9 @@ class _Nodes:
         handed |= taken_over
         assignments = {i: a for i, a in (state[UNDER_WAY] | handed).items() if a}
         records = merge(queue.records, tasks)
-        invocation.strays = self._stray_check(config)
-        if invocation.strays:
-            yield from invocation.strays.begin(Queue(records))
-        scheduler = Scheduler(self._settings, records, assignments, config, limit)
+        if strays := self._stray_check(config):
+            yield from strays.load(records)
+        scheduler = Scheduler(self._settings, records, assignments, config, limit, strays)
         scheduler.note_unstored(tasks, handed)
         invocation.scheduler = scheduler
         is_fork = is_replay(config) and not taken_over

@@ -37,6 +37,7 @@ from .guarded_graph import RunContext
 from .pacing import FREE_RETRIES, Pacer, backoff
 from .pool import Pool, RunningAttempt
 from .progress import ProgressBar
+from .strays import StrayCheck
 from .write_ahead import WriteAheadLog
 
 _WINDOW = 0.02
@@ -67,7 +68,9 @@ class Scheduler:
         assignments: Mapping[str, Assignment],
         config: RunnableConfig,
         step_limit: int,
+        strays: StrayCheck | None,
     ) -> None:
+        self.strays = strays
         self._settings = settings
         self._pipeline = settings.pipeline
         self._step_limit = step_limit
@@ -79,7 +82,7 @@ class Scheduler:
         self.backlog = Backlog(records, assignments)
         checker = self._pipeline.checker
         self._prefetcher = Prefetcher(
-            self.backlog, assignments, checker, settings.concurrency, config
+            self.backlog, assignments, checker, settings.concurrency, config, strays
         )
         self._pacer = Pacer(self._pipeline.retry_policy, time.monotonic())
         self._peers = Peers()

@@ -34,7 +34,6 @@ from ..tasks.state import START_KEY, UNDER_WAY, read_queue
 from .assignments import Assignment, attempt_namespace, upgraded_queue
 from .guarded_graph import GuardedGraph, RunContext, tasks_in, with_configurable
 from .loop import Scheduler
-from .strays import StrayCheck
 from .write_ahead import WriteAheadLog
 
 logger = logging.getLogger(__name__)
@@ -60,7 +59,6 @@ class Invocation:
     bare_answer: Any = None
     taken_over: dict[str, Assignment] = field(default_factory=dict)
     """The attempts that a dropped run had under way."""
-    strays: StrayCheck | None = None
     verified_world: str | None = None
     """The id of the world that a `verification_node` in the caller's graph watches."""
 

@@ -3,18 +3,19 @@
 Each of them is checked only at its own paths, since a snapshot cannot say who changed the rest.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
-from .._langgraph.nodes import graph_namespace, node_id
+from .._langgraph.nodes import graph_namespace
 from .._steps import Steps, call
 from ..attempts.checks import TaskChecker
 from ..attempts.store import LogStore
 from ..tasks import context
-from ..tasks.goals import allowances_of, changes_of
+from ..tasks.goals import changes_of
+from ..tasks.records import TaskRecord
 from ..tasks.view import Queue
 from ..verify.compare import build_report
 from ..verify.diff.differ import Differ, Difference
@@ -22,7 +23,7 @@ from ..verify.diff.values import ABSENT
 from ..verify.expect.changes import parts_of
 from ..verify.expect.matchers import NewRecords
 from ..verify.expect.sequence import combine
-from ..verify.report.result import Report, VerificationError, redacted
+from ..verify.report.result import Report, redacted
 from ..verify.worlds.base import World
 from ..verify.worlds.watch import Watch
 
@@ -33,74 +34,111 @@ _EXPLANATION = (
 
 
 class StrayCheck:
-    """One comparison of the whole world, from when a queue is begun to when it is finished."""
+    """Compares the whole world before and after each period in which tasks may run side by side.
+
+    A task with rules runs alone and answers for the whole world, so it ends such a period.
+    """
 
     def __init__(self, checker: TaskChecker, world: World, config: RunnableConfig) -> None:
         self._checker = checker
         self._world = world
         self._store = LogStore.of(config, "strays", context.without_ids(graph_namespace(config)))
         self._watch: Watch | None = None
-        self._facts: Mapping[str, Any] = {}
+        self._facts: dict[str, Any] = {}
+        """What is stored: the queue's first task, the open period, and the strays of the others."""
 
-    def begin(self, queue: Queue) -> Steps[None]:
-        """Take the start, or go on from that of a run which did not finish."""
-        last = (yield from self._store.last()) if self._store else None
-        if last and queue.records and last.get("first_task") == queue.records[0]["id"]:
-            self._facts = last
-            self._watch = Watch.load(self._world, last["watch"]) if "watch" in last else None
-        if self._watch or not (tasks := queue.open_tasks()):
+    def load(self, records: Sequence[TaskRecord]) -> Steps[None]:
+        """Go on from a run of the same job that did not end, or that ended with strays."""
+        last = ((yield from self._store.last()) if self._store else None) or {}
+        is_same_queue = records and last.get("first_task") == records[0]["id"]
+        if is_same_queue and last.get("reported_with", len(records)) == len(records):
+            self._facts = {key: value for key, value in last.items() if key != "reported_with"}
+            if "period" in last:
+                self._watch = Watch.load(self._world, last["period"]["watch"])
+        if any("baseline" in task and not task.get("rules") for task in records):
+            yield from self.begin_period(records)  # an earlier release has begun them
+
+    def begin_period(self, records: Iterable[TaskRecord]) -> Steps[None]:
+        """Take the start, unless a period is open already."""
+        if self._watch:
             return
+        queue = Queue(list(records))
         spec = self._checker.spec
-        goals = changes_of(tasks)
-        self._watch = watch = yield call(Watch.begin, self._world, spec, goals)
+        goals = changes_of(queue.open_tasks())
+        watch = yield call(Watch.begin, self._world, spec, goals)
         yield call(self._checker.preflight.check, spec, goals, watch.start)
-        self._facts = {
-            "first_task": queue.records[0]["id"],
+        period: dict[str, Any] = {
             "next_order": queue.next_order,
-            "begun": [task["id"] for task in tasks if "baseline" in task],
+            "begun": [task["id"] for task in queue.open_tasks() if "baseline" in task],
         }
         if self._store:
-            saved = yield call(watch.save, [], context.redactor_for(spec))
-            yield self._store.append({**self._facts, "watch": saved})
+            period["watch"] = yield call(watch.save, [], context.redactor_for(spec))
+        self._facts.setdefault("first_order", queue.next_order)
+        yield from self._save(queue, self._facts | {"period": period})
+        self._watch = watch
 
-    def finish(self, queue: Queue, config: RunnableConfig) -> Steps[Report | None]:
-        """The report, if anything strayed. It is raised, once, if no task's failure tells of it."""
+    def end_period(self, records: Iterable[TaskRecord]) -> Steps[None]:
+        """Note the strays so far, before a task begins that runs alone."""
         if self._watch is None:
-            is_again = self._facts.get("step") == node_id(config) and self._facts["report"]
-            return Report.from_dict(self._facts["report"]) if is_again else None
-        report: Report = yield call(self._compare, self._watch, queue)
-        report = redacted(report, (yield from self._checker.redactor()))
-        stored = context.storable(report)
-        if self._store:
-            facts = {"first_task": self._facts["first_task"], "step": node_id(config)}
-            yield self._store.append({**facts, "report": None if report else stored.to_dict()})
-        if report.passed:
-            return None
-        if not any(self._is_of_this_run(task) for task in queue.having("failed")):
-            raise VerificationError(report, tasks=queue.records)
-        return stored
+            return
+        queue = Queue(list(records))
+        report = context.storable((yield from self._report(queue)))
+        facts = {key: value for key, value in self._facts.items() if key != "period"}
+        yield from self._save(queue, facts | {"strays": report.to_dict()})
+        self._watch = None
 
-    def _is_of_this_run(self, task: Mapping[str, Any]) -> bool:
-        return bool(task.get("finished", -1) >= self._facts["next_order"])
+    def finish(self, queue: Queue) -> Steps[Report | None]:
+        """The report, if anything strayed. It is raised if no task's failure tells of it.
+
+        The strays then stand through a resume or a retry, until new tasks come.
+        """
+        if "first_order" not in self._facts:
+            return None
+        report = yield from self._report(queue)
+        if report.passed:
+            yield from self._save(queue, {})
+            return None
+        yield from self._save(queue, self._facts | {"reported_with": len(queue.records)})
+        if all(
+            task.get("finished", -1) < self._facts["first_order"] for task in queue.having("failed")
+        ):
+            raise context.verification_error(report, queue.records)
+        return context.storable(report)
+
+    def _save(self, queue: Queue, facts: dict[str, Any]) -> Steps[None]:
+        facts = {**facts, "first_task": queue.records[0]["id"]}
+        if self._store:
+            yield self._store.append(facts)
+        self._facts = facts
+
+    def _report(self, queue: Queue) -> Steps[Report]:
+        report = Report([])
+        if self._watch:
+            report = yield call(self._compare, self._watch, queue)
+        if "strays" in self._facts:
+            earlier = Report.from_dict(self._facts["strays"]).differences
+            report = replace(report, differences=[*earlier, *report.differences])
+        report = replace(report, warnings=[_EXPLANATION])
+        return redacted(report, (yield from self._checker.redactor()))
 
     def _compare(self, watch: Watch, queue: Queue) -> Report:
-        begun = set(self._facts["begun"])
-        done = [t for t in queue.having("done") if self._is_of_this_run(t) and t["id"] not in begun]
-        # What such a task left at its own paths is no stray, whatever it is.
+        period = self._facts["period"]
+        begun = set(period["begun"])
+        ended = [task for task in queue.records if task.get("finished", -1) >= period["next_order"]]
+        done = Queue([task for task in ended if task["id"] not in begun]).having("done")
+        # What a task has left at its own paths is no stray, even if it has failed.
         unsure = changes_of(
             task
-            for task in queue.records
-            if task["id"] in begun
-            or (task["status"] != "done" and task.get("log") and self._is_of_this_run(task))
+            for task in [*ended, *queue.open_tasks()]
+            if task["id"] in begun or (task["status"] != "done" and task.get("log"))
         )
         goals = changes_of(done)
         spec = self._checker.spec
         before, after, *_ = watch.observe(spec, goals)
         spec = replace(spec, changes=combine(goals, before, after, Differ(spec)), steps=goals)
-        spec = spec.with_rules(allowances_of(filter(self._is_of_this_run, queue.records)))
         report = build_report(before, after, spec)
         strays = [d for d in report.differences if not any(_claims(goal, d) for goal in unsure)]
-        return replace(report, differences=strays, warnings=[_EXPLANATION])
+        return replace(report, differences=strays)
 
 
 def _claims(changes: Any, difference: Difference) -> bool:

@@ -12,11 +12,11 @@ from langgraph.config import get_stream_writer
 
 from .._errors import SetupError
 from .._langgraph.checkpoints import checkpointer_of, is_pruned, keeps_no_history, stored_at
-from .._langgraph.nodes import is_subagent, node_namespace
+from .._langgraph.nodes import is_subagent, node_namespace, running_tool_call
 from .._steps import Steps
 from ..verify.expect.encoding import encode
 from ..verify.report.redaction import Redactor
-from ..verify.report.result import Report
+from ..verify.report.result import Report, VerificationError
 from ..verify.spec import Spec
 from ..verify.worlds.base import World
 from ..verify.worlds.folders.digests import without_side_effect_texts
@@ -52,6 +52,14 @@ def storable(report: Report) -> Report:
     """The report as the state may hold it. No checkpoint gets a file that was to stay as it is."""
     is_stored = checkpointer_of(ensure_config()) is not None
     return without_side_effect_texts(report) if report.is_of_folder and is_stored else report
+
+
+def verification_error(report: Report, tasks: Iterable[TaskRecord] = ()) -> VerificationError:
+    """The error for a failed report. Inside a tool, its message may be given to a model."""
+    error = VerificationError(report, tasks=tasks)
+    if running_tool_call():
+        error.args = (report.to_prompt(),)
+    return error
 
 
 def redactor_for(spec: Spec) -> Redactor:

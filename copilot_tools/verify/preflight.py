@@ -64,8 +64,8 @@ class Preflight:
             for key in others:
                 if _is_slip(name, key) and (*above, key) not in paths:
                     raise SetupError(
-                        f"`changes` deletes {show_path(path)}, which is not there, and nearly names "
-                        f"{show_path((*above, key))}. Correct it, or write OneOf(ABSENT)."
+                        f"`changes` deletes {show_path(path)}, which is not there, and nearly "
+                        f"names {show_path((*above, key))}. Correct it, or write OneOf(ABSENT)."
                     )
             self._fitting.add(show_path(path))
 
@@ -73,7 +73,7 @@ class Preflight:
 def _named_keys(
     spec: Spec, changes: Any, start: Any, path: Path
 ) -> Iterator[tuple[Path, Any, Mapping[Any, Any]]]:
-    """Each path that `changes` names in a mapping of the start, what it asks for, and that mapping."""
+    """Each path that `changes` names, what it asks for, and the start's mapping that it is in."""
     if not isinstance(changes, Mapping | NewRecords):
         return
     check_depth(path)

@@ -3,8 +3,8 @@
 import json
 from collections.abc import Callable, Iterable
 from copy import deepcopy
-from dataclasses import replace
-from typing import Any, NamedTuple, TypeAlias
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeAlias
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
@@ -13,9 +13,9 @@ from .._errors import SetupError
 from .._state import last_words
 from .._steps import call
 from ..respond.outcome import Outcome, has_failed
-from .call_logs import Call, answers_in, calls_in
+from .call_logs import calls_in
 from .compare import build_report
-from .diff.differ import unverified
+from .diff.differ import Differ, unverified
 from .diff.paths import Ignore, Redact, Unordered
 from .preflight import Preflight, refuse_ignored_changes
 from .report.redaction import Redactor
@@ -47,7 +47,7 @@ def replay(
     """Run recorded calls in order on a copy of `world`. The original is not touched.
 
     A call that raises becomes a warning, and the replay goes on, as the run did. The report fails
-    if that call had worked in the run, or if a call names a tool that was not supplied.
+    if a call does not end as the log says that it did, or names a tool that was not supplied.
 
     Args:
         calls: Messages as LangChain, OpenAI, Anthropic or Google write them, or
@@ -71,23 +71,23 @@ def replay(
     refuse_ignored_changes(spec, [spec.changes])
     log = list(calls)
     spec = with_reference(spec, reference, source, make_tools, set(skip))
-    start, final, failures = _run(log, source, make_tools, set(skip), spec)
-    worked = dict(answers_in(log))
-    doubts = []
-    notes = []
-    for failure in failures:
-        if worked.get(failure.call.id, failure.is_unknown):
-            doubts.append(unverified(f"What a call did in the run is not known. {failure.text}"))
-        else:
-            notes.append(failure.text)
-    return build_report(start, final, spec, last_words(log), others=doubts, notes=notes)
+    run = _run(log, source, make_tools, set(skip), spec)
+    doubts = [unverified(f"The replay is not the run. {text}") for text in run.departures]
+    notes = [*run.failures, *run.expected_failures]
+    return build_report(run.start, run.final, spec, last_words(log), others=doubts, notes=notes)
 
 
-class _Failure(NamedTuple):
-    call: Call
-    text: str
-    is_unknown: bool = False
-    """Whether no tool of its name was supplied."""
+@dataclass
+class _Replayed:
+    """What a log's calls did to a copy of the world, with a sentence for each that went amiss."""
+
+    start: Any = None
+    final: Any = None
+    departures: list[str] = field(default_factory=list)
+    """The calls that could not be made, or that did not end as the log says."""
+    failures: list[str] = field(default_factory=list)
+    """Those that failed, where the log does not say how they had ended."""
+    expected_failures: list[str] = field(default_factory=list)
 
 
 def with_reference(
@@ -98,35 +98,38 @@ def with_reference(
         return spec
     if spec.goal is not None:
         raise ValueError("Give `reference`, `expected` or `changes`, and only one of them.")
-    log = list(reference)
-    start, final, failures = _run(log, world, make_tools, skip, spec)
-    worked = dict(answers_in(log))
-    for failure in (failure for failure in failures if worked.get(failure.call.id, True)):
+    run = _run(list(reference), world, make_tools, skip, spec)
+    if problems := [*run.departures, *run.failures]:
         redactor = Redactor(spec.redacted)
-        redactor.learn(start)
-        raise SetupError(f"The reference is no correct run. {redactor.scrub(failure.text)}")
-    return replace(spec, expected=final)
+        redactor.learn(run.start)
+        raise SetupError(f"The reference is no correct run. {redactor.scrub(problems[0])}")
+    return replace(spec, expected=run.final)
 
 
 def _run(
-    log: Iterable[Any], world: World, make_tools: MakeTools, skip: set[str], spec: Spec
-) -> tuple[Any, Any, list[_Failure]]:
+    log: list[Any], world: World, make_tools: MakeTools, skip: set[str], spec: Spec
+) -> _Replayed:
     calls = [found for found in calls_in(log) if found.name not in skip]
+    run = _Replayed()
     with world.copy() as copy:
         tools = {
             t.name if isinstance(t, BaseTool) else t.__name__: t for t in make_tools(copy.target)
         }
         watch = Watch.begin(copy, spec, spec.goals)
         Preflight().check(spec, spec.goals, watch.start)
-        failures = []
-        for number, found in enumerate(calls, 1):
-            if found.name not in tools:
-                text = f"Call {number} was not replayed: {found.name!r} {_UNKNOWN_TOOL}"
-                failures.append(_Failure(found, text, is_unknown=True))
-            elif error := _error_of(tools[found.name], found.args):
-                failures.append(_Failure(found, f"Call {number}, to {found.name}, {error}"))
-        start, final, *_ = watch.observe(spec, spec.goals)
-        return start, final, failures
+        for number, (name, args, has_worked) in enumerate(calls, 1):
+            if name not in tools:
+                found = run.expected_failures if has_worked is False else run.departures
+                found.append(f"Call {number} was not replayed: {name!r} {_UNKNOWN_TOOL}")
+                continue
+            own = Watch.begin(copy, spec, spec.goals) if has_worked is False else None
+            if error := _error_of(tools[name], args):
+                by_log = {True: run.departures, None: run.failures, False: run.expected_failures}
+                by_log[has_worked].append(f"Call {number}, to {name}, {error}")
+            elif own and not Differ(spec).matches(*own.observe(spec, spec.goals)[:2]):
+                run.departures.append(f"Call {number}, to {name}, had failed, and now it worked.")
+        run.start, run.final, *_ = watch.observe(spec, spec.goals)
+    return run
 
 
 def _error_of(tool: BaseTool | Callable[..., Any], args: Any) -> str | None:

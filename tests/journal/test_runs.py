@@ -320,3 +320,15 @@ def test_a_whole_expected_state_and_trials_work_too(shop):
     for script, passes in [([HALF], True), ([STRAY], False)]:
         graph = with_verification(desk(shop, *script, "Done.", journalled=False), **options)
         assert graph.invoke({"messages": "Go."})["verification"]["passed"] == passes
+
+
+def test_undo_takes_back_a_broken_turn_that_had_another_goal(shop, thread):
+    start, saver = shop.snapshot(), InMemorySaver()
+    goal = lambda state: {"orders": {1: {"note": state["messages"][-1].text}}}  # noqa: E731
+    options = {"world": shop.journal, "changes": goal, "on_failure": "undo"}
+    broken = desk(shop, STRAY, after_write=lambda: 1 / 0, journalled=False, checkpointer=saver)
+    with pytest.raises(ZeroDivisionError):
+        with_verification(broken, **options).invoke({"messages": "One."}, thread)
+    idle = desk(shop, "Done.", journalled=False, checkpointer=saver)
+    report = with_verification(idle, **options).invoke({"messages": "Two."}, thread)["verification"]
+    assert report["undone"] and shop.snapshot()["orders"][2]["note"] == start["orders"][2]["note"]

@@ -121,3 +121,23 @@ def test_the_200_tau_bench_airline_runs(data):
     assert len(runs) == 200
     rates = [pass_hat_k(verdicts.values(), k) for k in (1, 2, 3, 4)]
     assert rates == pytest.approx([0.440, 0.300, 0.245, 0.220])
+
+
+def test_a_call_that_was_rejected_in_the_run_does_not_pass_by_working_in_the_replay():
+    call = {"id": "bad", "name": "refund", "args": {"order": "A17"}}
+    assert "had failed, and now it worked" in str(replayed([call, FAILED[0]]))
+    assert not replayed([call, FAILED[0]]) and replayed([call, WORKED])
+
+
+@pytest.mark.parametrize(
+    "item",
+    [
+        {"name": "refund", "kwargs": {"order": "B02"}},
+        {
+            "role": "assistant",
+            "content": [{"toolUse": {"name": "refund", "input": {"order": "B02"}}}],
+        },
+    ],
+)
+def test_no_call_of_another_format_is_dropped(item):
+    assert found(replayed([*A, item])) == [("side_effect", ("B02", "status"))]

@@ -48,7 +48,7 @@ True
 
 
 class Source:
-    """Stands for data that is elsewhere, as a world does. Its own attributes say nothing of that."""
+    """Stands for data that is elsewhere, as a world does. Its attributes say nothing of that."""
 
 
 class Expectation:

@@ -84,9 +84,8 @@ class _Combiner:
             combined[key] = self.combine(changes, old.get(key, ABSENT), now, here)
             if key in old or not made_before[key]:
                 continue
-            if now is not ABSENT and self._gives(combined[key], now, here):
-                continue
-            # The key was generated for a new record of an earlier step. Find which.
+            is_in_doubt = now is ABSENT or self._gives(combined[key], now, here)
+            # The key may have been generated for a new record of an earlier step. Find which.
             for row, record in records.items():
                 if row >= made_before[key]:
                     break
@@ -94,7 +93,7 @@ class _Combiner:
                     [ABSENT, with_key(record, key, now), *changes], ABSENT, now, here
                 )
                 if self._gives(made, now, here) and (
-                    now is not ABSENT or self._is_gone(record, final, old, path)
+                    not is_in_doubt or self._is_gone(record, final, old, path)
                 ):
                     combined[key] = made
                     del records[row]

@@ -41,7 +41,11 @@ def with_feedback(differences: Sequence[Difference], start: Any, spec: Spec) -> 
         if expected is _HIDDEN:
             continue
         start_text, expected_text, _ = shown_values(replace(d, expected=expected))
-        is_named = any(_names(goal, d.path) for goal in goals) and _stood_at(d, start, spec)
+        is_named = (
+            expected is not ABSENT
+            and any(_names(goal, d.path) for goal in goals)
+            and _stood_at(d, start, spec)
+        )
         feedback = Feedback(expected_text, start_text if is_named or d.start is ABSENT else "")
         result[index] = replace(d, feedback=feedback)
     return result

@@ -52,6 +52,8 @@ union all select oid, null, 'row security', 'on' from pg_class
 where relrowsecurity and oid = any({0})
 union all select oid, null, 'definition', pg_get_viewdef(oid) from pg_class
 where relkind in ('v', 'm') and oid = any({0})
+union all select oid, null, '<options>', array(select unnest(reloptions) order by 1)::text
+from pg_class where reloptions is not null and oid = any({0})
 union all select oid, null, '<grants>', grants from (
   select oid, string_agg(item, ', ' order by item) as grants from (
     select oid, unnest(relacl)::text as item from pg_class
@@ -61,7 +63,7 @@ union all select oid, null, '<grants>', grants from (
     select from pg_class c, unnest(acldefault('r', relowner)) as usual
     where c.oid = items.oid and item = usual::text)
   group by oid) as tables"""
-# An extension's own functions are left out, and the extension stands for them.
+# An extension's own functions are many, so they are one digest.
 _FUNCTIONS = """
 select n.nspname, p.proname || '(' || pg_get_function_identity_arguments(p.oid) || ')',
   case when p.prokind <> 'a' then pg_get_functiondef(p.oid) else 'an aggregate' end,
@@ -69,15 +71,27 @@ select n.nspname, p.proname || '(' || pg_get_function_identity_arguments(p.oid) 
 from pg_proc p join pg_namespace n on n.oid = p.pronamespace
 where n.nspname !~ '^pg_' and n.nspname <> 'information_schema' and not exists (
   select from pg_depend where (classid, objid, deptype) = ('pg_proc'::regclass, p.oid, 'e'))
-union all select n.nspname, 'extension ' || extname, extversion, ''
-from pg_extension join pg_namespace n on n.oid = extnamespace"""
-# What others than its owner may do with anything that is no table, view or function.
+union all select n.nspname, 'extension ' || extname, extversion, (
+  select md5(string_agg(item, ',' order by item)) from (
+    select (proname, prosrc, prosecdef, proconfig, proacl)::text as item
+    from pg_proc p join pg_depend on (classid, objid) = ('pg_proc'::regclass, p.oid)
+    where (refobjid, deptype) = (e.oid, 'e')) as functions)
+from pg_extension e join pg_namespace n on n.oid = extnamespace
+union all select n.nspname, 'event trigger ' || evtname,
+  concat_ws(' ', evtevent, evttags::text, evtfoid::regproc, evtenabled::text), ''
+from pg_event_trigger join pg_proc p on p.oid = evtfoid
+join pg_namespace n on n.oid = pronamespace"""
+# What others than its owner may do with anything that the two queries above leave out.
 _OTHER_GRANTS = """
 select space, name, string_agg(item, ', ' order by item) from (
   select nspname::text, 'schema ' || nspname, nspacl, acldefault('n', nspowner) from pg_namespace
   where nspname !~ '^pg_' and nspname <> 'information_schema'
-  union all select nspname, 'sequence ' || c.oid::regclass, relacl, acldefault('s', relowner)
-  from pg_class c join pg_namespace n on n.oid = relnamespace where relkind = 'S'
+  union all select nspname, c.oid::regclass::text, relacl,
+    acldefault(case relkind when 'S' then 's' else 'r' end::"char", relowner)
+  from pg_class c join pg_namespace n on n.oid = relnamespace
+  where relacl is not null and (relkind = 'S' or relispartition or nspname = 'pg_catalog')
+  union all select '', oid::regprocedure::text, proacl, null
+  from pg_proc where proacl is not null and pronamespace = 'pg_catalog'::regnamespace
   union all select '', 'database', datacl, acldefault('d', datdba) from pg_database
   where datname = current_database()
   union all select coalesce(nspname, ''),

@@ -278,6 +278,12 @@ def test_a_snapshot_does_not_roll_back_a_shared_connection():
     assert as_world(engine).snapshot() == {"t": [{"n": 1}]}
 
 
+MORE = """
+create sequence numbers;
+create view totals as select total from orders;
+create table events (id integer) partition by range (id);
+create table early partition of events for values from (0) to (10);
+"""
 FEE = "create or replace function fee() returns int language sql as 'select {}'"
 
 
@@ -295,11 +301,16 @@ FEE = "create or replace function fee() returns int language sql as 'select {}'"
         ("grant create on schema public to public", "<grants>"),
         ("revoke usage on schema public from public", "<grants>"),
         ("grant usage on sequence numbers to public", "<grants>"),
+        ("grant select on pg_authid to public", "<grants>"),
+        ("grant execute on function pg_read_file(text) to public", "<grants>"),
+        ("grant all on early to public", "<grants>"),
+        ("alter view totals set (security_barrier)", "totals"),
+        ("alter function plpgsql_validator security definer", "<functions>"),
         ("alter default privileges grant select on tables to public", "<grants>"),
     ],
 )
 def test_functions_and_grants_belong_to_the_schema(postgres, statement, place):
-    execute(postgres, f"{SCHEMA} create sequence numbers; {FEE.format(5)}")
+    execute(postgres, f"{SCHEMA} {MORE} {FEE.format(5)}")
     world = SqlWorld(postgres)
     same = f"{FEE.format(5)}; grant select on orders to public; revoke select on orders from public"
     assert changes_seen(world, lambda: execute(postgres, same)) == []

@@ -93,7 +93,7 @@ class FolderWorld(World):
         return with_details(files, details)
 
     def _contents(self, listing: Listing) -> tuple[dict[str, Any], dict[str, str]]:
-        """The contents of the files that are still there, and the modes of those and the folders."""
+        """The contents and the modes of the entries that are still there."""
         files = {}
         modes = {}
         for key, status in sorted(listing.entries.items()):
@@ -161,7 +161,7 @@ class FolderWorld(World):
 
 
 def _refuse_worktrees(root: Path) -> None:
-    """A `.git` that is a file says where the repository is, and a commit in a copy would go there."""
+    """A `.git` file says where the repository is, and a commit in a copy would go there."""
     for file in filter(Path.is_file, root.rglob(".git")):
         place = Path(file.read_text().removeprefix("gitdir:").strip())
         if place.is_absolute() or not (file.parent / place).resolve().is_relative_to(root):
