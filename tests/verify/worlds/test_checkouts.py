@@ -269,6 +269,14 @@ def test_a_checkpoint_holds_no_file_that_is_not_named(root, thread, edits, on_fa
     assert not any(text in stored for text in ("s3cret", "n3w", "add(1, 2)"))
 
 
+def test_a_whole_expected_state_stores_only_the_files_that_it_changes(root, thread):
+    saver = InMemorySaver()
+    workers = task_workers(lambda _: write_files(root, FIX), checkpointer=saver)
+    graph = with_verification(workers, world=root, expected=FILES | FIX)
+    assert graph.invoke({"tasks": ["Fix add"]}, thread)["verification"]["passed"]
+    assert "return a - b" in stored_text(saver) and "s3cret" not in stored_text(saver)
+
+
 def paused_job(root, saver, edits, **options):
     worker = lambda _: interrupt("Go on?") and write_files(root, edits)  # noqa: E731
     return with_verification(task_workers(worker, checkpointer=saver), world=root, **options)

@@ -1,7 +1,7 @@
 """Keep the texts of files out of checkpoints, and at hand for as long as this process runs."""
 
 import hashlib
-from collections.abc import Collection
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any, cast
 
@@ -25,12 +25,12 @@ class Texts:
     def __init__(self) -> None:
         self._known: dict[Digest, str] = {}
 
-    def without_texts(self, state: Any, named: Collection[str]) -> Any:
-        """A snapshot with a digest in place of the text of each file that is not `named`."""
+    def without_texts(self, state: Any, expected: Mapping[str, Any]) -> Any:
+        """A snapshot with a digest in place of the text of each file that need not change."""
         digests = {
             name: digest_of(content)
             for name, content in state.items()
-            if isinstance(content, str) and name not in named
+            if isinstance(content, str) and expected.get(name, content) == content
         }
         self._remember({digest: state[name] for name, digest in digests.items()})
         details = {name: item for name, item in details_of(state).items() if name != LEFT_OUT}
