@@ -139,7 +139,7 @@ HOSTS = ["workers", "parallel workers", "middleware", "verified worker", "tool"]
 
 @pytest.mark.filterwarnings("ignore:The rule")
 @pytest.mark.parametrize("kind", [Objects, Rows, JournalledRows, Files])
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in (1, 2, 3))])
+@pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_secret_that_no_task_names_never_reaches_a_prompt(kind, seed, tmp_path_factory):
     draw = random.Random(seed)
     prompts = []

@@ -68,16 +68,16 @@ def _answers(log: Iterable[Any]) -> Iterator[tuple[Any, bool]]:
     """The id of each call that has an answer, and whether the call worked."""
     for item in log:
         if isinstance(item, ToolMessage):
-            yield item.tool_call_id, not has_failed(item) and not _reads_as_error(item.text)
+            yield item.tool_call_id, not has_failed(item) and not reads_as_error(item.text)
         elif isinstance(item, Mapping):
             inner = item.get("data", item.get("kwargs"))
             blocks = item.get("content")
             yield from _answers(blocks if isinstance(blocks, list) else [inner])
             if call_id := item.get("tool_call_id", item.get("tool_use_id")):
                 is_marked = item.get("status") == "error" or item.get("is_error")
-                yield call_id, not is_marked and not _reads_as_error(str(blocks))
+                yield call_id, not is_marked and not reads_as_error(str(blocks))
 
 
-def _reads_as_error(text: str) -> bool:
+def reads_as_error(text: str) -> bool:
     """OpenAI's format has no status, so there a harness can say only this."""
     return text.lower().startswith(("error", '{"error'))

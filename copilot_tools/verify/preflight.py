@@ -40,7 +40,8 @@ class Preflight:
             for problem in unread_values(differ):
                 raise SetupError(problem)
             self._is_readable = True
-        self._check_deletions(spec, goals, start)
+        if spec.expected is None:  # a whole state deletes a key by leaving it out
+            self._check_deletions(spec, goals, start)
         guards = [*rule_guards(spec), *redact_guards(spec)]
         if (spec.rules or guards) and check_against_snapshot(spec, start):
             # The schema has vouched for all but the keys of rows, which come and go.

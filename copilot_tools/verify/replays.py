@@ -1,7 +1,7 @@
 """Replay recorded tool calls on a fresh copy of a world, and verify what they leave."""
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -13,7 +13,7 @@ from .._errors import SetupError
 from .._state import last_words
 from .._steps import call
 from ..respond.outcome import Outcome, has_failed
-from .call_logs import calls_in
+from .call_logs import Call, calls_in, reads_as_error
 from .compare import build_report
 from .diff.differ import Differ, unverified
 from .diff.paths import Ignore, Redact, Unordered
@@ -88,6 +88,8 @@ class _Replayed:
     failures: list[str] = field(default_factory=list)
     """Those that failed, where the log does not say how they had ended."""
     expected_failures: list[str] = field(default_factory=list)
+    now_working: list[int] = field(default_factory=list)
+    """The numbers of the calls that worked, where the log says that they had failed."""
 
 
 def with_reference(
@@ -109,40 +111,55 @@ def with_reference(
 def _run(
     log: list[Any], world: World, make_tools: MakeTools, skip: set[str], spec: Spec
 ) -> _Replayed:
-    calls = [found for found in calls_in(log) if found.name not in skip]
+    calls = {n: found for n, found in enumerate(calls_in(log), 1) if found.name not in skip}
+    run = _make_calls(calls, world, make_tools, spec)
+    if run.now_working:  # that matters only if they have changed something
+        rest = {n: found for n, found in calls.items() if n not in run.now_working}
+        if not Differ(spec).matches(_make_calls(rest, world, make_tools, spec).final, run.final):
+            run.departures += [
+                f"Call {n}, to {calls[n].name}, had failed, and now it worked."
+                for n in run.now_working
+            ]
+    return run
+
+
+def _make_calls(
+    calls: Mapping[int, Call], world: World, make_tools: MakeTools, spec: Spec
+) -> _Replayed:
     run = _Replayed()
     with world.copy() as copy:
         tools = {
             t.name if isinstance(t, BaseTool) else t.__name__: t for t in make_tools(copy.target)
         }
         watch = Watch.begin(copy, spec, spec.goals)
-        Preflight().check(spec, spec.goals, watch.start)
-        for number, (name, args, has_worked) in enumerate(calls, 1):
+        Preflight(reads_all=False).check(spec, spec.goals, watch.start)
+        for number, (name, args, has_worked) in calls.items():
             if name not in tools:
                 found = run.expected_failures if has_worked is False else run.departures
                 found.append(f"Call {number} was not replayed: {name!r} {_UNKNOWN_TOOL}")
                 continue
-            own = Watch.begin(copy, spec, spec.goals) if has_worked is False else None
-            if error := _error_of(tools[name], args):
+            answer, error = _answer_to(tools[name], args)
+            if error:
                 by_log = {True: run.departures, None: run.failures, False: run.expected_failures}
                 by_log[has_worked].append(f"Call {number}, to {name}, {error}")
-            elif own and not Differ(spec).matches(*own.observe(spec, spec.goals)[:2]):
-                run.departures.append(f"Call {number}, to {name}, had failed, and now it worked.")
+            elif has_worked is False and not reads_as_error(answer):
+                run.now_working.append(number)
         run.start, run.final, *_ = watch.observe(spec, spec.goals)
     return run
 
 
-def _error_of(tool: BaseTool | Callable[..., Any], args: Any) -> str | None:
-    """Make a call, and say how it failed, if it did."""
+def _answer_to(tool: BaseTool | Callable[..., Any], args: Any) -> tuple[str, str | None]:
+    """Make a call. It gives the text of the answer, and how the call failed if it did."""
     try:
         result = _call(tool, json.loads(args or "{}") if isinstance(args, str) else args or {})
     except Exception as error:
-        return f"raised {type(error).__name__}: {error}"
+        return "", f"raised {type(error).__name__}: {error}"
     if isinstance(result, Outcome):
         result = result.to_message(None)
-    if isinstance(result, ToolMessage) and has_failed(result):
-        return f"failed: {result.text.splitlines()[0] if result.text else 'it gave no reason'}"
-    return None
+    if not isinstance(result, ToolMessage):
+        return result if isinstance(result, str) else "", None
+    reason = result.text.partition("\n")[0]
+    return result.text, f"failed: {reason}" if has_failed(result) else None
 
 
 def _call(tool: BaseTool | Callable[..., Any], args: dict[str, Any]) -> Any:

@@ -141,3 +141,12 @@ def test_a_call_that_was_rejected_in_the_run_does_not_pass_by_working_in_the_rep
 )
 def test_no_call_of_another_format_is_dropped(item):
     assert found(replayed([*A, item])) == [("side_effect", ("B02", "status"))]
+
+
+def test_a_look_up_that_had_failed_and_now_works_is_no_departure():
+    def look(order):
+        return "It is paid."
+
+    log = [{"id": "bad", "name": "look", "args": {"order": "A17"}}, FAILED[0], *A]
+    make_tools = lambda orders: [look, *tools(orders)]  # noqa: E731
+    assert replay(log, world=new_orders(), make_tools=make_tools, reference=A).passed

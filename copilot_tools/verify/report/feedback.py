@@ -12,7 +12,7 @@ from typing import Any
 from ..diff.differ import Differ, Difference, Feedback
 from ..diff.paths import Path
 from ..diff.values import ABSENT, MAX_DEPTH, Expectation, leaf_identity, opened
-from ..expect.changes import as_table, parts_of
+from ..expect.changes import as_table
 from ..expect.foreign import as_matcher
 from ..expect.matchers import Matcher, NewRecords, OneOf
 from ..rules.judge import child
@@ -85,9 +85,10 @@ def _written_part(expected: Any, start: Any, leaves: set[Any]) -> Any:
 
 def _names(goal: Any, path: Path) -> bool:
     for key in path:
-        if not isinstance(goal, Mapping | NewRecords) or key not in parts_of(goal)[1]:
+        named = goal.changes if isinstance(goal, NewRecords) else goal
+        if not isinstance(named, Mapping) or key not in named:
             return False
-        goal = parts_of(goal)[1][key]
+        goal = named[key]
     return True
 
 

@@ -70,10 +70,11 @@ def slips_in(
 ) -> Iterator[str]:
     """After the work: each guard that matches nothing, and nearly names one of these values."""
     for guard in guards:
-        if not _matches(guard.selector, spec, states):
-            paths = [path for at, value in changed for path, _ in _places_around(at, value, spec)]
-            if slip := _slip(guard, spec, states, paths):
-                yield slip
+        paths = (path for at, value in changed for path, _ in _places_around(at, value, spec))
+        slip = _slip(guard, spec, states, paths)
+        # In this order, since a search of the whole states for `**` takes far longer.
+        if slip and not _matches(guard.selector, spec, states):
+            yield slip
 
 
 def _never(guard: Safeguard, reason: str) -> SetupError:
