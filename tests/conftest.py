@@ -46,6 +46,13 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if "postgres_server" in item.fixturenames or "postgres" in item.name.partition("[")[2]:
             item.add_marker(pytest.mark.slow)
+    items[:] = [item for item in items if not repeats_version_1(item)]
+
+
+def repeats_version_1(item):
+    """That deprecated mode takes four times as long, so only our own graphs' tests use it."""
+    is_of_our_graphs = item.path.name in ("test_dispatch.py", "test_wrapper.py")
+    return "astream_events_v1" in item.name.partition("[")[2] and not is_of_our_graphs
 
 
 @pytest.fixture(scope="session")
