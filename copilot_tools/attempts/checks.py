@@ -12,6 +12,7 @@ from .._errors import SetupError
 from .._steps import Steps, call
 from .._text import printable
 from ..tasks.context import redactor_for, storable
+from ..tasks.goals import changes_of
 from ..tasks.keys import idempotency_key
 from ..tasks.records import TaskRecord, revised, without
 from ..verify.compare import NOTHING_NEEDED, build_report
@@ -71,8 +72,8 @@ class TaskChecker:
             )
         if task.get("rules") and not self.records:
             self.spec_of(task).rules.refuse_ask()
-        if self.spec.ignored and "changes" in task:
-            refuse_ignored_changes(self.spec, [decode(task["changes"])])
+        if self.spec.ignored:
+            refuse_ignored_changes(self.spec, changes_of([task]))
 
     def recording(self, task: TaskRecord) -> Recording | None:
         """The task's recording, if it was begun on this checker's journal."""
@@ -155,8 +156,7 @@ class TaskChecker:
         return together
 
     def _with_baseline(self, task: TaskRecord, watch: Watch) -> TaskRecord:
-        goals = [decode(task["changes"])] if "changes" in task else []
-        return {**task, "baseline": watch.save(goals, redactor_for(self.spec))}
+        return {**task, "baseline": watch.save(changes_of([task]), redactor_for(self.spec))}
 
     def spec_of(self, task: TaskRecord) -> Spec:
         """This checker's spec, with the task's own `changes` and rules."""

@@ -69,7 +69,9 @@ def to_repair(
     rest = verifier.report(state, start, excused=[*ended, *queue.blocked()])
 
     def is_wanted(difference: Difference) -> bool:
-        if difference.path[:1] in (("failed_tasks",), ("resent_tasks",), UNVERIFIED):
+        if difference.path[:1] in (("failed_tasks",), ("resent_tasks",)):
+            return False
+        if not _can_be_repaired(difference):
             return False
         if difference.kind == "side_effect":
             return difference.path in harm

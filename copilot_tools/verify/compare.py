@@ -21,7 +21,7 @@ from .diff.values import (
 )
 from .expect.changes import overlay
 from .preflight import Preflight, refuse_ignored_changes, unread_values
-from .report.feedback import with_feedback
+from .report.feedback import add_feedback
 from .report.redaction import Redactor
 from .report.render import show_value
 from .report.result import Report, VerificationError, redacted
@@ -33,7 +33,6 @@ from .rules.safeguards import redact_guards, rule_guards, slips_in
 from .spec import Spec
 
 NOTHING_NEEDED = "A run that did nothing would meet this expectation."
-_BY_GIT = {"pattern": "what git ignores", "reason": "gitignore=True", "count": None}
 
 
 def verify_state(
@@ -159,7 +158,7 @@ def build_report(
         for slip in slips_in(redact_guards(spec), spec, (start, final), shown):
             raise SetupError(slip)  # a report would show what was to be hidden
     records = _record_kinds(differ, differences, start, expected, final)
-    differences = with_feedback(differences, start, spec) + problems
+    differences = add_feedback(differences, start, spec) + problems
     differences += map(unverified, islice(unread_values(differ), 10))
     # Only what broke on the final state is worth a warning; the start is expected not to match.
     warnings += differ.broken if differences else []
@@ -181,7 +180,9 @@ def build_report(
         if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
             warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
     if GITIGNORE in details_of(start):
-        ignored.append({**_BY_GIT, "paths": []})
+        ignored.append(
+            {"pattern": "what git ignores", "reason": "gitignore=True", "count": None, "paths": []}
+        )
     for rule in spec.redacted if differences else ():
         used = any(map(rule.selects, unread))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):

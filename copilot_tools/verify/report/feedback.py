@@ -23,7 +23,7 @@ _MOST = 1000
 _HIDDEN = object()
 
 
-def with_feedback(differences: Sequence[Difference], start: Any, spec: Spec) -> list[Difference]:
+def add_feedback(differences: Sequence[Difference], start: Any, spec: Spec) -> list[Difference]:
     """The differences, with what may be shown of the first changes that were not made."""
     result = list(differences)
     unmet = [index for index, d in enumerate(result) if d.kind != "side_effect" and not d.rule]

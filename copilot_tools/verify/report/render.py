@@ -12,6 +12,7 @@ from ..._text import html_table, printable, shorten
 from ..diff.differ import Difference, Kind
 from ..diff.paths import Path, show_path
 from ..diff.values import ABSENT, Expectation
+from ..rules.judge import change_at
 from .unified import diff_as_html, is_text, unified_diff
 
 _Describe: TypeAlias = Callable[[Difference], list[str]]
@@ -21,6 +22,7 @@ _KINDS: dict[Kind, tuple[str, str]] = {
     "wrong": ("Wrong", "changed, but not as expected"),
     "side_effect": ("Side effects", "changed, and should not have"),
 }
+_OPERATIONS = {"insert": "inserted", "update": "updated", "delete": "deleted"}
 _WIDTH = 120
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = _WIDTH
@@ -89,7 +91,7 @@ def _line(d: Difference) -> str:
 def _line_for_model(d: Difference) -> str:
     expected, start, _ = d.feedback
     if d.kind == "side_effect":
-        return "inserted" if d.start is ABSENT else "deleted" if d.actual is ABSENT else "updated"
+        return _OPERATIONS[change_at(d.path, d.start, d.actual).op]
     wanted = f"expected {expected or 'another value'}"
     if d.kind == "missing":
         return f"{wanted}, still {start or 'as it was'}"

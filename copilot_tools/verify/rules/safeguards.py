@@ -53,7 +53,7 @@ def refuse_idle(guard: Safeguard, spec: Spec, states: Sequence[Any], *, is_compl
         raise _never(guard, f"{link!r} is a link, and links are not followed. Name its target.")
     if _matches(selector, spec, states):
         return
-    places = [place for state in states for place in places_in(state, spec)]
+    places = [place for state in states for place in _places_in(state, spec)]
     if reason := _bad_syntax(selector) or _below_a_value(selector, places):
         raise _never(guard, reason)
     if slip := _slip(guard, spec, states, [path for path, _ in places]):
@@ -169,10 +169,10 @@ def _places_around(path: Path, value: Any, spec: Spec) -> Iterator[tuple[Path, A
         yield from ((("/".join(parts[:n]),), ABSENT) for n in range(1, len(parts) + 1))
         return
     yield from ((path[:length], ABSENT) for length in range(len(path)))
-    yield from places_in(value, spec, path)
+    yield from _places_in(value, spec, path)
 
 
-def places_in(value: Any, spec: Spec, path: Path = ()) -> Iterator[tuple[Path, Any]]:
+def _places_in(value: Any, spec: Spec, path: Path = ()) -> Iterator[tuple[Path, Any]]:
     """Each path at and below `path` that is not ignored, with its value."""
     if is_folder(value):
         details = details_of(value)
@@ -186,4 +186,4 @@ def places_in(value: Any, spec: Spec, path: Path = ()) -> Iterator[tuple[Path, A
     if isinstance(table, dict | list):
         items = table.items() if isinstance(table, dict) else enumerate(table)
         for key, item in (*items, *details_of(table).get(ATTRIBUTES, {}).items()):
-            yield from places_in(item, spec, (*path, key))
+            yield from _places_in(item, spec, (*path, key))
