@@ -1,9 +1,11 @@
 """A task queue, final-state verification and honest tool responses for LangGraph agents."""
 
 from ._errors import SetupError
+from ._refused import Refused
 from .agent.handoff import make_handoff_tool
 from .agent.planning import planning_tool
 from .agent.tool import make_task_tool, task_management_tool
+from .attempts.effects.declaration import effect, effect_key
 from .respond.outcome import Outcome
 from .runs.control import QueueControl
 from .runs.evaluator import verification_evaluator
@@ -24,6 +26,7 @@ __all__ = [
     "Difference",
     "Outcome",
     "QueueControl",
+    "Refused",
     "Report",
     "SetupError",
     "Task",
@@ -39,6 +42,8 @@ __all__ = [
     "add_tasks",
     "assert_state",
     "cancel_tasks",
+    "effect",
+    "effect_key",
     "get_current_task",
     "make_handoff_tool",
     "make_task_tool",

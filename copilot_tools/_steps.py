@@ -2,13 +2,14 @@
 
 import asyncio
 import inspect
+import os
 import threading
 from collections.abc import Awaitable, Callable, Generator
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from contextvars import Context, copy_context
-from functools import partial
+from contextvars import Context, ContextVar, copy_context
+from functools import cache, partial
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -25,6 +26,10 @@ class Step(NamedTuple):
 
 
 Steps = Generator[Step, Any, T]
+
+served_loop: ContextVar[asyncio.AbstractEventLoop | None] = ContextVar("loop", default=None)
+"""In a thread that serves an async run: that run's event loop."""
+_MAKING_A_LOOP = threading.Lock()
 
 
 def call(function: Callable[..., Any], *args: Any) -> Step:
@@ -47,10 +52,41 @@ def call(function: Callable[..., Any], *args: Any) -> Step:
         if inspect.iscoroutinefunction(function):
             return await bound()
         # A thread of its own: the loop's shared pool has only cores + 4.
-        result = await _result_of(_in_thread(bound, copy_context()))
+        context = copy_context()
+        context.run(served_loop.set, asyncio.get_running_loop())
+        result = await _result_of(_in_thread(bound, context))
         return await result if inspect.iscoroutine(result) else result
 
     return Step(run, arun)
+
+
+def awaited(result: Any) -> Any:
+    """What a call comes to, waiting in this thread if it gave a coroutine.
+
+    An async client stays bound to the first loop that it meets. So this uses the loop of the run
+    that the thread serves, or else one that lasts as long as the process.
+    """
+    if not inspect.iscoroutine(result):
+        return result
+    loop = served_loop.get()
+    if loop is None or not loop.is_running() or loop is asyncio._get_running_loop():
+        with _MAKING_A_LOOP:
+            loop = _lasting_loop(os.getpid())
+    if loop is asyncio._get_running_loop():  # it cannot wait for itself
+        return call(lambda: result).run()
+    return asyncio.run_coroutine_threadsafe(result, loop).result()
+
+
+@cache
+def _lasting_loop(process: int) -> asyncio.AbstractEventLoop:
+    loop = asyncio.new_event_loop()
+    _in_thread(loop.run_forever, Context())
+    return loop
+
+
+def sleep(seconds: float) -> Step:
+    """Wait, without blocking an event loop."""
+    return wait_at_most(Future(), seconds)
 
 
 def method(target: Any, name: str, *args: Any, **kwargs: Any) -> Step:

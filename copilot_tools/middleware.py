@@ -23,6 +23,7 @@ from .agent.call_guard import run_once
 from .agent.evidence import mark_queue_changes
 from .agent.handoff import carrying_queue
 from .agent.handout import Handout
+from .agent.held_calls import run_holding_calls
 from .agent.journalled_calls import run_in_task
 from .agent.layout import refuse_lost_in_handoff
 from .agent.modes import ToolOptions
@@ -32,6 +33,7 @@ from .agent.stuck import STUCK_KEY, why_stuck
 from .agent.tool import build_task_tool
 from .agent.updates import visible_queue
 from .attempts.checks import Check, TaskChecker
+from .attempts.effects.declaration import refuse_namesakes
 from .attempts.endings import Limits
 from .attempts.history import (
     ATTEMPT_KEY,
@@ -137,6 +139,8 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         todos: Mirror the queue in `state["todos"]`, in the shape of LangChain's `write_todos`.
         repeatable: The tools that may run again, or `True` for all. See `task_workers`. If any
             other call was under way in a crash, its task fails.
+        effects: Each `effect` that the agent may call. The calls are held, and are sent once the
+            current task has passed its checks.
 
     >>> from langchain.agents import create_agent
     >>> from copilot_tools.testing import ScriptedModel, tool_call
@@ -168,11 +172,13 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         todos: bool = False,
         repeatable: bool | Collection[Any] = False,
         assignee: str | None = None,
+        effects: Collection[Any] = (),
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
         spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-        checker = TaskChecker(world, check, spec, Limits(max_attempts, Repeatable.of(repeatable)))
+        limits = Limits(max_attempts, Repeatable.of(repeatable))
+        checker = TaskChecker(world, check, spec, limits, effects)
         self._options = ToolOptions(
             checker, auto_advance, todos=todos, assignee=assignee, has_middleware=True
         )
@@ -290,11 +296,15 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         run = Step(partial(handler, request), partial(handler, request))
         tool_call = request.tool_call
         if is_bookkeeping(tool_call["name"], getattr(request.tool, "metadata", None)):
-            result = yield run
-        else:
-            recorded = run_in_task(tool_call, request.state, run, self._options)
-            result = yield from run_once(tool_call, request.state, recorded, self._options)
-            mark_queue_changes(result)
+            return carrying_queue((yield run), request.state)
+        refuse_namesakes(filter(None, [request.tool]), self._options.checker.effects)
+        work = self._work(request, run)
+        return (yield from run_holding_calls(tool_call, request.state, work, self._options))
+
+    def _work(self, request: ToolCallRequest, run: Step) -> Steps[Any]:
+        recorded = run_in_task(request.tool_call, request.state, run, self._options)
+        result = yield from run_once(request.tool_call, request.state, recorded, self._options)
+        mark_queue_changes(result)
         return carrying_queue(result, request.state)
 
     # After the agent, not after each model call, which would add a step to every turn.

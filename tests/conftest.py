@@ -6,7 +6,9 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from copilot_tools.attempts.effects import sending
 from copilot_tools.scheduler import pacing
+from copilot_tools.verify.worlds.objects import FunctionWorld
 from tests.run_modes import RUN_MODES
 from tests.servers import SCHEMA, Postgres, execute
 
@@ -94,6 +96,8 @@ def short_waits(request, monkeypatch):
         monkeypatch.setattr(
             pacing, "DEFAULT_POLICY", pacing.DEFAULT_POLICY._replace(initial_interval=0)
         )
+        monkeypatch.setattr(sending, "DEFAULT_POLICY", pacing.DEFAULT_POLICY)
+        monkeypatch.setattr(FunctionWorld, "lag", 0)
 
 
 @pytest.fixture

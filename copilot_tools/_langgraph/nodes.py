@@ -2,8 +2,11 @@
 
 import dataclasses
 import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, cast
+from uuid import UUID
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
@@ -155,3 +158,43 @@ def keep_out_of_cache(config: RunnableConfig) -> None:
     if task := start_task.args[0]():
         object.__setattr__(task, "cache_key", None)
     keep_out_of_cache(start_task.keywords["schedule_task"].__self__.config)
+
+
+def running_callback() -> UUID | None:
+    """The id by which LangChain's callbacks know the node, chain or tool that is running."""
+    callbacks = (var_child_runnable_config.get() or {}).get("callbacks")
+    return getattr(callbacks, "parent_run_id", None)
+
+
+def event_position(metadata: Any, tags: Sequence[str] | None) -> tuple[int, int] | None:
+    """For a node that a callback reports on: its step, and its rank among that step's `Send`s.
+
+    A function with `@task` is in no step of its own, and gives `None`.
+    """
+    if not any(tag.startswith("graph:step:") for tag in tags or ()):
+        return None
+    rank = metadata["langgraph_path"][1]
+    return metadata["langgraph_step"], rank if isinstance(rank, int) else -1
+
+
+def read_running_state(keys: Iterable[str]) -> dict[str, Any]:
+    """Those of these keys that have a value in the state of the graph whose node is running."""
+    config = var_child_runnable_config.get() or {}
+    values: dict[str, Any] = {}
+    for key in keys:
+        with suppress(KeyError):  # no graph is running, or its state lacks the key
+            values |= config["configurable"]["__pregel_read"]([key])
+    return values
+
+
+def outside_the_graph(config: RunnableConfig) -> RunnableConfig:
+    """A node's config for code that is no part of its step, and keeps nothing in its checkpoints.
+
+    The user's own settings stay, with the callbacks, the context and the store.
+    """
+    own = {
+        key: value
+        for key, value in config.get("configurable", {}).items()
+        if key == "__pregel_runtime" or not key.startswith(("__", "checkpoint_"))
+    }
+    return {**config, "configurable": own}

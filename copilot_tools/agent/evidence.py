@@ -7,7 +7,7 @@ from langchain_core.messages import ToolMessage
 from langgraph.types import Command
 
 from ..attempts.history import Turn
-from ..respond.outcome import read_outcome
+from ..respond.outcome import is_held, read_outcome
 from ..tasks.records import TaskRecord
 from ..tasks.state import is_task_reply
 from .mentions import named_values, words_of
@@ -39,7 +39,7 @@ def has_worked(task: TaskRecord, turns: Sequence[Turn], *, must_name_it: bool) -
             answer = answers.get(call["id"] or "")
             if answer is None or _CHANGES_QUEUE in answer.response_metadata:
                 continue
-            if read_outcome(answer) == "requested":
+            if read_outcome(answer) == "requested" and not is_held(answer):
                 return False
             if answer.status == "success" and (not must_name_it or named_values(call, title)):
                 return True

@@ -14,6 +14,7 @@ from ..tasks.state import uses_records
 from ..tasks.todos import as_todos
 from ..tasks.transitions import Stamp
 from .modes import ToolOptions
+from .sending import resume_sending
 from .taking import begin_in_conversation, end_in_conversation, return_to_queue, tools_run_for
 from .updates import publish, state_update, visible_queue
 
@@ -53,7 +54,11 @@ class Handout:
         """Go on with the task that an earlier turn left, or else take the next."""
         yield from self.undo_cancelled()
         if task := self.queue.current:
-            self._note((yield from self._checker.go_on(task)))
+            recording = self._checker.recording(task)
+            if sent := (yield from resume_sending(task, recording, self._stamp(), self._checker)):
+                yield from self._publish(sent)
+            else:
+                self._note((yield from self._checker.go_on(task)))
         yield from self.take_next()
 
     def end_turn(self, *, was_asked: bool) -> Steps[None]:
@@ -72,9 +77,13 @@ class Handout:
         for task in self.queue.having("cancelled"):
             if "assigned" in task or not (recording := self._checker.recording(task)):
                 continue
+            task = without(task, "baseline")
+            if kept := (yield from resume_sending(task, recording, self._stamp(), self._checker)):
+                self._note(kept)
+                continue
             yield call(recording.close)
             redactor = yield from self._checker.redactor()
-            self._note((yield from undo_and_note(without(task, "baseline"), recording, redactor)))
+            self._note((yield from undo_and_note(task, recording, redactor)))
 
     def update(self) -> dict[str, Any]:
         update: dict[str, Any] = {}

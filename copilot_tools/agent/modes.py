@@ -6,7 +6,9 @@ from typing import Any, NamedTuple
 from .._steps import Steps
 from .._text import plural, printable, shorten, some
 from ..attempts.checks import TaskChecker
+from ..attempts.effects.scope import current_scope
 from ..attempts.endings import Ending
+from ..attempts.log import was_accepted
 from ..respond.outcome import Status
 from ..tasks.records import FINISHED, TaskRecord, create, feedback_of
 from ..tasks.transitions import Stamp, cancel, finish
@@ -119,7 +121,8 @@ def _without_adding(queue: Queue, given: Arguments, call: CallContext) -> Steps[
     reply = yield from end(task, given.note, queue, call)
     after = queue.with_changes(reply.changed)
     # Work that is still running would count as the next task's.
-    is_clear = call.is_last and not (call.beside_work and call.tool.checker.world)
+    checker = call.tool.checker
+    is_clear = call.is_last and not (call.beside_work and (checker.world or checker.effects))
     if call.tool.auto_advance and is_clear and after.current is None:
         return reply.then((yield from _get_next(after, None, call)))
     return reply
@@ -204,6 +207,10 @@ def _cancel(task: TaskRecord, note: str | None, queue: Queue, call: CallContext)
     if task["attempts"]:
         raise Mistake(f"An attempt at {quote(task)} has failed, so you cannot cancel it. {instead}")
     stopped = yield from _stop(task, note or _NO_REASON, queue, call)
+    if was_accepted(stopped):
+        return Reply(
+            f"The work on {quote(task)} had been accepted, so it stands.", [stopped], "failed"
+        )
     cancelled = cancel(stopped, stopped["result"] or "", queue.next_order)
     return Reply(f"Cancelled {quote(task)}.", [cancelled])
 
@@ -214,7 +221,11 @@ def _mark_done(task: TaskRecord, note: str | None, queue: Queue, call: CallConte
         raise Mistake(f"{quote(task)} is not your current task. Take it first, with get_next.")
     # The middleware and the workers see how the other calls end, and the tool alone does not.
     is_watched = call.tool.has_middleware or "assigned" in task
-    if call.beside_work and (checker.applies_to(task) or not is_watched):
+    # Each later call in the message would play this one again, and so send its calls.
+    is_repeated = "held" in task and not call.is_last
+    may_hold = checker.effects or current_scope.get()
+    is_early = checker.applies_to(task) or not is_watched or (may_hold and "assigned" not in task)
+    if is_repeated or (call.beside_work and is_early):
         raise Mistake(
             f"{quote(task)} cannot be marked done while other tools are running. Read their "
             "results, then call mark_done in a message without them."
@@ -227,8 +238,11 @@ def _mark_done(task: TaskRecord, note: str | None, queue: Queue, call: CallConte
     if ended["status"] == "done" and task.get("assigned") == "checked_later":
         return Reply(f"Handed in {quote(task)} to be checked.", [ended], "requested")
     if ended["status"] == "done":
-        return Reply(f"Marked {quote(task)} as done.", [ended])
-    if ending.kind != "finished" or ending.retry == "never":
+        sent = [each["name"] for each in ended.get("effects", ()) if each["status"] == "sent"]
+        news = f" Its calls were sent: {some(sent)}." if sent else ""
+        return Reply(f"Marked {quote(task)} as done.{news}", [ended])
+    was_stopped = ended["status"] == "failed" and ended["attempts"] == task["attempts"]
+    if ending.kind != "finished" or ending.retry == "never" or was_stopped:
         text = f"{quote(task)} is not done, and has now failed.\n{feedback_of(ended)}"
         return Reply(text, [ended], "failed")
     return Reply(why_not_done(ended, checker), [ended], "failed")

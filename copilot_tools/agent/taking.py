@@ -29,12 +29,13 @@ from ..attempts.settlement import (
 )
 from ..attempts.stops import veto_ending
 from ..tasks.keys import draw_key
-from ..tasks.records import FINISHED, TaskRecord, digest, revised, with_note
+from ..tasks.records import FINISHED, TaskRecord, digest, revised, with_note, without
 from ..tasks.transitions import Stamp, put_back, take
 from ..verify.worlds.recording import Recording
 from ..verify.worlds.watch import refuse_recording
 from .arguments import MODES
 from .dropped_steps import recall
+from .sending import doubting_dropped_calls, resume_sending, settle_with_calls, with_pools_calls
 
 _CONVERSATION = "the conversation"
 """The id of a call that stands for all of the agent's own, until its messages show them."""
@@ -61,6 +62,9 @@ def begin_in_conversation(
         task, recording = yield from begin_recording(
             checker, task, digest(token, task["id"]), strict=False
         )
+    if sent := (yield from resume_sending(task, recording, stamp, checker)):
+        return sent
+    if recording:
         ending = ending or (yield from recover(checker, task, recording, Action.START))
     elif not ending and ("changes" in task or checker.has_rules(task)):
         task = yield from checker.begin_alone(task)
@@ -115,14 +119,20 @@ def end_in_conversation(
     is_own = "assigned" not in task  # a pool of workers keeps or undoes its own tasks' writes
     if is_own and not checker.records:
         refuse_recording(task.get("baseline", ""))
-    if recording := checker.recording(task) if is_own else None:
+    recording = checker.recording(task) if is_own else None
+    if sent := (yield from resume_sending(task, recording, stamp, checker)):
+        return sent
+    task = with_pools_calls(task, checker)
+    ending = doubting_dropped_calls(task, ending)
+    if recording:
         yield call(recording.close)
         ending = yield from after_refusals(checker, task, recording, ending)
     names = _tools_since_last_task(task, messages) if is_own else None
     verdict = yield from checker.verdict(task, ending, redactor)
     repeatable = checker.limits.repeatable
     limits = Limits(checker.limits.max_attempts, Repeatable(everything=True))
-    task = yield from settle(task, recording, (ending, verdict), limits, stamp, redactor)
+    outcome = ending, verdict
+    task = yield from settle_with_calls(task, recording, outcome, limits, stamp, redactor, checker)
     if names is None:
         return task
     unsafe = sorted(name for name in names if not repeatable.covers(name))
@@ -143,9 +153,9 @@ def _begin_anew(
     if (yield call(recording.undo)):
         yield call(recording.reopen)
         return task
-    spec = checker.spec_of(task)
+    spec = checker.world_spec(task)
     yield call(recording.restart, spec, spec.goals)
-    task = logged(task, entry(Event.BEGAN))
+    task = logged(without(task, "dropped"), entry(Event.BEGAN))
     return revised(with_note(task, note), missing=verdict.missing, tools=[])
 
 

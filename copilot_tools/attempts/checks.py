@@ -2,12 +2,13 @@
 
 import time
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeAlias
 
 from langgraph.errors import GraphBubbleUp
 
+from .._effects import EFFECTS
 from .._errors import SetupError
 from .._steps import Steps, call
 from .._text import printable
@@ -15,10 +16,8 @@ from ..tasks.context import redactor_for, storable
 from ..tasks.goals import changes_of
 from ..tasks.keys import idempotency_key
 from ..tasks.records import TaskRecord, revised, without
-from ..verify.compare import NOTHING_NEEDED, build_report
-from ..verify.diff.differ import Differ
+from ..verify.calls import refuse_unknown_effects, without_calls
 from ..verify.diff.values import opened
-from ..verify.expect.changes import overlay
 from ..verify.expect.encoding import decode
 from ..verify.expect.footprint import Claims
 from ..verify.preflight import Preflight, refuse_ignored_changes
@@ -26,12 +25,16 @@ from ..verify.report.redaction import Redactor
 from ..verify.report.render import still_missing
 from ..verify.report.result import Report, redacted
 from ..verify.rules.files import from_data
-from ..verify.rules.kinds import RuleSet
+from ..verify.rules.kinds import PathRule, RuleSet
 from ..verify.rules.names import MATCHED_NOTHING
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
+from ..verify.worlds.lag import report_after_lag
 from ..verify.worlds.recording import Doubt, Recording, RecordingWorld, Writer
 from ..verify.worlds.watch import Watch, is_recording, is_strict, load_recording, load_watch
+from .comparison import Comparison
+from .effects.calls import learn_from, opened_calls
+from .effects.declaration import by_name, with_effects
 from .endings import Ending, Limits, Verdict
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
@@ -42,19 +45,33 @@ _WAITS_BEFORE_CHECKING_AGAIN = (0.05, 0.25, 1)
 class TaskChecker:
     """How the tasks of one tool or one pool of workers are checked, and how often they may fail."""
 
-    def __init__(self, world: Any, check: Check | None, spec: Spec, limits: Limits) -> None:
+    def __init__(
+        self,
+        world: Any,
+        check: Check | None,
+        spec: Spec,
+        limits: Limits,
+        effects: Iterable[Any] = (),
+        *,
+        is_for_workers: bool = False,
+    ) -> None:
         if limits.max_attempts < 1:
             raise ValueError(f"max_attempts must be at least 1, not {limits.max_attempts}.")
         if check is not None and not callable(check):
             raise TypeError(f"check must be a function of the task, not {check!r}.")
         self.world = None if world is None else as_world(world)
         self.check = check
+        self.effects = by_name(effects)
+        spec = with_effects(spec, self.effects)
         self.spec = spec if self.world is None else self.world._adapt(spec)
         self.preflight = Preflight()
-        self.limits = limits
+        repeatable = replace(limits.repeatable, names=limits.repeatable.names | set(self.effects))
+        self.limits = limits._replace(repeatable=repeatable)
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
-        if spec.rules and self.world is None:
+        self.is_strict = is_for_workers and world is not None and not (self.records and check)
+        """Whether a task with no `changes` and no rules must change nothing."""
+        if self.world is None and self._needs_world(spec):
             raise SetupError("`rules` need a `world`, in which to see what a task changed.")
         if not self.records:
             spec.rules.refuse_ask()
@@ -62,18 +79,31 @@ class TaskChecker:
     def has_rules(self, task: TaskRecord) -> bool:
         return bool(self.spec.rules or task.get("rules"))
 
+    def _needs_world(self, spec: Spec) -> bool:
+        if self.effects:  # a `Require` may be about their calls alone
+            return bool(spec.rules.about_world().of_kind(PathRule))
+        return bool(spec.rules)
+
     def require_world(self, task: TaskRecord) -> None:
         """Raise if the task has `changes` or rules that this checker cannot judge."""
-        if self.world is None and ("changes" in task or task.get("rules")):
+        if "changes" not in task and not task.get("rules"):
+            return
+        spec = self._whole_spec(task)
+        if "assigned" not in task:  # or else the pool of workers sees to its calls
+            refuse_unknown_effects(spec)
+        is_of_calls = (
+            self.effects and not without_calls(spec.changes) and not self._needs_world(spec)
+        )
+        if self.world is None and not is_of_calls:
             raise SetupError(
                 f"Task {task['title']!r} has `{'changes' if 'changes' in task else 'rules'}`, but "
                 "nothing can check them. Pass `world=` to make_task_tool, TaskQueueMiddleware or "
                 "task_workers."
             )
-        if task.get("rules") and not self.records:
-            self.spec_of(task).rules.refuse_ask()
+        if not self.records:
+            spec.rules.refuse_ask()
         if self.spec.ignored:
-            refuse_ignored_changes(self.spec, changes_of([task]))
+            refuse_ignored_changes(self.spec, spec.goals)
 
     def recording(self, task: TaskRecord) -> Recording | None:
         """The task's recording, if it was begun on this checker's journal."""
@@ -86,7 +116,10 @@ class TaskChecker:
 
     def applies_to(self, task: TaskRecord) -> bool:
         """Whether the task is checked at all."""
-        return self.check is not None or self.watches(task)
+        return self.check is not None or self.watches(task) or self._judges_calls(task)
+
+    def _judges_calls(self, task: TaskRecord) -> bool:
+        return bool(self.effects) and ("changes" in task or self.has_rules(task) or self.is_strict)
 
     def redactor(self) -> Steps[Redactor]:
         """What hides redacted values, this checker's and those of a verified run around it."""
@@ -103,7 +136,7 @@ class TaskChecker:
         """The task with a watch on the whole world as its `baseline`. A retry keeps its own."""
         if self.world is None or "baseline" in task:
             return task
-        spec = self.spec_of(task)
+        spec = self.world_spec(task)
         watch = yield call(Watch.begin, self.world, spec, spec.goals)
         yield call(self.preflight.check, spec, spec.goals, watch.start)
         return self._with_baseline(task, watch)
@@ -115,7 +148,7 @@ class TaskChecker:
         watch = Watch.load(self.world, task["baseline"])
         if not watch.can_rest:
             return task
-        spec = self.spec_of(task)
+        spec = self.world_spec(task)
         baseline, left = yield call(watch.rest, spec, spec.goals, redactor_for(spec))
         return revised(task, baseline=baseline, left=left)
 
@@ -124,7 +157,7 @@ class TaskChecker:
         if self.world is None or "left" not in task:
             return task
         watch = Watch.load(self.world, task["baseline"])
-        spec = self.spec_of(task)
+        spec = self.world_spec(task)
         watch = yield call(watch.rebased, Watch.load(self.world, task["left"]), spec, spec.goals)
         return revised(without(self._with_baseline(task, watch), "left"))
 
@@ -133,7 +166,7 @@ class TaskChecker:
 
         Tasks whose paths overlap take turns, or each would be judged by the other's work.
         """
-        specs = {task["id"]: self.spec_of(task) for task in tasks if "changes" in task}
+        specs = {task["id"]: self.world_spec(task) for task in tasks if "changes" in task}
         if self.world is None or not specs:
             return tasks
         claims = Claims(new_records=not self.records)
@@ -159,7 +192,21 @@ class TaskChecker:
         return {**task, "baseline": watch.save(changes_of([task]), redactor_for(self.spec))}
 
     def spec_of(self, task: TaskRecord) -> Spec:
-        """This checker's spec, with the task's own `changes` and rules."""
+        """This checker's spec, with those of the task's own `changes` and rules that it can see."""
+        spec = self._whole_spec(task)
+        if not self.effects:
+            rules = spec.rules.about_world() if "rules" in task else spec.rules
+            return replace(spec, changes=without_calls(spec.changes), rules=rules)
+        if self.world is None and (asked := spec.changes) is not None:
+            return replace(spec, changes={key: asked[key] for key in asked if key == EFFECTS})
+        return spec
+
+    def world_spec(self, task: TaskRecord) -> Spec:
+        """The same, without the calls that the task expects."""
+        spec = self.spec_of(task)
+        return replace(spec, changes=without_calls(spec.changes))
+
+    def _whole_spec(self, task: TaskRecord) -> Spec:
         spec = self.spec.with_rules(from_data(task["rules"])) if "rules" in task else self.spec
         return replace(spec, changes=decode(task.get("changes", None if spec.rules else {})))
 
@@ -176,6 +223,7 @@ class TaskChecker:
         give_up_on: tuple[type[BaseException], ...] = (),
     ) -> Steps[Verdict]:
         """Check an attempt. A check that raises is tried a few more times before that is raised."""
+        learn_from(task.get("held", ()), redactor)
         if ending.kind == "stopped":
             return Verdict()
         for wait in _WAITS_BEFORE_CHECKING_AGAIN:
@@ -188,51 +236,62 @@ class TaskChecker:
         return (yield from self._check_once(task, ending, redactor))
 
     def _check_once(self, task: TaskRecord, ending: Ending, redactor: Redactor) -> Steps[Verdict]:
-        verdict = (yield call(self._compare, task, redactor)) if self.watches(task) else Verdict()
+        verdict = Verdict()
+        if self.watches(task) or self._judges_calls(task):
+            verdict = yield call(self._compare, task, ending, redactor)
         # The user's check may assume that the worker finished.
         if self.check is None or not verdict.passed or ending.kind != "finished":
             return verdict
-        shown = {**task, "idempotency_key": idempotency_key(task), "result": ending.text}
+        shown: dict[str, Any] = {
+            **task,
+            "idempotency_key": idempotency_key(task),
+            "result": ending.text,
+        }
+        if self.effects:
+            shown["effects"] = [
+                {"name": name, "args": args, "status": "held", "result": None}
+                for name, args in opened_calls(shown.pop("held", ()))
+            ]
         own = _read_answer((yield call(self.check, shown)), redactor)
         return own._replace(untouched=verdict.untouched)
 
-    def _compare(self, task: TaskRecord, redactor: Redactor) -> Verdict:
-        """Compare the world with the task's `changes` and rules."""
+    def _compare(self, task: TaskRecord, ending: Ending, redactor: Redactor) -> Verdict:
+        """Compare the world, and the calls of effects, with the task's `changes` and rules."""
+        watch = self._watch_of(task) if self.watches(task) else None
+        spec = self.spec_of(task)
+        must_be_idle = "changes" not in task and not spec.rules
+        is_lenient = must_be_idle and watch is not None and not is_strict(task["baseline"])
+        calls = opened_calls(task.get("held", ())) if self.effects else []
+        comparison = Comparison(watch, spec, calls, redactor)
+        if is_lenient:
+            comparison.observe()  # so that the redactor knows what it must hide
+            return Verdict()
+        lagging = self.world if watch and ending.kind == "finished" else None
+        report = report_after_lag(lagging, comparison.report)
+        for typo in (text for text in report.warnings if text.endswith(MATCHED_NOTHING)):
+            warnings.warn(typo, stacklevel=1)
+        verdict = _read_answer(report, redactor)
+        if report.passed:
+            verdict = Verdict(shows_work=comparison.shows_work(report))
+        elif must_be_idle:
+            hint = "The task names no `changes`, so it must leave the world as it was."
+            hint += " A call of an effect needs an `Allow`." if calls else ""
+            verdict = verdict._replace(
+                reason=f"{hint}\n{verdict.reason}", feedback=f"{hint}\n{verdict.feedback}"
+            )
+        if comparison.seen.doubts:
+            return _with_doubts(verdict, report, comparison.seen.doubts, redactor)
+        if self.records or verdict.shows_work or watch is None:
+            return verdict
+        return verdict._replace(untouched=comparison.is_world_untouched())
+
+    def _watch_of(self, task: TaskRecord) -> Watch | Recording:
         if self.world is None or "baseline" not in task:
             raise SetupError(
                 f"Task {task['title']!r} was taken by a tool that has no world, so its start "
                 "is not known. Give every agent the same make_task_tool(world=…)."
             )
-        spec = self.spec_of(task)
-        watch = load_watch(self.world, task["baseline"])
-        before, after, doubts, _, approved = watch.observe(spec, spec.goals)
-        for state in (before, spec.goal, after):
-            redactor.learn(state)
-        if isinstance(watch, Watch) and watch.partial:  # a part cannot show a misspelt pattern
-            spec = replace(spec, redacted=())
-        must_be_idle = "changes" not in task and not spec.rules
-        if must_be_idle and not is_strict(task["baseline"]):
-            return Verdict()
-        report = build_report(before, after, spec, approved=approved)
-        for typo in (text for text in report.warnings if text.endswith(MATCHED_NOTHING)):
-            warnings.warn(typo, stacklevel=1)
-        verdict = _read_answer(report, redactor)
-        differ = Differ(spec)
-        if spec.rules and report.passed:  # they are limits, and do not show that the work is whole
-            wanted = overlay(before, spec.changes or {}, spec)
-            verdict = Verdict(shows_work=not differ.matches(wanted, before, start=before))
-        elif report.passed:
-            verdict = Verdict(shows_work=NOTHING_NEEDED not in report.warnings)
-        elif must_be_idle:
-            hint = "The task names no `changes`, so it must leave the world as it was."
-            verdict = verdict._replace(
-                reason=f"{hint}\n{verdict.reason}", feedback=f"{hint}\n{verdict.feedback}"
-            )
-        if doubts:
-            return _with_doubts(verdict, report, doubts, redactor)
-        if self.records or verdict.shows_work:
-            return verdict
-        return verdict._replace(untouched=differ.matches(before, after, start=before))
+        return load_watch(self.world, task["baseline"])
 
 
 def _with_doubts(

@@ -53,12 +53,17 @@ class Limits(NamedTuple):
     repeatable: Repeatable
 
 
+def is_accepted(ending: Ending, verdict: Verdict) -> bool:
+    """Whether the worker finished, and no check failed."""
+    return ending.kind == "finished" and verdict.passed and (verdict.shows_work or not ending.doubt)
+
+
 def end_attempt(
     task: TaskRecord, ending: Ending, verdict: Verdict, limits: Limits, stamp: Stamp
 ) -> TaskRecord:
     """The task after an attempt: done, failed, or still open for another attempt."""
     task = logged(without(task, "crashed"), entry(Event.ENDED))
-    if ending.kind == "finished" and verdict.passed and (verdict.shows_work or not ending.doubt):
+    if is_accepted(ending, verdict):
         if ending.output is not None:
             task["output"] = ending.output
         return finish(task, "done", ending.text, stamp)

@@ -13,8 +13,11 @@ from langchain_core.runnables import RunnableConfig
 from .._steps import Steps, call, run_steps, wait
 from ..respond.outcome import Outcome
 from ..tasks.context import EnclosingAttempt
+from ..verify.spec import Spec
 from ..verify.worlds.recording import Writer, writers
 from .calls import CallLog
+from .effects.held import HeldCalls
+from .effects.scope import CallScope
 from .log import Entry
 from .observer import Observer, Seen
 from .timeouts import within
@@ -28,6 +31,7 @@ class Report(NamedTuple):
     error: Exception | None
     seen: Seen
     calls: list[Entry]
+    held: HeldCalls
 
 
 @dataclass
@@ -40,6 +44,7 @@ class Shipment:
     config: RunnableConfig | None
     calls: CallLog
     writers: dict[str, Writer]
+    scope: CallScope
     only_once: str | None
     """If the worker must not run twice, a name for this run of it."""
     has_run: bool = False
@@ -53,11 +58,15 @@ class Shipment:
         # A forked process inherits the context of whichever node was running at the fork.
         fresh = Context()
         fresh.run(writers.set, {world: writer.arrive() for world, writer in self.writers.items()})
-        steps = run_worker(self.body, self.state, self.attempt, self.config, observer)
         try:
-            return Report(fresh.run(run_steps, steps), None, observer.seen, self.calls.entries)
+            value = fresh.run(self._work, observer)
         except Exception as error:
-            return Report(None, error, observer.seen, self.calls.entries)
+            return Report(None, error, observer.seen, self.calls.entries, self.scope.held)
+        return Report(value, None, observer.seen, self.calls.entries, self.scope.held)
+
+    def _work(self, observer: Observer) -> Any:
+        with self.scope.entered():
+            return run_steps(run_worker(self.body, self.state, self.attempt, self.config, observer))
 
 
 def refuse_unsendable(body: Any, executor: Executor | None) -> None:
@@ -70,6 +79,17 @@ def refuse_unsendable(body: Any, executor: Executor | None) -> None:
             f"The worker cannot be sent to another process ({error}). "
             "Use a module-level function that builds what it needs."
         ) from None
+
+
+def refuse_unsendable_rules(spec: Spec, executor: Executor | None) -> None:
+    """Raise for rules that a process pool could not judge the calls of effects by."""
+    is_sent = spec.effects and isinstance(executor, ProcessPoolExecutor)
+    for rule in spec.rules.before_commit() if is_sent else ():
+        if error := _pickling_error(rule):
+            raise TypeError(
+                f"The rule {rule!r} cannot be sent to another process ({error}). Give `Where` a "
+                "module-level function."
+            )
 
 
 def run_on(executor: Executor, shipment: Shipment, timeout: float | None) -> Steps[Report]:

@@ -32,6 +32,8 @@ class Event(StrEnum):
     BROKE = "broke"
     # The worker has ended as `detail` says, and its check has yet to run.
     UNCHECKED = "unchecked"
+    # Its work has passed, and its calls of effects are stored. The worker never runs again.
+    ACCEPTED = "accepted"
     # The attempt is over.
     ENDED = "ended"
     # It left something that no other attempt can put right. `detail` says what.
@@ -46,6 +48,7 @@ class Action(Enum):
     START = auto()  # the worker starts from its top
     GO_ON = auto()  # the worker goes on from where it stopped
     CHECK = auto()  # only the check runs
+    SEND = auto()  # only the calls of effects that are left are sent
     FAIL = auto()  # nothing runs
 
 
@@ -93,6 +96,10 @@ def logged(task: TaskRecord, *entries: Entry) -> TaskRecord:
     return revised(task, log=[*task.get("log", ()), *entries])
 
 
+def was_accepted(task: TaskRecord) -> bool:
+    return bool(_having(task.get("log", ()), Event.ACCEPTED))
+
+
 def decide(
     log: Sequence[Entry],
     repeatable: Repeatable,
@@ -112,6 +119,8 @@ def decide(
         return Decision(Action.CHECK, "Its worker has ended, and only its check is left.")
     if stuck := _having(newest_first, Event.STUCK):
         return Decision(Action.FAIL, f"It was not tried again. {stuck[0]['detail']}")
+    if _having(log, Event.ACCEPTED):
+        return Decision(Action.SEND, "Its work was accepted, and only its calls are left.")
     if last == Event.PAUSED:
         return Decision(Action.GO_ON, "Its worker had paused.")
     never_ended = _until(newest_first, Event.PAUSED, Event.BROKE, Event.ENDED)

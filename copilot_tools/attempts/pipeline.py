@@ -15,6 +15,7 @@ from langgraph.types import RetryPolicy
 
 from .._errors import SetupError
 from .._langgraph.nodes import node_namespace
+from .._provider_errors import is_retryable, provider_failure
 from .._steps import Steps, call, wait_at_most
 from ..tasks import context
 from ..tasks.admission import refused
@@ -26,15 +27,20 @@ from ..verify.worlds.recording import Recording, writing_as
 from . import timeouts
 from .calls import GivenUp
 from .checks import TaskChecker, scrubbed
-from .endings import Ending, Verdict
-from .log import Action, Event, decide, entry, logged
+from .effects.approval import to_ask
+from .effects.declaration import refuse_namesakes
+from .effects.delivery import Delivery
+from .effects.in_worker import holding_calls
+from .effects.sending import Sender
+from .endings import Ending, Verdict, is_accepted
+from .executors import refuse_unsendable_rules
+from .log import Action, Event, decide, entry, logged, was_accepted
 from .observer import ReplyCutOff
 from .peers import Peers
-from .provider_errors import is_retryable, provider_failure
 from .reruns import Reruns
 from .results import of_value, read_ending
 from .runner import Launch
-from .settlement import BROKE_OFF, after_refusals, begin_recording, recover, settle, withdraw
+from .settlement import BROKE_OFF, after_refusals, begin_recording, recover, withdraw
 from .team import Team
 from .worker import first_message
 
@@ -92,6 +98,14 @@ class Pipeline:
                 "executor, or give the engine itself as the world."
             )
         self._refuse_ask_on_executor(self.checker.spec)
+        for runner in self.team.runners.values():
+            if self.checker.effects and runner.worker.is_remote:
+                raise SetupError(
+                    "The calls of a RemoteGraph cannot be held here. Run the worker here or on an "
+                    "executor, or give the effects to the graph on the server."
+                )
+            refuse_namesakes(runner.worker.tools.values(), self.checker.effects)
+            refuse_unsendable_rules(self.checker.spec, runner.executor)
 
     def require_support(self, task: TaskRecord) -> None:
         """Raise if the task's `changes` or rules cannot be judged, or no worker may take it."""
@@ -101,31 +115,58 @@ class Pipeline:
             self._refuse_ask_on_executor(self.checker.spec_of(task))
 
     def _refuse_ask_on_executor(self, spec: Spec) -> None:
-        if spec.rules.ask and any(runner.executor for runner in self.team.runners.values()):
-            raise SetupError(f"{spec.rules.ask[0]!r} cannot pause a worker on an executor.")
+        asks = spec.rules.about_world().ask
+        if asks and any(runner.executor for runner in self.team.runners.values()):
+            raise SetupError(f"{asks[0]!r} cannot pause a worker on an executor.")
 
     def attempt(self, job: Job, config: RunnableConfig) -> Steps[Attempted]:
         """Do what the log has allowed. If this raises, the attempt is still open."""
         launch = job.launch
-        if launch.task["status"] == "cancelled":
-            return Attempted((yield from withdraw(self.checker, launch.task, job.redactor)))
         task = launch.task
         recording = ending = None
         # A task that an earlier release began on snapshots ends on them too.
         if self.checker.records and ("baseline" not in task or self.checker.recording(task)):
-            strict = self.checker.check is None
             task, recording = yield from begin_recording(
-                self.checker, task, uuid4().hex[:16], strict=strict
+                self.checker, task, uuid4().hex[:16], strict=self.checker.is_strict
             )
             launch.task = without(task, "baseline")
+        delivery = self._delivery(job, recording, config)
+        if self._may_be_accepted(launch, recording) and (
+            sent := (yield from delivery.resume(launch.task))
+        ):
+            return self._attempted(job, delivery, sent)
+        if task["status"] == "cancelled":
+            return Attempted((yield from withdraw(launch.task, recording, job.redactor)))
+        if recording:
             job.peers.join(task["idempotency_key"], recording)
             ending = yield from recover(self.checker, task, recording, launch.decision.action)
         if ending is None:
             ending = yield from self._ending(job, task, recording, config)
+        task = {**task, "held": launch.task.get("held", [])}
         verdict = yield from self._verdict(job, task, recording, ending)
         if isinstance(verdict, Attempted):
             return verdict
-        return (yield from self._settle(job, recording, ending, verdict, config))
+        return (yield from self._settle(job, delivery, ending, verdict))
+
+    def _delivery(self, job: Job, recording: Recording | None, config: RunnableConfig) -> Delivery:
+        sender = Sender(
+            self.checker.effects,
+            job.redactor,
+            job.launch.confirm_lease,
+            self.retry_policy,
+            next(iter(self.team.runners.values())).timeout,
+            self.stop_on,
+        )
+        stamp = Stamp(digest(context.branch(config)), job.order)
+        return Delivery(self.checker, sender, recording, stamp, config, job.added)
+
+    def _may_be_accepted(self, launch: Launch, recording: Recording | None) -> bool:
+        """Whether an earlier run may have left calls of effects to send."""
+        if was_accepted(launch.task):
+            return True
+        if recording:
+            return recording.earlier == "done"
+        return bool(self.checker.effects) and not launch.is_first
 
     def _ending(
         self, job: Job, task: TaskRecord, recording: Recording | None, config: RunnableConfig
@@ -138,12 +179,14 @@ class Pipeline:
                 yield call(recording.close)
             return BROKE_OFF._replace(text=f"{BROKE_OFF.text}\n{decision.reason}")
         if recording is None:
-            return (yield from self._work(job, task, config))
+            work = self._work(job, task, config)
+            return (yield from holding_calls(work, job.launch, self.checker, job.redactor))
         scopes = yield call(self.checker.open, task, recording)
         try:
             reruns = (yield call(Reruns, recording)) if decision.action is Action.GO_ON else None
             with writing_as(scopes), reruns.listening() if reruns else nullcontext():
-                ending = yield from self._work(job, task, config, reruns)
+                work = self._work(job, task, config, reruns)
+                ending = yield from holding_calls(work, job.launch, self.checker, job.redactor)
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -160,7 +203,7 @@ class Pipeline:
         """Run the worker, and say how it ended."""
         is_checked = self.checker.applies_to(task) or self.checker.records
         handed: TaskRecord = {
-            **without(task, "depends_on", "claims", "subagent", "log", "tools"),
+            **without(task, "depends_on", "claims", "subagent", "log", "tools", "held", "effects"),
             "assigned": "checked_later" if is_checked else "checked_here",
             "inputs": {other["id"]: value for other, value in job.inputs},
         }
@@ -175,7 +218,7 @@ class Pipeline:
                 job.launch, handed, first_message(task, job.inputs), config
             )
             ending, added = read_ending(handed, returned)
-            job.added = list(map(self._refused_if_nobodys, added))
+            job.added += map(self._refused_if_nobodys, added)
         except ParentCommand:
             return Ending("stopped", "The worker handed off, and there is nobody to take over.")
         except timeouts.TimedOut as error:
@@ -240,6 +283,7 @@ class Pipeline:
             return Verdict()
         is_last_chance = job.launch.decision.action is Action.CHECK
         after: Collection[str] = ()
+        status = "pending"
         try:
             verdict = yield from self.checker.verdict(
                 task, ending, job.redactor, self._stops_the_run
@@ -256,21 +300,19 @@ class Pipeline:
             # If it wrote nothing, its check may have passed on another task's stray write.
             is_by_check = verdict.shows_work and "changes" not in task and not is_last_chance
             is_unsure = recording and is_by_check and job.peers.overlapped(task)
-            if not (recording and is_unsure) or (yield call(recording.has_writes)):
+            if recording and is_unsure and not (yield call(recording.has_writes)):
+                after = yield call(job.peers.writing)
+            elif is_last_chance or not _needs_approval(task, ending, verdict):
                 return verdict
-            after = yield call(job.peers.writing)
+            else:  # stored first, so that the pause does not run the worker again
+                status = "current"
         if recording:
             recording.release()
         unchecked = entry(Event.UNCHECKED, detail=scrubbed(ending, job.redactor)._asdict())
-        return Attempted(revised(logged(job.launch.task, unchecked), status="pending"), after=after)
+        return Attempted(revised(logged(job.launch.task, unchecked), status=status), after=after)
 
     def _settle(
-        self,
-        job: Job,
-        recording: Recording | None,
-        ending: Ending,
-        verdict: Verdict,
-        config: RunnableConfig,
+        self, job: Job, delivery: Delivery, ending: Ending, verdict: Verdict
     ) -> Steps[Attempted]:
         task = revised(job.launch.task, status="pending")
         if verdict.untouched:  # a retry then starts from the world as it will be
@@ -280,10 +322,18 @@ class Pipeline:
         is_blameless = strayed and ending.kind == "finished" and job.peers.was_beside(strayed, task)
         if is_blameless:
             ending = ending._replace(retry="free")
-        stamp = Stamp(digest(context.branch(config)), job.order)
-        limits = self.checker.limits
-        task = yield from settle(task, recording, (ending, verdict), limits, stamp, job.redactor)
-        context.announce([task], "retry" if task["status"] == "pending" else None)
+        task = yield from delivery.settle(task, ending, verdict, self.checker.limits)
+        attempted = self._attempted(job, delivery, task)
         if strayed and is_blameless:
-            return Attempted(task, after=[strayed])
-        return Attempted(task, backs_off=ending.raised)
+            return attempted._replace(after=[strayed])
+        return attempted._replace(backs_off=ending.raised)
+
+    def _attempted(self, job: Job, delivery: Delivery, task: TaskRecord) -> Attempted:
+        job.error = job.error or delivery.sender.last_error
+        if job.launch.task["status"] != "cancelled":
+            context.announce([task], "retry" if task["status"] == "pending" else None)
+        return Attempted(task)
+
+
+def _needs_approval(task: TaskRecord, ending: Ending, verdict: Verdict) -> bool:
+    return is_accepted(ending, verdict) and bool(to_ask(task["held"], task["idempotency_key"]))

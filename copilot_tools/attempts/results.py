@@ -17,7 +17,7 @@ from pydantic_core import to_json
 from .._langgraph.interrupts import INTERRUPT_KEY
 from .._state import as_dict, last_words
 from .._text import shorten, some
-from ..respond.outcome import Outcome, read_outcome
+from ..respond.outcome import Outcome, is_held, read_outcome
 from ..tasks.context import storable
 from ..tasks.records import TaskRecord, as_items, is_record
 from ..tasks.state import is_task_reply
@@ -113,6 +113,8 @@ def of_value(value: Any) -> Ending:
         value = value.report
     if isinstance(value, Outcome) and value.status == "done":
         return Ending("finished", value.summary)
+    if isinstance(value, Outcome) and is_held(value):
+        return Ending("finished")
     if isinstance(value, Outcome):
         return Ending("stopped", str(value).split("\n")[0])
     if isinstance(value, Report) and value.passed:
@@ -241,7 +243,7 @@ def _stop(messages: list[BaseMessage], turns: list[Turn], seen: Seen) -> Ending 
         return Ending("unfinished", "The worker ended with a tool call that did not run.")
     last = messages[-1] if messages else None
     if isinstance(last, ToolMessage):  # as from a `return_direct` tool
-        if read_outcome(last) in ("requested", "partial", "failed"):
+        if read_outcome(last) in ("requested", "partial", "failed") and not is_held(last):
             return Ending("stopped", last.text.split("\n")[0])
         if last.status == "error":
             return Ending("unfinished", shorten(last.text, 500))

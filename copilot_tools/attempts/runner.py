@@ -21,6 +21,7 @@ from ..tasks.context import EnclosingAttempt
 from ..tasks.records import FINISHED, TaskRecord, copy_of, revised
 from ..verify.worlds.recording import writers
 from .calls import CallLog
+from .effects.scope import current_scope
 from .endings import Limits
 from .executors import Shipment, refuse_unsendable, run_on
 from .log import Action, Decision, Entry, Event, decide, entry, logged
@@ -41,6 +42,8 @@ class Prospect(NamedTuple):
     scratch: ScratchSaver | None
     has_ended: bool
     """Whether the worker's checkpoint shows that it ran to its end."""
+    is_first: bool
+    """Whether it is certain that nothing has run for the task yet."""
 
 
 @dataclass
@@ -53,6 +56,11 @@ class Launch:
     observer: Observer
     scratch: ScratchSaver | None
     """Holds a graph's steps if the run's checkpointer does not."""
+    namespace: str
+    held_store: LogStore | None
+    """Where its calls of effects are kept through a pause or a crash."""
+    confirm_lease: Callable[[], Steps[None]]
+    is_first: bool
     has_run: bool = False
 
 
@@ -108,7 +116,8 @@ class Runner:
         )
         if task.get("log"):
             logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
-        return Prospect(task, decision, scratch, has_ended=unfinished == set())
+        is_first = not is_resume and not task.get("log")
+        return Prospect(task, decision, scratch, unfinished == set(), is_first)
 
     def prepare(
         self,
@@ -118,7 +127,7 @@ class Runner:
         confirm_lease: Callable[[], Steps[None]],
     ) -> Launch:
         """Set the run up. The launch's task says that it has begun, so store that first."""
-        task, decision, scratch, has_ended = prospect
+        task, decision, scratch, has_ended, is_first = prospect
         repeatable = self.limits.repeatable
         nodes = () if repeatable.everything else self.worker.user_nodes
         observer = Observer(task["idempotency_key"], CallLog(repeatable, nodes, namespace))
@@ -131,7 +140,8 @@ class Runner:
             scratch = ScratchSaver() if self.worker.graph and is_here and not store else None
         if decision.action in (Action.START, Action.GO_ON) and task["status"] not in FINISHED:
             task = revised(logged(task, *self._beginning()), status="current")
-        return Launch(task, decision, observer, scratch)
+        held = None if self.executor else LogStore.of(config, "held", namespace)
+        return Launch(task, decision, observer, scratch, namespace, held, confirm_lease, is_first)
 
     def _call_store(self, namespace: str, config: RunnableConfig) -> LogStore | None:
         return LogStore.of(config, "calls", namespace) if self.uses_checkpointer(config) else None
@@ -189,7 +199,7 @@ class Runner:
         finally:
             observer.calls.is_closed = True
             launch.task = logged(launch.task, *observer.calls.entries)
-        observer.seen.tools |= self.worker.tools
+        observer.seen.tools |= self.worker.tools.keys()
         return Returned(value, observer.seen, self.worker.has_task_tool, self.worker.is_remote)
 
     def _here(
@@ -212,10 +222,13 @@ class Runner:
         observer = launch.observer
         only_once = None if self.limits.repeatable.everything else uuid4().hex
         body = self.worker.body
+        scope = current_scope.get()
+        assert scope is not None
         shipment = Shipment(
-            body, state, attempt, config, observer.calls, dict(writers.get()), only_once
+            body, state, attempt, config, observer.calls, dict(writers.get()), scope, only_once
         )
         report = yield from run_on(executor, shipment, self.timeout)
+        scope.held = report.held
         observer.seen = report.seen
         observer.calls.entries = report.calls
         if only_once and self.worker.shows_calls:  # its calls are known now, so they speak for it

@@ -1,7 +1,5 @@
 """An attempt on a journal: begin to record it, and then keep its writes or undo them."""
 
-from uuid import uuid4
-
 from langchain_core.runnables import ensure_config
 
 from .._steps import Steps, call
@@ -28,7 +26,7 @@ def begin_recording(
     """
     assert isinstance(checker.world, RecordingWorld)
     config = ensure_config()
-    spec = checker.spec_of(task)
+    spec = checker.world_spec(task)
     kind = "task" if config["configurable"].get("thread_id") else "task without a thread"
     content = digest(task["title"], task.get("data"), task.get("changes"), *task.get("rules", ()))
     work = Work(kind, content, origin=unsalted_key(task, config))
@@ -55,7 +53,7 @@ def recover(
     is_unknown = recording.is_from_another_job and not checker.limits.repeatable.everything
     if is_unknown or (yield call(recording.undo)):
         return BROKE_OFF
-    spec = checker.spec_of(task)
+    spec = checker.world_spec(task)
     yield call(recording.restart, spec, spec.goals)
     return None
 
@@ -115,10 +113,11 @@ def settle(
     return with_note(ended, note)
 
 
-def withdraw(checker: TaskChecker, task: TaskRecord, redactor: Redactor) -> Steps[TaskRecord]:
+def withdraw(
+    task: TaskRecord, recording: Recording | None, redactor: Redactor
+) -> Steps[TaskRecord]:
     """Undo what a task had written by the time that it was cancelled."""
-    _, recording = yield from begin_recording(checker, task, uuid4().hex[:16], strict=True)
-    if recording.is_inherited:
+    if recording is None or recording.is_inherited:
         return revised(task)
     return (yield from undo_and_note(task, recording, redactor))
 

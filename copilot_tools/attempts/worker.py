@@ -14,7 +14,7 @@ from .._langgraph.graphs import bound_tools, is_remote, local_graph
 from .._langgraph.user_code import resumable_graph, user_nodes, with_stored_run_limits
 from .._steps import Steps, call, is_async, method
 from .._text import shorten
-from ..tasks.context import EnclosingAttempt, enclosing_attempt
+from ..tasks.context import EnclosingAttempt, enclosing_attempt, running_task
 from ..tasks.records import TaskRecord, feedback_of
 from ..tasks.state import missing_keys
 from .history import TASK_TOOL_MARK
@@ -43,7 +43,7 @@ class Worker:
         """Whether the callbacks report on all that it does. They cannot see into a function."""
         self.name = f"the worker {getattr(body, '__name__', type(body).__name__)}"
         tools = bound_tools(graph) if (graph := local_graph(body)) else []
-        self.tools = {tool.name for tool in tools}
+        self.tools = {tool.name: tool for tool in tools}
         self.has_task_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
         if self.has_task_tool and "tasks" not in state_channels(graph):
             raise missing_keys("A worker that has the task tool needs TaskState.")
@@ -64,6 +64,7 @@ def run_worker(
     current_observer.set(observer)
     current_calls.set(observer.calls)
     enclosing_attempt.set(attempt)
+    running_task.set(state["tasks"][0])
     try:
         if isinstance(body, Runnable):
             return (yield method(body, "invoke", state, config))

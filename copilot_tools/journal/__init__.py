@@ -4,7 +4,8 @@ from .._extras import require
 
 require("sqlalchemy", "sql")
 
-from .errors import Refused, UndoConflict
+from .._refused import Refused
+from .errors import UndoConflict
 from .world import Journal
 
 __all__ = ["Journal", "Refused", "UndoConflict"]

@@ -1,6 +1,7 @@
 """The table of attempts: which task or run each path belongs to, and whether it may commit."""
 
 import json
+from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from ..verify.worlds.recording import State
@@ -10,6 +11,7 @@ from .rows import Entry
 from .store import Store
 
 UNSETTLED = "state in ('open', 'paused', 'closed', 'failing')"
+UNFINISHED = f"({UNSETTLED} or state = 'sending')"
 
 
 class Attempt(NamedTuple):
@@ -33,7 +35,23 @@ def unsettled_from(store: Store, origin: str) -> list[Attempt]:
     """The unsettled tasks with this origin. Before keys had a salt, the origin was the name."""
     own = store.text(origin)
     is_same = f"(name = {own} or {store.position}(baseline, {own}) > 0)"
-    return _select(store, f"{UNSETTLED} and {is_same} {store.locking}")
+    return _select(store, f"{UNFINISHED} and {is_same} {store.locking}")
+
+
+def with_outbox(store: Store, condition: str) -> list[Attempt]:
+    """Those that meet a condition on `scope`, and have stored calls of effects."""
+    has_outbox = f"state <> 'undone' and {store.position}(baseline, '\"outbox\"') > 0"
+    found = _select(store, f"{condition} and {has_outbox}")
+    return [attempt for attempt in found if "outbox" in attempt.baseline]
+
+
+def outside(store: Store, names: Collection[str]) -> str | None:
+    """A condition for the paths under none of these tasks, or `None` if one is not recorded."""
+    listed = f"from {store.attempts_table} where name in ({', '.join(map(store.text, names))})"
+    if store.query(f"select count(*) {listed}")[0][0] < len(names):
+        return None
+    is_under = "substr(scope, 1, length(spared)) = spared"
+    return f"not exists (select 1 from (select scope as spared {listed}) tasks where {is_under})"
 
 
 def _select(store: Store, condition: str) -> list[Attempt]:

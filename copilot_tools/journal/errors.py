@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy.exc import SQLAlchemyError
 
-from .._langgraph.errors import ErrorForTheModel
+from .. import _refused
 from ..verify.diff.paths import Path
 
 REFUSAL_MARK = "The journal refuses "
@@ -13,27 +13,8 @@ REFUSAL_MARK = "The journal refuses "
 GIVEN_UP = f"{REFUSAL_MARK}this write, because the attempt that it belongs to has ended."
 
 
-class Refused(ErrorForTheModel, SQLAlchemyError):
-    """Raised in a tool for a statement or a commit that the journal, or a rule, does not allow.
-
-    What was refused has not been stored. `ToolNode`, `create_agent` and LangChain's SQL toolkit
-    all give the message to the model as the tool's error.
-
-    Args:
-        message: What was refused, and why.
-
-    >>> from sqlalchemy import create_engine
-    >>> from copilot_tools.journal import Journal
-    >>> engine = create_engine("sqlite://")
-    >>> journal = Journal(engine)
-    >>> journal.install()
-    >>> try:
-    ...     with journal.scope("tidy"), engine.begin() as connection:
-    ...         connection.exec_driver_sql("drop table orders")
-    ... except Refused as error:
-    ...     print(str(error).partition(",")[0])
-    The journal refuses DROP table orders inside a scope
-    """
+class Refused(_refused.Refused, SQLAlchemyError):
+    """The journal's own kind of `Refused`, which code that handles a database's errors catches."""
 
 
 class UndoConflict(Exception):

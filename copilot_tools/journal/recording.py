@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -38,6 +38,10 @@ from .undo import Conflicted, Undo
 T = TypeVar("T")
 WAIT_FOR_OTHER_TASKS = 30.0
 """How many seconds an undo waits for a task in its way, which may be undone itself."""
+_NOT_APART = (
+    "Nothing was undone, because a task has sent calls of effects, and its writes cannot be told "
+    "from the others. Give the workers or the middleware the same journal."
+)
 _at_work: set[str] = set()
 """The tokens of this process's attempts that have no thread and have not ended."""
 
@@ -143,11 +147,11 @@ class JournalRecording(Recording):
         attempts.add(store, Attempt(self.name, path, self._token, kind, state, baseline, None))
 
     def _take_over(self, store: Store, old: Attempt) -> None:
-        self.earlier = old.state
+        self.earlier = "done" if old.state == "sending" else old.state
         self.result = old.result
         self.output = old.baseline.get("output")
-        self.is_inherited = old.state == "done" and self._path_here(old) != old.scope
-        state: State = old.state if old.state in ("done", "paused") else "closed"
+        self.is_inherited = self.earlier == "done" and self._path_here(old) != old.scope
+        state: State = old.state if old.state in ("sending", "done", "paused") else "closed"
         attempts.put(store, old._replace(token=self._token, state=state))
         if state == "closed":
             attempts.set_state(store, f"{store.under(old.scope)} and state = 'open'", "closed")
@@ -271,12 +275,14 @@ class JournalRecording(Recording):
         if not self._part:
             _at_work.discard(self._token)
 
-    def keep(self, result: str | None = None, output: Any = None) -> None:
+    def keep(self, result: str | None = None, output: Any = None, outbox: Any = None) -> None:
         def keep(store: Store, attempt: Attempt) -> None:
             if attempt.state != "undone":
                 attempt = attempt if attempt.state == "done" else self._adopted(store, attempt)
                 facts = attempt.baseline | ({} if output is None else {"output": output})
-                attempts.put(store, attempt._replace(state="done", result=result, baseline=facts))
+                facts |= {"outbox": [outbox]} if outbox else {}
+                state: State = "sending" if outbox else "done"
+                attempts.put(store, attempt._replace(state=state, result=result, baseline=facts))
                 if attempt.kind != "run":  # tasks that were left open inside it stand with it
                     attempts.set_state(
                         store, f"{store.under(attempt.scope)} and {UNSETTLED}", "done"
@@ -285,14 +291,31 @@ class JournalRecording(Recording):
                 raise SetupError(f"The scope {self.name!r} was undone while it was being checked.")
 
         self._change(keep)
-        self.release()
+        if not outbox:
+            self.release()
 
-    def undo(self) -> str | None:
-        conflict = self._undo_when_free()
+    def outbox(self) -> list[dict[str, Any]]:
+        attempt = self._look(lambda _, attempt: attempt)
+        return [] if attempt.state == "undone" else attempt.baseline.get("outbox", [])
+
+    def add_to_outbox(self, write: dict[str, Any]) -> None:
+        def add(store: Store, attempt: Attempt) -> None:
+            facts = attempt.baseline | {"outbox": [*attempt.baseline["outbox"], write]}
+            state: State = "done" if write["finished"] else "sending"
+            state = "undone" if attempt.state == "undone" else state
+            attempts.put(store, attempt._replace(state=state, baseline=facts))
+
+        self._change(add)
+
+    def undo(self, spare: Collection[str] = ()) -> str | None:
+        rest = self._database.read(partial(attempts.outside, names=spare)) if spare else "1 = 1"
+        if rest is None:
+            self._note("stuck")
+        conflict = _NOT_APART if rest is None else self._undo_when_free(rest)
         self.release()
         return conflict
 
-    def _undo_when_free(self) -> str | None:
+    def _undo_when_free(self, rest: str) -> str | None:
         give_up((self._path or self._look(lambda _, attempt: attempt.scope)) + self._part)
         deadline = time.monotonic() + WAIT_FOR_OTHER_TASKS
         pause = 0.01
@@ -305,7 +328,7 @@ class JournalRecording(Recording):
                 other.scope for other in others if other.state == "failing" and other.scope in along
             ]
             parts = [self._own(store, attempt), *map(store.under, paths)]
-            undo_entries(self._database, store, f"({' or '.join(parts)})")
+            undo_entries(self._database, store, f"({' or '.join(parts)}) and {rest}")
 
         was_unexplained = False
         while True:

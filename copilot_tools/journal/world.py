@@ -1,5 +1,6 @@
 """The public face of the journal."""
 
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -7,6 +8,7 @@ from datetime import timedelta
 from typing import Any
 
 from .._errors import SetupError
+from .._text import some
 from ..verify.compare import build_report
 from ..verify.diff.paths import Ignore
 from ..verify.expect.changes import Change
@@ -19,7 +21,7 @@ from ..verify.worlds.base import World
 from ..verify.worlds.recording import Recording, RecordingWorld, Work, writing_as
 from ..verify.worlds.sql import SqlWorld
 from . import attempts
-from .attempts import UNSETTLED
+from .attempts import UNFINISHED
 from .capture.dbapi import JournalConnection
 from .capture.scopes import segment
 from .database import Database
@@ -34,7 +36,7 @@ class Journal(RecordingWorld):
     """Records whose each write to a database is, so that it can be checked and undone.
 
     Pass it as `world=` to `task_workers`, `TaskQueueMiddleware` or `with_verification`. It covers
-    the database alone: an email that was sent, or an API that was called, is not undone.
+    the database alone. An email or a payment cannot be undone, so make it an `effect`.
 
     Its methods block, on an async engine too. In a coroutine, call them with `asyncio.to_thread`.
 
@@ -193,7 +195,8 @@ class Journal(RecordingWorld):
         """Undo all that the scope `name` has committed, in one transaction.
 
         If someone else has since changed the same value, or built on an inserted row, it raises
-        `UndoConflict` and changes nothing. Undoing twice is harmless.
+        `UndoConflict` and changes nothing. Undoing twice is harmless. The calls of effects that
+        went with the rows cannot be taken back, and a warning names them.
 
         >>> from sqlalchemy import create_engine
         >>> journal = Journal(create_engine("sqlite://"))
@@ -203,12 +206,18 @@ class Journal(RecordingWorld):
         []
         """
         database = self._database
+        senders = database.read(lambda store: attempts.with_outbox(store, _named(store, name)))
         try:
             write_undoing(
                 database, lambda store: undo_entries(database, store, _named(store, name))
             )
         except UndoConflict as conflict:
             raise UndoConflict(str(conflict), conflict.paths) from None
+        if calls := [call for sender in senders for call in _calls_begun(sender)]:
+            warnings.warn(
+                f"The rows are undone, but these calls went out, or may have: {some(calls, 20)}.",
+                stacklevel=2,
+            )
 
     def prune(self, older_than: timedelta) -> int:
         """Forget old scopes, which then cannot be undone. It returns the count of entries removed.
@@ -236,7 +245,7 @@ class Journal(RecordingWorld):
             cutoff = f"{store.now} - {older_than.total_seconds()}"
             in_use = (
                 f"select {root} from {entries} where written_at > {cutoff} union select {root} from"
-                f" {tasks} where changed_at > {cutoff} or {UNSETTLED}"
+                f" {tasks} where changed_at > {cutoff} or {UNFINISHED}"
             )
             removed = store.execute(f"delete from {entries} where {root} not in ({in_use})")
             store.execute(f"delete from {tasks} where {root} not in ({in_use})")
@@ -290,6 +299,12 @@ class Journal(RecordingWorld):
                 "With StaticPool all workers share one transaction, so their writes cannot be told "
                 "apart. Use a SQLite file, or a concurrency of 1."
             )
+
+
+def _calls_begun(attempt: attempts.Attempt) -> list[str]:
+    writes = attempt.baseline["outbox"]
+    numbers = {event["call"] for write in writes for event in write["events"]}
+    return [writes[0]["calls"][number]["name"] for number in sorted(numbers)]
 
 
 def _segment(name: str) -> str:

@@ -1,6 +1,7 @@
 """The step that has a person approve a call before anything is run."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 from langgraph.graph import END
@@ -10,6 +11,8 @@ from .._langgraph.graphs import has_node
 from .response import WorkflowState
 
 CONSENT_NODE = "ask for consent"
+has_consent = ContextVar[str | None]("has_consent", default=None)
+"""The tool whose running call a person has approved already, because it is an effect."""
 
 
 def may_be_for(pauses: Sequence[Interrupt], graph: Any, tool: str, args: dict[str, Any]) -> bool:
@@ -27,7 +30,7 @@ def consent_step(tool: str, first: str) -> Callable[[WorkflowState], Command[str
     """A node that asks as LangChain's human-in-the-loop middleware does, then goes to `first`."""
 
     def ask(state: WorkflowState) -> Command[str]:
-        decision: Mapping[str, Any] = {}
+        decision: Mapping[str, Any] = {"type": "approve"} if has_consent.get() == tool else {}
         while decision.get("type") not in ("approve", "reject"):  # any other answer asks again
             match interrupt(_request(tool, state.get("prevPayload", {}))):
                 case {"decisions": [Mapping() as given]}:

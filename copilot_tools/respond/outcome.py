@@ -17,6 +17,7 @@ _WORDING: dict[Status, tuple[str, str]] = {
     "partial": ("Partly done", "Tell the user which part is done, and do not say that all is."),
     "failed": ("Failed", "Tell the user that it failed, and do not say that it is done."),
 }
+_HELD = "is held, and will be sent once the work has passed its checks."
 
 
 @dataclass(frozen=True)
@@ -119,6 +120,16 @@ def read_outcome(message: ToolMessage) -> Status | None:
         if text.startswith(f"{opening}: ") and text.endswith(f"\n{guidance}"):
             return status
     return None
+
+
+def held_outcome(effect: str) -> Outcome:
+    """What the call of an effect returns."""
+    return Outcome("requested", f"The call of {effect} {_HELD}")
+
+
+def is_held(answer: Outcome | ToolMessage) -> bool:
+    """Whether this is a `held_outcome`. Unlike other requests, it waits only for our own checks."""
+    return _HELD in (answer.summary if isinstance(answer, Outcome) else answer.text)
 
 
 def has_failed(message: ToolMessage) -> bool:

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import wraps
+from itertools import islice
 from typing import Any
 
 from langchain_core.messages import ToolMessage
@@ -156,11 +157,10 @@ def make_tool(
             "node, or wrap it with `with_verification`."
         )
     limit: Any = {"recursion_limit": own_step_limit(graph)}  # or it would get LangChain's 25
-    validator = _validator(args_schema) if isinstance(args_schema, Mapping) else None
+    validator = schema_validator(args_schema) if isinstance(args_schema, Mapping) else None
 
     def steps(args: dict[str, Any]) -> Steps[Any]:
-        if validator and (errors := list(validator.iter_errors(args))):
-            problems = "; ".join(f"{error.json_path}: {error.message}" for error in errors[:5])
+        if validator and (problems := schema_problems(validator, args)):
             return _failure(f"The arguments are not valid, so nothing was run. {problems}")
         start = {"prevPayload": to_jsonable_python(args), "response": None}
         try:
@@ -191,7 +191,14 @@ def make_tool(
     )
 
 
-def _validator(schema: Mapping[str, Any]) -> Any:
+def schema_problems(validator: Any, args: Mapping[str, Any]) -> str:
+    """What is wrong with a call's arguments. It is empty if they are valid."""
+    errors = islice(validator.iter_errors(args), 5)
+    return "; ".join(f"{error.json_path}: {error.message}" for error in errors)
+
+
+def schema_validator(schema: Mapping[str, Any]) -> Any:
+    """What checks a tool's arguments against its JSON Schema, which LangChain does not."""
     jsonschema = require("jsonschema", "js")
     kind = jsonschema.validators.validator_for(schema)
     try:

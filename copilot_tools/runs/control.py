@@ -14,12 +14,12 @@ from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.graphs import Graph
 from .._steps import Steps, arun_steps, run_steps
 from .._text import some
-from ..attempts.log import Action, Event, Repeatable, decide, entry, logged
+from ..attempts.log import Action, Event, Repeatable, decide, entry, logged, was_accepted
 from ..scheduler.assignments import new_assignment
 from ..scheduler.lease import Lease
 from ..scheduler.recovery import REPEATABLE
 from ..tasks.admission import admit, changed_while_open
-from ..tasks.records import FAILED, Task, TaskRecord, copy_of, create
+from ..tasks.records import FAILED, EffectRecord, Task, TaskRecord, copy_of, create
 from ..tasks.state import is_queue_channel
 from ..tasks.transitions import cancel, reopen
 from ..tasks.view import Queue, titles
@@ -100,13 +100,17 @@ class QueueControl:
         """
         return run_steps(self._change(partial(_add, tasks, self._graph)))
 
-    def retry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
+    def retry(self, ids: Iterable[str] | None = None, *, arrived: bool = False) -> list[TaskRecord]:
         """Give failed or cancelled tasks all of their attempts again, and give their records.
 
+        If a task's work was accepted, only the calls of effects that are left are sent.
+
         Args:
-            ids: Their ids or titles. A task that you name runs again, whatever it has done. By
-                default it is every failed task that ran only `repeatable` code, and a warning
-                names the rest.
+            ids: Their ids or titles. A task that you name runs again, whatever it has done, and
+                its `unknown` call is sent again. By default it is every failed task for which
+                nothing could be repeated, and a warning names the rest.
+            arrived: Your word that the `unknown` call of each task in `ids` did arrive. It then
+                counts as sent.
 
         >>> from langgraph.checkpoint.memory import InMemorySaver
         >>> from copilot_tools import task_workers
@@ -116,7 +120,7 @@ class QueueControl:
         >>> QueueControl(graph, config).retry(["tea"])[0]["status"]
         'pending'
         """
-        return run_steps(self._change(partial(_retry, ids, self._repeatable)))
+        return run_steps(self._change(partial(_retry, ids, arrived, self._repeatable)))
 
     def cancel(self, ids: Iterable[str]) -> list[TaskRecord]:
         """Cancel open tasks, and give their records. What depends on them is blocked.
@@ -161,8 +165,10 @@ class QueueControl:
         """
         return await arun_steps(self._change(partial(_add, tasks, self._graph)))
 
-    async def aretry(self, ids: Iterable[str] | None = None) -> list[TaskRecord]:
-        """The async form of `retry`, with the same `ids`.
+    async def aretry(
+        self, ids: Iterable[str] | None = None, *, arrived: bool = False
+    ) -> list[TaskRecord]:
+        """The async form of `retry`, with the same `ids` and `arrived`.
 
         >>> import asyncio
         >>> from langgraph.checkpoint.memory import InMemorySaver
@@ -173,7 +179,7 @@ class QueueControl:
         >>> asyncio.run(QueueControl(graph, config).aretry(["tea"]))[0]["status"]
         'pending'
         """
-        return await arun_steps(self._change(partial(_retry, ids, self._repeatable)))
+        return await arun_steps(self._change(partial(_retry, ids, arrived, self._repeatable)))
 
     async def acancel(self, ids: Iterable[str]) -> list[TaskRecord]:
         """The async form of `cancel`, with the same `ids`.
@@ -235,12 +241,14 @@ def _is_safe_to_retry(task: TaskRecord, repeatable: Repeatable) -> bool:
         return False
     decision = decide([*task.get("log", ()), entry(Event.ENDED)], repeatable)
     logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
-    return decision.action is Action.START
+    return decision.action in (Action.START, Action.SEND)
 
 
 def _retry(
-    ids: Iterable[str] | None, repeatable: Repeatable, stored: StoredQueue
+    ids: Iterable[str] | None, arrived: bool, repeatable: Repeatable, stored: StoredQueue
 ) -> list[TaskRecord]:
+    if ids is None and arrived:
+        raise ValueError("With `arrived`, name the tasks whose calls you have looked into.")
     if ids is None:
         failed = [task for task in stored.records if task["status"] == "failed"]
         safe = {task["id"] for task in failed if _is_safe_to_retry(task, repeatable)}
@@ -253,9 +261,22 @@ def _retry(
             )
     else:
         tasks = _named(ids, stored, FAILED, "Only a failed or cancelled task can be retried")
+    if arrived:
+        tasks = list(map(_as_arrived, tasks))
     for task in tasks:
         stored.assignments.pop(task["id"], None)
     return [logged(reopen(task), entry(Event.RETRIED)) for task in tasks]
+
+
+def _as_arrived(task: TaskRecord) -> TaskRecord:
+    calls = task.get("effects", [])
+    if not was_accepted(task) or not any(call["status"] == "unknown" for call in calls):
+        raise ValueError(f"{task['title']!r} has no unknown call of its own. Nothing was changed.")
+    effects: list[EffectRecord] = [
+        {**call, "status": "sent", "result": None} if call["status"] == "unknown" else call
+        for call in calls
+    ]
+    return {**task, "effects": effects}
 
 
 def _cancel(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:

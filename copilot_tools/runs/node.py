@@ -15,26 +15,43 @@ from .._langgraph.channels import delta_channel
 from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.nodes import keep_out_of_cache, run_loop
 from .._state import as_dict
-from .._steps import run_steps_beside
+from .._steps import run_steps_beside, served_loop
+from .._text import some
+from ..attempts.effects.approval import rejection_of
+from ..attempts.effects.calls import dropped_note, record_of, with_shown
+from ..attempts.effects.scope import current_scope
 from ..tasks.context import refuse_shallow, storable, verification_error
-from ..tasks.records import revised, without
+from ..tasks.records import TaskRecord, revised, without
 from ..tasks.state import START_KEY, has_lists, no_task
 from ..tasks.transitions import revoke
 from ..tasks.view import titles
+from ..verify.diff.differ import unverified
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.report.result import Report
 from ..verify.rules.files import Rules
 from ..verify.spec import Spec
+from ..verify.worlds.lag import report_after_lag
 from ..verify.worlds.recording import Recording
 from .failures import asks_user, awaits_answer, leaves_nothing_half_done, only_waits, to_repair
 from .lost_starts import close_turn, note_reported, true_start
-from .starts import start_for_next_turn
+from .starts import is_waiting, start_for_next_turn
+from .turn_calls import (
+    key_of,
+    notes_on_calls,
+    tasks_left_unsent,
+    tasks_to_spare,
+    unsent,
+    without_calls,
+)
 from .turn_tasks import queue_in, without_reopened
-from .verifier import RunVerifier
+from .verifier import QUEUE_KEYS, RunVerifier
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
 _KEPT = "What this turn wrote is kept, and no later turn will verify or undo it."
 _UNDONE = "All that this run wrote to the database was undone."
+_UNDONE_BUT = (
+    "What this run wrote was undone, except for these tasks, on which sent calls rest: {}."
+)
 
 
 def _last_write(_: Any, writes: Sequence[Any]) -> Any:
@@ -83,11 +100,15 @@ class VerificationNode:
         config = ensure_config()
         refuse_shallow(checkpointer_of(config))
         keep_out_of_cache(config)
+        served_loop.set(run_loop(config))
         start = run_steps_beside(
             run_loop(config), partial(true_start, self._verifier, state, config)
         )
+        earlier = as_dict(state).get(START_KEY) or {}
+        dropped = [] if is_waiting(earlier) else unsent(earlier)  # that turn broke off, or raised
         # The last turn's report goes, so that a run which breaks cannot leave an old pass behind.
-        return {START_KEY: start, "verification": None}
+        update = {START_KEY: without_calls(start, dropped), "verification": None}
+        return _with_tasks(update, tasks_left_unsent(state, dropped))
 
     def __call__(self, state: Any) -> dict[str, Any]:
         config = ensure_config()
@@ -97,27 +118,39 @@ class VerificationNode:
         start = values.get(START_KEY) or {}
         if recording := verifier.recording(start):
             recording.close()
-        report = verifier.report(state, start)
+        served_loop.set(run_loop(config))
+        report = report_after_lag(
+            verifier.world, partial(verifier.report, state, start), QUEUE_KEYS
+        )
+        if report.passed and (refusal := self._refusal_of_calls(state, start)):
+            report = replace(report, differences=[unverified(refusal)])
+        report = replace(report, warnings=[*report.warnings, *notes_on_calls(start)])
         earlier = values.get("verification") if self._max_repairs else None
         facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
         if verifier.spec.rules and verifier.spec.goal is None:
             facts["rules_only"] = True  # so a pass does not show that the work is complete
         if recording:
             facts |= {"scope": recording.save()["scope"], "undone": False}
+        if verifier.effects:
+            facts["effects"] = []
         if only_waits(report, verifier, state, start):
             return self._wait(state, replace(report, waiting=True), facts, recording)
         may_repair = not report.passed and facts["repairs"] < self._max_repairs
         if may_repair and not asks_user(state):
             wrong = to_repair(report, verifier, state, start)
             if not wrong.passed:
-                return {
-                    "verification": storable(report).to_dict() | facts,
-                    "messages": [_repair(wrong)],
-                }
+                return {"verification": storable(report).to_dict() | facts, **_repair(wrong, start)}
+        dropped = [] if report.passed else unsent(start)
+        if dropped:
+            report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
         broken = verifier.recording(start.get("broken"))
+        spared = []
         if recording and not report.passed and self._on_failure == "undo":
-            conflict = recording.undo() or (broken.undo() if broken else None)
-            note = verifier.redactor(state).scrub(" ".join((conflict or _UNDONE).split()))
+            spared = tasks_to_spare(state, start)
+            keys = [task["idempotency_key"] for task in spared]
+            conflict = recording.undo(keys) or (broken.undo(keys) if broken else None)
+            note = conflict or (_UNDONE_BUT.format(some(titles(spared))) if spared else _UNDONE)
+            note = verifier.redactor(state).scrub(" ".join(note.split()))
             report = replace(report, warnings=[*report.warnings, note])
             facts["undone"] = conflict is None
         elif recording:
@@ -132,35 +165,57 @@ class VerificationNode:
         if not report.passed and self._on_failure == "interrupt":
             text = str(storable(report))
             stored["answer"] = interrupt({"verification": stored.copy(), "text": text})
-        update = _after_undo(state, start) if facts.get("undone") else {}
+        update = _after_undo(state, start, spared) if facts.get("undone") else {}
+        update = _with_tasks(update, tasks_left_unsent(state, dropped))
         # This report has answered for them, so later turns need not.
-        if resent := [t for t in queue_in(values).records if "resent" in t]:
-            update["tasks"] = [
-                *update.get("tasks", ()),
-                *(revised(without(t, "resent")) for t in resent),
-            ]
+        resent = [task for task in queue_in(values).records if "resent" in task]
+        update = _with_tasks(update, [revised(without(task, "resent")) for task in resent])
         # The answer may lead to a correction, which a new start would take for a side effect.
         goes_on = not report.passed and not recording and awaits_answer(state)
+        start = without_calls(start, dropped)
         next_start = start_for_next_turn(verifier, state, start) if goes_on else {}
         return {"verification": stored, START_KEY: next_start, **update}
+
+    def _refusal_of_calls(self, state: Any, start: Mapping[str, Any]) -> str | None:
+        """Why the calls of a turn that has passed may not be sent after all, if that is so."""
+        verifier = self._verifier
+        if not start.get("calls") or verifier.is_trial:
+            return None
+        key = key_of(start)
+        calls = with_shown(start["calls"], verifier.redactor(state))
+        if rejection := rejection_of(calls, key):
+            return rejection
+        if (around := current_scope.get()) is None:
+            return None
+        spec = verifier.spec_for(start)
+        pass_up = partial(around.take_over, key, calls, spec, is_of_node=True)
+        return run_steps_beside(run_loop(ensure_config()), pass_up)
 
     def _wait(
         self, state: Any, report: Report, facts: dict[str, Any], recording: Recording | None
     ) -> dict[str, Any]:
         """The update for a turn that ended on a question, and leaves its verdict to the next."""
+        verifier = self._verifier
         start = as_dict(state).get(START_KEY) or {}
+        calls = unsent(start)
+        has_next_turn = checkpointer_of(ensure_config()) is not None
         if recording:
-            has_next_turn = checkpointer_of(ensure_config()) is not None
-            start = start_for_next_turn(self._verifier, state, start) if has_next_turn else {}
+            start = start_for_next_turn(verifier, state, start) if has_next_turn else {}
             if not start:
                 recording.keep()
                 report = replace(report, warnings=[*report.warnings, _KEPT])
-        elif leaves_nothing_half_done(self._verifier, state, start):
+        elif not calls and leaves_nothing_half_done(verifier, state, start):
             start = {}
         else:
-            start = start_for_next_turn(self._verifier, state, start)
+            start = start_for_next_turn(verifier, state, start)
+        dropped = [] if start and has_next_turn else calls
+        if dropped:
+            report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
+        elif calls:
+            facts["effects"] = list(map(record_of, with_shown(calls, verifier.redactor(state))))
         self._close_turn()
-        return {"verification": storable(report).to_dict() | facts, START_KEY: start}
+        update = {"verification": storable(report).to_dict() | facts, START_KEY: start}
+        return _with_tasks(update, tasks_left_unsent(state, dropped))
 
     def _close_turn(self) -> None:
         if self._verifier.world is not None:
@@ -168,20 +223,29 @@ class VerificationNode:
             run_steps_beside(run_loop(config), partial(close_turn, config))
 
 
-def _repair(report: Report) -> HumanMessage:
-    return HumanMessage(
-        f"The final state was checked, and it is not as expected.\n{report.to_prompt()}\n"
-        "Put these right, and change nothing else.",
-        name="verification",
-    )
+def _repair(report: Report, start: Mapping[str, Any]) -> dict[str, Any]:
+    """The update that sends the agent back. It cannot take a call back, so all of its own go."""
+    lines = ["The final state was checked, and it is not as expected.", report.to_prompt()]
+    update = {}
+    if dropped := [call for call in unsent(start) if "from" not in call]:
+        lines.append(f"{dropped_note(dropped)} Make again those that are right.")
+        update[START_KEY] = without_calls(start, dropped)
+    lines.append("Put these right, and change nothing else.")
+    return {**update, "messages": [HumanMessage("\n".join(lines), name="verification")]}
 
 
-def _after_undo(state: Any, start: Mapping[str, Any]) -> dict[str, Any]:
+def _with_tasks(update: dict[str, Any], tasks: Sequence[TaskRecord]) -> dict[str, Any]:
+    return update | {"tasks": [*update.get("tasks", ()), *tasks]} if tasks else update
+
+
+def _after_undo(
+    state: Any, start: Mapping[str, Any], spared: Sequence[TaskRecord]
+) -> dict[str, Any]:
     """The update that takes back the turn's tasks which were done or under way."""
     values = as_dict(state)
     queue = queue_in(values)
     done = queue.having("done")
-    earlier = set(without_reopened(start, queue)["finished"])
+    earlier = {*without_reopened(start, queue)["finished"], *(task["id"] for task in spared)}
     new = (
         done[start["done"] :]
         if has_lists(values)

@@ -12,6 +12,7 @@ from ..tasks.context import redactor_for
 from ..tasks.goals import changes_of
 from ..tasks.records import FINISHED
 from ..tasks.state import has_lists
+from ..verify.calls import refuse_unknown_effects
 from ..verify.diff.differ import Differ
 from ..verify.diff.paths import show_path
 from ..verify.expect.encoding import NotStorable, pack, unpack
@@ -41,6 +42,8 @@ def record_start(
     if is_waiting(earlier):
         return _after_waiting(verifier, earlier, values) | own
     goal, stored_goal = _goal_of_turn(verifier.spec, values)
+    if not verifier.is_trial:
+        refuse_unknown_effects(Spec(changes=goal, effects=verifier.spec.effects))
     changed = _changed_since(verifier, earlier, values, given) if earlier else ""
     has_same_goal = "input" not in stored_goal and stored_goal.get("goal") == earlier.get("goal")
     if changed and has_same_goal and verifier.records == is_recording(earlier.get("watch", "")):

@@ -20,7 +20,8 @@ from ..tasks.context import refuse_pruned
 from ..tasks.records import TaskRecord, merge
 from ..tasks.state import START_KEY, UNDER_WAY
 from ..tasks.todos import as_todos
-from .starts import going_on
+from .starts import going_on, is_waiting
+from .turn_calls import unsent, without_calls
 from .turn_tasks import queue_in
 from .verified_graph import VerifiedGraph
 
@@ -101,15 +102,12 @@ class StoredQueue:
             if state.next == ("run",):
                 return [(values, "start")]
             if start := (yield from _start_of_unsettled_turn(level)):
-                return [
-                    (
-                        values | no_report | {START_KEY: going_on(start) | {"reopened": True}},
-                        "start",
-                    )
-                ]
+                start = start if is_waiting(start) else without_calls(start, unsent(start))
+                reopened = {START_KEY: going_on(start) | {"reopened": True}}
+                return [(values | no_report | reopened, "start")]
             return [*first, (values, START)]
-        is_waiting = (state.metadata or {}).get("source") == "update" and not state.interrupts
-        if source and (not state.next or (is_waiting and state.next == (_workers_node(graph),))):
+        is_prepared = (state.metadata or {}).get("source") == "update" and not state.interrupts
+        if source and (not state.next or (is_prepared and state.next == (_workers_node(graph),))):
             return [(values, source)]
         if state.next:
             return []

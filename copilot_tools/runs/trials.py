@@ -142,7 +142,8 @@ def run_trials(
     """Verify `k` runs on one input, each on a fresh copy of the world.
 
     The original world is not touched. A run that raises or pauses has failed, and the summary says
-    why. A graph with an async tool or node is run with `ainvoke`.
+    why. A graph with an async tool or node is run with `ainvoke`. The calls of an `effect` are
+    compared as changes, and are never sent.
 
     Args:
         make_graph: Given the copy, returns a graph whose tools act on it. With no `world` it is
@@ -175,7 +176,7 @@ def run_trials(
         for _ in range(k):
             with source.copy() if source else nullcontext() as fresh:
                 inner = make_graph(fresh.target if fresh else None)
-                graph = wrap(inner, RunVerifier(fresh, spec), on_failure="raise")
+                graph = wrap(inner, RunVerifier(fresh, spec, is_trial=True), on_failure="raise")
                 redactor = Redactor(spec.redacted)
                 redactor.learn(fresh._read(spec, []) if fresh and redactor else input)
                 invoke = partial(loop.run, graph.ainvoke) if needs_async(inner) else graph.invoke

@@ -5,9 +5,12 @@ from typing import Any
 from langgraph.types import Command, StateSnapshot
 
 from .._langgraph.channels import state_channels
+from .._langgraph.checkpoints import stored_run
+from .._steps import Steps
 from ..scheduler.guarded_graph import GuardedGraph, tasks_in, unfinished
-from ..tasks.state import LIST_KEYS, is_queue_channel
+from ..tasks.state import LIST_KEYS, START_KEY, is_queue_channel
 from ..tasks.view import Queue
+from .turn_sending import stored_outbox
 from .turn_tasks import queue_in
 
 
@@ -22,6 +25,11 @@ class VerifiedGraph(GuardedGraph):
         # A run that has ended is among the values already, but a fresh start would drop it.
         just_ended = any(task.name == "run" and task.result for task in state.tasks)
         return bool(just_ended and queue.records) or _has_moved_on(state, queue)
+
+    def is_sending(self, state: StateSnapshot, saver: Any) -> Steps[bool]:
+        start = state.values.get(START_KEY) or {}
+        outbox = yield from stored_outbox(start, stored_run(state.config, saver))
+        return outbox is not None and not outbox.is_finished
 
     def check_command(self, command: Command[Any], state: StateSnapshot) -> None:
         update = command.update if isinstance(command.update, dict) else {}

@@ -1,6 +1,6 @@
 """Verify where a turn ends, against its start."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -10,11 +10,14 @@ from .._text import plural, shorten, some
 from ..agent.layout import was_lost_in_handoff
 from ..agent.positions import open_tasks_reported
 from ..agent.stopping import TURN_KEY
+from ..attempts.effects.calls import opened_calls
+from ..attempts.effects.declaration import by_name, with_effects
 from ..tasks.context import redactor_for
-from ..tasks.goals import allowances_of, changes_of
+from ..tasks.goals import allowances_of, changes_and_calls_of, changes_of
 from ..tasks.records import TaskRecord
 from ..tasks.state import LIST_KEYS, START_KEY, UNDER_WAY, has_lists, holds_records, read_queue
 from ..tasks.view import Queue, titles
+from ..verify.calls import aligned, with_calls
 from ..verify.compare import NOTHING_NEEDED, build_report
 from ..verify.diff.details import MODES, SCHEMA
 from ..verify.diff.differ import Differ, Difference, unverified
@@ -55,14 +58,21 @@ _NO_START = (
     "The start of this run was not recorded. Use with_verification, or extend the state with "
     "VerificationState and run the node's `.start` before the work."
 )
-_QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
+QUEUE_KEYS = (*LIST_KEYS, "double_claimed", "resent_tasks")
 
 
 class RunVerifier:
     """Verifies each turn of a graph against one spec. With no world, it compares graph state."""
 
-    def __init__(self, world: Any, spec: Spec) -> None:
+    def __init__(
+        self, world: Any, spec: Spec, effects: Iterable[Any] = (), *, is_trial: bool = False
+    ) -> None:
+        """A trial holds the calls of every effect, and sends none."""
         self.world = None if world is None else as_world(world)
+        self.effects = by_name(effects)
+        self.is_trial = is_trial
+        self.holds_calls = is_trial or bool(self.effects)
+        spec = spec if is_trial else with_effects(spec, self.effects)
         self.spec = spec if self.world is None else self.world._adapt(spec)
         self.preflight = Preflight()
         self.records = isinstance(self.world, RecordingWorld)
@@ -139,10 +149,12 @@ class RunVerifier:
             dropped += queue.having("failed")
         left_out = [*known["finished"], *(task["id"] for task in dropped)]
         tasks = this_turn(queue, left_out)
-        goals = changes_of(tasks) if goal is None else [goal]
+        of_tasks = changes_and_calls_of if self.holds_calls else changes_of
+        goals = of_tasks(tasks) if goal is None else [goal]
         before, after, doubts, unread, approved = watch.observe(self.spec, goals)
         if not start and details_of(after).keys() & {MODES, SCHEMA}:  # these must stay as they were
             raise ValueError(_NO_START)
+        before, after = with_calls(before, after, goals, opened_calls(known.get("calls", ())))
         others += [
             Difference(
                 "missing",
@@ -164,8 +176,8 @@ class RunVerifier:
         skipped = [] if self.world else [key for key in values if self._reason_to_skip(key)]
         if self.world is None:
             before, after, goal = self._aligned(before, after, goal, lists_compared)
-        spec = _with_goal(spec, None if has_only_rules else goal)
-        paths = [(key,) for key in (*skipped, *(_QUEUE_KEYS if queue.records else ()))]
+        spec = aligned(_with_goal(spec, None if has_only_rules else goal), before)
+        paths = [(key,) for key in (*skipped, *(QUEUE_KEYS if queue.records else ()))]
         said = last_words(values.get("messages"))
         notes = [doubt.reason for doubt in doubts[:3]]
         if isinstance(watch, Recording):

@@ -1,9 +1,10 @@
 """Wrap a compiled graph so that it is verified, without changing what it does."""
 
 from asyncio import CancelledError
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import nullcontext
 from dataclasses import MISSING, fields, is_dataclass, replace
+from functools import partial
 from typing import Annotated, Any, Literal, get_type_hints
 
 from langchain_core.runnables import RunnableConfig, ensure_config
@@ -24,10 +25,11 @@ from .._langgraph.channels import (
     state_schemas,
 )
 from .._langgraph.checkpoints import checkpointer_of, graph_around
-from .._langgraph.graphs import Graph, as_open_subgraph, declare_subgraph
+from .._langgraph.graphs import Graph, as_open_subgraph, bound_tools, declare_subgraph
 from .._langgraph.user_code import OUR_NODE, resumable_graph
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call, method
+from ..attempts.effects.declaration import refuse_namesakes
 from ..attempts.reruns import Reruns
 from ..scheduler.guarded_graph import RunContext, with_world
 from ..scheduler.recovery import WorkersGraph
@@ -40,6 +42,8 @@ from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording, writing_as
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
 from .starts import is_waiting
+from .turn_calls import open_call_scope, with_calls_made
+from .turn_sending import verify_and_send
 from .verified_graph import VerifiedGraph
 from .verifier import RunVerifier
 
@@ -58,6 +62,7 @@ def with_verification(
     on_failure: OnFailure | Literal["repair", "undo"] = "record",
     max_repairs: int = 2,
     rules: Rules = (),
+    effects: Collection[Any] = (),
 ) -> Graph:
     """Wrap a graph so that each turn is verified, with the report in `state["verification"]`.
 
@@ -78,6 +83,8 @@ def with_verification(
             the report and undoes all of the run's writes. A turn that is `waiting` for the user's
             answer is only recorded.
         max_repairs: How often they are sent back.
+        effects: Each `effect` that the graph may call. The calls are held, compared as changes,
+            and sent once the turn has passed. `state["verification"]["effects"]` lists them.
 
     >>> from langchain.agents import create_agent
     >>> from copilot_tools.testing import ScriptedModel
@@ -87,7 +94,8 @@ def with_verification(
     False
     """
     check_choice(on_failure, ["record", "raise", "interrupt", "repair", "undo"])
-    verifier = RunVerifier(world, Spec.of(expected, changes, ignore, unordered, redact, rules))
+    spec = Spec.of(expected, changes, ignore, unordered, redact, rules)
+    verifier = RunVerifier(world, spec, effects)
     if on_failure == "undo" and not verifier.records:
         raise SetupError("on_failure='undo' needs world=Journal(engine). No other world can undo.")
     return wrap(graph, verifier, on_failure, max_repairs * (on_failure == "repair"))
@@ -121,7 +129,10 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     verifier.bookkeeping |= _bookkeeping(state_schema)
     verifier.bookkeeping |= dict.fromkeys(ephemeral, "it lasts for one step")
     verifier.refuse_rules_outside(channels)
-    verify = VerificationNode(verifier, on_failure, max_repairs)
+    if verifier.effects:
+        refuse_namesakes(bound_tools(graph), verifier.effects)
+    node = VerificationNode(verifier, on_failure, max_repairs)
+    verify = partial(verify_and_send, node, verifier, on_failure)
     inner = as_open_subgraph(graph)
 
     def open_scope(recording: Recording, state: dict[str, Any]) -> Any:
@@ -139,7 +150,11 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             yield from context.refuse_pruned(graph_around(config), START_KEY)
         RunContext.of(config).is_verified = True
         context.note_watched(verifier.world)
-        recording = verifier.recording(state.get(START_KEY))
+        senders: set[str] = set()
+        context.senders.set((*context.senders.get(), senders))
+        start = state.get(START_KEY) or {}
+        recording = verifier.recording(start)
+        calls = yield from open_call_scope(verifier, start, config)
         try:
             scopes = (yield call(open_scope, recording, state)) if recording else {}
             reruns = (yield call(Reruns, recording)) if recording else None
@@ -147,14 +162,21 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
                 RunContext.of(config).noting_a_pause(config),
                 writing_as(scopes),
                 reruns.listening() if reruns else nullcontext(),
+                calls.entered() if calls else nullcontext(),
             ):
                 # Every key, since a change outside the output schema is still a change.
                 final = yield method(inner, "invoke", given, config, output_keys=list(channels))
         except ParentCommand as handoff:  # meant for the graph around this one
             command = handoff.args[0]
             carried = dict(as_dict(command.update or {}))
-            report = (yield call(verify, state | carried))["verification"]
-            return replace(command, graph=Command.PARENT, update=carried | {"verification": report})
+            left = state | carried
+            if calls:
+                left[START_KEY] = with_calls_made(start, calls, left)
+            verified = yield from verify(left, config)
+            if calls and "tasks" in verified:
+                carried["tasks"] = [*carried.get("tasks", ()), *verified["tasks"]]
+            carried["verification"] = verified["verification"]
+            return replace(command, graph=Command.PARENT, update=carried)
         except (Exception, CancelledError, KeyboardInterrupt) as error:
             # With a checkpointer the run can be resumed, and is verified when it ends.
             can_go_on = isinstance(error, GraphBubbleUp) or checkpointer_of(config)
@@ -162,17 +184,20 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
                 yield call(recording.close)
                 if on_failure != "undo":
                     yield call(recording.keep)
-                elif conflict := (yield call(recording.undo)):
+                elif conflict := (yield call(recording.undo, senders)):
                     error.add_note(conflict)
             raise
-        return {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
+        update = {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
+        if calls:
+            update[START_KEY] = with_calls_made(start, calls, state | (final or {}))
+        return update
 
     def start(state: Any) -> dict[str, Any]:
-        return verify.start(state) | {key: state[key] for key in ephemeral if key in state}
+        return node.start(state) | {key: state[key] for key in ephemeral if key in state}
 
-    def finish(state: Any, config: RunnableConfig) -> dict[str, Any]:
+    def finish(state: Any, config: RunnableConfig) -> Steps[dict[str, Any]]:
         with RunContext.of(config).noting_a_pause(config):
-            return verify(state)
+            return (yield from verify(state, config))
 
     def schema(name: str, keys: Iterable[str], ours: Iterable[str]) -> Any:
         typed = {k: Annotated[channels[k].ValueType, channels[k]] for k in keys if k in channels}
@@ -187,7 +212,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     ours = {OUR_NODE: None}
     outer.add_node(start, metadata=ours)
     outer.add_node("run", StepsNode(run, "run"), metadata=ours if resumable_graph(inner) else None)
-    outer.add_node("verify", finish, metadata=ours)
+    outer.add_node("verify", StepsNode(finish, "verify"), metadata=ours)
     outer.add_edge(START, "start").add_edge("start", "run").add_edge("run", "verify")
     if on_failure == "repair":
         outer.add_conditional_edges("verify", _after_verifying, ["run", END])

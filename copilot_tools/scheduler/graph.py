@@ -52,7 +52,7 @@ from . import pacing
 from .assignments import Assignments
 from .guarded_graph import RunContext, with_world
 from .loop import Scheduler, Settings
-from .recovery import IS_QUEUE, QUEUE_PATH, REPEATABLE, TEAM, Invocation, WorkersGraph
+from .recovery import HAS_EFFECTS, IS_QUEUE, QUEUE_PATH, REPEATABLE, TEAM, Invocation, WorkersGraph
 from .strays import StrayCheck
 from .write_ahead import WriteAheadLog
 
@@ -216,6 +216,7 @@ def task_workers(
     progress: bool = False,
     todos: bool = False,
     repeatable: bool | Collection[Any] = False,
+    effects: Collection[Any] = (),
 ) -> Graph:
     """Make a graph over `TaskState` that runs `worker` once for each task.
 
@@ -233,16 +234,18 @@ def task_workers(
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         rules: Limits on what each task may change, as in `verify_state`.
+        effects: Each `effect` that the worker may call. The calls are held, and are sent once the
+            attempt has passed its checks.
         repeatable: Your word that running the worker again does no harm, because it only reads,
-            writes to the journal, or is idempotent. A list gives that word for some tools, or for
-            some nodes of a graph by name. Nothing else is ever run a second time.
+            writes to the journal, calls effects, or is idempotent. A list gives that word for some
+            tools, or for some nodes of a graph by name. Nothing else is ever run a second time.
         max_attempts: A task that may be tried again fails after this many attempts. The default
             is 3, or the number in `retry_policy`.
         stop_on: Exceptions that are no fault of one task, such as a database that is down. They
             end the run and leave the task open, so that it can be resumed.
         executor: Runs the worker elsewhere, such as in a process pool or on a Dask cluster.
         checkpointer, store, name: As in `StateGraph.compile`.
-        timeout: The seconds that the worker has for one attempt.
+        timeout: The seconds that the worker has for one attempt, and an effect for one request.
         retry_policy: Which exceptions are tried again, and after what wait. By default all are,
             after half a second and then twice as long each time.
         rate_limiter: Asked before each attempt starts.
@@ -264,7 +267,8 @@ def task_workers(
     policy = pacing.checked_policy(retry_policy)
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
     limits = Limits(_lower_limit(max_attempts, policy), Repeatable.of(repeatable))
-    checker = TaskChecker(world, check, spec, limits)
+    checker = TaskChecker(world, check, spec, limits, effects, is_for_workers=True)
+    limits = checker.limits
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)
     workers = _by_name(worker)
@@ -290,7 +294,11 @@ def task_workers(
     builder.add_edge(START, "dispatch")
     # Workers inherit the first, and would otherwise run few of a message's tool calls at once.
     defaults = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
-    defaults["configurable"] = {REPEATABLE: limits.repeatable, TEAM: team}
+    defaults["configurable"] = {
+        REPEATABLE: limits.repeatable,
+        TEAM: team,
+        HAS_EFFECTS: bool(checker.effects),
+    }
     builder.workers = list(workers.values())
     builder.defaults = with_world(defaults, checker.world)
     return builder.compile(checkpointer, store=store, name=name)

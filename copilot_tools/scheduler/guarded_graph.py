@@ -88,6 +88,15 @@ class GuardedGraph(InterceptedGraph):
         """Whether a fresh start from this state would forget tasks that are done or under way."""
         raise NotImplementedError
 
+    def is_sending(self, state: StateSnapshot, saver: Any) -> Steps[bool]:
+        """Whether a fresh start would forget calls of effects, some of which have been sent."""
+        yield from ()
+        return False
+
+    def _has_work_to_lose(self, state: StateSnapshot, config: RunnableConfig) -> Steps[bool]:
+        saver = checkpointer_of(config, self)
+        return self.would_lose_work(state) or (yield from self.is_sending(state, saver))
+
     def has_queue(self) -> bool:
         """Whether `tasks` is the queue, and not a key of the user's own."""
         return True
@@ -158,7 +167,7 @@ class GuardedGraph(InterceptedGraph):
             input = _answering_open_questions(input, state)
         elif is_reentry(config, state):
             return input
-        elif self.would_lose_work(state):
+        elif (yield from self._has_work_to_lose(state, config)):
             raise unfinished("New input", state)
         if self.has_queue() and (tasks := tasks_in(input)):
             self.check_tasks(state.values.get("tasks", []), tasks)
@@ -193,8 +202,9 @@ class GuardedGraph(InterceptedGraph):
             yield from run.lease.release()
 
     def before_update(self, config: Any, supersteps: Any) -> Steps[Any]:
-        if state := (yield from self._latest_state(effective_config(self, config))):
-            if self.would_lose_work(state):
+        full = effective_config(self, config)
+        if state := (yield from self._latest_state(full)):
+            if (yield from self._has_work_to_lose(state, full)):
                 raise unfinished("update_state", state)
             if self.has_queue():
                 writes = [tasks_in(update[0]) for updates in supersteps for update in updates]

@@ -19,11 +19,11 @@ from .._langgraph.detached import DetachedNode
 from .._langgraph.interrupts import answers_by_id, take_bare_answer
 from .._langgraph.nodes import graph_namespace, node_id, node_namespace, run_control
 from .._langgraph.scratch import ScratchSaver
+from .._provider_errors import backoff, provider_failure
 from .._steps import Steps, is_async, method
 from ..attempts.log import Action, Event, entry, logged
 from ..attempts.peers import Peers
 from ..attempts.pipeline import Attempted, Job, ModelCallBroke, Pipeline
-from ..attempts.provider_errors import provider_failure
 from ..tasks import context
 from ..tasks.admission import admit_or_fail, resent_error, resent_with_changes
 from ..tasks.keys import idempotency_key
@@ -34,7 +34,7 @@ from ..verify.report.redaction import Redactor
 from .assignments import Assignment, Prefetcher, attempt_namespace, whole_queue
 from .backlog import Backlog
 from .guarded_graph import RunContext
-from .pacing import FREE_RETRIES, Pacer, backoff
+from .pacing import FREE_RETRIES, Pacer
 from .pool import Pool, RunningAttempt
 from .progress import ProgressBar
 from .strays import StrayCheck
@@ -129,8 +129,8 @@ class Scheduler:
                 self.backlog.update(revised(without(task, "resent")))
         self._take_answers(config, bare_answer)
         for task in [records[task_id] for task_id in prefetcher.assignments]:
-            must_undo = task["status"] == "cancelled" and checker.records
-            if task["status"] in FINISHED and not must_undo:
+            must_settle = task["status"] == "cancelled" and (checker.records or checker.effects)
+            if task["status"] in FINISHED and not must_settle:
                 prefetcher.next.remove(task["id"])
                 prefetcher.release(task["id"])
                 continue

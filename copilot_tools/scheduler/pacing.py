@@ -1,13 +1,12 @@
 """When the next task may start: backoff for one task, and slowing down for all of them."""
 
-import random
 from collections import deque
 from collections.abc import Collection
 from math import inf
 
 from langgraph.types import RetryPolicy
 
-from ..attempts.provider_errors import ProviderFailure
+from .._provider_errors import ProviderFailure
 
 DEFAULT_POLICY = RetryPolicy(retry_on=Exception)
 LONGEST_OUTAGE = 3600.0
@@ -41,14 +40,6 @@ def are_exception_classes(given: object) -> bool:
     return isinstance(given, Collection) and all(
         isinstance(kind, type) and issubclass(kind, BaseException) for kind in given
     )
-
-
-def backoff(policy: RetryPolicy, failures: int, failure: ProviderFailure | None) -> float:
-    """How many seconds a task waits after this many failures."""
-    growth = policy.backoff_factor ** min(failures - 1, 64)
-    seconds = min(policy.max_interval, policy.initial_interval * growth)
-    seconds *= random.uniform(1, 1.5) if policy.jitter else 1
-    return max(seconds, (failure and failure.retry_after) or 0)
 
 
 class Pacer:

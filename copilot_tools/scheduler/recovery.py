@@ -44,6 +44,8 @@ REPEATABLE = "__task_workers_repeatable"
 """The key in the graph's own `configurable` that holds its `Repeatable`."""
 TEAM = "__task_workers_team"
 """The key beside it that holds its `Team`."""
+HAS_EFFECTS = "__task_workers_have_effects"
+"""The key beside it that says whether it sends calls."""
 _INVOCATION = "__task_workers_invocation"
 _ENDLESS = 10**12
 
@@ -80,8 +82,9 @@ class WorkersGraph(GuardedGraph):
 
     def may_run_again(self, tasks: list[Any]) -> bool:
         """Only a node's own tasks keep their idempotency keys."""
-        repeatable = (self.config or {})["configurable"][REPEATABLE]
-        return repeatable.everything and not any(map(is_record, tasks))
+        own = (self.config or {})["configurable"]
+        is_harmless = own[REPEATABLE].everything and not own[HAS_EFFECTS]
+        return is_harmless and not any(map(is_record, tasks))
 
     def check_tasks(self, queue: Sequence[TaskRecord], new: list[Any]) -> None:
         unmarked = [without(task, "resent") if "resent" in task else task for task in queue]

@@ -40,6 +40,15 @@ enclosing_attempt = ContextVar[EnclosingAttempt | None]("enclosing_attempt", def
 run_redactor: ContextVar[Redactor | None] = ContextVar("run_redactor", default=None)
 watched_worlds = ContextVar("watched_worlds", default=frozenset[str]())
 """The ids of the worlds for which a verification or a task's check around this code answers."""
+running_task = ContextVar[TaskRecord | None]("running_task", default=None)
+"""The task for which a worker, a tool under the middleware or an effect is running."""
+senders = ContextVar[tuple[set[str], ...]]("senders", default=())
+"""For each verified run around this code: the keys of the tasks that have begun to send calls."""
+
+
+def note_sender(key: str) -> None:
+    for keys in senders.get():
+        keys.add(key)
 
 
 def note_watched(world: World | None) -> None:

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+from ..verify.calls import as_additions, without_calls
 from ..verify.expect.encoding import decode
 from ..verify.rules.files import from_data
 from ..verify.rules.kinds import Allow, Ask
@@ -10,8 +11,13 @@ from .records import TaskRecord, digest
 
 
 def changes_of(tasks: Iterable[TaskRecord]) -> list[Any]:
-    """The `changes` of those tasks that have any."""
-    return [decode(task["changes"]) for task in tasks if "changes" in task]
+    """What those tasks that have `changes` ask of the world."""
+    return [without_calls(decode(task["changes"])) for task in tasks if "changes" in task]
+
+
+def changes_and_calls_of(tasks: Iterable[TaskRecord]) -> list[Any]:
+    """The same, with the calls of effects that they expect."""
+    return [as_additions(decode(task["changes"])) for task in tasks if "changes" in task]
 
 
 def allowances_of(tasks: Iterable[TaskRecord]) -> list[Allow]:

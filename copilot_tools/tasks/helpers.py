@@ -1,5 +1,6 @@
 """The queue, for your own nodes, tools and notebooks."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -8,19 +9,19 @@ from langchain_core.runnables import ensure_config
 
 from .._errors import SetupError
 from .._langgraph.checkpoints import checkpointer_of
-from .._langgraph.nodes import caller_position, running_tool_call
+from .._langgraph.nodes import caller_position, read_running_state, running_tool_call
 from .._state import as_dict, has_sibling_calls
 from .._text import html_table, printable, shorten
 from ..verify.worlds.watch import is_recording
 from . import context
 from .admission import admit
 from .keys import idempotency_key
-from .records import FINISHED, Task, TaskRecord, copy_of, create, digest, outcome_of
-from .state import has_lists, no_task, read_queue
+from .records import FINISHED, Task, TaskRecord, copy_of, create, digest, outcome_of, without
+from .state import LIST_KEYS, has_lists, no_task, read_queue
 from .transitions import cancel
 from .view import Queue
 
-_HEADER = ("Task", "Status", "Failed attempts", "Result")
+_HEADER = ("Task", "Status", "Failed attempts", "Effects", "Result")
 
 
 def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
@@ -120,44 +121,56 @@ def _open_task(queue: Queue, name: str) -> TaskRecord:
     return found[0]
 
 
-def get_current_task(state: Any) -> TaskRecord:
+def get_current_task(state: Any = None) -> TaskRecord:
     """A copy of the current task's record, with its `data`, `inputs` and `idempotency_key`.
 
     The key is the same on every retry and resume of this task, and no other task or job has it.
     It raises `LookupError` if no task is current.
 
     Args:
-        state: The state that the node, tool or worker was given.
+        state: The state that the node, tool or worker was given. It can be left out in a worker, a
+            tool or an effect under `task_workers`, `TaskQueueMiddleware` or `with_verification`.
 
     >>> from copilot_tools import Task, task_workers
     >>> def refund(state):
-    ...     return f"Refunded {get_current_task(state)['data']}."
+    ...     return f"Refunded {get_current_task()['data']}."
     >>> task_workers(refund).invoke({"tasks": [Task("Refund", data="A17")]})["tasks"][0]["result"]
     'Refunded A17.'
     """
+    # A plain agent's state has no queue.
+    if state is None or as_dict(state).keys().isdisjoint(("tasks", *LIST_KEYS)):
+        if running := context.running_task.get():
+            return copy_of(running)
+        state = read_running_state(("tasks", "messages", *LIST_KEYS))
     queue = read_queue(state)
-    task = queue.current
-    if task is None:
+    if queue.current is None:
         raise LookupError("There is no current task. Take one with get_next.")
+    return as_running(queue.current, queue)
+
+
+def as_running(task: TaskRecord, queue: Queue) -> TaskRecord:
+    """A copy of the task for the user's code, with its `inputs` and its `idempotency_key`."""
     if needs := task.get("depends_on"):
         task = {
             **task,
             "inputs": {t["id"]: outcome_of(t) for t in queue.records if t["id"] in needs},
         }
-    return {**copy_of(task), "idempotency_key": idempotency_key(task)}
+    return {**copy_of(without(task, "held")), "idempotency_key": idempotency_key(task)}
 
 
 @dataclass(frozen=True, repr=False)
 class _Table:
+    header: tuple[str, ...]
     rows: list[tuple[str, ...]]
 
     def __repr__(self) -> str:
-        lines = [[printable(shorten(cell, 48)) for cell in row] for row in (_HEADER, *self.rows)]
+        rows = (self.header, *self.rows)
+        lines = [[printable(shorten(cell, 48)) for cell in row] for row in rows]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def _repr_html_(self) -> str:
-        return html_table(_HEADER, ([shorten(cell, 200) for cell in row] for row in self.rows))
+        return html_table(self.header, ([shorten(cell, 200) for cell in row] for row in self.rows))
 
 
 def task_table(state: Any, *, limit: int = 50) -> object:
@@ -180,7 +193,17 @@ def task_table(state: Any, *, limit: int = 50) -> object:
         remarks = ", claimed twice" if task["id"] in twice else ""
         remarks += ", sent again" if task.get("resent") else ""
         result = " ".join((task["result"] or "").split())
-        rows.append((task["title"], status + remarks, str(task["attempts"]), result))
+        rows.append((task["title"], status + remarks, str(task["attempts"]), _calls(task), result))
     if len(queue.records) > limit:
-        rows.append((f"… and {len(queue.records) - limit} more", "", "", ""))
-    return _Table(rows)
+        rows.append((f"… and {len(queue.records) - limit} more", "", "", "", ""))
+    if any(row[3] for row in rows):
+        return _Table(_HEADER, rows)
+    header, *rows = ((*row[:3], row[4]) for row in (_HEADER, *rows))
+    return _Table(header, rows)
+
+
+def _calls(task: TaskRecord) -> str:
+    """Such as "mail unknown, pay sent". What needs a person comes first, since a cell is cut."""
+    calls = sorted(task.get("effects", ()), key=lambda call: call["status"] in ("sent", "held"))
+    counts = Counter(f"{call['name']} {call['status']}" for call in calls)
+    return ", ".join(text if count == 1 else f"{text} ×{count}" for text, count in counts.items())

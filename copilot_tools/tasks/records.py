@@ -39,6 +39,46 @@ class Usage(TypedDict):
     seconds: float
 
 
+class EffectRecord(TypedDict):
+    """One call of an effect, and what became of it."""
+
+    name: str
+    args: Any
+    """Its arguments by name, as JSON data without the redacted values."""
+    status: Literal["held", "sent", "failed", "unknown"]
+    result: Any
+    """What the effect returned, or why it was not sent."""
+
+
+class CallingNode(TypedDict):
+    """A node of a graph, in which a call was made."""
+
+    namespace: str
+    position: list[int]
+    """Its step and its rank in that step, if it has one."""
+    ended: bool
+
+
+HeldCall = TypedDict(
+    "HeldCall",
+    {
+        "version": int,
+        "id": str,
+        "name": str,
+        "args": str,  # exact, and packed
+        "objects": list[str],  # the arguments that their annotations turn back into objects
+        "sender": str,  # the key of the task or the turn that sends it
+        "nodes": list[CallingNode],  # from the outermost, while the work is under way
+        "shown": NotRequired[Any],  # the `args` of its `EffectRecord`
+        "asked": NotRequired[str],  # the rule for which it needs approval
+        "from": NotRequired[str],  # the key of the accepted work inside that made it
+        "task": NotRequired[str],  # in a verified turn: the id of its task, or on lists the title
+        "sent_inside": NotRequired[bool],  # that task sends it for itself
+    },
+)
+"""A call of an effect, as it is stored until it is sent."""
+
+
 class TaskRecord(TypedDict):
     """One task as `state["tasks"]` holds it. Read these; the tool and the workers write them.
 
@@ -90,7 +130,11 @@ class TaskRecord(TypedDict):
     inherited: NotRequired[bool]
     rules: NotRequired[list[dict[str, Any]]]
     retries: NotRequired[int]
+    held: NotRequired[list[HeldCall]]
+    dropped: NotRequired[list[str]]
     # Results.
+    effects: NotRequired[list[EffectRecord]]
+    """The calls of effects that it has made. Those of an attempt that failed are not listed."""
     output: NotRequired[Any]
     """What a worker returned, as JSON data, if that was more than text."""
     inputs: NotRequired[dict[str, Any]]
@@ -278,8 +322,20 @@ def _newer(ours: TaskRecord, theirs: TaskRecord) -> TaskRecord:
     ours = upgraded(ours)
     tied = ours["revision"] == theirs["revision"]
     winner = max(ours, theirs, key=_tie_break if tied else itemgetter("revision"))
+    if tied and ours["status"] == theirs["status"] == "current":
+        winner = _with_calls_of(winner, ours, theirs)
     claims = sorted({*ours.get("claims", ()), *theirs.get("claims", ())})
     return {**winner, "claims": claims} if claims else winner
+
+
+def _with_calls_of(record: TaskRecord, *copies: TaskRecord) -> TaskRecord:
+    """The tool calls of one message each add their own effects to the same revision."""
+    pairs = (zip(copy.get("held", ()), copy.get("effects", ()), strict=False) for copy in copies)
+    by_id = {call["id"]: (call, listed) for each in pairs for call, listed in each}
+    if not by_id:
+        return record
+    held, effects = zip(*(by_id[call_id] for call_id in sorted(by_id)), strict=True)
+    return {**record, "held": list(held), "effects": list(effects)}
 
 
 def _tie_break(record: TaskRecord) -> tuple[int, int, str]:

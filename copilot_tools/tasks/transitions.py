@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from .records import TaskRecord, revised, without
 
-_WHILE_UNDER_WAY = ("baseline", "left", "missing", "rejected", "tools")
+_WHILE_UNDER_WAY = ("baseline", "left", "missing", "rejected", "tools", "held", "dropped")
 
 
 class Stamp(NamedTuple):
@@ -23,19 +23,19 @@ def take(task: TaskRecord, claim: str, key: str) -> TaskRecord:
 def put_back(task: TaskRecord) -> TaskRecord:
     """Make a current task pending again. Whoever takes it next has not claimed it twice."""
     retries = task.get("retries", 0) + 1
-    return revised(without(task, *_WHILE_UNDER_WAY), status="pending", retries=retries)
+    return revised(_at_rest(task), status="pending", retries=retries)
 
 
 def finish(task: TaskRecord, status: str, result: str | None, stamp: Stamp) -> TaskRecord:
     """End the task as done or as failed."""
     claims = _claimed(task, "end", stamp.claim)
-    task = without(task, *_WHILE_UNDER_WAY, "feedback")
+    task = without(_at_rest(task), "feedback")
     return revised(task, status=status, result=result, finished=stamp.order, claims=claims)
 
 
 def revoke(task: TaskRecord, reason: str, order: int) -> TaskRecord:
     """Fail a task, done or under way, whose work has been taken back."""
-    task = without(task, *_WHILE_UNDER_WAY, "feedback", "output")
+    task = without(_at_rest(task), "feedback", "output")
     return revised(task, status="failed", result=reason, finished=order)
 
 
@@ -53,6 +53,11 @@ def reopen(task: TaskRecord) -> TaskRecord:
     retries = task.get("retries", 0) + 1
     task = without(task, "resent", "inherited", "baseline")
     return revised(task, status="pending", result=result, attempts=0, retries=retries)
+
+
+def _at_rest(task: TaskRecord) -> TaskRecord:
+    """The task without what it has only during an attempt, such as calls that were not accepted."""
+    return without(task, *_WHILE_UNDER_WAY, *(["effects"] if "held" in task else []))
 
 
 def _claimed(task: TaskRecord, act: str, claim: str) -> list[str]:

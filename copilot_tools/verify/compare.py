@@ -176,14 +176,14 @@ def build_report(
         paths = differ.hidden[rule]
         hid = {"count": len(paths), "paths": paths[:10]}
         ignored.append({"pattern": rule.text, "reason": reason, **hid})
-        used = paths or any(map(rule.selects, [*other_paths, *unread]))
+        used = paths or spec.is_for_calls(rule) or any(map(rule.selects, [*other_paths, *unread]))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start)):
             warnings.append(f"The ignore rule {rule.text!r} matched nothing.")
     if GITIGNORE in details_of(start):
         ignored.append(
             {"pattern": "what git ignores", "reason": "gitignore=True", "count": None, "paths": []}
         )
-    for rule in spec.redacted if differences else ():
+    for rule in spec.redacted_in_world if differences else ():
         used = any(map(rule.selects, unread))
         if not used and not any(_reaches(rule, state, ()) for state in (final, start, spec.goal)):
             warnings.append(f"The redact rule {rule.text!r} matched nothing.")

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable, Iterable, Mapping
+from contextvars import copy_context
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -9,11 +10,13 @@ from typing import Any, TypeAlias
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool
 
+from .._effects import replayed_calls
 from .._errors import SetupError
 from .._state import last_words
 from .._steps import call
 from ..respond.outcome import Outcome, has_failed
 from .call_logs import Call, calls_in, reads_as_error
+from .calls import aligned, with_calls
 from .compare import build_report
 from .diff.differ import Differ, unverified
 from .diff.paths import Ignore, Redact, Unordered
@@ -48,6 +51,7 @@ def replay(
 
     A call that raises becomes a warning, and the replay goes on, as the run did. The report fails
     if a call does not end as the log says that it did, or names a tool that was not supplied.
+    The calls of an `effect` are compared as changes, and are never sent.
 
     Args:
         calls: Messages as LangChain, OpenAI, Anthropic or Google write them, or
@@ -74,7 +78,9 @@ def replay(
     run = _run(log, source, make_tools, set(skip), spec)
     doubts = [unverified(f"The replay is not the run. {text}") for text in run.departures]
     notes = [*run.failures, *run.expected_failures]
-    return build_report(run.start, run.final, spec, last_words(log), others=doubts, notes=notes)
+    start, final = with_calls(run.start, run.final, spec.goals, run.effects)
+    spec = aligned(spec, start)
+    return build_report(start, final, spec, last_words(log), others=doubts, notes=notes)
 
 
 @dataclass
@@ -83,6 +89,7 @@ class _Replayed:
 
     start: Any = None
     final: Any = None
+    effects: list[tuple[str, Any]] = field(default_factory=list)
     departures: list[str] = field(default_factory=list)
     """The calls that could not be made, or that did not end as the log says."""
     failures: list[str] = field(default_factory=list)
@@ -90,6 +97,11 @@ class _Replayed:
     expected_failures: list[str] = field(default_factory=list)
     now_working: list[int] = field(default_factory=list)
     """The numbers of the calls that worked, where the log says that they had failed."""
+
+    @property
+    def outcome(self) -> Any:
+        """The final state, with the calls of effects beside it."""
+        return with_calls(self.start, self.final, [], self.effects)[1]
 
 
 def with_reference(
@@ -105,7 +117,7 @@ def with_reference(
         redactor = Redactor(spec.redacted)
         redactor.learn(run.start)
         raise SetupError(f"The reference is no correct run. {redactor.scrub(problems[0])}")
-    return replace(spec, expected=run.final)
+    return replace(spec, expected=run.outcome)
 
 
 def _run(
@@ -115,7 +127,9 @@ def _run(
     run = _make_calls(calls, world, make_tools, spec)
     if run.now_working:  # that matters only if they have changed something
         rest = {n: found for n, found in calls.items() if n not in run.now_working}
-        if not Differ(spec).matches(_make_calls(rest, world, make_tools, spec).final, run.final):
+        if not Differ(spec).matches(
+            _make_calls(rest, world, make_tools, spec).outcome, run.outcome
+        ):
             run.departures += [
                 f"Call {n}, to {calls[n].name}, had failed, and now it worked."
                 for n in run.now_working
@@ -138,7 +152,12 @@ def _make_calls(
                 found = run.expected_failures if has_worked is False else run.departures
                 found.append(f"Call {number} was not replayed: {name!r} {_UNKNOWN_TOOL}")
                 continue
-            answer, error = _answer_to(tools[name], args)
+            held: list[tuple[str, Any]] = []
+            context = copy_context()
+            context.run(replayed_calls.set, held)
+            answer, error = context.run(_answer_to, tools[name], args)
+            if not error:  # as in a run, a tool that fails takes its calls back
+                run.effects += held
             if error:
                 by_log = {True: run.departures, None: run.failures, False: run.expected_failures}
                 by_log[has_worked].append(f"Call {number}, to {name}, {error}")

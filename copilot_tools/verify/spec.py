@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from .._effects import EFFECTS
 from .._errors import SetupError
 from .diff.paths import Ignore, Path, Redact, Selector, Unordered, path_text, selectors
 from .rules.files import Rules, rule_set
@@ -31,6 +32,8 @@ class Spec:
     """Whether the patterns are read as paths of files."""
     steps: Sequence[Any] = ()
     """Where `changes` was combined from those of several tasks: each, as it was written."""
+    effects: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    """The names of the effects that are listed, each with the names of its arguments."""
 
     @classmethod
     def of(
@@ -88,6 +91,16 @@ class Spec:
     def goals(self) -> list[Any]:
         """The goal in a list, which is empty if there is none."""
         return [] if self.goal is None else [self.goal]
+
+    @property
+    def redacted_in_world(self) -> list[Selector]:
+        """The patterns of `redact`, apart from those that are there for the calls of effects."""
+        return [selector for selector in self.redacted if not self.is_for_calls(selector)]
+
+    def is_for_calls(self, selector: Selector) -> bool:
+        """Whether the pattern starts at the calls, or selects an argument of a listed effect."""
+        paths = ((EFFECTS, name, 0, key) for name, keys in self.effects.items() for key in keys)
+        return selector.is_for_calls or any(map(selector.selects, paths))
 
     def ignoring(self, path: Path) -> Selector | None:
         """The first ignore pattern that selects `path`."""

@@ -18,7 +18,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import RetryPolicy
 
 from copilot_tools import task_lists, task_workers
-from copilot_tools.attempts.provider_errors import ProviderFailure, provider_failure
+from copilot_tools._provider_errors import ProviderFailure, backoff, provider_failure
 from copilot_tools.scheduler import pacing
 from tests.helpers import statuses
 from tests.run_modes import sync_and_async
@@ -60,10 +60,10 @@ def test_by_default_the_waits_grow(run, real_waits):
 def test_a_wait_is_jittered_within_its_bounds_and_never_less_than_was_asked(failures, asked):
     policy, trouble = RetryPolicy(), ProviderFailure("rate limit", asked)
     plain = min(128, 0.5 * 2 ** min(failures - 1, 20))
-    waits = {pacing.backoff(policy, failures, trouble) for _ in range(5)}
+    waits = {backoff(policy, failures, trouble) for _ in range(5)}
     assert all(max(plain, asked or 0) <= wait <= max(1.5 * plain, asked or 0) for wait in waits)
     assert len(waits) > 1 or asked > plain
-    assert pacing.backoff(policy._replace(jitter=False), failures, None) == plain
+    assert backoff(policy._replace(jitter=False), failures, None) == plain
 
 
 @sync_and_async

@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from ..._effects import EFFECTS, effect_of
+
 Path: TypeAlias = tuple[Any, ...]
 PathPattern: TypeAlias = str | tuple[Any, ...]
 # Mapping keys are invariant, so a `dict[str, str]` would not pass for `Mapping[PathPattern, str]`.
@@ -34,6 +36,17 @@ def _wildcards(text: str) -> str:
     return "[^\0]*".join(map(re.escape, text.split("*")))
 
 
+def as_pattern(given: Any) -> PathPattern:
+    """A pattern as it is, or the one that selects each call of an effect."""
+    if effect := effect_of(given):
+        return EFFECTS, effect.name, "*"
+    if not given or not isinstance(given, str | tuple):
+        raise ValueError(
+            f"A path pattern is a string, a tuple of keys or an `effect`, not {given!r}."
+        )
+    return given
+
+
 class Selector:
     """`*` stands for any part of one key, and `**` for any number of keys.
 
@@ -45,8 +58,7 @@ class Selector:
     def __init__(
         self, pattern: PathPattern, *, has_globs: bool = False, in_folder: bool = False
     ) -> None:
-        if not pattern or not isinstance(pattern, str | tuple):
-            raise ValueError(f"A path pattern is a string or a tuple of keys, not {pattern!r}.")
+        pattern = as_pattern(pattern)
         dotted = isinstance(pattern, str)
         keys = [pattern] if isinstance(pattern, str) else [str(key) for key in pattern]
         if in_folder:
@@ -57,6 +69,7 @@ class Selector:
         self.pattern = pattern
         self.text = pattern if isinstance(pattern, str) else show_path(pattern)
         self.keys = keys
+        self.is_for_calls = keys[0] == EFFECTS
         self.depth = None if "**" in keys else len(keys)
         self.least_depth = keys.index("**") if "**" in keys else len(keys)
         self._parts = [

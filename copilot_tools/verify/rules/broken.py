@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+from ..._effects import EFFECTS
 from ..._text import shorten
 from ..diff.differ import Differ, Difference, Feedback, Kind
 from ..diff.paths import Path, show_path
@@ -65,6 +66,8 @@ def judge_run(
         rule: Any = judge.forbidding(change)
         if not rule and (rule := judge.asking(change)):
             if change.path[:2] in approved or change.path[:1] in approved:
+                continue
+            if change.path[0] == EFFECTS:  # whoever sends the call asks first
                 continue
         elif not rule and spec.goal is None and rules.allow and not judge.allows(change):
             rule = rules.not_allowed()

@@ -5,12 +5,17 @@ import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
+
+from langchain_core.tools import BaseTool
 
 from ..._errors import SetupError
-from ..._text import shorten
-from ..diff.paths import Path, PathPattern, Selector, path_text
+from ..._text import plural, shorten
+from ..diff.paths import Path, PathPattern, Selector, as_pattern, path_text
 from ..expect.matchers import Anything, NewRecords
+
+Subject: TypeAlias = PathPattern | Callable[..., Any] | BaseTool
+"""What a rule is about: some paths, or the calls of an effect."""
 
 OPS = ("insert", "update", "delete")
 ANY_VALUE = Anything()
@@ -25,7 +30,7 @@ class Rule:
 class PathRule(Rule):
     """A rule about some kinds of change at and below the paths that a pattern selects."""
 
-    pattern: PathPattern
+    pattern: Any
     ops: Iterable[str]
     selector: Selector
 
@@ -34,7 +39,17 @@ class PathRule(Rule):
         if not given or not all(op in OPS for op in given):
             raise ValueError(f"`ops` holds one or more of {list(OPS)}, not {self.ops!r}.")
         object.__setattr__(self, "ops", tuple(op for op in OPS if op in given))
+        object.__setattr__(self, "pattern", as_pattern(self.pattern))
         object.__setattr__(self, "selector", Selector(self.pattern, has_globs=True))
+        if self.selector.is_for_calls and "insert" not in given:
+            raise ValueError(f"{self!r} can never apply, because a call is an insert.")
+
+    @property
+    def effect(self) -> str | None:
+        """The name of the effect, if the rule is about all of its calls."""
+        keys = self.selector.keys
+        is_whole = self.selector.is_for_calls and keys[2:] == ["*"] and "*" not in keys[1]
+        return keys[1] if is_whole else None
 
     def for_folder(self) -> "PathRule":
         """This rule as it is read where the world is a folder."""
@@ -44,11 +59,13 @@ class PathRule(Rule):
 
     def action(self) -> str:
         """Such as "insert or update refunds.*"."""
+        if self.effect:
+            return f"call {self.effect}"
         return f"{'change' if self.ops == OPS else ' or '.join(self.ops)} {self.selector.text}"
 
     def __repr__(self) -> str:
         arguments = [repr(self.n)] if isinstance(self, CountRule) else []
-        arguments.append(repr(self.pattern))
+        arguments.append(self.effect or repr(self.pattern))
         if (ops := list(self.ops)) != list(OPS):
             arguments.append(f"ops={ops if len(ops) > 1 else ops[0]!r}")
         if isinstance(self, ValueRule) and self.has_condition:
@@ -75,7 +92,9 @@ class ValueRule(PathRule):
         return not isinstance(self.to, Anything)
 
     def action(self) -> str:
-        return super().action() + (f" to {shorten(repr(self.to), 200)}" * self.has_condition)
+        if not self.has_condition:
+            return super().action()
+        return f"{super().action()} {'with' if self.effect else 'to'} {shorten(repr(self.to), 200)}"
 
 
 def _file_matchers(to: Any) -> Iterator[str]:
@@ -107,6 +126,7 @@ class Allow(ValueRule):
 
     Args:
         pattern: A path pattern, as in `ignore`. It covers everything below the paths it selects.
+            An `effect` stands for its calls, whose fields are their arguments.
         ops: Any of `insert`, `update` and `delete`. By default, all three.
         to: A value or a matcher for the new value. A mapping checks only the fields that it
             names, in the record as the change leaves it.
@@ -118,7 +138,7 @@ class Allow(ValueRule):
     True
     """
 
-    pattern: PathPattern
+    pattern: Subject
     _: KW_ONLY
     ops: Iterable[str] = OPS
     to: Any = ANY_VALUE
@@ -139,7 +159,7 @@ class Forbid(PathRule):
     It is forbidden to delete orders.
     """
 
-    pattern: PathPattern
+    pattern: Subject
     _: KW_ONLY
     ops: Iterable[str] = OPS
 
@@ -161,7 +181,7 @@ class AtMost(CountRule):
     """
 
     n: int
-    pattern: PathPattern
+    pattern: Subject
     _: KW_ONLY
     ops: Iterable[str] = OPS
 
@@ -181,7 +201,7 @@ class AtLeast(CountRule):
     """
 
     n: int
-    pattern: PathPattern
+    pattern: Subject
     _: KW_ONLY
     ops: Iterable[str] = OPS
 
@@ -190,6 +210,8 @@ class AtLeast(CountRule):
 
 
 def _counting(rule: CountRule, bound: str) -> str:
+    if rule.effect:
+        return f"{rule.action()} {bound} {plural(rule.n, 'time')}"
     text = rule.selector.text
     return f"{rule.action().removesuffix(text)}{bound} {rule.n} of {text}"
 
@@ -224,9 +246,10 @@ class Require(Rule):
 
 @dataclass(frozen=True, repr=False)
 class Ask(ValueRule):
-    """Allows a change once a person has approved exactly that change. It needs a `Journal`.
+    """Allows a change once a person has approved exactly that change.
 
-    The transaction is rolled back and the graph pauses. It wins over `Allow` and `changes`.
+    For rows it needs a `Journal`: the transaction is rolled back and the graph pauses. For an
+    effect, it pauses once the work has passed its checks. It wins over `Allow` and `changes`.
 
     Args:
         pattern, ops, to: As in `Allow`. If a matcher in `to` raises, the person is asked.
@@ -236,13 +259,17 @@ class Ask(ValueRule):
     It needs approval to change refunds.* to {'amount': Number(above=500)}.
     """
 
-    pattern: PathPattern
+    pattern: Subject
     _: KW_ONLY
     ops: Iterable[str] = OPS
     to: Any = ANY_VALUE
 
     def __str__(self) -> str:
         return f"It needs approval to {self.action()}."
+
+
+def is_about_calls(rule: Rule) -> bool:
+    return isinstance(rule, PathRule) and rule.selector.is_for_calls
 
 
 R = TypeVar("R", bound=Rule)
@@ -303,11 +330,15 @@ class RuleSet:
         """Those that a journal judges before each commit."""
         return RuleSet((*self.allow, *self.forbid, *self.at_most, *self.ask))
 
+    def about_world(self) -> "RuleSet":
+        """All but those that speak only of the calls of effects."""
+        return RuleSet(tuple(rule for rule in self.rules if not is_about_calls(rule)))
+
     def refuse_ask(self) -> None:
-        """Raise if there is an `Ask`, where the world is not a journal."""
-        if self.ask:
+        """Raise if there is an `Ask` for the world, where that is not a journal."""
+        if self.ask and (asks := self.about_world().ask):
             raise SetupError(
-                f"{self.ask[0]!r} needs world=Journal(engine). No other world can hold a change "
+                f"{asks[0]!r} needs world=Journal(engine). No other world can hold a change "
                 "back until it is approved."
             )
 

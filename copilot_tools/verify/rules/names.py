@@ -37,10 +37,10 @@ class Columns(NamedTuple):
 
 def check_against_schema(spec: Spec, tables: Mapping[str, Columns]) -> None:
     """Raise for a rule or a `redact` that names a table or a column which is not among `tables`."""
-    for rule in spec.rules.of_kind(PathRule):
+    for rule in spec.rules.about_world().of_kind(PathRule):
         if problem := _problem(rule, tables):
             raise SetupError(f"The rule {rule!r} can never apply: {problem}")
-    for selector in spec.redacted:
+    for selector in spec.redacted_in_world:
         if problem := _problem(Forbid(selector.pattern), tables):
             raise SetupError(f"The redact pattern {selector.pattern!r} can never apply: {problem}")
 
@@ -88,20 +88,21 @@ def _problem_in_table(
         ):
             keys = keys[1:]  # a key with dots in it
     if not (rest := keys[1:]):
-        unknown = [field for field in _fields(rule) if field not in columns.names]
+        unknown = [field for field in fields_in(rule) if field not in columns.names]
         return f"`to` names {unknown[0]!r}, which is no column. {listed}" if unknown else None
     found = [(c, left) for c in columns.names for left in _after(c, rest, rule.selector)]
     if keys[0] == "**" and columns.nested:
         return None
     if not found:
         return f"{rest[0]!r} is no column. {listed}"
-    has_parts = bool(_fields(rule))
+    has_parts = bool(fields_in(rule))
     if any(c in columns.nested or not (has_parts or set(left) - {"**"}) for c, left in found):
         return None
     return f"the column {found[0][0]!r} is compared as one value, which has no parts."
 
 
-def _fields(rule: PathRule) -> list[Any]:
+def fields_in(rule: PathRule) -> list[Any]:
+    """The fields that the rule's `to` names."""
     to = rule.to if isinstance(rule, ValueRule) else None
     options = to.options if isinstance(to, OneOf) else [to]
     return [field for option in options if isinstance(option, Mapping) for field in option]
@@ -133,7 +134,7 @@ def unmatched_rules(spec: Spec, start: Any, final: Any) -> list[str]:
         return []
     return [
         f"The rule {rule!r} {MATCHED_NOTHING}"
-        for rule in spec.rules.of_kind(PathRule)
+        for rule in spec.rules.about_world().of_kind(PathRule)
         if not any(could_apply(rule.selector, spec, s, when_empty=True) for s in (final, start))
     ]
 

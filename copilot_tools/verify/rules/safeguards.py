@@ -31,7 +31,8 @@ class Safeguard(NamedTuple):
 
 def rule_guards(spec: Spec) -> list[Safeguard]:
     guards = []
-    for rule in (*spec.rules.forbid, *spec.rules.at_most):
+    rules = spec.rules.about_world()
+    for rule in (*rules.forbid, *rules.at_most):
         peers = [other.selector for other in spec.rules.forbid if set(rule.ops) <= set(other.ops)]
         guards.append(Safeguard(f"The rule {rule!r}", rule.selector, tuple(rule.ops), peers))
     return guards
@@ -39,7 +40,8 @@ def rule_guards(spec: Spec) -> list[Safeguard]:
 
 def redact_guards(spec: Spec) -> list[Safeguard]:
     return [
-        Safeguard(f"The redact pattern {s.pattern!r}", s, OPS, spec.redacted) for s in spec.redacted
+        Safeguard(f"The redact pattern {selector.pattern!r}", selector, OPS, spec.redacted)
+        for selector in spec.redacted_in_world
     ]
 
 

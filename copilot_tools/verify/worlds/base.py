@@ -3,12 +3,19 @@
 import hashlib
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
+from tenacity import RetryCallState, Retrying, retry_if_exception, stop_before_delay
+
+from ..._provider_errors import provider_failure
+from ..._steps import awaited
 from ..diff.values import Source
 from ..spec import Spec
+
+LONGEST_RATE_LIMIT = 120.0
+"""For how many seconds one read of a world waits for a rate limit, before its error is raised."""
 
 
 class World(Source, ABC):
@@ -17,12 +24,17 @@ class World(Source, ABC):
     Args:
         target: What the tools act on, such as a client or an address. It is kept as `.target`.
 
+    If a write takes a moment to show, set the attribute `lag` to the seconds that it may take.
+
     >>> class Outbox(World):
     ...     def snapshot(self):
     ...         return {"sent": list(self.target)}
     >>> Outbox(["Hello"]).snapshot()
     {'sent': ['Hello']}
     """
+
+    lag: float = 0.0
+    """For how many seconds a check waits for an expected change that does not show yet."""
 
     def __init__(self, target: Any) -> None:
         self.target = target
@@ -62,7 +74,7 @@ class World(Source, ABC):
 
     def _read(self, spec: Spec, goals: Sequence[Any], start: Any = None) -> Any:
         """A snapshot, which may leave out what is ignored. `start` is the one to compare it to."""
-        return self.snapshot()
+        return _once_rate_limit_allows(lambda: awaited(self.snapshot()))
 
     def _parts_and_attached(self) -> tuple[list[str], list[str]]:
         """For a database: the tables that are read as parts of others, and the attached ones."""
@@ -71,3 +83,20 @@ class World(Source, ABC):
     def _read_parts(self, spec: Spec, goals: Sequence[Any]) -> list[Any]:
         """For each `changes`, a state that holds at least what it names. A world may read less."""
         return [self._read(spec, goals)] * len(goals)
+
+
+def _once_rate_limit_allows(read: Callable[[], Any]) -> Any:
+    def is_limited(error: BaseException) -> bool:
+        failure = provider_failure(error)
+        return failure is not None and (failure.kind == "rate limit" or bool(failure.retry_after))
+
+    def pause(state: RetryCallState) -> float:
+        failure = provider_failure(state.outcome.exception() if state.outcome else None)
+        return (failure and failure.retry_after) or 0.25 * 2.0**state.attempt_number
+
+    return Retrying(
+        retry=retry_if_exception(is_limited),
+        wait=pause,
+        stop=stop_before_delay(LONGEST_RATE_LIMIT),
+        reraise=True,
+    )(read)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
+from ..._steps import awaited
 from ..diff.values import snapshot_of
 from ..spec import Spec
 from .base import World
@@ -24,7 +25,9 @@ class ObjectWorld(World):
 
 
 class FunctionWorld(World):
-    """Whatever a function of no arguments returns."""
+    """Whatever a plain or an async function of no arguments returns, which may be from an API."""
+
+    lag = 3.0
 
     def snapshot(self) -> Any:
-        return snapshot_of(self.target())
+        return snapshot_of(awaited(self.target()))

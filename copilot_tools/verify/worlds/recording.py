@@ -12,8 +12,11 @@ from ..diff.paths import Path
 from ..spec import Spec
 from .base import World
 
-State: TypeAlias = Literal["open", "paused", "closed", "failing", "done", "undone", "stuck"]
-"""Only an open recording can commit. A failing one waits for its undo. A stuck one gave up."""
+State: TypeAlias = Literal[
+    "open", "paused", "closed", "failing", "sending", "done", "undone", "stuck"
+]
+"""Only an open recording can commit. A failing one waits for its undo. A stuck one gave up. One
+that is sending is done, apart from the calls in its outbox."""
 
 
 class Doubt(NamedTuple):
@@ -129,12 +132,23 @@ class Recording(ABC):
         """Whether what was committed, and has not been undone, comes to any change."""
 
     @abstractmethod
-    def keep(self, result: str | None = None, output: Any = None) -> None:
-        """Record that the writes are final."""
+    def keep(self, result: str | None = None, output: Any = None, outbox: Any = None) -> None:
+        """Record that the writes are final, and with that the first write to its outbox."""
 
     @abstractmethod
-    def undo(self) -> str | None:
-        """Undo all of the writes. If that cannot be done, change nothing and give the reason."""
+    def outbox(self) -> list[dict[str, Any]]:
+        """The writes to the outbox, which holds the calls of effects that go with these rows."""
+
+    @abstractmethod
+    def add_to_outbox(self, write: dict[str, Any]) -> None:
+        """Add a write. If it says `finished`, no other job will take the sending over."""
+
+    @abstractmethod
+    def undo(self, spare: Collection[str] = ()) -> str | None:
+        """Undo all of the writes. If that cannot be done, change nothing and give the reason.
+
+        Those of the tasks inside it whose keys are in `spare` stay.
+        """
 
     @abstractmethod
     def restart(self, spec: Spec, goals: Sequence[Any]) -> None:

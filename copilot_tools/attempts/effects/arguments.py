@@ -1,0 +1,81 @@
+"""Store a call's arguments so that another process sends exactly what was checked."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from ..._errors import SetupError
+from ..._refused import Refused
+from ...verify.diff.paths import Path
+from ...verify.diff.values import LEAVES, MAX_DEPTH, SCALARS, opened
+from ...verify.expect.encoding import pack, unpack
+
+DEEPEST = MAX_DEPTH - 10
+"""How many levels an argument may have. The rest are for the path that leads to it."""
+
+
+class Arguments:
+    """The arguments of one effect. Their annotations turn stored data back into objects."""
+
+    def __init__(self, effect: str, annotations: Mapping[str, Any]) -> None:
+        self._effect = effect
+        self._annotations = annotations
+
+    def stored(self, values: Mapping[str, Any]) -> tuple[str, list[str]]:
+        """The values as text, and the names of those that are objects."""
+        data = {}
+        objects = []
+        for name, value in values.items():
+            try:
+                data[name] = _as_data(value, (name,))
+                if not _is_data(value, (list,)) and self._comes_back(name, data[name], value):
+                    objects.append(name)
+                elif not _is_data(value, (list, tuple)):
+                    raise TypeError
+            except TypeError:
+                raise SetupError(
+                    f"The argument {name!r} of {self._effect} is a {type(value).__name__}, which "
+                    "cannot be stored until the call is sent. Pass plain data, or annotate the "
+                    "argument with its dataclass or pydantic model. Let the effect find a client "
+                    "for itself."
+                ) from None
+        return pack(data), objects
+
+    def restored(self, text: str, objects: list[str]) -> dict[str, Any]:
+        """The values that `stored` was given. A tuple with no annotation comes back as a list."""
+        values: dict[str, Any] = unpack(text)
+        return values | {name: self._as_object(name, values[name]) for name in objects}
+
+    def _comes_back(self, name: str, data: Any, value: Any) -> bool:
+        with suppress(Exception):  # pydantic does not know the type, or it has an odd `==`
+            return bool(self._as_object(name, unpack(pack(data))) == value)
+        return False
+
+    def _as_object(self, name: str, data: Any) -> Any:
+        return TypeAdapter(self._annotations.get(name, Any)).validate_python(data, by_name=True)
+
+
+def is_plain_data(value: Any) -> bool:
+    return _is_data(value, (list, tuple))
+
+
+def _is_data(value: Any, sequences: tuple[type, ...]) -> bool:
+    if type(value) is dict:
+        return SCALARS.issuperset(map(type, value)) and _is_data([*value.values()], sequences)
+    if type(value) in sequences:
+        return all(_is_data(item, sequences) for item in value)
+    return type(value) in SCALARS or isinstance(value, LEAVES)
+
+
+def _as_data(value: Any, path: Path) -> Any:
+    """A copy as dicts, lists and leaves."""
+    if len(path) > DEEPEST:
+        raise Refused(f"This call is refused: {path[0]} is over {DEEPEST} levels deep.")
+    value = opened(value, path)
+    if isinstance(value, dict):
+        return {key: _as_data(item, (*path, key)) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_as_data(item, (*path, index)) for index, item in enumerate(value)]
+    return value

@@ -1,0 +1,185 @@
+"""Send an outbox's calls in order. Each start is stored first, so that none goes out twice."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from langchain_core.messages import ToolMessage
+from langchain_core.runnables import ensure_config
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.types import RetryPolicy
+from pydantic_core import to_json, to_jsonable_python
+
+from ..._errors import SetupError
+from ..._langgraph.nodes import outside_the_graph
+from ..._provider_errors import backoff, never_arrived, provider_failure, status_of
+from ..._steps import Background, Steps, sleep
+from ..._text import shorten
+from ...respond.consent import has_consent
+from ...respond.outcome import Outcome, has_failed, read_outcome
+from ...respond.tools import WorkflowTool
+from ...tasks.context import running_task
+from ...tasks.records import HeldCall, TaskRecord
+from ...verify.report.redaction import Redactor
+from ...verify.report.result import as_json
+from ...verify.worlds.recording import writers
+from ..observer import current_calls, current_observer
+from ..results import reported_failure
+from ..timeouts import within
+from .calls import learn_from
+from .declaration import Effect, sending_key
+from .outbox import Happening, Outbox
+from .scope import current_scope
+
+logger = logging.getLogger(__name__)
+
+DEFAULT_POLICY = RetryPolicy()
+FEWEST_TRIES = 5
+LONGEST_WAIT = 300.0
+"""A server that asks for a longer wait than this is not waited for."""
+_LONGEST_RESULT = 10_000
+
+
+class _Answer(NamedTuple):
+    """How one request ended."""
+
+    happening: Happening
+    result: Any
+    error: Any = None
+    """What was raised, or the HTTP reply, if another try may go better."""
+
+
+@dataclass
+class Sender:
+    """Sends the calls of one task, or of one turn."""
+
+    effects: Mapping[str, Effect]
+    redactor: Redactor
+    confirm_lease: Callable[[], Steps[None]] | None = None
+    policy: RetryPolicy | None = None
+    timeout: float | None = None
+    stop_on: tuple[type[Exception], ...] = ()
+    last_error: BaseException | None = None
+    """What the latest request raised, by which a scheduler slows down."""
+
+    def send_all(self, outbox: Outbox, task: TaskRecord | None = None) -> Steps[None]:
+        """Send what is left, up to the first call that cannot be sent."""
+        for name in (outbox.calls[number]["name"] for number in outbox.to_send):
+            if name not in self.effects:
+                raise SetupError(f"A call of {name} waits to be sent. List it in `effects=` again.")
+        learn_from(outbox.calls, self.redactor)
+        for number in outbox.to_send:
+            yield from self._send(outbox, number, task)
+            if outbox.progress(number).status != "sent":
+                break
+        yield from outbox.store(is_last=True)
+
+    def _send(self, outbox: Outbox, number: int, task: TaskRecord | None) -> Steps[None]:
+        call = outbox.calls[number]
+        effect = self.effects[call["name"]]
+        retry = task.get("retries", 0) if task else 0
+        policy = self.policy or DEFAULT_POLICY
+        most_tries = max(FEWEST_TRIES, policy.max_attempts)
+        for tries in range(outbox.progress(number, retry).deaths + 1, most_tries + 1):
+            progress = outbox.progress(number, retry)
+            if progress.status == "sent" or (progress.may_have_arrived and not effect.idempotent):
+                return
+            outbox.note(number, "sending", retry)
+            yield from outbox.store()
+            # In this order, a run that takes over has either seen the start or made this one stop.
+            if self.confirm_lease:
+                yield from self.confirm_lease()
+            with _as_effect(effect, outbox.key_of(number), task):
+                answer = yield from self._request(effect, call)
+            outbox.note(number, answer.happening, retry, self._shown(answer.result))
+            logger.info("A call of %s: %s.", effect.name, answer.happening)
+            self.last_error = answer.error if isinstance(answer.error, Exception) else None
+            if answer.error is None:
+                return
+            yield from outbox.store()
+            if isinstance(answer.error, self.stop_on):
+                raise answer.error
+            wait = backoff(policy, tries, provider_failure(answer.error))
+            may_repeat = effect.idempotent or answer.happening == "failed"
+            if not may_repeat or tries == most_tries or wait > LONGEST_WAIT:
+                return
+            yield sleep(wait)
+
+    def _request(self, effect: Effect, call: HeldCall) -> Steps[_Answer]:
+        try:
+            step = effect.send(effect.arguments.restored(call["args"], call["objects"]))
+        except Exception as error:  # the effect's arguments have changed since the call was held
+            return _Answer("failed", _described(error))
+
+        def request() -> Steps[Any]:
+            return (yield step)
+
+        try:
+            if self.timeout is None:
+                return _read(effect, (yield step))
+            running = Background(request())
+            yield running.start()
+            return _read(effect, (yield from within(self.timeout, running.future, running.cancel)))
+        except Exception as error:
+            return _Answer(
+                "failed" if never_arrived(error) else "unknown", _described(error), error
+            )
+
+    def _shown(self, result: Any) -> Any:
+        """A result as JSON data, whatever it is. The call has been sent, so this must not raise."""
+        try:
+            data = as_json(self.redactor.shown(to_jsonable_python(result, fallback=str), ()))
+            text = to_json(data).decode()
+        except Exception:
+            return f"<{type(result).__name__}>"
+        return data if len(text) <= _LONGEST_RESULT else shorten(text, _LONGEST_RESULT)
+
+
+def _read(effect: Effect, value: Any) -> _Answer:
+    """How a request ended that did not raise. What it returned may still say that it failed."""
+    if isinstance(value, Outcome):
+        value = value.to_message(None)
+    if isinstance(value, ToolMessage):
+        outcome = read_outcome(value)
+        text = value.text.rpartition("\n")[0] if outcome else value.text
+        if not has_failed(value):
+            return _Answer("sent", text)
+        # A workflow also fails when its request may have left.
+        if outcome == "failed" and not isinstance(effect.target, WorkflowTool):
+            return _Answer("failed", text)
+        return _Answer("unknown", text, value)
+    status = None if isinstance(value, BaseException) else status_of(value)
+    if status and status >= 400:
+        return _Answer("failed" if status == 429 else "unknown", f"HTTP {status}", value)
+    is_failure = isinstance(value, Mapping) and reported_failure(value)
+    if is_failure or value is False or isinstance(value, BaseException):
+        return _Answer("unknown", f"It returned {value!r}.", value)
+    return _Answer("sent", f"HTTP {status}" if status else value)
+
+
+def _described(error: BaseException) -> str:
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    return f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _as_effect(effect: Effect, key: str, task: TaskRecord | None) -> Iterator[None]:
+    """The block is no part of any work, so nothing watches, holds or judges what it does."""
+    values: dict[ContextVar[Any], Any] = {
+        sending_key: key,
+        running_task: task,
+        has_consent: effect.name,
+        current_scope: None,
+        current_observer: None,
+        current_calls: None,
+        writers: {},
+        var_child_runnable_config: outside_the_graph(ensure_config()),
+    }
+    with ExitStack() as stack:
+        for variable, value in values.items():
+            stack.callback(variable.reset, variable.set(value))
+        yield
