@@ -28,7 +28,7 @@ from langgraph.checkpoint.postgres.shallow import ShallowPostgresSaver
 from langgraph.errors import GraphInterrupt, GraphRecursionError
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.pregel.remote import RemoteGraph
-from langgraph.runtime import RunControl
+from langgraph.runtime import RunControl, get_runtime
 from langgraph.types import CachePolicy, Command, RetryPolicy, Send, interrupt
 from langgraph_supervisor import create_handoff_tool as supervisor_handoff
 from langgraph_swarm import create_handoff_tool as swarm_handoff
@@ -105,6 +105,7 @@ from copilot_tools._langgraph.nodes import (
     as_numbered_subgraph,
     caller_position,
     event_namespace,
+    event_position,
     graph_namespace,
     is_nested,
     is_replay,
@@ -115,10 +116,13 @@ from copilot_tools._langgraph.nodes import (
     node_namespace,
     node_run,
     node_step,
+    outside_the_graph,
+    read_running_state,
     read_state,
     root_checkpoint,
     run_control,
     run_loop,
+    running_callback,
     running_node,
     running_tool_call,
     step_memory,
@@ -1048,3 +1052,51 @@ def test_can_resume_faithfully(thread):
 def test_unbound():
     model = ScriptedModel(script=[])
     assert unbound(model.bind(stop=["."]).with_retry()) is model
+
+
+def test_running_callback():
+    ids = []
+
+    class Listener(BaseCallbackHandler):
+        def on_chain_start(self, *_, run_id, **__):
+            ids.append(run_id)
+
+    assert in_a_node(lambda _: running_callback(), {"callbacks": [Listener()]}) in ids[1:]
+    assert running_callback() is None
+
+
+def test_event_position():
+    seen = {}
+
+    class Listener(BaseCallbackHandler):
+        def on_chain_start(self, *_, name, metadata, tags, **__):
+            seen.setdefault(name, set()).add(event_position(metadata, tags))
+
+    @tool
+    def look() -> None:
+        """Look."""
+
+    agent([[tool_call("look")] * 2, "Done."], [look]).invoke(
+        {"messages": "Go."}, {"callbacks": [Listener()]}
+    )
+    assert seen == {"LangGraph": {None}, "model": {(1, -1), (3, -1)}, "tools": {(2, 0), (2, 1)}}
+
+
+def test_read_running_state():
+    seen = []
+    graph = chain(MessagesState, lambda _: seen.append(read_running_state(["messages", "other"])))
+    graph.invoke({"messages": []})
+    assert (seen, read_running_state(["messages"])) == ([{"messages": []}], {})
+
+
+def test_outside_the_graph(thread):
+    def node(state, config):
+        own = outside_the_graph(config)
+        seen.extend([checkpointer_of(own), is_nested(own), own["configurable"]["thread_id"]])
+        seen.append(RunnableLambda(lambda _: get_runtime().context).invoke(None, own))
+
+    seen = []
+    chain(MessagesState, node, checkpointer=InMemorySaver()).invoke(
+        {"messages": []}, thread, context={"user": "ann"}
+    )
+    assert seen == [None, False, "one", {"user": "ann"}]

@@ -1,6 +1,7 @@
 """The public face of the journal."""
 
 import warnings
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
@@ -302,9 +303,12 @@ class Journal(RecordingWorld):
 
 
 def _calls_begun(attempt: attempts.Attempt) -> list[str]:
+    """The names of a task's calls that have had a request which is not known to have failed."""
     writes = attempt.baseline["outbox"]
-    numbers = {event["call"] for write in writes for event in write["events"]}
-    return [writes[0]["calls"][number]["name"] for number in sorted(numbers)]
+    requests = Counter[int]()
+    for event in (event for write in writes for event in write["events"]):
+        requests[event["call"]] += {"sending": 1, "failed": -1}.get(event["status"], 0)
+    return [writes[0]["calls"][number]["name"] for number in sorted(+requests)]
 
 
 def _segment(name: str) -> str:

@@ -54,7 +54,7 @@ def with_calls_made(start: Start, scope: CallScope, state: Mapping[str, Any]) ->
     records: Sequence[Any] = queue_in(state).records
     given_up = {task[name] for task in records if task["status"] in FAILED}
     calls = [c for c in scope.held.close() if "sent_inside" in c or c.get("task") not in given_up]
-    refusals = list(scope.held.refusals.values())
+    refusals = list(dict.fromkeys(scope.held.refusals))[:3]
     return {**start, "calls": calls, "calls_of": scope.key, "refusals": refusals}
 
 

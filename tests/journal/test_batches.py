@@ -39,7 +39,7 @@ def test_a_retry_runs_beside_a_hung_thread_which_can_no_longer_write(shop, run):
         {"tasks": [refund_task(1)]},
     )
     assert outcomes(state) == [("done", 1)] and shop.refunds() == [1]
-    assert [type(error) for error in errors] == [Refused]
+    assert [isinstance(error, Refused) for error in errors] == [True]
 
 
 @pytest.mark.parametrize("verified", [False, True])

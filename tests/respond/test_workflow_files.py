@@ -6,8 +6,13 @@ from urllib.parse import unquote
 
 import pytest
 import yaml
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 
+from copilot_tools import effect, task_workers
 from copilot_tools.respond import load_workflow
+from copilot_tools.testing import tool_call
+from tests.helpers import agent, by_turn
 from tests.respond.test_responses import TRICKY, ask
 from tests.run_modes import sync_and_async
 from tests.servers import free_port, http_server
@@ -157,3 +162,21 @@ OK = step("a", payload="1")
 def test_mistakes_are_reported_at_load(load, document, message):
     with pytest.raises(ValueError, match=f"flow.yaml: .*{message}"):
         load(document)
+
+
+@pytest.mark.parametrize("needs_consent", [False, True])
+def test_a_workflow_as_an_effect_runs_once_after_the_check(load, thread, needs_consent):
+    sent = []
+    steps = [step("a", "send"), step("b", payload="'Sent.'")]
+    document = resource(*steps, links=[link("a", "b")])
+    processors = {"send": lambda *_: sent.append("sent")}
+    flow = effect(load(document, processors=processors, request_consent=needs_consent))
+    verdicts = iter([False])
+    options = {"check": lambda _: next(verdicts, True), "checkpointer": InMemorySaver()}
+    worker = agent(by_turn(tool_call("flow"), "Done."), [flow])
+    workers = task_workers(worker, effects=[flow], **options)
+    state = workers.invoke({"tasks": ["Send"]}, thread)
+    if needs_consent:
+        assert state["__interrupt__"] and not sent
+        state = workers.invoke(Command(resume={"decisions": [{"type": "approve"}]}), thread)
+    assert sent == ["sent"] and state["tasks"][0]["effects"][0]["result"] == "Sent."

@@ -10,9 +10,9 @@ from functools import partial, wraps
 from typing import Annotated, Any, TypeVar, get_args, get_origin, get_type_hints, overload
 
 from langchain_core.runnables import RunnableConfig, ensure_config
-from langchain_core.tools import BaseTool, InjectedToolCallId
+from langchain_core.tools import BaseTool, InjectedToolCallId, Tool
 from langgraph.prebuilt import ToolRuntime
-from pydantic import BaseModel
+from pydantic import BaseModel, create_model
 
 from ..._effects import MARK, effect_of, replayed_calls
 from ..._errors import SetupError
@@ -148,6 +148,8 @@ class _ToolEffect(Effect):
         super().__init__(tool, idempotent)
         self.name = tool.name
         self.schema: Any = tool.args_schema or tool.get_input_schema()
+        if isinstance(tool, Tool) and tool.args_schema is None:  # it takes one text
+            self.schema = create_model(tool.name, tool_input=(str, ...))
         annotations = {}
         self._validator = None
         if isinstance(self.schema, dict):

@@ -55,8 +55,9 @@ class HeldCalls(BaseCallbackHandler):
         self._stored: dict[str, HeldCall] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
         self.is_closed = False
-        self.refusals: dict[str, str] = {}
-        """For each effect whose latest call was refused, the reason."""
+        self.refusals: list[str] = []
+        self.last_refused: str | None = None
+        """The name of the effect, if the latest call was refused."""
         self.mistake: Exception | None = None
         """A developer's mistake, which must end the run even if a tool catches it."""
 

@@ -32,15 +32,18 @@ def holding_calls(
         launch.task = with_held(launch.task, scope.held.lasting, redactor)
         raise
     launch.task = with_held(launch.task, scope.held.close(), redactor)
-    return _after_refusals(ending, list(scope.held.refusals.values()))
+    return _after_refusals(ending, scope.held)
 
 
-def _after_refusals(ending: Ending, refusals: list[str]) -> Ending:
+def _after_refusals(ending: Ending, held: HeldCalls) -> Ending:
     """An agent that is told no often ends politely, and a tool may even swallow the error."""
-    if not refusals:
+    if held.last_refused is None:
         return ending
-    if ending.raised and refusals[-1] in (ending.text or ""):
-        return ending._replace(raised=False, feedback=refusals[-1])  # the next attempt is told
-    return (
-        ending._replace(doubt=ending.doubt or refusals[-1]) if ending.kind == "finished" else ending
-    )
+    refusal = held.refusals[-1]
+    if ending.raised and refusal in (ending.text or ""):
+        return ending._replace(raised=False, feedback=refusal)  # the next attempt is told of it
+    if ending.kind != "finished":
+        return ending
+    if all(call["name"] != held.last_refused for call in held.calls):
+        return ending._replace(doubt=ending.doubt or refusal)
+    return ending._replace(text=f"{ending.text or ''}\nIts last call failed: {refusal}".lstrip())

@@ -97,12 +97,12 @@ class CallScope:
             if self.held.is_closed:
                 raise Refused("This call is refused, because the work that it is for has ended.")
             broken, asked = self._judge([call])
+            self.held.last_refused = effect.name if broken else None
             if broken:
-                self.held.refusals[effect.name] = broken
+                self.held.refusals.append(broken)
                 raise Refused(broken)
             if asked := asked or effect.consent:
                 call["asked"] = asked
-            self.held.refusals.pop(effect.name, None)
             self.held.add(call)
 
     def take_over(

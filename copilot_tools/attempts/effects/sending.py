@@ -48,8 +48,16 @@ class _Answer(NamedTuple):
 
     happening: Happening
     result: Any
-    error: Any = None
-    """What was raised, or the HTTP reply, if another try may go better."""
+    error: Exception | None = None
+    """It is set if another try may go better."""
+
+
+class _ReturnedFailure(Exception):
+    """Stands for a failure that an effect has returned, such as an HTTP reply, and not raised."""
+
+    def __init__(self, response: Any) -> None:
+        super().__init__("An effect has returned a failure.")
+        self.response = response
 
 
 @dataclass
@@ -96,7 +104,7 @@ class Sender:
                 answer = yield from self._request(effect, call)
             outbox.note(number, answer.happening, retry, self._shown(answer.result))
             logger.info("A call of %s: %s.", effect.name, answer.happening)
-            self.last_error = answer.error if isinstance(answer.error, Exception) else None
+            self.last_error = answer.error
             if answer.error is None:
                 return
             yield from outbox.store()
@@ -150,13 +158,14 @@ def _read(effect: Effect, value: Any) -> _Answer:
         # A workflow also fails when its request may have left.
         if outcome == "failed" and not isinstance(effect.target, WorkflowTool):
             return _Answer("failed", text)
-        return _Answer("unknown", text, value)
+        return _Answer("unknown", text, _ReturnedFailure(value))
     status = None if isinstance(value, BaseException) else status_of(value)
     if status and status >= 400:
-        return _Answer("failed" if status == 429 else "unknown", f"HTTP {status}", value)
+        happening: Happening = "failed" if status == 429 else "unknown"
+        return _Answer(happening, f"HTTP {status}", _ReturnedFailure(value))
     is_failure = isinstance(value, Mapping) and reported_failure(value)
     if is_failure or value is False or isinstance(value, BaseException):
-        return _Answer("unknown", f"It returned {value!r}.", value)
+        return _Answer("unknown", f"It returned {value!r}.", _ReturnedFailure(value))
     return _Answer("sent", f"HTTP {status}" if status else value)
 
 
