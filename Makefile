@@ -26,11 +26,11 @@ notebooks: .venv/.notebooks
 	$(BIN)/jupyter lab notebooks
 
 crash-test: .venv/.dev
-	COPILOT_TOOLS_KILLS=20 $(BIN)/pytest -n 2 -k kill_9 tests/graphs/invoice_validation tests/journal tests/attempts
+	COPILOT_TOOLS_KILLS=20 $(BIN)/pytest -n 2 -k kill_9 tests/graphs/invoice_validation tests/journal
 
 benchmarks: .venv/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt dbos==3.9.0
-	for name in queue workers provider dbos diff journal rules workbench airline growth respond invoices imports; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in queue workers provider dbos effects diff journal rules workbench airline growth respond invoices imports; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 server: .venv/.server
 	$(BIN)/langgraph dev

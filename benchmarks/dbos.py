@@ -34,7 +34,7 @@ def ours(server, repeatable):
         return TASKS / seconds(lambda: assert_done(graph.invoke(job, THREAD)))
 
 
-def theirs(server, limit, polling, threads):
+def theirs(server, limit, polling, threads, workflow="worker"):
     """From the first task's enqueueing until the last result is stored. Start-up is left out."""
     url = server.create_database(f"d{uuid4().hex}")
     settings = {"sys_db_pool_size": 20, "max_executor_threads": threads, "log_level": "ERROR"}
@@ -43,7 +43,7 @@ def theirs(server, limit, polling, threads):
     DBOS.register_queue("tasks", worker_concurrency=limit, polling_interval_sec=polling)
     client = DBOSClient(system_database_url=url)
     engine = sqlalchemy.create_engine(url.replace("postgresql:", "postgresql+psycopg:"))
-    options = {"queue_name": "tasks", "workflow_name": "worker"}
+    options = {"queue_name": "tasks", "workflow_name": workflow}
     stored = sqlalchemy.text("select count(*) from dbos.workflow_status where status = 'SUCCESS'")
 
     def work(count):
@@ -68,14 +68,18 @@ def theirs(server, limit, polling, threads):
         DBOS.destroy()
 
 
+def best_settings(server, workflow="worker"):
+    header("DBOS: `worker_concurrency`", "Polls every, s", "Threads", "Tasks a second")
+    rates = {}
+    for settings in product((WORKERS, None), (0.001, 0.05, 0.25), (4, WORKERS)):
+        rates[settings] = theirs(server, *settings, workflow)
+        row(*settings, f"{rates[settings]:,.0f}")
+    return max(rates, key=rates.get)
+
+
 def main():
     with DurablePostgres() as server:
-        header("DBOS: `worker_concurrency`", "Polls every, s", "Threads", "Tasks a second")
-        rates = {}
-        for settings in product((WORKERS, None), (0.001, 0.05, 0.25), (4, WORKERS)):
-            rates[settings] = theirs(server, *settings)
-            row(*settings, f"{rates[settings]:,.0f}")
-        best = max(rates, key=rates.get)
+        best = best_settings(server)
         turns = [(theirs(server, *best), ours(server, False), ours(server, True)) for _ in range(5)]
         header("Median of 5 turns", "Tasks a second", "Of DBOS at its best")
         for n, name in enumerate(("DBOS", "`task_workers`", "With `repeatable=True`")):

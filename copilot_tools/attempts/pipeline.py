@@ -156,6 +156,7 @@ class Pipeline:
             self.retry_policy,
             next(iter(self.team.runners.values())).timeout,
             self.stop_on,
+            stores_success=recording is not None,
         )
         stamp = Stamp(digest(context.branch(config)), job.order)
         return Delivery(self.checker, sender, recording, stamp, config, job.added)

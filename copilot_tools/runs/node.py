@@ -100,7 +100,7 @@ class VerificationNode:
         config = ensure_config()
         refuse_shallow(checkpointer_of(config))
         keep_out_of_cache(config)
-        served_loop.set(run_loop(config))
+        served_loop.set(run_loop(config) or served_loop.get())
         start = run_steps_beside(
             run_loop(config), partial(true_start, self._verifier, state, config)
         )
@@ -118,7 +118,7 @@ class VerificationNode:
         start = values.get(START_KEY) or {}
         if recording := verifier.recording(start):
             recording.close()
-        served_loop.set(run_loop(config))
+        served_loop.set(run_loop(config) or served_loop.get())
         report = report_after_lag(
             verifier.world, partial(verifier.report, state, start), QUEUE_KEYS
         )

@@ -102,6 +102,8 @@ class Scheduler:
         self._ask_limiter_at = 0.0
         self._are_all_done = True
         """Whether each attempt that has ended in this step has done its task."""
+        self._has_sent = False
+        """Whether a task has sent calls, and only its record, which is not stored yet, says so."""
         self.is_at_rest = False
         """Whether nothing is running, and the graph has been given all that there is to store."""
 
@@ -206,6 +208,8 @@ class Scheduler:
                 return
             if self._is_idle:
                 return self._rest()
+            if self._has_sent:
+                yield from self._write_ahead(log)
             yield from self._sleep(min(self._next_chance(), window if self._has_news else inf))
 
     def _window(self, config: RunnableConfig) -> float:
@@ -231,6 +235,7 @@ class Scheduler:
             update[UNDER_WAY] = self._prefetcher.changed
         if self._settings.todos:
             update["todos"] = as_todos(self.backlog.records.values(), starting=set(self._due))
+        self._has_sent = False
         self.backlog.changed = {}
         self._prefetcher.changed = {}
         return update
@@ -330,10 +335,9 @@ class Scheduler:
         try:
             for task_id in self._due:
                 attempts.append((yield from self._prepare(task_id, config)))
-            if is_alone or is_resume or not self._pipeline.checker.limits.repeatable.everything:
-                yield from log.write(
-                    self.backlog.changed, self._prefetcher.changed, self._added_in_step
-                )
+            is_repeatable = self._pipeline.checker.limits.repeatable.everything
+            if is_alone or is_resume or self._has_sent or not is_repeatable:
+                yield from self._write_ahead(log)
                 yield from self._run.confirm_lease()
         except BaseException:
             for attempt in attempts:
@@ -342,6 +346,10 @@ class Scheduler:
         self._due.clear()
         for attempt in attempts:
             yield from self._pool.start(attempt, in_this_thread=is_alone)
+
+    def _write_ahead(self, log: WriteAheadLog) -> Steps[None]:
+        self._has_sent = False
+        yield from log.write(self.backlog.changed, self._prefetcher.changed, self._added_in_step)
 
     def _is_alone(self) -> bool:
         """Whether the due task can run in the caller's thread, as a graph's only node does."""
@@ -429,6 +437,7 @@ class Scheduler:
         self._peers.leave(self._key_of(self.backlog.records[task_id]))
         self._peers.leave(task["idempotency_key"])
         self.backlog.update(task)
+        self._has_sent |= "effects" in task
         self._prefetcher.release(task_id)
         self._added += attempt.job.added
         self._added_in_step += attempt.job.added

@@ -45,12 +45,14 @@ class HeldCalls(BaseCallbackHandler):
         """`calls` are from before a pause or a crash. The work runs in the node `namespace`."""
         self._calls = list(calls)
         self._namespace = namespace
-        self._earlier = {call["id"] for call in self._calls}
+        self._earlier = {call["id"] for call in self._calls if call["nodes"]}
         self._runs: dict[UUID, _Run] = {}
         self._made_in: dict[str, set[UUID]] = {}
         """For each call, the chains, nodes and tools around it."""
         self._broken: set[str] = set()
         """The calls under something that raised. They stand if a resume goes on from there."""
+        self._with_news: set[UUID] = set()
+        """The runs under which a call has been added or dropped. No other's end changes anything."""
         self._store: LogStore | None = None
         self._stored: dict[str, HeldCall] = {}
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -75,7 +77,7 @@ class HeldCalls(BaseCallbackHandler):
         self._calls = []
         for call in calls.values():
             self._insert(call)
-        self._earlier = set(calls)
+        self._earlier = {call["id"] for call in self._calls if call["nodes"]}
         self._stored = calls
 
     def __getstate__(self) -> dict[str, Any]:
@@ -113,6 +115,7 @@ class HeldCalls(BaseCallbackHandler):
             around[run_id] = run.node
             run_id = run.parent
         self._made_in[call["id"]] = set(around)
+        self._with_news.update(around)
         self._insert({**call, "nodes": [node for node in reversed(around.values()) if node]})
 
     def replace(self, key: str, calls: Sequence[HeldCall], *, is_of_node: bool) -> None:
@@ -128,6 +131,7 @@ class HeldCalls(BaseCallbackHandler):
         """Drop every call, because a check has failed and the work goes on."""
         with lock:
             self._drop(self._calls)
+            self._with_news.update(self._runs.copy())
 
     def save(self) -> Steps[None]:
         """Store what has changed among the `lasting` calls."""
@@ -144,7 +148,7 @@ class HeldCalls(BaseCallbackHandler):
     def _insert(self, call: HeldCall) -> None:
         """The tool calls of one message run side by side, and are sent in the message's order."""
         later = (n for n, other in enumerate(self._calls) if _comes_before(call, other))
-        index = next(later, len(self._calls))
+        index = next(later if call["nodes"] else iter(()), len(self._calls))
         self._calls = [*self._calls[:index], call, *self._calls[index:]]
 
     def _drop(self, calls: Iterable[HeldCall]) -> None:
@@ -186,17 +190,20 @@ class HeldCalls(BaseCallbackHandler):
                 self._resume_node(node, run_id)
 
     def _resume_node(self, node: CallingNode, run_id: UUID) -> None:
-        earlier = [call for call in self._calls if call["id"] in self._earlier]
-        self._drop(call for call in earlier if _will_be_made_again(call, node))
-        for call in earlier:
-            if any(own["namespace"] == node["namespace"] for own in call["nodes"]):
-                around = self._made_in.setdefault(call["id"], set())
-                around.add(run_id)
-        self._mark(node["namespace"], ended=False)
+        for call in [call for call in self._calls if call["id"] in self._earlier]:
+            if _will_be_made_again(call, node):
+                self._drop([call])
+            elif any(own["namespace"] == node["namespace"] for own in call["nodes"]):
+                self._made_in.setdefault(call["id"], set()).add(run_id)
+            else:
+                continue
+            self._with_news.add(run_id)
+        if run_id in self._with_news:
+            self._mark(node["namespace"], ended=False)
 
     def on_chain_end(self, *args: Any, run_id: UUID, **kwargs: Any) -> None:
         run = self._runs.pop(run_id, None)
-        if run is None or run.node is None or not (self._calls or self._stored):
+        if run is None or run.node is None or run_id not in self._with_news:
             return
         with lock:
             # Something in the node has raised, and the node has gone on without it.

@@ -151,8 +151,10 @@ class CallScope:
         known = {each["id"]: each for each in new}
         inner = {key}
         asked = None
-        for scope in self._outwards():
-            holders = [*scope.beside.values(), scope.held]
+        scopes = self._outwards()
+        has_limit = any(scope.spec.rules.at_most for scope in scopes)
+        for scope in scopes:
+            holders = [*scope.beside.values(), scope.held] if has_limit else []
             earlier = (c for held in holders for c in held.calls if c.get("from") not in inner)
             known = {each["id"]: each for each in earlier} | known
             goals = scope.spec.goals or goals

@@ -70,6 +70,8 @@ class Sender:
     policy: RetryPolicy | None = None
     timeout: float | None = None
     stop_on: tuple[type[Exception], ...] = ()
+    stores_success: bool = True
+    """It need not, if the caller stores the done task at once, in one write with others."""
     last_error: BaseException | None = None
     """What the latest request raised, by which a scheduler slows down."""
 
@@ -83,7 +85,8 @@ class Sender:
             yield from self._send(outbox, number, task)
             if outbox.progress(number).status != "sent":
                 break
-        yield from outbox.store(is_last=True)
+        if self.stores_success or outbox.first_unsent() is not None:
+            yield from outbox.store(is_last=True)
 
     def _send(self, outbox: Outbox, number: int, task: TaskRecord | None) -> Steps[None]:
         call = outbox.calls[number]

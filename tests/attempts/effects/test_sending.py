@@ -24,7 +24,7 @@ from copilot_tools import (
 from copilot_tools._provider_errors import never_arrived
 from copilot_tools.verify import Allow, Ask, Number
 from tests.attempts.effects.hosts import THREAD, Job, Killed, mail, on_each_host, on_task_hosts, pay
-from tests.helpers import statuses
+from tests.helpers import statuses, wait_until
 from tests.run_modes import sync_and_async
 from tests.servers import free_port, http_server
 
@@ -362,3 +362,22 @@ def test_each_task_is_approved_by_itself_and_no_worker_runs_again(outside, saver
     assert outside.sent == [("mail", "b")] and len(state["__interrupt__"]) == 1
     state = workers.invoke(Command(resume={"decisions": [REJECT]}), THREAD)
     assert statuses(state) == {"a": "failed", "b": "done"} and sorted(ran) == ["a", "b"]
+
+
+@pytest.mark.parametrize("concurrency", [1, 2])
+def test_that_a_call_was_sent_is_stored_before_more_work_begins(outside, saver, concurrency):
+    stored = []
+
+    def worker(state):
+        if state["current_task"] == "mail":
+            return outside.mail("ann")
+        if concurrency > 1:
+            wait_until(lambda: control.tasks()[0]["status"] == "done")
+        stored.append(control.tasks()[0]["status"])
+        return None
+
+    options = {"effects": outside.effects, "repeatable": True, "concurrency": concurrency}
+    workers = task_workers(worker, checkpointer=saver, **options)
+    control = QueueControl(workers, THREAD)
+    workers.invoke({"tasks": ["mail", "look", "look again"]}, THREAD)
+    assert stored == ["done"] * 2
