@@ -2,11 +2,11 @@
 
 import random
 import time
+import traceback
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from math import isfinite
 from typing import Any, Literal, NamedTuple
-from urllib.error import HTTPError
 
 from langgraph.types import RetryPolicy
 
@@ -49,8 +49,10 @@ def status_of(error: Any) -> int | None:
     """The HTTP status of a reply, or of the reply that an error is about."""
     response = getattr(error, "response", None)
     codes = [getattr(holder, "status_code", None) for holder in (error, response)]
-    if response is not None or isinstance(error, HTTPError):
+    if response is not None:
         codes.append(getattr(error, "code", None))
+    if hasattr(error, "headers"):  # urllib's and aiohttp's
+        codes.append(getattr(error, "status", None))
     return next((code for code in codes if isinstance(code, int)), None)
 
 
@@ -75,6 +77,8 @@ def never_arrived(error: BaseException) -> bool:
     if isinstance(error, BaseExceptionGroup):
         return all(map(never_arrived, error.exceptions))
     names = {kind.__name__ for kind in type(error).__mro__}
+    if _follows_a_redirect(error):  # so an earlier request did arrive
+        return False
     if status := status_of(error):
         return status == 429
     if names & (_NOT_CONNECTED | _RATE_LIMITED):
@@ -83,6 +87,21 @@ def never_arrived(error: BaseException) -> bool:
     wrapped = [error.__cause__, getattr(error, "reason", None), *error.args[:1]]
     cause = next((each for each in wrapped if isinstance(each, BaseException)), None)
     return cause is not None and cause is not error and never_arrived(cause)
+
+
+def _follows_a_redirect(error: BaseException) -> bool:
+    """A reply lists the earlier ones. An error with no reply shows them only in its traceback."""
+    if any(
+        getattr(holder, "history", None) for holder in (error, getattr(error, "response", None))
+    ):
+        return True
+    for frame, _ in traceback.walk_tb(error.__traceback__):
+        is_client = frame.f_globals.get("__name__", "").startswith(("httpx", "aiohttp"))
+        if is_client and frame.f_locals.get("history"):
+            return True
+        if frame.f_code.co_name in ("resolve_redirects", "http_error_302"):  # requests, urllib
+            return True
+    return False
 
 
 def _retry_after(headers: Any) -> float | None:

@@ -66,7 +66,9 @@ class DetachedNode:
         )
 
         def start(config: RunnableConfig) -> Any:
-            return config["configurable"]["__pregel_call"](function, arguments, **options)
+            # Under the subgraph's callbacks, so that whoever listens to that hears of the task.
+            own = options | {"callbacks": config["callbacks"]}
+            return config["configurable"]["__pregel_call"](function, arguments, **own)
 
         def call(_: bool, config: RunnableConfig) -> Any:
             return start(config).result()

@@ -9,6 +9,7 @@ from .._langgraph.nodes import keep_out_of_cache
 from .._steps import Steps, call
 from ..attempts.checks import TaskChecker
 from ..attempts.doubts import doubt_in, is_work
+from ..attempts.effects.calls import learn_from_messages
 from ..attempts.endings import Ending, Limits, Verdict
 from ..attempts.history import (
     Turn,
@@ -122,6 +123,8 @@ def end_in_conversation(
     recording = checker.recording(task) if is_own else None
     if sent := (yield from resume_sending(task, recording, stamp, checker)):
         return sent
+    if checker.effects:
+        learn_from_messages(list(messages), redactor)
     task = with_pools_calls(task, checker)
     ending = doubting_dropped_calls(task, ending)
     if recording:

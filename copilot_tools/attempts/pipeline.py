@@ -1,7 +1,7 @@
 """One attempt: ask the log what may run, run the worker, check its work, and settle the task."""
 
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import BrokenExecutor
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field
@@ -28,6 +28,7 @@ from . import timeouts
 from .calls import GivenUp
 from .checks import TaskChecker, scrubbed
 from .effects.approval import to_ask
+from .effects.calls import learn_from_messages
 from .effects.declaration import refuse_namesakes
 from .effects.delivery import Delivery
 from .effects.in_worker import holding_calls
@@ -218,6 +219,8 @@ class Pipeline:
             returned = yield from self.team.runner_for(task).run(
                 job.launch, handed, first_message(task, job.inputs), config
             )
+            if self.checker.effects and isinstance(returned.value, Mapping):
+                learn_from_messages(returned.value.get("messages"), job.redactor)
             ending, added = read_ending(handed, returned)
             job.added += map(self._refused_if_nobodys, added)
         except ParentCommand:

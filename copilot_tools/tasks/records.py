@@ -66,7 +66,7 @@ HeldCall = TypedDict(
         "id": str,
         "name": str,
         "args": str,  # exact, and packed
-        "objects": list[str],  # the arguments that their annotations turn back into objects
+        "objects": dict[str, list[list[str]]],  # as `Arguments.stored` gives them
         "sender": str,  # the key of the task or the turn that sends it
         "nodes": list[CallingNode],  # from the outermost, while the work is under way
         "shown": NotRequired[Any],  # the `args` of its `EffectRecord`

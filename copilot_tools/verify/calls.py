@@ -1,6 +1,6 @@
 """The calls of effects as changes: a table beside the world's own, with a list for each effect."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any, NamedTuple, TypeAlias
@@ -8,14 +8,15 @@ from typing import Any, NamedTuple, TypeAlias
 from .._effects import EFFECTS
 from .._errors import SetupError
 from .._text import some
-from .diff.paths import Selector
+from .diff.paths import Selector, path_text
 from .diff.values import ABSENT, details_of, opened, with_details
 from .expect.changes import Change
 from .expect.matchers import NewRecords
 from .report.redaction import reveal
 from .rules.judge import Judge, makes
-from .rules.kinds import PathRule
+from .rules.kinds import Ask, PathRule
 from .rules.names import fields_in
+from .rules.resemblance import is_misspelling
 from .spec import Spec
 
 Calls: TypeAlias = Sequence[tuple[str, Any]]
@@ -109,6 +110,8 @@ def judge_call(spec: Spec, calls: Calls, goals: Sequence[Any], *, is_last_check:
     name, args = calls[-1]
     table = table_of(calls)
     change = _insert(name, len(table[name]) - 1, args)
+    if slip := next(_slips_inside(spec, change), None):
+        return Ruling(slip)
     if spec.hides(change.path):
         return Ruling()
     judge = Judge(spec, {EFFECTS: table})
@@ -126,6 +129,39 @@ def judge_call(spec: Spec, calls: Calls, goals: Sequence[Any], *, is_last_check:
     if is_last_check and spec.goal is not None:
         return Ruling("Only the calls that are expected may be made.")
     return Ruling(spec.rules.not_allowed() if spec.rules.allow else None)
+
+
+def _slips_inside(spec: Spec, call: Change) -> Iterator[str]:
+    """Each guard that nearly names a key inside an argument, which no signature could show."""
+    guards = [(f"The redact pattern {s.pattern!r}", s, [s.keys[3:]]) for s in spec.redacted]
+    for rule in (*spec.rules.forbid, *spec.rules.at_most, *spec.rules.ask):
+        keys = rule.selector.keys[3:]
+        fields = _paths_in(rule.to) if isinstance(rule, Ask) else [[]]
+        guards.append((f"The rule {rule!r}", rule.selector, [keys + path for path in fields]))
+    for label, selector, paths in guards:
+        is_of_call = selector.is_for_calls and selector.leads_on(path_text(call.path))
+        for path in paths if is_of_call else ():
+            for wanted, found in _near_misses(path, call.after):
+                yield f"{label} names {wanted!r}, and this call has {found!r} in its place."
+
+
+def _paths_in(to: Any) -> list[list[Any]]:
+    if not isinstance(to, Mapping):
+        return [[]]
+    return [[key, *path] for key, item in to.items() for path in _paths_in(item)]
+
+
+def _near_misses(keys: Sequence[Any], value: Any) -> Iterator[tuple[str, str]]:
+    if not keys or not isinstance(value, dict | list):
+        return
+    items = value.items() if isinstance(value, dict) else enumerate(value)
+    table = {str(key): item for key, item in items}
+    wanted = str(keys[0])
+    named = [key for key in table if fnmatchcase(key, wanted)]
+    for key in named:
+        yield from _near_misses(keys[1:], table[key])
+    if not named:
+        yield from ((wanted, key) for key in table if is_misspelling(wanted, key))
 
 
 def _insert(name: str, number: int, args: Any) -> Change:

@@ -1,10 +1,11 @@
 """Store a call's arguments so that another process sends exactly what was checked."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from dataclasses import fields, is_dataclass
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import BaseModel, TypeAdapter
 
 from ..._errors import SetupError
 from ..._refused import Refused
@@ -23,30 +24,30 @@ class Arguments:
         self._effect = effect
         self._annotations = annotations
 
-    def stored(self, values: Mapping[str, Any]) -> tuple[str, list[str]]:
-        """The values as text, and the names of those that are objects."""
+    def stored(self, values: Mapping[str, Any]) -> tuple[str, dict[str, list[list[str]]]]:
+        """The values as text, and for each that is an object, the fields set in its models."""
         data = {}
-        objects = []
+        objects = {}
         for name, value in values.items():
             try:
                 data[name] = _as_data(value, (name,))
-                if not _is_data(value, (list,)) and self._comes_back(name, data[name], value):
-                    objects.append(name)
-                elif not _is_data(value, (list, tuple)):
-                    raise TypeError
             except TypeError:
-                raise SetupError(
-                    f"The argument {name!r} of {self._effect} is a {type(value).__name__}, which "
-                    "cannot be stored until the call is sent. Pass plain data, or annotate the "
-                    "argument with its dataclass or pydantic model. Let the effect find a client "
-                    "for itself."
-                ) from None
+                raise self._unstorable(name, value) from None
+            if not _is_data(value, (list,)) and self._comes_back(name, data[name], value):
+                objects[name] = [sorted(model.model_fields_set) for model in _models_in(value)]
+            elif not is_plain_data(value):
+                raise self._unstorable(name, value)
         return pack(data), objects
 
-    def restored(self, text: str, objects: list[str]) -> dict[str, Any]:
+    def restored(self, text: str, objects: Mapping[str, list[list[str]]]) -> dict[str, Any]:
         """The values that `stored` was given. A tuple with no annotation comes back as a list."""
         values: dict[str, Any] = unpack(text)
-        return values | {name: self._as_object(name, values[name]) for name in objects}
+        for name, fields_set in objects.items():
+            values[name] = self._as_object(name, values[name])
+            # Or `exclude_unset` would send each default, as if the caller had asked for it.
+            for model, names in zip(_models_in(values[name]), fields_set, strict=True):
+                model.model_fields_set.intersection_update(names)
+        return values
 
     def _comes_back(self, name: str, data: Any, value: Any) -> bool:
         with suppress(Exception):  # pydantic does not know the type, or it has an odd `==`
@@ -55,6 +56,25 @@ class Arguments:
 
     def _as_object(self, name: str, data: Any) -> Any:
         return TypeAdapter(self._annotations.get(name, Any)).validate_python(data, by_name=True)
+
+    def _unstorable(self, name: str, value: Any) -> SetupError:
+        return SetupError(
+            f"The argument {name!r} of {self._effect} is a {type(value).__name__}, which would not "
+            "come back unchanged from being stored until the call is sent. Pass plain data, or an "
+            "object of just the annotated class, whose validators change nothing. Let the effect "
+            "find a client or a secret for itself."
+        )
+
+
+def _models_in(value: Any) -> Iterator[BaseModel]:
+    if isinstance(value, BaseModel):
+        yield value
+        value = dict(value)
+    elif is_dataclass(value):
+        value = [getattr(value, field.name) for field in fields(value)]
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _models_in(item)
 
 
 def is_plain_data(value: Any) -> bool:

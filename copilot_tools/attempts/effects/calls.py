@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Sequence
 from typing import Any, Literal, TypeAlias
 
+from langchain_core.messages import AIMessage
+
 from ..._effects import EFFECTS
 from ..._errors import refuse_newer
 from ..._text import some
@@ -29,6 +31,13 @@ def learn_from(calls: Iterable[HeldCall], redactor: Redactor) -> None:
     """Let the redactor hide these calls' redacted arguments wherever else they are."""
     if redactor:
         redactor.learn({EFFECTS: table_of(opened_calls(calls))})
+
+
+def learn_from_messages(messages: Any, redactor: Redactor) -> None:
+    """The same for a model's calls, since the error for one that was not valid may quote it."""
+    for message in messages if redactor and isinstance(messages, list) else ():
+        for call in message.tool_calls if isinstance(message, AIMessage) else ():
+            redactor.learn({EFFECTS: {call["name"]: [call["args"]]}})
 
 
 def with_shown(calls: Sequence[HeldCall], redactor: Redactor) -> list[HeldCall]:

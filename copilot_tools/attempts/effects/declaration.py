@@ -126,6 +126,8 @@ class _FunctionEffect(Effect):
             if value is not declared[name].default or is_plain_data(value)  # such as a client
         }
         rest: dict[str, Any] = values.pop(self._rest) if self._rest else {}
+        for name in rest.keys() & declared.keys() - {self._rest}:
+            raise SetupError(f"{self.name} got two arguments named {name!r}. Rename its own.")
         return values | rest
 
     def send(self, values: dict[str, Any]) -> Step:

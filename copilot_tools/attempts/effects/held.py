@@ -52,7 +52,7 @@ class HeldCalls(BaseCallbackHandler):
         self._broken: set[str] = set()
         """The calls under something that raised. They stand if a resume goes on from there."""
         self._with_news: set[UUID] = set()
-        """The runs under which a call has been added or dropped. No other's end changes anything."""
+        """The runs under which a call has been added or dropped. No other's end matters."""
         self._store: LogStore | None = None
         self._stored: dict[str, HeldCall] = {}
         self._loop: asyncio.AbstractEventLoop | None = None

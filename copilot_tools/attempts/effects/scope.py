@@ -8,8 +8,10 @@ from enum import Enum, auto
 from typing import Any
 from uuid import uuid4
 
+from langchain_core.runnables import ensure_config
+
 from ..._errors import SetupError
-from ..._langgraph.nodes import read_running_state
+from ..._langgraph.nodes import keep_out_of_cache, read_running_state
 from ..._refused import Refused
 from ..._steps import Steps
 from ...tasks.records import HeldCall
@@ -82,6 +84,7 @@ class CallScope:
         except SetupError as mistake:
             self.held.mistake = mistake
             raise
+        keep_out_of_cache(ensure_config())  # a cached node would not make its call again
         call: HeldCall = {
             "version": CALL_VERSION,
             "id": uuid4().hex[:16],
@@ -160,7 +163,9 @@ class CallScope:
             goals = scope.spec.goals or goals
             is_last_check = call["sender"] in inner
             inner.add(scope.key)
-            if not scope._is_watching or not (scope.spec.rules or is_last_check):
+            if not scope._is_watching or not (
+                scope.spec.rules or scope.spec.redacted or is_last_check
+            ):
                 continue
             counted = [c for c in known.values() if scope.spec.rules.at_most and c is not call]
             calls = opened_calls([*counted, call])

@@ -1,8 +1,10 @@
 """Send an outbox's calls in order. Each start is stored first, so that none goes out twice."""
 
+import asyncio
+import json
 import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -16,7 +18,7 @@ from pydantic_core import to_json, to_jsonable_python
 from ..._errors import SetupError
 from ..._langgraph.nodes import outside_the_graph
 from ..._provider_errors import backoff, never_arrived, provider_failure, status_of
-from ..._steps import Background, Steps, sleep
+from ..._steps import Background, Step, Steps, is_async, sleep
 from ..._text import shorten
 from ...respond.consent import has_consent
 from ...respond.outcome import Outcome, has_failed, read_outcome
@@ -28,7 +30,7 @@ from ...verify.report.result import as_json
 from ...verify.worlds.recording import writers
 from ..observer import current_calls, current_observer
 from ..results import reported_failure
-from ..timeouts import within
+from ..timeouts import TimedOut, within
 from .calls import learn_from
 from .declaration import Effect, sending_key
 from .outbox import Happening, Outbox
@@ -124,20 +126,29 @@ class Sender:
             step = effect.send(effect.arguments.restored(call["args"], call["objects"]))
         except Exception as error:  # the effect's arguments have changed since the call was held
             return _Answer("failed", _described(error))
+        own_task = asyncio.current_task() if (yield is_async()) else None
+        try:
+            return _read(effect, (yield from self._in_time(step)))
+        except asyncio.CancelledError:
+            if own_task and own_task.cancelling():
+                raise
+            cause = "Something that the effect waited for was cancelled."
+            return _after_error(RuntimeError(cause), cause)
+        except Exception as error:
+            return _after_error(error, _described(error))
 
+    def _in_time(self, step: Step) -> Steps[Any]:
         def request() -> Steps[Any]:
             return (yield step)
 
+        if self.timeout is None:
+            return (yield step)
+        running = Background(request())
+        yield running.start()
         try:
-            if self.timeout is None:
-                return _read(effect, (yield step))
-            running = Background(request())
-            yield running.start()
-            return _read(effect, (yield from within(self.timeout, running.future, running.cancel)))
-        except Exception as error:
-            return _Answer(
-                "failed" if never_arrived(error) else "unknown", _described(error), error
-            )
+            return (yield from within(self.timeout, running.future, running.cancel))
+        except TimedOut:
+            raise TimeoutError(f"No answer came in {self.timeout:g} s.") from None
 
     def _shown(self, result: Any) -> Any:
         """A result as JSON data, whatever it is. The call has been sent, so this must not raise."""
@@ -156,20 +167,32 @@ def _read(effect: Effect, value: Any) -> _Answer:
     if isinstance(value, ToolMessage):
         outcome = read_outcome(value)
         text = value.text.rpartition("\n")[0] if outcome else value.text
-        if not has_failed(value):
-            return _Answer("sent", text)
         # A workflow also fails when its request may have left.
         if outcome == "failed" and not isinstance(effect.target, WorkflowTool):
             return _Answer("failed", text)
-        return _Answer("unknown", text, _ReturnedFailure(value))
-    status = None if isinstance(value, BaseException) else status_of(value)
+        if has_failed(value):
+            return _after_error(_ReturnedFailure(value), text)
+        value = text
+    status = status_of(value)
     if status and status >= 400:
-        happening: Happening = "failed" if status == 429 else "unknown"
-        return _Answer(happening, f"HTTP {status}", _ReturnedFailure(value))
-    is_failure = isinstance(value, Mapping) and reported_failure(value)
-    if is_failure or value is False or isinstance(value, BaseException):
-        return _Answer("unknown", f"It returned {value!r}.", _ReturnedFailure(value))
+        return _after_error(_ReturnedFailure(value), f"HTTP {status}")
+    body = getattr(value, "text", None) if status else value
+    if _says_no(body):
+        return _after_error(_ReturnedFailure(None), f"It returned {body}")
     return _Answer("sent", f"HTTP {status}" if status else value)
+
+
+def _says_no(body: Any) -> bool:
+    if isinstance(body, str) and body.lstrip().startswith("{"):
+        with suppress(ValueError, RecursionError):
+            body = json.loads(body)
+    if isinstance(body, Mapping):
+        return reported_failure(body) is not None
+    return body is False or isinstance(body, BaseException)
+
+
+def _after_error(error: Exception, text: str) -> _Answer:
+    return _Answer("failed" if never_arrived(error) else "unknown", text, error)
 
 
 def _described(error: BaseException) -> str:

@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from decimal import Decimal
 from typing import Any
+from urllib.parse import quote, quote_plus
 
 from ..diff.paths import Path, Selector
 from ..diff.values import (
@@ -104,9 +105,10 @@ class Redactor:
                 self._seen[value.salt, value.length].add(value.digest)
             elif not isinstance(value, bool | None):
                 text = value.decode(errors="replace") if isinstance(value, bytes) else str(value)
-                # As it would be spelled in JSON or in a `repr`, too.
+                # As it would be spelled in JSON, in a `repr` or in a URL, too.
                 quoted = (json.dumps(text), json.dumps(text, ensure_ascii=False), repr(text))
-                for form in {text, _text(value), *(each[1:-1] for each in quoted)}:
+                in_url = {escape(text, errors="replace") for escape in (quote, quote_plus)}
+                for form in {text, _text(value), *(each[1:-1] for each in quoted), *in_url}:
                     self._seen["", len(form)].add(form)
             return value
 

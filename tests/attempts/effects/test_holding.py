@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import quote_plus
 
 import pytest
 from langchain.agents import create_agent
@@ -451,3 +452,36 @@ def test_going_back_in_a_chat_forgets_the_calls_made_since(outside, saver):
     first = [s for s in job.graph.get_state_history(THREAD) if s.next == ("model",)][-1]
     assert statuses(job.graph.invoke(None, first.config)) == {"Refund": "done"}
     assert outside.sent == [("mail", "ann")]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"rules": [Ask("<effects>.post.*", to={"body": {"amout": Number(above=1)}})]},
+        {"rules": [Forbid("<effects>.post.*.body.amout")]},
+        {"redact": ["<effects>.post.*.body.amout"]},
+    ],
+    ids=str,
+)
+def test_a_guard_that_nearly_names_a_key_inside_an_argument_refuses_the_call(options):
+    @effect
+    def post(body: dict):
+        pytest.fail("It was sent.")
+
+    workers = task_workers(lambda _: post({"amount": 4321}), effects=[post], **options)
+    (task,) = workers.invoke({"tasks": ["Post"]})["tasks"]
+    assert "names 'amout', and this call has 'amount'" in task["result"]
+    assert "4321" not in repr(task)
+
+
+@on_task_hosts
+@pytest.mark.parametrize("cents", [1, "many"], ids=["in a URL", "in a call that is not valid"])
+def test_no_error_quotes_a_redacted_argument(host, cents):
+    @effect
+    def charge(card: str, cents: int) -> None:
+        """Charge a card."""
+        raise RuntimeError(f"404 for /charge?card={quote_plus(card)}")
+
+    script = [tool_call("charge", card="4111 2222", cents=cents), "Done."]
+    job = Job(host, script, [charge], redact=["**.card"], max_attempts=1).start()
+    assert "[redacted]" in job.result and "4111" not in repr(job.state["tasks"])

@@ -155,6 +155,29 @@ def test_objects_come_back_as_their_annotations_say_and_as_they_were_when_called
     assert got == [(order, Currency.EUR, (1, 2), {"a"}, ["checked"])]
 
 
+class Patch(BaseModel):
+    name: str | None = None
+    email: str | None = None
+    parts: list["Patch"] = []
+
+
+def test_a_field_that_was_not_set_stays_so():
+    @effect
+    def patch(change: Patch):
+        return change.model_dump(exclude_unset=True)
+
+    (record,) = send(patch, Patch(name="A", parts=[Patch(email=None)]))["effects"]
+    assert record["result"] == {"name": "A", "parts": [{"email": None}]}
+
+
+def test_two_arguments_of_one_name_are_refused():
+    @effect
+    def post(a, /, **rest): ...
+
+    with pytest.raises(SetupError, match="two arguments named 'a'"):
+        send(post, 1, a=2)
+
+
 LEAF = st.one_of(
     st.none(),
     st.booleans(),

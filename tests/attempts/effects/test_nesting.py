@@ -2,8 +2,10 @@
 
 import pytest
 from langchain.agents import create_agent
+from langgraph.cache.memory import InMemoryCache
+from langgraph.func import task
 from langgraph.graph import MessagesState, StateGraph
-from langgraph.types import Command, RetryPolicy, interrupt
+from langgraph.types import CachePolicy, Command, RetryPolicy, interrupt
 from langgraph_swarm import create_handoff_tool
 
 from copilot_tools import (
@@ -200,8 +202,8 @@ def test_nothing_inside_an_attempt_sends_before_that_is_checked(outside, saver, 
     verdicts = iter([False, True])
     options = {"check": lambda _: next(verdicts), "repeatable": True, "checkpointer": saver}
     workers = task_workers(inner_workers(outside, lists)[kind], effects=outside.effects, **options)
-    (task,) = workers.invoke({"tasks": ["Go"]}, THREAD)["tasks"]
-    assert (task["status"], task["attempts"], outside.sent) == ("done", 1, [("mail", "ann")])
+    (record,) = workers.invoke({"tasks": ["Go"]}, THREAD)["tasks"]
+    assert (record["status"], record["attempts"], outside.sent) == ("done", 1, [("mail", "ann")])
 
 
 @pytest.mark.parametrize("kind", ["middleware", "wrapper", "queue"])
@@ -257,3 +259,32 @@ class TestEvaluation:
         job = {"messages": "Go.", "tasks": ["Mail"]}
         trials = run_trials(make_graph, job, k=2, world={}, **goal)
         assert bool(trials) == (to == "ann") and not outside.sent
+
+
+@sync_and_async
+def test_a_task_function_keeps_one_call_through_its_retries_and_a_pause(outside, saver, run):
+    errors = [ConnectionError()] * 2
+
+    @task(retry_policy=RetryPolicy(initial_interval=0, jitter=False))
+    def notify():
+        outside.mail("ann")
+        if errors:
+            raise errors.pop()
+
+    def worker(state):
+        notify().result()
+        interrupt("Sure?")
+
+    workers = task_workers(worker, effects=outside.effects, checkpointer=saver)
+    run(workers, {"tasks": ["Go"]}, THREAD)
+    run(workers, Command(resume="Yes."), THREAD)
+    assert outside.sent == [("mail", "ann")]
+
+
+def test_a_node_that_makes_a_call_is_not_cached(outside):
+    builder = StateGraph(MessagesState).set_entry_point("mail")
+    policy = CachePolicy(key_func=lambda _: "same")
+    builder.add_node("mail", lambda _: outside.mail("ann") and {}, cache_policy=policy)
+    workers = task_workers(builder.compile(cache=InMemoryCache()), effects=outside.effects)
+    workers.invoke({"tasks": ["a", "b"]})
+    assert len(outside.sent) == 2

@@ -1,7 +1,9 @@
 """What becomes of an accepted call when a request fails, the run dies, or a person is asked."""
 
+import asyncio
 import time
 import urllib.request
+from types import SimpleNamespace
 
 import httpx
 import pytest
@@ -169,6 +171,9 @@ def test_a_task_that_is_cancelled_half_sent_says_what_went_out(outside, saver):
         (httpx.Response(200), "sent"),
         (httpx.Response(500), "unknown"),
         (httpx.Response(429), "failed"),
+        (httpx.Response(200, json={"ok": False}), "unknown"),
+        (SimpleNamespace(status=500, headers={}), "unknown"),
+        ('{"error": "No such channel."}', "unknown"),
         (False, "unknown"),
         ({"ok": False}, "unknown"),
         (Outcome("failed", "No such address."), "failed"),
@@ -188,7 +193,7 @@ def test_what_an_effect_returns_can_say_that_it_failed(outside, saver, answer, s
 @pytest.mark.parametrize(
     "post",
     [
-        lambda url: httpx.post(url).raise_for_status(),
+        lambda url: httpx.post(url, follow_redirects=True).raise_for_status(),
         lambda url: requests.post(url).raise_for_status(),
         lambda url: urllib.request.urlopen(url, b""),
     ],
@@ -196,6 +201,8 @@ def test_what_an_effect_returns_can_say_that_it_failed(outside, saver, answer, s
 )
 def test_the_errors_of_real_clients_are_read(post):
     def answer(request, _):
+        if request.path.startswith("/then?"):
+            return 303, b"{}", ("Location", request.path.removeprefix("/then?"))
         if request.path == "/hang-up":
             request.connection.shutdown(2)
         return int(request.path[1:].replace("hang-up", "200")), b"{}"
@@ -205,9 +212,11 @@ def test_the_errors_of_real_clients_are_read(post):
             post(url)
         return never_arrived(caught.value)
 
-    assert is_safe(f"http://127.0.0.1:{free_port()}")
+    closed = f"http://127.0.0.1:{free_port()}"
+    assert is_safe(closed)
     with http_server(answer) as url:
         assert [is_safe(f"{url}/{p}") for p in (429, 500, 503, "hang-up")] == [True] + [False] * 3
+        assert not is_safe(f"{url}/then?{closed}") and not is_safe(f"{url}/then?/429")
 
 
 def test_an_error_that_was_handled_does_not_vouch_for_the_next_request():
@@ -381,3 +390,13 @@ def test_that_a_call_was_sent_is_stored_before_more_work_begins(outside, saver, 
     control = QueueControl(workers, THREAD)
     workers.invoke({"tasks": ["mail", "look", "look again"]}, THREAD)
     assert stored == ["done"] * 2
+
+
+@sync_and_async
+def test_something_cancelled_inside_an_effect_ends_only_its_task(run):
+    @effect
+    async def post():
+        raise asyncio.CancelledError
+
+    (task,) = run(task_workers(lambda _: post(), effects=[post]), {"tasks": ["Post"]})["tasks"]
+    assert task["effects"][0]["status"] == "unknown"
