@@ -6,6 +6,7 @@ from langchain_core.runnables import ensure_config
 
 from .._langgraph.nodes import node_namespace
 from .._steps import Steps, call
+from ..attempts.effects.calls import after_waiting
 from ..attempts.endings import Ending
 from ..attempts.settlement import undo_and_note
 from ..tasks import context
@@ -59,7 +60,13 @@ class Handout:
                 yield from self._publish(sent)
             else:
                 self._note((yield from self._checker.go_on(task)))
+                self.note_waiting_calls()
         yield from self.take_next()
+
+    def note_waiting_calls(self) -> None:
+        """Say that the model has stopped with calls held, so that it may make them again."""
+        if (task := self.queue.current) and "held" in task:
+            self._note(revised(task, held=after_waiting(task["held"])))
 
     def end_turn(self, *, was_asked: bool) -> Steps[None]:
         """Leave the current task for a later turn, or put it back if the model never saw it."""

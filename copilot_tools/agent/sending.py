@@ -7,10 +7,9 @@ from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.durability import durability_of, wait_until_stored
 from .._langgraph.interrupts import forget_bare_answer
 from .._steps import Steps
-from .._text import some
 from ..attempts.checks import TaskChecker
 from ..attempts.effects.approval import to_ask
-from ..attempts.effects.calls import dropped_note
+from ..attempts.effects.calls import dropped_note, lacking_note
 from ..attempts.effects.delivery import Delivery
 from ..attempts.effects.scope import current_scope
 from ..attempts.effects.sending import Sender
@@ -45,13 +44,10 @@ def with_pools_calls(task: TaskRecord, checker: TaskChecker) -> TaskRecord:
     return task
 
 
-def doubting_dropped_calls(task: TaskRecord, ending: Ending) -> Ending:
-    """A model that has mended something else may think that its calls still stand."""
-    made = {call["name"] for call in task.get("held", ())}
-    if ending.kind != "finished" or not (lacking := sorted(set(task.get("dropped", ())) - made)):
-        return ending
-    doubt = f"The calls of {some(lacking)} were dropped, and have not been made again."
-    return ending._replace(doubt=ending.doubt or doubt)
+def unless_calls_lack(task: TaskRecord, ending: Ending) -> Ending:
+    """A model that has mended something else may think that its dropped calls still stand."""
+    note = lacking_note(task.get("dropped", ()), task.get("held", ()))
+    return Ending("unfinished", note) if note and ending.kind == "finished" else ending
 
 
 def settle_with_calls(
@@ -80,7 +76,8 @@ def settle_with_calls(
     if ended["status"] != "current":
         return ended
     ended.pop("held", None)
-    ended["dropped"] = sorted({*task.get("dropped", ()), *(call["name"] for call in calls)})
+    names = {*task.get("dropped", ()), *(call["name"] for call in calls)}
+    ended["dropped"] = sorted(names.difference(outcome[1].unwanted_effects))
     return with_note(ended, "Make again those that are right.")
 
 

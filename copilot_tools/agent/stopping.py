@@ -80,6 +80,7 @@ class Stop:
         """The state update, which jumps to the model if there is more to do."""
         yield from self._handout.undo_cancelled()
         rest = yield from self._decide()
+        self._handout.note_waiting_calls()
         if not rest.get("messages"):
             rest.pop("messages", None)
         return self._handout.update() | rest

@@ -36,7 +36,7 @@ from ..verify.worlds.recording import Recording
 from ..verify.worlds.watch import refuse_recording
 from .arguments import MODES
 from .dropped_steps import recall
-from .sending import doubting_dropped_calls, resume_sending, settle_with_calls, with_pools_calls
+from .sending import resume_sending, settle_with_calls, unless_calls_lack, with_pools_calls
 
 _CONVERSATION = "the conversation"
 """The id of a call that stands for all of the agent's own, until its messages show them."""
@@ -126,7 +126,7 @@ def end_in_conversation(
     if checker.effects:
         learn_from_messages(list(messages), redactor)
     task = with_pools_calls(task, checker)
-    ending = doubting_dropped_calls(task, ending)
+    ending = unless_calls_lack(task, ending)
     if recording:
         yield call(recording.close)
         ending = yield from after_refusals(checker, task, recording, ending)

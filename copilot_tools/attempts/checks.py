@@ -16,7 +16,7 @@ from ..tasks.context import redactor_for, storable
 from ..tasks.goals import changes_of
 from ..tasks.keys import idempotency_key
 from ..tasks.records import TaskRecord, revised, without
-from ..verify.calls import refuse_unknown_effects, without_calls
+from ..verify.calls import refuse_unknown_effects, unwanted_effects, without_calls
 from ..verify.diff.values import opened
 from ..verify.expect.encoding import decode
 from ..verify.expect.footprint import Claims
@@ -69,6 +69,7 @@ class TaskChecker:
         self.limits = limits._replace(repeatable=repeatable)
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
+        self.is_for_workers = is_for_workers
         self.is_strict = is_for_workers and world is not None and not (self.records and check)
         """Whether a task with no `changes` and no rules must change nothing."""
         if self.world is None and self._needs_world(spec):
@@ -319,6 +320,7 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
             shown.to_text(limit=10),
             missing=still_missing(shown.differences, 10),
             feedback=shown.to_prompt(limit=10),
+            unwanted_effects=unwanted_effects(answer.differences),
         )
     if answer is False or isinstance(answer, str):
         return Verdict(False, redactor.scrub(answer or "The check did not pass."))

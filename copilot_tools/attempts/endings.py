@@ -1,6 +1,7 @@
 """How an attempt ends its task. `end_attempt` is the only function that makes a task done."""
 
 import logging
+from collections.abc import Collection
 from typing import Any, Literal, NamedTuple
 
 from ..tasks.records import TaskRecord, revised, with_feedback, without
@@ -44,6 +45,8 @@ class Verdict(NamedTuple):
     """The part of the feedback that still holds once the attempt is undone."""
     feedback: str | None = None
     """What a model is told in place of `reason`, where that may quote values of the world."""
+    unwanted_effects: Collection[str] = ()
+    """The effects with a call that should not have been made."""
 
 
 class Limits(NamedTuple):

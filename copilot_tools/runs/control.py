@@ -271,7 +271,7 @@ def _retry(
 def _as_arrived(task: TaskRecord) -> TaskRecord:
     calls = task.get("effects", [])
     if not was_accepted(task) or not any(call["status"] == "unknown" for call in calls):
-        raise ValueError(f"{task['title']!r} has no unknown call of its own. Nothing was changed.")
+        raise ValueError(f"{task['title']!r} has no unknown call. Nothing was changed.")
     effects: list[EffectRecord] = [
         {**call, "status": "sent", "result": None} if call["status"] == "unknown" else call
         for call in calls

@@ -18,13 +18,14 @@ from .._state import as_dict
 from .._steps import run_steps_beside, served_loop
 from .._text import some
 from ..attempts.effects.approval import rejection_of
-from ..attempts.effects.calls import dropped_note, record_of, with_shown
+from ..attempts.effects.calls import dropped_note, names_of, record_of, with_shown
 from ..attempts.effects.scope import current_scope
 from ..tasks.context import refuse_shallow, storable, verification_error
-from ..tasks.records import TaskRecord, revised, without
+from ..tasks.records import EffectRecord, HeldCall, TaskRecord, revised, without
 from ..tasks.state import START_KEY, has_lists, no_task
 from ..tasks.transitions import revoke
 from ..tasks.view import titles
+from ..verify.calls import unwanted_effects
 from ..verify.diff.differ import unverified
 from ..verify.diff.paths import Ignore, Redact, Unordered
 from ..verify.report.result import Report
@@ -36,13 +37,16 @@ from .failures import asks_user, awaits_answer, leaves_nothing_half_done, only_w
 from .lost_starts import close_turn, note_reported, true_start
 from .starts import is_waiting, start_for_next_turn
 from .turn_calls import (
+    calls_owed,
     key_of,
     notes_on_calls,
+    sent_by_tasks,
     tasks_left_unsent,
     tasks_to_spare,
     unsent,
     without_calls,
 )
+from .turn_sending import stored_outbox, tasks_with_results
 from .turn_tasks import queue_in, without_reopened
 from .verifier import QUEUE_KEYS, RunVerifier
 
@@ -106,9 +110,14 @@ class VerificationNode:
         )
         earlier = as_dict(state).get(START_KEY) or {}
         dropped = [] if is_waiting(earlier) else unsent(earlier)  # that turn broke off, or raised
+        tasks = tasks_left_unsent(state, dropped)
+        find = partial(stored_outbox, earlier, config)
+        if dropped and (outbox := run_steps_beside(run_loop(config), find)):
+            start = {**start, "left_unsent": f"In the turn before: {outbox.why_unsent()}"}
+            tasks = tasks_with_results(outbox, self._verifier, state)
+            dropped = []
         # The last turn's report goes, so that a run which breaks cannot leave an old pass behind.
-        update = {START_KEY: without_calls(start, dropped), "verification": None}
-        return _with_tasks(update, tasks_left_unsent(state, dropped))
+        return _with_tasks({START_KEY: without_calls(start, dropped), "verification": None}, tasks)
 
     def __call__(self, state: Any) -> dict[str, Any]:
         config = ensure_config()
@@ -122,6 +131,8 @@ class VerificationNode:
         report = report_after_lag(
             verifier.world, partial(verifier.report, state, start), QUEUE_KEYS
         )
+        if report.passed:
+            report = replace(report, differences=calls_owed(start))
         if report.passed and (refusal := self._refusal_of_calls(state, start)):
             report = replace(report, differences=[unverified(refusal)])
         report = replace(report, warnings=[*report.warnings, *notes_on_calls(start)])
@@ -132,7 +143,7 @@ class VerificationNode:
         if recording:
             facts |= {"scope": recording.save()["scope"], "undone": False}
         if verifier.effects:
-            facts["effects"] = []
+            facts["effects"] = sent_by_tasks(state, start)
         if only_waits(report, verifier, state, start):
             return self._wait(state, replace(report, waiting=True), facts, recording)
         may_repair = not report.passed and facts["repairs"] < self._max_repairs
@@ -141,8 +152,6 @@ class VerificationNode:
             if not wrong.passed:
                 return {"verification": storable(report).to_dict() | facts, **_repair(wrong, start)}
         dropped = [] if report.passed else unsent(start)
-        if dropped:
-            report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
         broken = verifier.recording(start.get("broken"))
         spared = []
         if recording and not report.passed and self._on_failure == "undo":
@@ -156,15 +165,12 @@ class VerificationNode:
         elif recording:
             for each in filter(None, [recording, broken]):
                 each.keep()
-        stored = storable(report).to_dict() | facts
         self._close_turn()
         if not report.passed and self._on_failure in ("raise", "interrupt"):
-            run_steps_beside(run_loop(config), partial(note_reported, start, config))
-        if not report.passed and self._on_failure == "raise":
-            raise verification_error(report)
-        if not report.passed and self._on_failure == "interrupt":
-            text = str(storable(report))
-            stored["answer"] = interrupt({"verification": stored.copy(), "text": text})
+            facts["answer"] = self._stop_on(report, facts, state, dropped)
+        if dropped:
+            report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
+        stored = storable(report).to_dict() | facts
         update = _after_undo(state, start, spared) if facts.get("undone") else {}
         update = _with_tasks(update, tasks_left_unsent(state, dropped))
         # This report has answered for them, so later turns need not.
@@ -176,11 +182,37 @@ class VerificationNode:
         next_start = start_for_next_turn(verifier, state, start) if goes_on else {}
         return {"verification": stored, START_KEY: next_start, **update}
 
+    def _stop_on(
+        self, report: Report, facts: dict[str, Any], state: Any, held: Sequence[HeldCall]
+    ) -> Any:
+        """Raise a failed report, or pause on it and give the answer. A resume verifies again."""
+        config = ensure_config()
+        start = as_dict(state).get(START_KEY) or {}
+        run_steps_beside(run_loop(config), partial(note_reported, start, config))
+        if held:
+            note = f"The calls of {names_of(held)} are held. A resume sends them if it passes."
+            report = replace(report, warnings=[*report.warnings, note])
+            facts = facts | {"effects": [*facts.get("effects", ()), *self._listed(held, state)]}
+        if self._on_failure == "raise":
+            raise verification_error(report)
+        report = storable(report)
+        return interrupt({"verification": report.to_dict() | facts, "text": str(report)})
+
+    def _listed(self, calls: Sequence[HeldCall], state: Any) -> list[EffectRecord]:
+        return list(map(record_of, with_shown(calls, self._verifier.redactor(state))))
+
     def _refusal_of_calls(self, state: Any, start: Mapping[str, Any]) -> str | None:
         """Why the calls of a turn that has passed may not be sent after all, if that is so."""
         verifier = self._verifier
         if not start.get("calls") or verifier.is_trial:
             return None
+        if any("from" not in call for call in start["calls"]):  # no task's check vouches for those
+            recording = verifier.recording(start)
+            refusals = recording.refusals(verifier.spec) if recording else []
+            rejected = (r.text for r in refusals if r.kind == "rejection" and r.is_last)
+            if cause := start["stopped"] or next(rejected, None):
+                cause = verifier.redactor(state).scrub(" ".join(cause.split()))
+                return f"The work was not finished, so its calls may not be sent. {cause}"
         key = key_of(start)
         calls = with_shown(start["calls"], verifier.redactor(state))
         if rejection := rejection_of(calls, key):
@@ -212,7 +244,7 @@ class VerificationNode:
         if dropped:
             report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
         elif calls:
-            facts["effects"] = list(map(record_of, with_shown(calls, verifier.redactor(state))))
+            facts["effects"] += self._listed(calls, state)
         self._close_turn()
         update = {"verification": storable(report).to_dict() | facts, START_KEY: start}
         return _with_tasks(update, tasks_left_unsent(state, dropped))
@@ -229,7 +261,9 @@ def _repair(report: Report, start: Mapping[str, Any]) -> dict[str, Any]:
     update = {}
     if dropped := [call for call in unsent(start) if "from" not in call]:
         lines.append(f"{dropped_note(dropped)} Make again those that are right.")
-        update[START_KEY] = without_calls(start, dropped)
+        owed = {*start.get("owed", ()), *(call["name"] for call in dropped)}
+        owed -= unwanted_effects(report.differences)
+        update[START_KEY] = without_calls(start, dropped) | {"owed": sorted(owed)}
     lines.append("Put these right, and change nothing else.")
     return {**update, "messages": [HumanMessage("\n".join(lines), name="verification")]}
 

@@ -8,6 +8,7 @@ from uuid import uuid4
 
 from .._errors import SetupError, refuse_newer
 from .._text import some
+from ..attempts.effects.calls import after_waiting
 from ..tasks.context import redactor_for
 from ..tasks.goals import changes_of
 from ..tasks.records import FINISHED
@@ -40,7 +41,7 @@ def record_start(
     refuse_newer("This run's start", earlier.get("version", 0), START_VERSION)
     own = {"id": uuid4().hex}
     if is_waiting(earlier):
-        return _after_waiting(verifier, earlier, values) | own
+        return _next_turn(verifier, earlier, values) | own
     goal, stored_goal = _goal_of_turn(verifier.spec, values)
     if not verifier.is_trial:
         refuse_unknown_effects(Spec(changes=goal, effects=verifier.spec.effects))
@@ -73,6 +74,8 @@ def start_for_next_turn(verifier: RunVerifier, state: Any, start: Start) -> dict
     spec = verifier.spec
     if callable(spec.goal) or "watch" not in start:  # each turn has a goal of its own
         return {}
+    if "calls" in start:
+        start = {**start, "calls": after_waiting(start["calls"])}
     if verifier.records:
         return {**start, "waiting": True}
     values = verifier.values(state)
@@ -132,7 +135,7 @@ def _begin_watch(verifier: RunVerifier, values: Any, goals: list[Any]) -> dict[s
     return saved if world is None else saved | {"world_id": world._id()}
 
 
-def _after_waiting(verifier: RunVerifier, start: Start, values: Any) -> dict[str, Any]:
+def _next_turn(verifier: RunVerifier, start: Start, values: Any) -> dict[str, Any]:
     if "left" not in start:
         return going_on(start)
     spec = verifier.spec

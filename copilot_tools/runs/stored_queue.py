@@ -13,6 +13,7 @@ from .._langgraph.checkpoints import checkpointer_of, stored_run, stored_sends
 from .._langgraph.graphs import Graph, local_graph, only_way_into
 from .._langgraph.intercepted import update_unguarded
 from .._steps import Steps, method
+from ..attempts.log import was_accepted
 from ..scheduler.assignments import Assignment, whole_queue
 from ..scheduler.guarded_graph import unfinished
 from ..scheduler.recovery import WorkersGraph, before_dispatch
@@ -22,6 +23,7 @@ from ..tasks.state import START_KEY, UNDER_WAY
 from ..tasks.todos import as_todos
 from .starts import going_on, is_waiting
 from .turn_calls import unsent, without_calls
+from .turn_sending import UNSENT
 from .turn_tasks import queue_in
 from .verified_graph import VerifiedGraph
 
@@ -98,10 +100,16 @@ class StoredQueue:
         # A pass does not speak for the changed queue.
         report = isinstance(graph, VerifiedGraph) and state.values.get("verification")
         first = [(no_report, "verify")] if report and report["passed"] else []
+        is_unsent = bool(report and report.get(UNSENT))
+        if is_unsent and (accepted := list(filter(was_accepted, changed))):
+            if len(accepted) < len(changed):
+                raise ValueError("Retry by themselves the tasks whose calls are left to send.")
+            start = yield from _start_of_unsettled_turn(level)
+            return [(values | {START_KEY: start}, "run")]  # so that only the sending goes on
         if isinstance(graph, VerifiedGraph) and source:
             if state.next == ("run",):
                 return [(values, "start")]
-            if start := (yield from _start_of_unsettled_turn(level)):
+            if not is_unsent and (start := (yield from _start_of_unsettled_turn(level))):
                 start = start if is_waiting(start) else without_calls(start, unsent(start))
                 reopened = {START_KEY: going_on(start) | {"reopened": True}}
                 return [(values | no_report | reopened, "start")]

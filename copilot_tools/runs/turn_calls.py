@@ -1,23 +1,29 @@
 """The calls of effects that a verified turn holds in its start, and the tasks that they are for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
-from uuid import uuid4
 
 from langchain_core.runnables import RunnableConfig
 
+from .._effects import EFFECTS
 from .._langgraph.nodes import node_namespace
 from .._state import as_dict
 from .._steps import Steps
-from .._text import some
-from ..attempts.effects.calls import dropped_note
+from ..attempts import stops
+from ..attempts.calls import CallLog
+from ..attempts.effects.calls import dropped_note, lacking_note
 from ..attempts.effects.held import HeldCalls
 from ..attempts.effects.scope import CallScope, Kind
-from ..attempts.log import was_accepted
+from ..attempts.history import attempt_turns
+from ..attempts.log import Repeatable, was_accepted
+from ..attempts.observer import Observer, Seen, current_observer
 from ..attempts.store import LogStore
-from ..tasks.records import FAILED, HeldCall, TaskRecord
+from ..tasks.records import FAILED, EffectRecord, HeldCall, TaskRecord
 from ..tasks.state import has_lists
 from ..tasks.transitions import revoke
+from ..verify.diff.differ import Difference
+from ..verify.diff.values import ABSENT
 from .starts import Start
 from .turn_tasks import queue_in
 from .verifier import RunVerifier
@@ -46,7 +52,9 @@ def open_call_scope(
     return CallScope(kind, key_of(start), verifier.effects, verifier.spec_for(start), held)
 
 
-def with_calls_made(start: Start, scope: CallScope, state: Mapping[str, Any]) -> dict[str, Any]:
+def with_calls_made(
+    start: Start, scope: CallScope, state: Mapping[str, Any], seen: Seen, config: RunnableConfig
+) -> dict[str, Any]:
     """The turn's start, with the calls that stand now that the wrapped graph has left `state`."""
     if scope.held.mistake:
         raise scope.held.mistake
@@ -54,8 +62,35 @@ def with_calls_made(start: Start, scope: CallScope, state: Mapping[str, Any]) ->
     records: Sequence[Any] = queue_in(state).records
     given_up = {task[name] for task in records if task["status"] in FAILED}
     calls = [c for c in scope.held.close() if "sent_inside" in c or c.get("task") not in given_up]
-    refusals = list(dict.fromkeys(scope.held.refusals))[:3]
-    return {**start, "calls": calls, "calls_of": scope.key, "refusals": refusals}
+    return {
+        **start,
+        "calls": calls,
+        "calls_of": scope.key,
+        "outbox": node_namespace(config),  # a resume keeps it, and a fork does not
+        "refusals": list(dict.fromkeys(scope.held.refusals))[:3],
+        "stopped": _why_stopped(state, seen),
+    }
+
+
+def _why_stopped(state: Mapping[str, Any], seen: Seen) -> str | None:
+    """Why the agent did not finish, if a limit, an error, a guardrail or a person stopped it."""
+    messages = state.get("messages")
+    turns = attempt_turns(messages if isinstance(messages, list) else [])
+    veto = stops.veto_ending(turns)
+    ending = seen.stop or (stops.reply_ending(turns[0].reply) if turns else None)
+    ending = ending or (veto if veto and veto.kind == "stopped" else None)
+    return ending.text if ending else None
+
+
+@contextmanager
+def observing(is_wanted: bool) -> Iterator[Seen]:
+    """Notice how the agents in this block end. A worker's have an observer already."""
+    observer = Observer("", CallLog(Repeatable(everything=True), (), ""))
+    token = current_observer.set(current_observer.get() or (observer if is_wanted else None))
+    try:
+        yield observer.seen
+    finally:
+        current_observer.reset(token)
 
 
 def without_calls(start: Start, dropped: Sequence[HeldCall]) -> dict[str, Any]:
@@ -64,16 +99,31 @@ def without_calls(start: Start, dropped: Sequence[HeldCall]) -> dict[str, Any]:
         return dict(start)
     kept = [call for call in start.get("calls", ()) if call not in dropped]
     names = sorted({*start.get("dropped", ()), *(call["name"] for call in dropped)})
-    return {**start, "calls": kept, "calls_of": uuid4().hex, "dropped": names}
+    return {**start, "calls": kept, "dropped": names}
 
 
 def notes_on_calls(start: Start) -> list[str]:
     """A turn that passed only because calls were refused or dropped must not look a clean one."""
-    notes = [" ".join(text.split()) for text in start.get("refusals", ())]
+    notes = [*start.get("refusals", ()), start.get("left_unsent")]
+    notes.append(lacking_note(start.get("dropped", ()), start.get("calls", ())))
+    return [" ".join(note.split()) for note in notes if note]
+
+
+def calls_owed(start: Start) -> list[Difference]:
+    """A model that has mended something else may think that its dropped calls still stand."""
     made = {call["name"] for call in start.get("calls", ())}
-    if lacking := sorted(set(start.get("dropped", ())) - made):
-        notes.append(f"The calls of {some(lacking)} were dropped, and have not been made again.")
-    return notes
+    return [
+        Difference("missing", (EFFECTS, name), ABSENT, "the dropped calls, made again", ABSENT)
+        for name in start.get("owed", ())
+        if name not in made
+    ]
+
+
+def sent_by_tasks(state: Any, start: Start) -> list[EffectRecord]:
+    """The calls that the turn's tasks have sent for themselves, or tried to."""
+    owners = {call.get("task") for call in start.get("calls", ()) if "sent_inside" in call}
+    tasks = (task for task in queue_in(as_dict(state)).records if task["id"] in owners)
+    return [call for task in tasks for call in task.get("effects", ()) if call["status"] != "held"]
 
 
 def tasks_left_unsent(state: Any, dropped: Sequence[HeldCall]) -> list[TaskRecord]:

@@ -42,7 +42,8 @@ from ..verify.spec import Spec
 from ..verify.worlds.recording import Recording, writing_as
 from .node import OnFailure, VerificationNode, VerificationState, check_choice
 from .starts import is_waiting
-from .turn_calls import open_call_scope, with_calls_made
+from .stored_queue import workers_in
+from .turn_calls import observing, open_call_scope, with_calls_made
 from .turn_sending import verify_and_send
 from .verified_graph import VerifiedGraph
 from .verifier import RunVerifier
@@ -134,6 +135,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
     node = VerificationNode(verifier, on_failure, max_repairs)
     verify = partial(verify_and_send, node, verifier, on_failure)
     inner = as_open_subgraph(graph)
+    is_observed = bool(verifier.effects) and not workers_in(graph)  # they observe their own agents
 
     def open_scope(recording: Recording, state: dict[str, Any]) -> Any:
         spec = verifier.spec_for(state[START_KEY]) if verifier.spec.rules else verifier.spec
@@ -163,6 +165,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
                 writing_as(scopes),
                 reruns.listening() if reruns else nullcontext(),
                 calls.entered() if calls else nullcontext(),
+                observing(is_observed) as seen,
             ):
                 # Every key, since a change outside the output schema is still a change.
                 final = yield method(inner, "invoke", given, config, output_keys=list(channels))
@@ -171,7 +174,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             carried = dict(as_dict(command.update or {}))
             left = state | carried
             if calls:
-                left[START_KEY] = with_calls_made(start, calls, left)
+                left[START_KEY] = with_calls_made(start, calls, left, seen, config)
             verified = yield from verify(left, config)
             if calls and "tasks" in verified:
                 carried["tasks"] = [*carried.get("tasks", ()), *verified["tasks"]]
@@ -189,7 +192,7 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
             raise
         update = {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
         if calls:
-            update[START_KEY] = with_calls_made(start, calls, state | (final or {}))
+            update[START_KEY] = with_calls_made(start, calls, state | (final or {}), seen, config)
         return update
 
     def start(state: Any) -> dict[str, Any]:

@@ -73,6 +73,7 @@ HeldCall = TypedDict(
         "asked": NotRequired[str],  # the rule for which it needs approval
         "from": NotRequired[str],  # the key of the accepted work inside that made it
         "task": NotRequired[str],  # in a verified turn: the id of its task, or on lists the title
+        "waited": NotRequired[bool],  # the model has stopped since, and gone on
         "sent_inside": NotRequired[bool],  # that task sends it for itself
     },
 )

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, TypeAlias
 from .._effects import EFFECTS
 from .._errors import SetupError
 from .._text import some
+from .diff.differ import Difference
 from .diff.paths import Selector, path_text
 from .diff.values import ABSENT, details_of, opened, with_details
 from .expect.changes import Change
@@ -93,6 +94,12 @@ def aligned(spec: Spec, before: Any) -> Spec:
     if spec.expected is not None and isinstance(before, dict) and EFFECTS in before:
         return replace(spec, expected=beside(spec.expected, before[EFFECTS] | asked))
     return replace(spec, changes=beside(spec.changes, asked)) if asked else spec
+
+
+def unwanted_effects(differences: Iterable[Difference]) -> set[str]:
+    """The effects with a call that should not have been made."""
+    paths = (d.path for d in differences if d.kind == "side_effect")
+    return {path[1] for path in paths if path[0:1] == (EFFECTS,) and len(path) > 1}
 
 
 class Ruling(NamedTuple):

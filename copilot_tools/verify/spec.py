@@ -104,10 +104,16 @@ class Spec:
 
     def ignoring(self, path: Path) -> Selector | None:
         """The first ignore pattern that selects `path`."""
-        return next((rule for rule in self.ignored if rule.selects(path)), None)
+        found = (rule for rule in self.ignored if rule.selects(path))
+        return next(
+            (rule for rule in found if rule.is_for_calls or not _is_of_whole_calls(path)), None
+        )
 
     def hides(self, path: Path) -> Selector | None:
         """The first ignore pattern that selects `path`, or a path above it."""
+        if path[:1] == (EFFECTS,):
+            above = (self.ignoring(path[:length]) for length in range(1, len(path) + 1))
+            return next(filter(None, above), None)
         text = path_text(path)
         return next((rule for rule in self.ignored if rule.covers(text)), None)
 
@@ -120,3 +126,8 @@ class Spec:
         return next(
             (k for rule, k in self.unordered_lists.items() if k and rule.selects(path)), None
         )
+
+
+def _is_of_whole_calls(path: Path) -> bool:
+    """A wildcard that is meant for the world may hide an argument, but must not hide a call."""
+    return len(path) <= 3 and path[:1] == (EFFECTS,)

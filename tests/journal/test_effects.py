@@ -161,3 +161,10 @@ def test_one_refused_catches_both_kinds(shop):
     with pytest.raises(Refused) as caught, shop.journal.scope("a", rules=[Forbid("orders")]):
         shop.refund(1)
     assert isinstance(caught.value, SQLAlchemyError)
+
+
+@on_sqlite
+def test_a_verified_run_sends_nothing_after_a_person_has_rejected_its_rows(shop, outside):
+    rules = [Ask("refunds"), Allow(outside.pay)]
+    job = job_of("wrapper", shop, outside, [pay(), "Done."], rules=rules).start()
+    assert not job.resume({"decisions": [{"type": "reject"}]}).is_done and not outside.sent

@@ -65,6 +65,18 @@ def with_held(task: TaskRecord, calls: Sequence[HeldCall], redactor: Redactor) -
     return {**task, "held": shown, "effects": list(map(record_of, shown))}
 
 
+def after_waiting(calls: Iterable[HeldCall]) -> list[HeldCall]:
+    """The calls of work that goes on in another turn."""
+    return [{**call, "waited": True} for call in calls]
+
+
+def lacking_note(dropped: Iterable[str], calls: Iterable[HeldCall]) -> str:
+    """What is said if some of the `dropped` effects have no call among these."""
+    lacking = sorted(set(dropped) - {call["name"] for call in calls})
+    note = f"The calls of {some(lacking)} were dropped, and have not been made again."
+    return note if lacking else ""
+
+
 def names_of(calls: Iterable[HeldCall]) -> str:
     return some(list(dict.fromkeys(call["name"] for call in calls)))
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
+from ..._langgraph.checkpoints import checkpointer_of, was_dropped
+from ..._langgraph.nodes import root_checkpoint
 from ..._steps import Step, Steps, call, sleep
 from ...tasks import context
 from ...tasks.records import HeldCall, TaskRecord, revised, with_note, without
@@ -20,15 +22,14 @@ from ..settlement import settle
 from ..store import LogStore
 from .approval import rejection_of
 from .calls import dropped_note, record_of, with_shown
-from .outbox import Outbox, Write
+from .outbox import NEEDS_A_PERSON, Outbox, Write
 from .scope import current_scope
 from .sending import Sender
 
-_NEEDS_A_PERSON = "A call may have gone out."
 _HOW_TO_GO_ON = "The rest of its work stands. QueueControl.retry([id]) sends what is left"
 _GONE = (
-    "Its work was accepted, but its calls are not stored here any more, so none was sent now. Its "
-    "rows were undone, or this is another thread."
+    "Its work was accepted, and its calls can no longer be sent. Its rows were undone, or the "
+    "verified turn that held its calls is over."
 )
 _being_sent: dict[str, object] = {}
 """The keys of the tasks whose calls this process is sending."""
@@ -49,15 +50,14 @@ class Delivery:
         """If the task's work was accepted earlier, send what is left, and give the task ended."""
         with (yield from _one_sender(task["idempotency_key"])):
             outbox = yield from self._stored(task)
-            if outbox is None:
+            if outbox is None or (yield from self._is_of_another_branch(task, outbox)):
                 return (yield from self._without_outbox(task))
             if not was_accepted(task):  # the run broke off before the record said so
                 self.added += outbox.work["added"]
             if task["status"] == "cancelled":
                 return (yield from self._cancelled(task, outbox))
-            for number, listed in enumerate(task.get("effects", ()) if was_accepted(task) else ()):
-                if listed["status"] == "sent" and outbox.progress(number).status != "sent":
-                    outbox.note(number, "sent", task.get("retries", 0))  # a person has said so
+            if was_accepted(task):
+                outbox.note_arrivals(range(len(outbox.calls)), task)
             yield from self._pass_up(task, outbox.calls)
             return (yield from self._send(task, outbox))
 
@@ -99,6 +99,7 @@ class Delivery:
     def _accept(self, task: TaskRecord, calls: list[HeldCall], ending: Ending) -> Steps[TaskRecord]:
         key = task["idempotency_key"]
         work = {"result": ending.text, "output": ending.output, "added": list(self.added)}
+        work["step"] = root_checkpoint(self.config)
         store = self._store(task)
 
         def append(write: Write) -> Step:
@@ -111,6 +112,18 @@ class Delivery:
 
         outbox = Outbox.new(key, calls, work, append if self.recording or store else None)
         return (yield from self._send(task, outbox))
+
+    def _is_of_another_branch(self, task: TaskRecord, outbox: Outbox) -> Steps[bool]:
+        """Whether a conversation has gone back to before these calls, after their step had ended.
+
+        Its new work must be checked. A worker, and a task on a journal, can do no new work.
+        """
+        is_same = [each["id"] for each in task.get("held", ())] == [c["id"] for c in outbox.calls]
+        if self.checker.is_for_workers or self.recording or was_accepted(task) or is_same:
+            return False
+        thread_id = self.config["configurable"]["thread_id"]
+        saver = checkpointer_of(self.config)
+        return not (yield from was_dropped(saver, thread_id, outbox.work["step"]))
 
     def _store(self, task: TaskRecord) -> LogStore | None:
         return LogStore.of(self.config, "outbox", task["idempotency_key"])
@@ -125,7 +138,7 @@ class Delivery:
     def _send(self, task: TaskRecord, outbox: Outbox) -> Steps[TaskRecord]:
         context.note_sender(outbox.key)
         try:
-            yield from self.sender.send_all(outbox, task)
+            yield from self.sender.send_all(outbox, lambda _: task)
         finally:
             if self.recording:
                 self.recording.release()
@@ -145,7 +158,7 @@ class Delivery:
             f"{outbox.why_unsent()}\n{_HOW_TO_GO_ON}{advice}",
             feedback=f"Its call of {name} could not be sent for certain. Do not make it again.",
         )
-        verdict = Verdict(stuck=_NEEDS_A_PERSON if could_repeat else None)
+        verdict = Verdict(stuck=NEEDS_A_PERSON if could_repeat else None)
         return end_attempt(task, ending, verdict, limits, self.stamp)
 
     def _cancelled(self, task: TaskRecord, outbox: Outbox) -> Steps[TaskRecord]:

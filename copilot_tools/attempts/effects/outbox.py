@@ -3,15 +3,16 @@
 An outbox is a list of writes that only grows. The first holds the calls, and each holds events.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from ..._errors import refuse_newer
 from ..._steps import Step, Steps
-from ...tasks.records import EffectRecord, HeldCall, digest
+from ...tasks.records import EffectRecord, HeldCall, TaskRecord, digest
 from .calls import Status, record_of
 
 OUTBOX_VERSION = 1
+NEEDS_A_PERSON = "A call may have gone out."
 BROKE_OFF = "The run broke off while it was being sent."
 
 Write: TypeAlias = dict[str, Any]
@@ -85,6 +86,12 @@ class Outbox:
         event = {"call": number, "status": happening, "retry": retry, "result": result}
         self._events.setdefault(number, []).append(event)
         self._unstored["events"].append(event)
+
+    def note_arrivals(self, numbers: Iterable[int], task: TaskRecord) -> None:
+        """Count as sent those of these calls that a person has marked so in their task's record."""
+        for number, listed in zip(numbers, task.get("effects", ()), strict=False):
+            if listed["status"] == "sent" and self.progress(number).status == "unknown":
+                self.note(number, "sent", task.get("retries", 0))
 
     def store(self, *, is_last: bool = False) -> Steps[None]:
         if self._append and (self._unstored["events"] or is_last != self.is_finished):

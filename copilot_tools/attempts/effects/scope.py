@@ -18,6 +18,7 @@ from ...tasks.records import HeldCall
 from ...tasks.state import LIST_KEYS, has_lists, holds_records, read_queue
 from ...verify.calls import WHERE_TO_LIST, Ruling, judge_call
 from ...verify.report.redaction import Redactor
+from ...verify.rules.kinds import Require
 from ...verify.spec import Spec
 from .calls import CALL_VERSION, learn_from, opened_calls
 from .held import HeldCalls, lock
@@ -80,6 +81,7 @@ class CallScope:
         """Add a call to the work's, unless a rule refuses it."""
         try:
             sender = self._sender_of(effect)
+            sender._refuse_later_checks(effect)
             args, objects = effect.arguments.stored(values)
         except SetupError as mistake:
             self.held.mistake = mistake
@@ -99,6 +101,8 @@ class CallScope:
         with lock:
             if self.held.is_closed:
                 raise Refused("This call is refused, because the work that it is for has ended.")
+            if self._was_made_in_earlier_turn(call):
+                return
             broken, asked = self._judge([call])
             self.held.last_refused = effect.name if broken else None
             if broken:
@@ -144,6 +148,20 @@ class CallScope:
         raise SetupError(
             f"The effect {effect.name} did not run, as nothing would send it. {advice}"
         )
+
+    def _refuse_later_checks(self, effect: Any) -> None:
+        for scope in self._outwards()[1:]:
+            if scope._lists(effect) and scope.spec.rules.of_kind(Require):
+                raise SetupError(
+                    f"A Require of with_verification would be judged after a task had sent its "
+                    f"call of {effect.name}. List that effect only there, or only for tasks."
+                )
+
+    def _was_made_in_earlier_turn(self, call: HeldCall) -> bool:
+        """A model that has been told to go ahead often makes its call again."""
+        earlier = (c for held in (*self.beside.values(), self.held) for c in held.calls)
+        same = (c for c in earlier if "waited" in c and c["name"] == call["name"])
+        return any(opened_calls([c]) == opened_calls([call]) for c in same)
 
     def _lists(self, effect: Any) -> bool:
         return effect.name in self.effects and self.effects[effect.name] in (effect, None)

@@ -77,14 +77,16 @@ class Sender:
     last_error: BaseException | None = None
     """What the latest request raised, by which a scheduler slows down."""
 
-    def send_all(self, outbox: Outbox, task: TaskRecord | None = None) -> Steps[None]:
+    def send_all(
+        self, outbox: Outbox, task_of: Callable[[HeldCall], TaskRecord | None]
+    ) -> Steps[None]:
         """Send what is left, up to the first call that cannot be sent."""
         for name in (outbox.calls[number]["name"] for number in outbox.to_send):
             if name not in self.effects:
                 raise SetupError(f"A call of {name} waits to be sent. List it in `effects=` again.")
         learn_from(outbox.calls, self.redactor)
         for number in outbox.to_send:
-            yield from self._send(outbox, number, task)
+            yield from self._send(outbox, number, task_of(outbox.calls[number]))
             if outbox.progress(number).status != "sent":
                 break
         if self.stores_success or outbox.first_unsent() is not None:

@@ -1,7 +1,11 @@
 """Workers, the middleware and the wrapper inside one another; replay and trials around them all."""
 
+from contextlib import suppress
+
 import pytest
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware, ModelCallLimitMiddleware, before_model
+from langchain_core.messages import AIMessage
 from langgraph.cache.memory import InMemoryCache
 from langgraph.func import task
 from langgraph.graph import MessagesState, StateGraph
@@ -13,6 +17,7 @@ from copilot_tools import (
     SetupError,
     Task,
     TaskState,
+    VerificationError,
     run_trials,
     task_management_tool,
     task_workers,
@@ -20,7 +25,7 @@ from copilot_tools import (
 )
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, task_call, tool_call
-from copilot_tools.verify import Allow, Ask, AtMost, Forbid, replay
+from copilot_tools.verify import Allow, Ask, AtLeast, AtMost, Forbid, Require, replay
 from tests.attempts.effects.hosts import THREAD, Job, Killed, calls, mail, on_each_host, pay
 from tests.helpers import DONE, NEXT, agent, by_turn, chain, found, statuses
 from tests.run_modes import sync_and_async
@@ -41,7 +46,7 @@ def test_workers_send_their_own_calls_and_the_report_knows_them(outside, saver, 
     workers = task_workers(mailer(outside), effects=outside.effects, checkpointer=saver)
     tasks = [Task(name, changes=calls(mail=[{"to": name}])) for name in "ab"]
     state = run(with_verification(workers, effects=outside.effects), {"tasks": tasks}, THREAD)
-    assert state["verification"]["passed"]
+    assert state["verification"]["passed"] and len(state["verification"]["effects"]) == 2
     assert outside.sent == [("mail", "a"), ("mail", "b")]
 
 
@@ -288,3 +293,127 @@ def test_a_node_that_makes_a_call_is_not_cached(outside):
     workers = task_workers(builder.compile(cache=InMemoryCache()), effects=outside.effects)
     workers.invoke({"tasks": ["a", "b"]})
     assert len(outside.sent) == 2
+
+
+@pytest.mark.parametrize("arrived", [False, True])
+def test_a_retry_sends_what_a_turn_has_left_and_runs_no_worker(outside, saver, arrived):
+    ran = []
+
+    def worker(state):
+        ran.append(state["current_task"])
+        outside.pay(len(ran), 500)
+        outside.mail(state["current_task"])
+        return "Asked."
+
+    outside.troubles["mail"] = [TimeoutError()]
+    workers = task_workers(worker, checkpointer=saver, repeatable=True)
+    verified = with_verification(workers, effects=outside.effects, rules=[Allow("<effects>")])
+    assert set(statuses(verified.invoke({"tasks": ["a", "b"]}, THREAD)).values()) == {"failed"}
+    QueueControl(verified, THREAD).retry(["a"], arrived=arrived)
+    state = verified.invoke(None, THREAD)
+    assert state["verification"]["passed"] and ran == ["a", "b"]
+    assert [(task["status"], task["result"]) for task in state["tasks"]] == [("done", "Asked.")] * 2
+    first = [("pay", 1, 500), *[("mail", "a")] * (2 - arrived)]
+    assert outside.sent == [*first, ("pay", 2, 500), ("mail", "b")]
+
+
+@pytest.mark.parametrize("on_failure", ["record", "raise"])
+def test_a_later_turn_neither_repeats_those_calls_nor_says_they_were_dropped(
+    outside, saver, on_failure
+):
+    outside.troubles["mail"] = [TimeoutError()]
+    workers = task_workers(mailer(outside), checkpointer=saver, repeatable=True)
+    options = {"effects": outside.effects, "rules": [Allow(outside.mail)], "on_failure": on_failure}
+    verified = with_verification(workers, **options)
+    for given in ({"tasks": ["a"]}, {"messages": "Hello."}, None):
+        if given is None:
+            QueueControl(verified, THREAD).retry(["a"])
+        with suppress(VerificationError):
+            verified.invoke(given, THREAD)
+        assert "dropped" not in repr(verified.get_state(THREAD).values)
+    assert outside.sent == [("mail", "a")]
+
+
+def test_calls_are_still_held_while_a_person_looks_at_a_failed_report(outside, saver):
+    world = {"a": 0}
+    options = {"world": world, "changes": {"a": 1, **TO_ANN}, "on_failure": "interrupt"}
+    job = Job("wrapper", [mail(), "Done."], outside.effects, saver=saver, **options).start()
+    (pause,) = job.state["__interrupt__"]
+    assert pause.value["verification"]["effects"][0]["status"] == "held"
+    assert "dropped" not in pause.value["text"] and not outside.sent
+    world["a"] = 1
+    assert job.resume("Mended.").is_done and outside.sent == [("mail", "ann")]
+
+
+def test_a_require_that_would_come_after_the_sending_is_refused(outside):
+    workers = task_workers(mailer(outside), effects=outside.effects)
+    verified = with_verification(workers, effects=outside.effects, rules=[Require(bool, "Any.")])
+    with pytest.raises(SetupError, match="judged after"):
+        verified.invoke({"tasks": ["a"]})
+    assert not outside.sent
+
+
+@pytest.mark.parametrize("host, node", [("wrapper", "run"), ("middleware", "model")])
+def test_another_branch_of_a_chat_is_checked_by_itself(outside, saver, host, node):
+    script = [mail("bob"), "Done.", pay(), "Done.", mail("cy"), "Done."]
+    options = {"rules": [Allow(outside.mail), AtLeast(1, outside.mail)], "max_attempts": 1}
+    job = Job(host, script, outside.effects, saver=saver, **options).start()
+    fork = [s for s in job.graph.get_state_history(THREAD) if s.next == (node,)][-1].config
+    for passes in (False, True):
+        job.state = job.graph.invoke(None, fork)
+        assert job.is_done == passes
+    assert outside.sent == [("mail", "bob"), ("mail", "cy")]
+
+
+@before_model(can_jump_to=["end"])
+def guardrail(state, runtime):
+    return {"jump_to": "end"} if state["messages"][-1].type == "tool" else None
+
+
+@pytest.mark.parametrize(
+    "middleware, last",
+    [
+        (guardrail, "Done."),
+        (ModelCallLimitMiddleware(run_limit=1), "Done."),
+        (AgentMiddleware(), AIMessage("I have", response_metadata={"finish_reason": "length"})),
+    ],
+    ids=["guardrail", "limit", "cut off"],
+)
+def test_a_verified_agent_that_was_stopped_sends_nothing(outside, middleware, last):
+    inner = create_agent(
+        ScriptedModel(script=[mail(), last]), outside.effects, middleware=[middleware]
+    )
+    verified = with_verification(inner, effects=outside.effects, changes=TO_ANN)
+    report = verified.invoke({"messages": "Go."})["verification"]
+    assert "was not finished" in report["differences"][0]["rule"] and not outside.sent
+
+
+@pytest.mark.parametrize("host", ["middleware", "wrapper"])
+def test_a_right_call_that_was_dropped_must_be_made_again(outside, host):
+    world = {"a": 0}
+
+    def mend() -> str:
+        """Mend it."""
+        world["a"] = 1
+        return "Mended."
+
+    script = [mail(), pay(), "Done.", tool_call("mend"), "Done.", mail(), "Done."]
+    options = {"world": world, "changes": {"a": 1}, "ignore": {"<effects>.mail": "any"}}
+    job = Job(host, script, outside.effects, [mend, *outside.effects], **options).start()
+    assert job.is_done and outside.sent == [("mail", "ann")]
+
+
+@pytest.mark.parametrize("words", ["Which address is hers?", "Shall I go ahead?"])
+def test_a_call_that_is_made_again_after_an_answer_or_a_reminder_is_sent_once(
+    outside, saver, words
+):
+    job = Job("middleware", [mail(), words, mail(), "Done."], outside.effects, saver=saver).start()
+    if not job.is_done:
+        job.input = {"messages": "The usual one."}
+        job.start()
+    assert job.is_done and outside.sent == [("mail", "ann")]
+
+
+def test_an_ignore_for_the_world_hides_no_call(outside):
+    options = {"world": {"a": {"mail": 1}}, "ignore": {"*.mail": "a counter"}, "max_attempts": 1}
+    assert not Job("wrapper", [mail(), "Done."], outside.effects, **options).start().is_done
