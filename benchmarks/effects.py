@@ -1,5 +1,6 @@
 """What a task with one effect costs beside a DBOS workflow with one step, on one PostgreSQL."""
 
+from functools import partial
 from statistics import median
 from uuid import uuid4
 
@@ -30,8 +31,8 @@ def posting(title):
     step(title)
 
 
-def ours(server, count, concurrency):
-    """Seconds for each task. Each expects its call, so that the check is paid for too."""
+def ours(server, count, concurrency, *, is_checked):
+    """Seconds for each task. DBOS checks nothing, so the cost of a check is shown apart."""
     with PostgresSaver.from_conn_string(server.create_database(f"d{uuid4().hex}")) as saver:
         saver.setup()
         graph = task_workers(
@@ -40,8 +41,9 @@ def ours(server, count, concurrency):
             concurrency=concurrency,
             checkpointer=saver,
         )
-        titles = [f"Task {n}" for n in range(count)]
-        tasks = [Task(t, changes={"<effects>": {"post": [{"title": t}]}}) for t in titles]
+        tasks = [f"Task {n}" for n in range(count)]
+        if is_checked:
+            tasks = [Task(t, changes={"<effects>": {"post": [{"title": t}]}}) for t in tasks]
         ran.clear()
         took = seconds(lambda: assert_done(graph.invoke({"tasks": tasks}, THREAD)))
         assert len(ran) == count
@@ -64,17 +66,20 @@ def main():
     with DurablePostgres() as server:
         best = dbos.best_settings(server, "posting")
         arms = {
-            "One after another": lambda: (called_directly(server), ours(server, IN_TURN, 1)),
-            f"A queue, on {WORKERS} workers": lambda: (
-                1 / dbos.theirs(server, *best, "posting"),
-                ours(server, TASKS, WORKERS),
+            "One after another": (IN_TURN, 1, lambda: called_directly(server)),
+            f"A queue, on {WORKERS} workers": (
+                TASKS,
+                WORKERS,
+                lambda: 1 / dbos.theirs(server, *best, "posting"),
             ),
         }
-        header("Median of 5 turns", "DBOS, ms", "`task_workers`, ms", "Of DBOS")
-        for name, turn in arms.items():
-            turns = [turn() for _ in range(5)]
-            times = (f"{1000 * median(each[n] for each in turns):.1f}" for n in (0, 1))
-            row(name, *times, f"{median(own / peer for peer, own in turns):.2f}×")
+        header("Median of 5 turns", "DBOS, ms", "`task_workers`, ms", "With `changes`, ms")
+        for name, (count, concurrency, peer) in arms.items():
+            own = partial(ours, server, count, concurrency)
+            turns = [(peer(), own(is_checked=False), own(is_checked=True)) for _ in range(5)]
+            times = [f"{1000 * median(turn[n] for turn in turns):.1f}" for n in range(3)]
+            ratios = [f"{median(turn[n] / turn[0] for turn in turns):.2f}" for n in range(3)]
+            row(name, times[0], *(f"{times[n]} ({ratios[n]}×)" for n in (1, 2)))
 
 
 if __name__ == "__main__":

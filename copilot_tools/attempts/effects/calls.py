@@ -42,6 +42,8 @@ def learn_from_messages(messages: Any, redactor: Redactor) -> None:
 
 def with_shown(calls: Sequence[HeldCall], redactor: Redactor) -> list[HeldCall]:
     """The calls, each with its arguments as JSON data that holds no redacted value."""
+    if not redactor and all("shown" in call for call in calls):
+        return list(calls)
     learn_from(calls, redactor)
     counts: dict[str, int] = {}
     result: list[HeldCall] = []

@@ -407,7 +407,9 @@ def test_a_right_call_that_was_dropped_must_be_made_again(outside, host):
 def test_a_call_that_is_made_again_after_an_answer_or_a_reminder_is_sent_once(
     outside, saver, words
 ):
-    job = Job("middleware", [mail(), words, mail(), "Done."], outside.effects, saver=saver).start()
+    job = Job(
+        "middleware", [mail(), words, mail(), DONE, "Done."], outside.effects, saver=saver
+    ).start()
     if not job.is_done:
         job.input = {"messages": "The usual one."}
         job.start()
