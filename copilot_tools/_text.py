@@ -28,12 +28,15 @@ def plural(count: int, noun: str) -> str:
 
 
 def html_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    # Inline styles, because notebook viewers strip style sheets.
-    style = "text-align:left;padding:4px 10px;border-bottom:1px solid #8884;overflow-wrap:anywhere"
+    def cell(tag: str, text: str) -> str:
+        # Inline styles, because notebook viewers strip style sheets.
+        style = "text-align:left;padding:4px 10px;border-bottom:1px solid #8884"
+        if re.search(r"\S{30}", text):  # or a wide column would squeeze the others' words apart
+            style += ";overflow-wrap:anywhere"
+        return f'<{tag} style="{style}">{escape(printable(text))}</{tag}>'
 
     def row(tag: str, cells: Sequence[str]) -> str:
-        inner = "".join(f'<{tag} style="{style}">{escape(printable(c))}</{tag}>' for c in cells)
-        return f"<tr>{inner}</tr>"
+        return f"<tr>{''.join(cell(tag, text) for text in cells)}</tr>"
 
     body = "".join(row("td", cells) for cells in rows)
     # The classes stop Jupyter from typesetting "$5 … $6" as mathematics.

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
 from ..._errors import refuse_newer
 from ..._steps import Step, Steps
+from ..._text import shorten
 from ...tasks.records import EffectRecord, HeldCall, TaskRecord, digest
 from .calls import Status, record_of
 
@@ -131,11 +132,12 @@ class Outbox:
         if (number := self.first_unsent()) is None:
             return None
         status, cause, *_ = self.progress(number)
+        cause = shorten(" ".join(str(cause).split()), 500).removesuffix(".")
         name = self.calls[number]["name"]
         which = f"The call of {name} ({number + 1} of {len(self.calls)})"
         lines = {
-            "unknown": [f"{which} may or may not have gone out: {cause}"],
-            "failed": [f"{which} was not sent: {cause}"],
+            "unknown": [f"{which} may or may not have gone out ({cause})."],
+            "failed": [f"{which} was not sent ({cause})."],
             "held": [f"{which} was not sent."],
         }[status]
         if later := [self.calls[n]["name"] for n in self.to_send if n > number]:

@@ -485,3 +485,24 @@ def test_no_error_quotes_a_redacted_argument(host, cents):
     script = [tool_call("charge", card="4111 2222", cents=cents), "Done."]
     job = Job(host, script, [charge], redact=["**.card"], max_attempts=1).start()
     assert "[redacted]" in job.result and "4111" not in repr(job.state["tasks"])
+
+
+@on_each_host
+def test_rules_about_calls_stand_beside_a_databases_schema(host, outside, database):
+    rules = [Allow(outside.pay), Forbid(outside.mail), Forbid("orders")]
+    options = {"world": database, "rules": rules, "redact": ["**.cents"]}
+    job = Job(host, [pay(), "Done."], outside.effects, **options).start()
+    assert job.is_done and job.effects[0]["args"] == {"customer": 1, "cents": "[redacted]"}
+
+
+@pytest.mark.parametrize("expected, passes", [({"a": 1, **TO_ANN}, True), ({"a": 1}, False)])
+def test_a_whole_expected_state_names_its_calls(outside, expected, passes):
+    options = {"world": {"a": 1}, "expected": expected, "max_attempts": 1}
+    job = Job("wrapper", [mail(), "Done."], outside.effects, **options).start()
+    assert job.is_done == bool(outside.sent) == passes
+
+
+def test_a_world_with_no_keys_has_no_place_for_calls(outside):
+    options = {"world": [], "rules": [Allow(outside.mail)]}
+    with pytest.raises(SetupError, match="must therefore have keys"):
+        Job("workers", [mail(), "Done."], outside.effects, **options).start()

@@ -71,7 +71,7 @@ def test_any_other_call_that_may_have_arrived_is_unknown_and_named(host, outside
     job = job_of(host, outside, saver, pay(), mail(), pay(2)).start()
     assert outside.sent == [PAID, MAILED]
     assert (job.is_done, job.statuses) == (False, ["sent", "unknown", "held"])
-    assert "mail (2 of 3) may or may not have gone out: TimeoutError: no answer" in job.result
+    assert "mail (2 of 3) may or may not have gone out (TimeoutError: no answer)." in job.result
 
 
 @on_each_host
