@@ -1,6 +1,6 @@
 """The verification node."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, Literal, NotRequired, TypeAlias
@@ -16,15 +16,10 @@ from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.nodes import keep_out_of_cache, run_loop
 from .._state import as_dict
 from .._steps import run_steps_beside, served_loop
-from .._text import some
-from ..attempts.effects.approval import rejection_of
 from ..attempts.effects.calls import dropped_note, names_of, record_of, with_shown
-from ..attempts.effects.scope import current_scope
 from ..tasks.context import refuse_shallow, storable, verification_error
 from ..tasks.records import EffectRecord, HeldCall, TaskRecord, revised, without
-from ..tasks.state import START_KEY, has_lists, no_task
-from ..tasks.transitions import revoke
-from ..tasks.view import titles
+from ..tasks.state import START_KEY
 from ..verify.calls import unwanted_effects
 from ..verify.diff.differ import unverified
 from ..verify.diff.paths import Ignore, Redact, Unordered
@@ -35,27 +30,23 @@ from ..verify.worlds.lag import report_after_lag
 from ..verify.worlds.recording import Recording
 from .failures import asks_user, awaits_answer, leaves_nothing_half_done, only_waits, to_repair
 from .lost_starts import close_turn, note_reported, true_start
-from .starts import is_waiting, start_for_next_turn
+from .starts import Start, is_waiting, start_for_next_turn
 from .turn_calls import (
     calls_owed,
-    key_of,
     notes_on_calls,
+    refusal_of_calls,
     sent_by_tasks,
     tasks_left_unsent,
-    tasks_to_spare,
     unsent,
     without_calls,
 )
 from .turn_sending import stored_outbox, tasks_with_results
-from .turn_tasks import queue_in, without_reopened
+from .turn_tasks import queue_in
+from .turn_undo import undo_turn
 from .verifier import QUEUE_KEYS, RunVerifier
 
 OnFailure: TypeAlias = Literal["record", "raise", "interrupt"]
 _KEPT = "What this turn wrote is kept, and no later turn will verify or undo it."
-_UNDONE = "All that this run wrote to the database was undone."
-_UNDONE_BUT = (
-    "What this run wrote was undone, except for these tasks, on which sent calls rest: {}."
-)
 
 
 def _last_write(_: Any, writes: Sequence[Any]) -> Any:
@@ -113,7 +104,8 @@ class VerificationNode:
         tasks = tasks_left_unsent(state, dropped)
         find = partial(stored_outbox, earlier, config)
         if dropped and (outbox := run_steps_beside(run_loop(config), find)):
-            start = {**start, "left_unsent": f"In the turn before: {outbox.why_unsent()}"}
+            if problem := outbox.why_unsent():
+                start = {**start, "left_unsent": f"In the turn before: {problem}"}
             tasks = tasks_with_results(outbox, self._verifier, state)
             dropped = []
         # The last turn's report goes, so that a run which breaks cannot leave an old pass behind.
@@ -128,22 +120,8 @@ class VerificationNode:
         if recording := verifier.recording(start):
             recording.close()
         served_loop.set(run_loop(config) or served_loop.get())
-        report = report_after_lag(
-            verifier.world, partial(verifier.report, state, start), QUEUE_KEYS
-        )
-        if report.passed:
-            report = replace(report, differences=calls_owed(start))
-        if report.passed and (refusal := self._refusal_of_calls(state, start)):
-            report = replace(report, differences=[unverified(refusal)])
-        report = replace(report, warnings=[*report.warnings, *notes_on_calls(start)])
-        earlier = values.get("verification") if self._max_repairs else None
-        facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
-        if verifier.spec.rules and verifier.spec.goal is None:
-            facts["rules_only"] = True  # so a pass does not show that the work is complete
-        if recording:
-            facts |= {"scope": recording.save()["scope"], "undone": False}
-        if verifier.effects:
-            facts["effects"] = sent_by_tasks(state, start)
+        report = self._report(state, start)
+        facts = self._facts(state, start, recording)
         if only_waits(report, verifier, state, start):
             return self._wait(state, replace(report, waiting=True), facts, recording)
         may_repair = not report.passed and facts["repairs"] < self._max_repairs
@@ -152,26 +130,19 @@ class VerificationNode:
             if not wrong.passed:
                 return {"verification": storable(report).to_dict() | facts, **_repair(wrong, start)}
         dropped = [] if report.passed else unsent(start)
-        broken = verifier.recording(start.get("broken"))
-        spared = []
+        update: dict[str, Any] = {}
         if recording and not report.passed and self._on_failure == "undo":
-            spared = tasks_to_spare(state, start)
-            keys = [task["idempotency_key"] for task in spared]
-            conflict = recording.undo(keys) or (broken.undo(keys) if broken else None)
-            note = conflict or (_UNDONE_BUT.format(some(titles(spared))) if spared else _UNDONE)
-            note = verifier.redactor(state).scrub(" ".join(note.split()))
-            report = replace(report, warnings=[*report.warnings, note])
-            facts["undone"] = conflict is None
+            facts["undone"], note, update = undo_turn(verifier, state, start, recording)
+            report = _with_warnings(report, note)
         elif recording:
-            for each in filter(None, [recording, broken]):
+            for each in filter(None, [recording, verifier.recording(start.get("broken"))]):
                 each.keep()
         self._close_turn()
         if not report.passed and self._on_failure in ("raise", "interrupt"):
             facts["answer"] = self._stop_on(report, facts, state, dropped)
         if dropped:
-            report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
+            report = _with_warnings(report, dropped_note(dropped))
         stored = storable(report).to_dict() | facts
-        update = _after_undo(state, start, spared) if facts.get("undone") else {}
         update = _with_tasks(update, tasks_left_unsent(state, dropped))
         # This report has answered for them, so later turns need not.
         resent = [task for task in queue_in(values).records if "resent" in task]
@@ -182,6 +153,30 @@ class VerificationNode:
         next_start = start_for_next_turn(verifier, state, start) if goes_on else {}
         return {"verification": stored, START_KEY: next_start, **update}
 
+    def _report(self, state: Any, start: Start) -> Report:
+        """The verdict on the turn's changes, and on whether its calls may be sent."""
+        verifier = self._verifier
+        compare = partial(verifier.report, state, start)
+        report = report_after_lag(verifier.world, compare, QUEUE_KEYS)
+        if report.passed:
+            report = replace(report, differences=calls_owed(start))
+        if report.passed and (refusal := refusal_of_calls(verifier, state, start)):
+            report = replace(report, differences=[unverified(refusal)])
+        return _with_warnings(report, *notes_on_calls(start))
+
+    def _facts(self, state: Any, start: Start, recording: Recording | None) -> dict[str, Any]:
+        """What a stored report says besides its verdict."""
+        verifier = self._verifier
+        earlier = as_dict(state).get("verification") if self._max_repairs else None
+        facts: dict[str, Any] = {"repairs": earlier["repairs"] + 1 if earlier else 0}
+        if verifier.spec.rules and verifier.spec.goal is None:
+            facts["rules_only"] = True  # so a pass does not show that the work is complete
+        if recording:
+            facts |= {"scope": recording.save()["scope"], "undone": False}
+        if verifier.effects:
+            facts["effects"] = sent_by_tasks(state, start)
+        return facts
+
     def _stop_on(
         self, report: Report, facts: dict[str, Any], state: Any, held: Sequence[HeldCall]
     ) -> Any:
@@ -191,7 +186,7 @@ class VerificationNode:
         run_steps_beside(run_loop(config), partial(note_reported, start, config))
         if held:
             note = f"The calls of {names_of(held)} are held. A resume sends them if it passes."
-            report = replace(report, warnings=[*report.warnings, note])
+            report = _with_warnings(report, note)
             facts = facts | {"effects": [*facts.get("effects", ()), *self._listed(held, state)]}
         if self._on_failure == "raise":
             raise verification_error(report)
@@ -200,28 +195,6 @@ class VerificationNode:
 
     def _listed(self, calls: Sequence[HeldCall], state: Any) -> list[EffectRecord]:
         return list(map(record_of, with_shown(calls, self._verifier.redactor(state))))
-
-    def _refusal_of_calls(self, state: Any, start: Mapping[str, Any]) -> str | None:
-        """Why the calls of a turn that has passed may not be sent after all, if that is so."""
-        verifier = self._verifier
-        if not start.get("calls") or verifier.is_trial:
-            return None
-        if any("from" not in call for call in start["calls"]):  # no task's check vouches for those
-            recording = verifier.recording(start)
-            refusals = recording.refusals(verifier.spec) if recording else []
-            rejected = (r.text for r in refusals if r.kind == "rejection" and r.is_last)
-            if cause := start["stopped"] or next(rejected, None):
-                cause = verifier.redactor(state).scrub(" ".join(cause.split()))
-                return f"The work was not finished, so its calls may not be sent. {cause}"
-        key = key_of(start)
-        calls = with_shown(start["calls"], verifier.redactor(state))
-        if rejection := rejection_of(calls, key):
-            return rejection
-        if (around := current_scope.get()) is None:
-            return None
-        spec = verifier.spec_for(start)
-        pass_up = partial(around.take_over, key, calls, spec, is_of_node=True)
-        return run_steps_beside(run_loop(ensure_config()), pass_up)
 
     def _wait(
         self, state: Any, report: Report, facts: dict[str, Any], recording: Recording | None
@@ -235,14 +208,14 @@ class VerificationNode:
             start = start_for_next_turn(verifier, state, start) if has_next_turn else {}
             if not start:
                 recording.keep()
-                report = replace(report, warnings=[*report.warnings, _KEPT])
+                report = _with_warnings(report, _KEPT)
         elif not calls and leaves_nothing_half_done(verifier, state, start):
             start = {}
         else:
             start = start_for_next_turn(verifier, state, start)
         dropped = [] if start and has_next_turn else calls
         if dropped:
-            report = replace(report, warnings=[*report.warnings, dropped_note(dropped)])
+            report = _with_warnings(report, dropped_note(dropped))
         elif calls:
             facts["effects"] += self._listed(calls, state)
         self._close_turn()
@@ -255,7 +228,7 @@ class VerificationNode:
             run_steps_beside(run_loop(config), partial(close_turn, config))
 
 
-def _repair(report: Report, start: Mapping[str, Any]) -> dict[str, Any]:
+def _repair(report: Report, start: Start) -> dict[str, Any]:
     """The update that sends the agent back. It cannot take a call back, so all of its own go."""
     lines = ["The final state was checked, and it is not as expected.", report.to_prompt()]
     update = {}
@@ -268,31 +241,12 @@ def _repair(report: Report, start: Mapping[str, Any]) -> dict[str, Any]:
     return {**update, "messages": [HumanMessage("\n".join(lines), name="verification")]}
 
 
+def _with_warnings(report: Report, *warnings: str) -> Report:
+    return replace(report, warnings=[*report.warnings, *warnings])
+
+
 def _with_tasks(update: dict[str, Any], tasks: Sequence[TaskRecord]) -> dict[str, Any]:
     return update | {"tasks": [*update.get("tasks", ()), *tasks]} if tasks else update
-
-
-def _after_undo(
-    state: Any, start: Mapping[str, Any], spared: Sequence[TaskRecord]
-) -> dict[str, Any]:
-    """The update that takes back the turn's tasks which were done or under way."""
-    values = as_dict(state)
-    queue = queue_in(values)
-    done = queue.having("done")
-    earlier = {*without_reopened(start, queue)["finished"], *(task["id"] for task in spared)}
-    new = (
-        done[start["done"] :]
-        if has_lists(values)
-        else [t for t in done if t["id"] not in earlier and "inherited" not in t]
-    )
-    if not (begun := [*new, *queue.having("current")]):
-        return {}
-    update: dict[str, Any] = {"current_task": no_task(state)} if values.get("current_task") else {}
-    if has_lists(values):  # they may have no list for failed tasks, so the tasks are open again
-        again = titles([*begun, *queue.having("pending")])
-        return update | {"done_tasks": titles(done[: start["done"]]), "tasks_to_process": again}
-    reason = "The run failed its verification, and was undone."
-    return update | {"tasks": [revoke(t, reason, n) for n, t in enumerate(begun, queue.next_order)]}
 
 
 def check_choice(on_failure: str, choices: Sequence[str]) -> None:

@@ -2,21 +2,23 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables import RunnableConfig, ensure_config
 
 from .._effects import EFFECTS
-from .._langgraph.nodes import node_namespace
+from .._langgraph.nodes import node_namespace, run_loop
 from .._state import as_dict
-from .._steps import Steps
+from .._steps import Steps, run_steps_beside
 from ..attempts import stops
 from ..attempts.calls import CallLog
-from ..attempts.effects.calls import dropped_note, lacking_note
+from ..attempts.effects.approval import rejection_of
+from ..attempts.effects.calls import dropped_note, lacking_note, with_shown
 from ..attempts.effects.held import HeldCalls
-from ..attempts.effects.scope import CallScope, Kind
+from ..attempts.effects.scope import CallScope, Kind, current_scope
 from ..attempts.history import attempt_turns
-from ..attempts.log import Repeatable, was_accepted
+from ..attempts.log import Repeatable
 from ..attempts.observer import Observer, Seen, current_observer
 from ..attempts.store import LogStore
 from ..tasks.records import FAILED, EffectRecord, HeldCall, TaskRecord
@@ -119,6 +121,27 @@ def calls_owed(start: Start) -> list[Difference]:
     ]
 
 
+def refusal_of_calls(verifier: RunVerifier, state: Any, start: Start) -> str | None:
+    """Why the calls of a turn that has passed may not be sent after all, if that is so."""
+    if not start.get("calls") or verifier.is_trial:
+        return None
+    if any("from" not in call for call in start["calls"]):  # no task's check vouches for those
+        recording = verifier.recording(start)
+        refusals = recording.refusals(verifier.spec) if recording else []
+        rejected = (r.text for r in refusals if r.kind == "rejection" and r.is_last)
+        if cause := start["stopped"] or next(rejected, None):
+            cause = verifier.redactor(state).scrub(" ".join(cause.split()))
+            return f"The work was not finished, so its calls may not be sent. {cause}"
+    key = key_of(start)
+    calls = with_shown(start["calls"], verifier.redactor(state))
+    if rejection := rejection_of(calls, key):
+        return rejection
+    if (around := current_scope.get()) is None:
+        return None
+    pass_up = partial(around.take_over, key, calls, verifier.spec_for(start), is_of_node=True)
+    return run_steps_beside(run_loop(ensure_config()), pass_up)
+
+
 def sent_by_tasks(state: Any, start: Start) -> list[EffectRecord]:
     """The calls that the turn's tasks have sent for themselves, or tried to."""
     owners = {call.get("task") for call in start.get("calls", ()) if "sent_inside" in call}
@@ -138,17 +161,3 @@ def tasks_left_unsent(state: Any, dropped: Sequence[HeldCall]) -> list[TaskRecor
         sent = [call for call in task.get("effects", ()) if call["status"] != "held"]
         failed.append({**task, "effects": sent})
     return failed
-
-
-def tasks_to_spare(state: Any, start: Start) -> list[TaskRecord]:
-    """The turn's tasks that have sent calls, and all that they depend on, which no undo takes."""
-    earlier = set(start["finished"])
-    records = {task["id"]: task for task in queue_in(as_dict(state)).records}
-    spared = {i: task for i, task in records.items() if i not in earlier and was_accepted(task)}
-    waiting = list(spared.values())
-    for task in waiting:
-        for needed in task.get("depends_on", ()):
-            if needed in records and needed not in spared and needed not in earlier:
-                spared[needed] = records[needed]
-                waiting.append(records[needed])
-    return list(spared.values())
