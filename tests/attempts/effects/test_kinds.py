@@ -332,34 +332,35 @@ server.run("streamable-http")
 """
 
 
+@pytest.fixture(scope="module")
+def mcp_server(tmp_path_factory):
+    from langchain_mcp_adapters.client import MultiServerMCPClient
+
+    port = free_port()
+    log = tmp_path_factory.mktemp("mcp") / "sent"
+    url = f"http://127.0.0.1:{port}/mcp"
+    client = MultiServerMCPClient({"post": {"transport": "streamable_http", "url": url}})
+    tools = []
+
+    def is_up():
+        with suppress(ExceptionGroup):
+            tools.extend(asyncio.run(client.get_tools()))
+        return tools
+
+    with subprocess.Popen([sys.executable, "-c", MCP_SERVER, str(port), log]) as process:
+        try:
+            wait_until(is_up)
+            yield effect(tools[0]), log
+        finally:
+            process.kill()
+
+
 @pytest.mark.slow
 class TestMcp:
-    @pytest.fixture(scope="class")
-    def server(self, tmp_path_factory):
-        from langchain_mcp_adapters.client import MultiServerMCPClient
-
-        port = free_port()
-        log = tmp_path_factory.mktemp("mcp") / "sent"
-        url = f"http://127.0.0.1:{port}/mcp"
-        client = MultiServerMCPClient({"post": {"transport": "streamable_http", "url": url}})
-        tools = []
-
-        def is_up():
-            with suppress(ExceptionGroup):
-                tools.extend(asyncio.run(client.get_tools()))
-            return tools
-
-        with subprocess.Popen([sys.executable, "-c", MCP_SERVER, str(port), log]) as process:
-            try:
-                wait_until(is_up)
-                yield effect(tools[0]), log
-            finally:
-                process.kill()
-
     @on_each_host
     @sync_and_async
-    def test_it_is_held_and_then_sent(self, server, host, run):
-        mail, log = server
+    def test_it_is_held_and_then_sent(self, mcp_server, host, run):
+        mail, log = mcp_server
         log.write_text("")
         script = [tool_call("mail", to=7), tool_call("mail", to="bob"), "Done."]
         script += [tool_call("mail", to="ann"), "Done."]
@@ -368,23 +369,23 @@ class TestMcp:
         assert log.read_text() == "ann\n"
         assert "7 is not of type 'string'" in job.shown_to_model
 
-    def test_its_error_is_not_taken_for_success(self, server):
-        mail, log = server
+    def test_its_error_is_not_taken_for_success(self, mcp_server):
+        mail, log = mcp_server
         log.write_text("")
         job = Job("workers", [tool_call("mail", to="nobody"), "Done."], [mail]).start()
         assert job.statuses == ["unknown"] and "mailbox is full" in job.result
         assert log.read_text() == "nobody\n"
 
-    def test_a_server_that_is_down_has_got_nothing(self, server):
+    def test_a_server_that_is_down_has_got_nothing(self, mcp_server):
         from langchain_mcp_adapters.tools import convert_mcp_tool_to_langchain_tool
         from mcp.types import Tool as Described
 
         connection = {"transport": "streamable_http", "url": f"http://127.0.0.1:{free_port()}/mcp"}
-        described = Described(name="mail", inputSchema=server[0].args_schema)
+        described = Described(name="mail", inputSchema=mcp_server[0].args_schema)
         mail = effect(convert_mcp_tool_to_langchain_tool(None, described, connection=connection))
         job = Job("workers", [tool_call("mail", to="ann"), "Done."], [mail]).start()
         assert job.statuses == ["failed"]
 
-    def test_a_rule_knows_its_arguments(self, server):
+    def test_a_rule_knows_its_arguments(self, mcp_server):
         with pytest.raises(SetupError, match="'cc' is no argument"):
-            task_workers(print, effects=[server[0]], rules=[Forbid("<effects>.mail.*.cc")])
+            task_workers(print, effects=[mcp_server[0]], rules=[Forbid("<effects>.mail.*.cc")])
