@@ -39,6 +39,10 @@ def job_of(host, outside, saver, *made, **options):
     return Job(host, [*made, "Done."], outside.effects, saver=saver, **{"rules": ANY} | options)
 
 
+def raising(saver):
+    return {"saver": saver, "rules": ANY, "on_failure": "raise"}
+
+
 def go_on(job):
     """An agent with the middleware takes a retried task in its next turn."""
     if job.host == "workers":
@@ -103,6 +107,32 @@ def test_new_input_does_not_lose_calls_that_are_half_sent(host, outside, saver):
             job.graph.invoke({"messages": "Hello?"}, THREAD)
         job.resume()
     assert job.is_done and outside.sent == [PAID, PAID, MAILED]
+
+
+def test_the_next_turn_names_the_call_that_was_left(outside, saver):
+    outside.troubles["mail"] = [TimeoutError("no answer")]
+    job = Job("wrapper", [mail(), "Done.", "Hello."], outside.effects, **raising(saver))
+    with pytest.raises(VerificationError):
+        job.start()
+    [warning] = job.start().state["verification"]["warnings"]
+    assert warning.startswith("In the turn before: The call of mail (1 of 1) may or may not")
+    assert outside.sent == [MAILED]
+
+
+def test_the_next_turn_has_no_warning_if_a_broken_resume_sent_all(outside, saver, monkeypatch):
+    outside.troubles["mail"] = [ConnectionRefusedError()] * 5
+    job = Job("wrapper", [mail(), "Done.", "Hello."], outside.effects, **raising(saver))
+    with pytest.raises(VerificationError):
+        job.start()
+
+    def die(*_):
+        raise Killed
+
+    with monkeypatch.context() as patch, pytest.raises(Killed):
+        patch.setattr("copilot_tools.runs.turn_sending._after_sending", die)
+        job.resume()
+    assert job.start().state["verification"]["warnings"] == []
+    assert outside.sent == [MAILED]
 
 
 def test_a_call_that_kills_every_process_is_given_up(outside, saver):
