@@ -98,6 +98,7 @@ def short_waits(request, monkeypatch):
         )
         monkeypatch.setattr(sending, "DEFAULT_POLICY", pacing.DEFAULT_POLICY)
         monkeypatch.setattr(FunctionWorld, "lag", 0)
+        monkeypatch.setattr("copilot_tools.journal.database.OUTAGE_PATIENCE", 0)
 
 
 @pytest.fixture

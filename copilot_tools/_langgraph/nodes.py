@@ -25,6 +25,24 @@ def running_node() -> str:
     return node_namespace(var_child_runnable_config.get() or {})
 
 
+def stored_node() -> str:
+    """The same for the innermost node that a resume can tell from the others.
+
+    A graph with `checkpointer=False` starts anew, and so is a part of the node that calls it.
+    """
+    config = stored = var_child_runnable_config.get() or {}
+    while (loop := _loop_of(config)) and loop.is_nested:
+        config = loop.config
+        if loop.checkpointer is None:
+            stored = config
+    return node_namespace(stored)
+
+
+def _loop_of(config: RunnableConfig) -> Any:
+    call = config.get("configurable", {}).get("__pregel_call")
+    return getattr(getattr(call, "keywords", {}).get("schedule_task"), "__self__", None)
+
+
 def running_tool_call() -> str | None:
     """The id of the tool call that the code which calls this is in."""
     metadata = (var_child_runnable_config.get() or {}).get("metadata", {})

@@ -1,6 +1,5 @@
 """Run each tool call as a part of the current task, and on a journal record it as that."""
 
-from dataclasses import replace
 from typing import Any
 
 from langchain_core.messages import ToolCall
@@ -11,7 +10,7 @@ from .._langgraph.nodes import node_namespace
 from .._state import as_dict
 from .._steps import Step, Steps, call
 from ..attempts.checks import TaskChecker
-from ..attempts.history import REMINDER_NAME, turns_backwards
+from ..attempts.history import turns_backwards
 from ..respond.outcome import Outcome
 from ..tasks.context import redactor_for
 from ..tasks.records import digest
@@ -21,6 +20,10 @@ from .updates import visible_queue
 
 _TAKE_FIRST = (
     "This call did not run. Take the task with get_next, and send the call in the next message."
+)
+_NO_TASK = (
+    "No task is current, so nothing would check it. Add a task, take it with get_next, and then "
+    "send the call again."
 )
 
 
@@ -41,7 +44,7 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
     if not checker.records or queue.assigned:  # a pool of workers has a scope around its agent
         return (yield run)
     if (task := queue.current) is None or (recording := checker.recording(task)) is None:
-        return (yield from _outside_tasks(checker, state, run))
+        return (yield from _outside_tasks(checker, run))
     own = recording.part(digest(node_namespace(config), tool_call["id"]))
     scopes = yield call(checker.open, task, own)
     # The call has run before if the process died, or it paused. A graph inside it goes on itself.
@@ -53,17 +56,10 @@ def run_in_task(tool_call: ToolCall, state: Any, run: Step, tool: ToolOptions) -
         return (yield run)
 
 
-def _outside_tasks(checker: TaskChecker, state: Any, run: Step) -> Steps[Any]:
-    """The rules hold with no task too, or an agent could get round them by not taking one."""
-    if not checker.spec.rules:
-        return (yield run)
+def _outside_tasks(checker: TaskChecker, run: Step) -> Steps[Any]:
+    """No check would see a write that belongs to no task, and nothing would undo it."""
     assert isinstance(checker.world, RecordingWorld)
-    messages = reversed(as_dict(state).get("messages") or [])
-    request = next((m.id for m in messages if m.type == "human" and m.name != REMINDER_NAME), None)
-    thread = ensure_config().get("configurable", {}).get("thread_id")
-    spec = replace(checker.spec, redacted=redactor_for(checker.spec).patterns)
-    yield call(checker.world._check_rules, spec)
-    with checker.world._scope(f"no-task-{digest(thread, request)}", spec):
+    with (yield call(checker.world._refusing_writes, _NO_TASK)):
         return (yield run)
 
 

@@ -213,8 +213,12 @@ class TaskChecker:
 
     def open(self, task: TaskRecord, recording: Recording) -> Mapping[str, Writer]:
         """Let the task commit what keeps to its rules."""
+        return recording.open(self.guarding_spec(task))
+
+    def guarding_spec(self, task: TaskRecord) -> Spec:
+        """The spec by which the task's commits are judged."""
         spec = self.spec_of(task)
-        return recording.open(replace(spec, redacted=redactor_for(spec).patterns))
+        return replace(spec, redacted=redactor_for(spec).patterns)
 
     def verdict(
         self,

@@ -3,6 +3,7 @@
 import pickle
 import sys
 import traceback
+from collections.abc import Callable
 from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
 from contextvars import Context
 from dataclasses import dataclass, replace
@@ -92,7 +93,12 @@ def refuse_unsendable_rules(spec: Spec, executor: Executor | None) -> None:
             )
 
 
-def run_on(executor: Executor, shipment: Shipment, timeout: float | None) -> Steps[Report]:
+def run_on(
+    executor: Executor,
+    shipment: Shipment,
+    timeout: float | None,
+    is_waiting: Callable[[], bool] | None,
+) -> Steps[Report]:
     """Run the shipment. If this raises, nothing is known of what the worker did."""
 
     def give_up() -> None:
@@ -105,9 +111,10 @@ def run_on(executor: Executor, shipment: Shipment, timeout: float | None) -> Ste
         future = executor.submit(shipment)
     else:
         future = executor.submit(_run_sendably, shipment, isinstance(executor, ProcessPoolExecutor))
-    report = (
-        (yield wait(future)) if timeout is None else (yield from within(timeout, future, give_up))
-    )
+    if timeout is None:
+        report = yield wait(future)
+    else:
+        report = yield from within(timeout, future, give_up, is_waiting)
     if shipment.only_once and (client := getattr(executor, "_client", None)):
         yield call(sys.modules["distributed"].Event(shipment.only_once, client).clear)
     if report is None:

@@ -19,7 +19,7 @@ Entry: TypeAlias = dict[str, Any]
 class Event(StrEnum):
     """What an entry says has happened."""
 
-    # The worker was started, or was told to go on.
+    # The worker was started, or was told to go on. It says `atomic` if that was in a transaction.
     BEGAN = "began"
     # Code that is not known to be repeatable is about to run. It has an `id` and a `name`, and in a
     # graph the `node` that runs it.

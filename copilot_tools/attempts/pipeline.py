@@ -23,7 +23,7 @@ from ..tasks.records import TaskRecord, digest, revised, without
 from ..tasks.transitions import Stamp
 from ..verify.report.redaction import Redactor
 from ..verify.spec import Spec
-from ..verify.worlds.recording import Recording, writing_as
+from ..verify.worlds.recording import AttemptLost, Recording, writing_as
 from . import timeouts
 from .calls import GivenUp
 from .checks import TaskChecker, scrubbed
@@ -41,7 +41,15 @@ from .peers import Peers
 from .reruns import Reruns
 from .results import of_value, read_ending
 from .runner import Launch
-from .settlement import BROKE_OFF, after_refusals, begin_recording, recover, withdraw
+from .settlement import (
+    BROKE_OFF,
+    after_conflict,
+    after_loss,
+    after_refusals,
+    begin_recording,
+    recover,
+    withdraw,
+)
 from .team import Team
 from .worker import first_message
 
@@ -62,6 +70,7 @@ class Job:
     """The tasks that the worker adds."""
     error: BaseException | None = None
     """What the worker raised, if it did."""
+    has_timed_out: bool = False
 
 
 class Attempted(NamedTuple):
@@ -124,13 +133,29 @@ class Pipeline:
         """Do what the log has allowed. If this raises, the attempt is still open."""
         launch = job.launch
         task = launch.task
-        recording = ending = None
         # A task that an earlier release began on snapshots ends on them too.
-        if self.checker.records and ("baseline" not in task or self.checker.recording(task)):
-            task, recording = yield from begin_recording(
-                self.checker, task, uuid4().hex[:16], strict=self.checker.is_strict
-            )
-            launch.task = without(task, "baseline")
+        if not self.checker.records or ("baseline" in task and not self.checker.recording(task)):
+            return (yield from self._attempt(job, task, None, config))
+        is_atomic = self.team.runner_for(task).is_atomic
+        task, recording = yield from begin_recording(
+            self.checker, task, uuid4().hex[:16], strict=self.checker.is_strict, atomic=is_atomic
+        )
+        launch.task = without(task, "baseline")
+        try:
+            return (yield from self._attempt(job, task, recording, config))
+        except GeneratorExit:
+            raise
+        except BaseException:
+            with suppress(Exception):  # the database may be what is down; a resume sees that
+                yield call(recording.suspend)
+            raise
+        finally:
+            recording.release()
+
+    def _attempt(
+        self, job: Job, task: TaskRecord, recording: Recording | None, config: RunnableConfig
+    ) -> Steps[Attempted]:
+        launch = job.launch
         delivery = self._delivery(job, recording, config)
         if self._may_be_accepted(launch, recording) and (
             sent := (yield from delivery.resume(launch.task))
@@ -138,16 +163,23 @@ class Pipeline:
             return self._attempted(job, delivery, sent)
         if task["status"] == "cancelled":
             return Attempted((yield from withdraw(launch.task, recording, job.redactor)))
+        ending = None
         if recording:
             job.peers.join(task["idempotency_key"], recording)
             ending = yield from recover(self.checker, task, recording, launch.decision.action)
-        if ending is None:
-            ending = yield from self._ending(job, task, recording, config)
-        task = {**task, "held": launch.task.get("held", [])}
-        verdict = yield from self._verdict(job, task, recording, ending)
-        if isinstance(verdict, Attempted):
-            return verdict
-        return (yield from self._settle(job, delivery, ending, verdict))
+        try:
+            if ending is None:
+                ending = yield from self._ending(job, task, recording, config)
+            task = {**task, "held": launch.task.get("held", [])}
+            verdict = yield from self._verdict(job, task, recording, ending)
+            if isinstance(verdict, Attempted):
+                return verdict
+            if recording and recording.has_conflicted and not is_accepted(ending, verdict):
+                ending = after_conflict(launch.task, ending)
+            return (yield from self._settle(job, delivery, ending, verdict))
+        except AttemptLost as loss:
+            ending = after_loss(launch.task, ending, loss)
+        return (yield from self._settle(job, delivery, ending, Verdict()))
 
     def _delivery(self, job: Job, recording: Recording | None, config: RunnableConfig) -> Delivery:
         sender = Sender(
@@ -184,6 +216,7 @@ class Pipeline:
             work = self._work(job, task, config)
             return (yield from holding_calls(work, job.launch, self.checker, job.redactor))
         scopes = yield call(self.checker.open, task, recording)
+        job.launch.is_waiting = recording.is_waiting if recording.is_atomic else None
         try:
             reruns = (yield call(Reruns, recording)) if decision.action is Action.GO_ON else None
             with writing_as(scopes), reruns.listening() if reruns else nullcontext():
@@ -194,9 +227,12 @@ class Pipeline:
         except BaseException as error:
             with suppress(Exception):  # the database may be what is down; a resume closes it too
                 yield call(partial(recording.close, paused=isinstance(error, GraphBubbleUp)))
-            recording.release()
             raise
         yield call(recording.close)  # so that nothing late can commit
+        if ending.kind != "stopped" and not job.has_timed_out:
+            yield call(recording.require_intact)
+        elif recording.is_atomic:  # nothing of it will be kept, and it may be gone already
+            return ending
         return (yield from after_refusals(self.checker, task, recording, ending))
 
     def _work(
@@ -226,11 +262,14 @@ class Pipeline:
         except ParentCommand:
             return Ending("stopped", "The worker handed off, and there is nobody to take over.")
         except timeouts.TimedOut as error:
+            job.has_timed_out = True
             # A journal shuts the worker out at once, and no other world can.
             yield wait_at_most(error.future, 0 if self.checker.records else timeouts.GRACE)
             return Ending("unfinished", str(error), raised=True)
         except GivenUp as error:  # the start of a call could not be stored
             raise error.__cause__ or error from None
+        except AttemptLost as loss:
+            return Ending("unfinished", str(loss), raised=True)
         except Exception as error:
             # A reply that was cut off is one task's trouble, however wide `stop_on` is.
             if isinstance(error, self._stops_the_run) and not isinstance(error, ReplyCutOff):
@@ -289,9 +328,9 @@ class Pipeline:
         after: Collection[str] = ()
         status = "pending"
         try:
-            verdict = yield from self.checker.verdict(
-                task, ending, job.redactor, self._stops_the_run
-            )
+            verdict = yield from self._check(job, task, recording, ending)
+        except AttemptLost:
+            raise
         except self._stops_the_run:
             # That the work was done is stored first. The second check may stop the run.
             if is_last_chance:
@@ -303,7 +342,8 @@ class Pipeline:
         else:
             # If it wrote nothing, its check may have passed on another task's stray write.
             is_by_check = verdict.shows_work and "changes" not in task and not is_last_chance
-            is_unsure = recording and is_by_check and job.peers.overlapped(task)
+            sees_others = recording and not recording.is_atomic
+            is_unsure = sees_others and is_by_check and job.peers.overlapped(task)
             if recording and is_unsure and not (yield call(recording.has_writes)):
                 after = yield call(job.peers.writing)
             elif is_last_chance or not _needs_approval(task, ending, verdict):
@@ -311,9 +351,23 @@ class Pipeline:
             else:  # stored first, so that the pause does not run the worker again
                 status = "current"
         if recording:
-            recording.release()
+            yield call(recording.suspend)
         unchecked = entry(Event.UNCHECKED, detail=scrubbed(ending, job.redactor)._asdict())
         return Attempted(revised(logged(job.launch.task, unchecked), status=status), after=after)
+
+    def _check(
+        self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending
+    ) -> Steps[Verdict]:
+        """In an atomic attempt, the checks read through its transaction."""
+        gives_up_on: tuple[type[Exception], ...] = (AttemptLost, *self._stops_the_run)
+        if recording is None or not recording.is_atomic:
+            return (yield from self.checker.verdict(task, ending, job.redactor, gives_up_on))
+        with writing_as((yield call(recording.checking, self.checker.guarding_spec(task)))):
+            if ending.kind == "finished":
+                yield call(recording.require_intact)
+            verdict = yield from self.checker.verdict(task, ending, job.redactor, gives_up_on)
+        yield call(recording.close)
+        return verdict
 
     def _settle(
         self, job: Job, delivery: Delivery, ending: Ending, verdict: Verdict
@@ -330,7 +384,8 @@ class Pipeline:
         attempted = self._attempted(job, delivery, task)
         if strayed and is_blameless:
             return attempted._replace(after=[strayed])
-        return attempted._replace(backs_off=ending.raised)
+        gave_way = ending.retry == "free" and provider_failure(job.error) is None
+        return attempted._replace(backs_off=ending.raised and not gave_way)
 
     def _attempted(self, job: Job, delivery: Delivery, task: TaskRecord) -> Attempted:
         job.error = job.error or delivery.sender.last_error

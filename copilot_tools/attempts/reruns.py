@@ -23,7 +23,7 @@ class Reruns(BaseCallbackHandler):
 
     def before_node(self, namespace: str) -> None:
         if (node := node_name(namespace)) in self._nodes:
-            if conflict := self._recording.part(node).undo():
+            if conflict := self._recording.undo_node(node):
                 cause = "A step cannot run again, because that would repeat its writes."
                 raise RuntimeError(f"{cause} {conflict}")
             self._nodes.discard(node)

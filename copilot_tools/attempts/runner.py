@@ -12,6 +12,7 @@ from uuid import uuid4
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableConfig
 
+from .._errors import SetupError
 from .._langgraph.checkpoints import checkpointer_of, stored_at
 from .._langgraph.nodes import node_namespace
 from .._langgraph.scratch import ScratchSaver
@@ -62,6 +63,8 @@ class Launch:
     confirm_lease: Callable[[], Steps[None]]
     is_first: bool
     has_run: bool = False
+    is_waiting: Callable[[], bool] | None = None
+    """In an atomic attempt, it says whether the worker is waiting for another attempt."""
 
 
 @dataclass
@@ -72,8 +75,16 @@ class Runner:
     limits: Limits
     executor: Executor | None
     timeout: float | None
+    is_atomic: bool = False
+    """Whether a new attempt is one transaction of a journal."""
 
     def __post_init__(self) -> None:
+        if self.is_atomic and not isinstance(self.executor, ThreadPoolExecutor | None):
+            raise SetupError(
+                "An attempt on a journal is one transaction, which a worker in another process "
+                "cannot join. Pass `atomic=False`: its writes then commit as they are made, and "
+                "are undone if the attempt fails."
+            )
         refuse_unsendable(self.worker.body, self.executor)
 
     def uses_checkpointer(self, config: RunnableConfig) -> bool:
@@ -111,13 +122,22 @@ class Runner:
         decision = decide(
             task.get("log", ()),
             self.limits.repeatable,
-            unfinished=unfinished,
+            unfinished=None if self._died_in_transaction(task, last) else unfinished,
             max_deaths=self.limits.max_attempts,
         )
         if task.get("log"):
             logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
         is_first = not is_resume and not task.get("log")
         return Prospect(task, decision, scratch, unfinished == set(), is_first)
+
+    def _died_in_transaction(self, task: TaskRecord, last: str) -> bool:
+        """Then its rows are gone, and its worker's checkpoint tells of writes that never were."""
+        if last in (Event.PAUSED, Event.BROKE):
+            return False
+        if last in (Event.ENDED, Event.RETRIED):  # its start was not stored
+            return self.is_atomic
+        starts = [each for each in task.get("log", ()) if each["event"] == Event.BEGAN]
+        return bool(starts and starts[-1].get("atomic"))
 
     def prepare(
         self,
@@ -148,9 +168,10 @@ class Runner:
 
     def _beginning(self) -> list[Entry]:
         """A worker whose calls cannot be stored one by one counts as a single call."""
+        began = entry(Event.BEGAN, atomic=True) if self.is_atomic else entry(Event.BEGAN)
         if self.limits.repeatable.everything or (self.worker.shows_calls and not self.executor):
-            return [entry(Event.BEGAN)]
-        return [entry(Event.BEGAN), self._whole_worker()]
+            return [began]
+        return [began, self._whole_worker()]
 
     def _whole_worker(self) -> Entry:
         return entry(Event.CALLED, id=uuid4().hex[:8], name=self.worker.name)
@@ -212,7 +233,7 @@ class Runner:
             return (yield from steps)
         running = Background(steps)
         yield running.start(cancellable=inspect.iscoroutinefunction(self.worker.body))
-        return (yield from within(self.timeout, running.future, running.cancel))
+        return (yield from within(self.timeout, running.future, running.cancel, launch.is_waiting))
 
     def _on_executor(
         self, executor: Executor, launch: Launch, state: Any, attempt: EnclosingAttempt
@@ -227,7 +248,7 @@ class Runner:
         shipment = Shipment(
             body, state, attempt, config, observer.calls, dict(writers.get()), scope, only_once
         )
-        report = yield from run_on(executor, shipment, self.timeout)
+        report = yield from run_on(executor, shipment, self.timeout, launch.is_waiting)
         scope.held = report.held
         observer.seen = report.seen
         observer.calls.entries = report.calls

@@ -7,18 +7,19 @@ from ..tasks.keys import unsalted_key
 from ..tasks.records import TaskRecord, digest, revised, with_note
 from ..tasks.transitions import Stamp
 from ..verify.report.redaction import Redactor
-from ..verify.worlds.recording import Recording, RecordingWorld, Work
+from ..verify.worlds.recording import AttemptLost, Recording, RecordingWorld, Work
 from ..verify.worlds.watch import save_recording
 from .checks import TaskChecker, scrubbed
 from .endings import Ending, Limits, Verdict, end_attempt
 from .log import Action, Event, entry, logged
 
 BROKE_OFF = Ending("unfinished", "The run broke off while the task was under way.", retry="never")
+_FREE_CONFLICTS = 100
 UNDONE = "All that this attempt wrote to the database was undone."
 
 
 def begin_recording(
-    checker: TaskChecker, task: TaskRecord, token: str, *, strict: bool
+    checker: TaskChecker, task: TaskRecord, token: str, *, strict: bool, atomic: bool | None = None
 ) -> Steps[tuple[TaskRecord, Recording]]:
     """The task with a recording as its `baseline`. If `strict`, no `changes` means no change.
 
@@ -29,7 +30,7 @@ def begin_recording(
     spec = checker.world_spec(task)
     kind = "task" if config["configurable"].get("thread_id") else "task without a thread"
     content = digest(task["title"], task.get("data"), task.get("changes"), *task.get("rules", ()))
-    work = Work(kind, content, origin=unsalted_key(task, config))
+    work = Work(kind, content, origin=unsalted_key(task, config), is_atomic=atomic)
     recording = yield call(
         checker.world._begin, task["idempotency_key"], token, spec, spec.goals, work
     )
@@ -47,7 +48,8 @@ def recover(
         return Ending("finished", recording.result, output=recording.output)
     if action is not Action.START:
         can_go_on = recording.earlier in ("open", "paused", "closed")
-        return None if can_go_on else BROKE_OFF._replace(retry="counted")
+        is_failing = action is Action.FAIL and recording.earlier == "lost"
+        return None if can_go_on or is_failing else BROKE_OFF._replace(retry="counted")
     if recording.earlier is None:
         return None
     is_unknown = recording.is_from_another_job and not checker.limits.repeatable.everything
@@ -84,6 +86,21 @@ def after_refusals(
     if not (yield call(recording.has_writes)):
         return ending._replace(doubt=last.text)
     return ending._replace(text=f"{ending.text or ''}\nIts last write failed: {last.text}".lstrip())
+
+
+def after_conflict(task: TaskRecord, ending: Ending) -> Ending:
+    """An attempt that failed after it gave way to another transaction is not counted."""
+    ended = sum(each["event"] == Event.ENDED for each in task.get("log", ()))
+    is_free = ending.retry == "counted" and ended - task["attempts"] < _FREE_CONFLICTS
+    return ending._replace(retry="free") if is_free else ending
+
+
+def after_loss(task: TaskRecord, ending: Ending | None, loss: AttemptLost) -> Ending:
+    """How an attempt ended whose transaction is gone."""
+    if ending and ending.kind != "finished":  # it had failed before that
+        return ending
+    lost = Ending("unfinished", f"Nothing that this attempt wrote was stored. {loss}", raised=True)
+    return after_conflict(task, lost) if loss.is_conflict else lost
 
 
 def settle(

@@ -5,8 +5,9 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from typing import Any
 
-from .._steps import Steps, wait_at_most
+from .._steps import Steps, call, wait_at_most
 
+_LOOK_UP_EVERY = 0.1
 GRACE = 2.0
 """For how many seconds a worker that was given up on may clean up before others use its world."""
 
@@ -20,13 +21,25 @@ class TimedOut(Exception):
         self.future = future
 
 
-def within(seconds: float, future: Future[Any], give_up: Callable[[], object]) -> Steps[Any]:
-    """The result of a worker that is under way. It raises `TimedOut` if that comes too late."""
+def within(
+    seconds: float,
+    future: Future[Any],
+    give_up: Callable[[], object],
+    is_waiting: Callable[[], bool] | None = None,
+) -> Steps[Any]:
+    """The result of a worker that is under way. It raises `TimedOut` if that comes too late.
+
+    The clock stands still while the worker `is_waiting` for another attempt.
+    """
     deadline = time.monotonic() + seconds
     ended: list[float] = []
     future.add_done_callback(lambda _: ended.append(time.monotonic()))
     try:
-        yield wait_at_most(future, seconds)
+        while is_waiting and not future.done() and (now := time.monotonic()) < deadline:
+            yield wait_at_most(future, min(_LOOK_UP_EVERY, seconds / 4, deadline - now))
+            if not future.done() and (yield call(is_waiting)):
+                deadline += time.monotonic() - now
+        yield wait_at_most(future, max(0, deadline - time.monotonic()))
         # A coroutine that blocks the event loop also keeps its timeout from firing.
         if future.done() and min(ended, default=time.monotonic()) <= deadline:
             return future.result()

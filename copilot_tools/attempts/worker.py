@@ -44,6 +44,11 @@ class Worker:
         self.name = f"the worker {getattr(body, '__name__', type(body).__name__)}"
         tools = bound_tools(graph) if (graph := local_graph(body)) else []
         self.tools = {tool.name: tool for tool in tools}
+        self.has_async_code = inspect.iscoroutinefunction(body) or any(
+            getattr(tool, "coroutine", None) and TASK_TOOL_MARK not in (tool.metadata or {})
+            for tool in tools
+        )
+        """Whether an async run is known to make some of its calls on the event loop."""
         self.has_task_tool = any(TASK_TOOL_MARK in (tool.metadata or {}) for tool in tools)
         if self.has_task_tool and "tasks" not in state_channels(graph):
             raise missing_keys("A worker that has the task tool needs TaskState.")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 from ..verify.worlds.recording import State
 from .capture.scopes import segment
 from .errors import GIVEN_UP, Refused
-from .rows import Entry
 from .store import Store
 
 UNSETTLED = "state in ('open', 'paused', 'closed', 'failing')"
@@ -98,6 +97,11 @@ def set_state(store: Store, condition: str, state: State) -> None:
     )
 
 
+def any_is_stuck(store: Store, condition: str) -> bool:
+    stuck = f"select 1 from {store.attempts_table} where state = 'stuck' and {condition} limit 1"
+    return bool(store.query(stuck))
+
+
 def require_open(store: Store, token: str) -> None:
     """Refuse to start anything inside an attempt that has ended. No token means no attempt."""
     found = f"select 1 from {store.attempts_table} where token = {store.text(token)}"
@@ -118,31 +122,3 @@ def move(store: Store, old: str, new: str, condition: str = "1 = 1") -> None:
             f"update {table} set scope = {store.text(new)} || substr(scope, {len(old) + 1})"
             f" where {store.under(old)} and {condition}"
         )
-
-
-class OtherTask(NamedTuple):
-    """A task whose writes have neither passed a check nor been undone."""
-
-    name: str
-    scope: str
-    state: State
-    entries: list[Entry]
-
-
-def other_tasks(store: Store, own_path: str) -> list[OtherTask]:
-    """Those that have written something, apart from the ones around or inside `own_path`."""
-    listed = store.query(
-        f"select name, scope, state from {store.attempts_table}"
-        f" where ({UNSETTLED} or state = 'stuck') and kind <> 'run'"
-    )
-    others = [
-        OtherTask(name, path, state, [])
-        for name, path, state in listed
-        if not own_path.startswith(path) and not path.startswith(own_path)
-    ]
-    for start in range(0, len(others), 200):
-        group = others[start : start + 200]
-        condition = f"({' or '.join(store.under(other.scope) for other in group)})"
-        for scope, entry in store.entries_with_scopes(condition, strict=False):
-            next(other for other in group if scope.startswith(other.scope)).entries.append(entry)
-    return [other for other in others if other.entries]

@@ -39,6 +39,14 @@ def not_recordable(what: str, advice: str = "") -> Refused:
     return Refused(f"{reason} {advice}".strip())
 
 
+def not_atomic(what: str) -> Refused:
+    """The refusal of something that cannot be a part of an attempt's one transaction."""
+    return Refused(
+        f"{REFUSAL_MARK}{what.removesuffix(',')}, because the attempt is one transaction. Workers "
+        "with `atomic=False` allow it."
+    )
+
+
 def unjudged(what: str) -> Refused:
     """The refusal of something that would store a write before the rules had seen it."""
     return Refused(
@@ -47,8 +55,13 @@ def unjudged(what: str) -> Refused:
     )
 
 
-def raise_if_refusal(error: BaseException) -> None:
-    """Raise `Refused` for a driver's error that comes from one of the journal's triggers."""
+def raise_if_refusal(error: BaseException, of_the_fence: str = "") -> None:
+    """Raise `Refused` for a driver's error that comes from one of the journal's triggers.
+
+    The fence says that an attempt has ended, unless another reason is given for it.
+    """
     _, mark, rest = str(error).partition("\n")[0].partition(REFUSAL_MARK)
     if mark:
-        raise Refused(mark + rest) from None
+        raise Refused(
+            of_the_fence if of_the_fence and GIVEN_UP in mark + rest else mark + rest
+        ) from None

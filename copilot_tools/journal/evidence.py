@@ -15,15 +15,16 @@ from . import attempts
 from .capture.scopes import APPROVED
 from .goals import Goals, fingerprint, value_at
 from .net import net
-from .rows import Entry, Table, by_table
+from .rows import Entry, Row, Table, by_table
 from .store import Store
+from .unchecked import Writes, other_tasks, writes_to
 
 # A transaction that is committed after an attempt began may have written this long before.
 _LONGEST_TRANSACTION = 600
 _NOT_JOURNALLED = (
     "{} changed in the database, but not in the journal. Either a tool wrote through some other "
     "connection, or someone else changed it. Such a write cannot be checked or undone. Tools must "
-    "use the journal's engine or journal.connect(), and not from a plain thread."
+    "use the journal's engine or journal.connect()."
 )
 
 
@@ -45,7 +46,18 @@ def as_values(store: Store, table: Table, entries: Sequence[Entry]) -> Iterator[
     for number, entry in enumerate(entries):
         before, after = (next(rows) if row else ABSENT for row in (entry.old, entry.new))
         name = table.name_in_snapshot(after if entry.new else before, number)  # type: ignore[arg-type]
-        yield Written(name, before, after, entry.changed())
+        columns = entry.changed()
+        if entry.old and entry.new:
+            _tell_nulls_apart(columns, (entry.old, before), (entry.new, after))
+        yield Written(name, before, after, columns)
+
+
+def _tell_nulls_apart(columns: list[str], *sides: tuple[Row, Any]) -> None:
+    """SQL's NULL and JSON's null are both `None`. Where one became the other, JSON's is text."""
+    for column in columns:
+        if all(values[column] is None for _, values in sides):
+            for cells, values in sides:
+                values[column] = cells[column]
 
 
 def changes_of(store: Store, entries: Sequence[Entry]) -> Iterator[Change]:
@@ -157,12 +169,24 @@ class Evidence:
         """What other tasks, which may yet be undone, wrote to the named tables."""
         store = self._store
         found = dict[Path, list[tuple[str, Written]]]()
-        for other in attempts.other_tasks(store, self._attempt.scope):
-            for table, own in by_table(p for e in other.entries for p in e.by_key()).items():
-                for written in as_values(store, table, self._among_named(table, own)):
+        others = other_tasks(store, self._attempt.scope)
+        for table in (self._goals.tables[label] for label in self._goals.with_paths):
+            for other, writes in writes_to(table, store, others):
+                for written in as_values(store, table, self._about_named(table, writes)):
                     for path in ((table.label,), (table.label, written.key)):
                         found.setdefault(path, []).append((other.name, written))
         return found
+
+    def _about_named(self, table: Table, writes: Writes) -> list[Entry]:
+        """Another task's entries for the named rows. It may have written very many more."""
+        if (table.label,) in self._goals.paths:
+            return [entry for entries in writes.values() for entry in entries]
+        rows = [*self._named.get(table, ()), *(e.row for e in self._entries.get(table, ()))]
+        keys = set(map(table.key_of, rows))
+        named = {path[1] for path in self._goals.paths if path[0] == table.label}
+        if not named <= self._present.get(table.label, {}).keys():  # it may have deleted them
+            keys |= {key for key, entries in writes.items() if entries[-1].new is None}
+        return [entry for key in keys for entry in writes.get(key, ())]
 
     def _among_named(self, table: Table, entries: Sequence[Entry]) -> list[Entry]:
         """Those of others' entries that could bear on a named path. Reading values is slow."""

@@ -6,6 +6,7 @@ from itertools import pairwise
 from typing import Any
 
 from ..verify.diff.values import ABSENT
+from .counters import before_adding
 from .rows import Cell, Entry, Row, Table, by_table
 
 
@@ -60,6 +61,8 @@ def _merged(table: Table, history: list[Entry]) -> Entry:
             old, new = (row[column] if row else ABSENT for row in (entry.old, entry.new))
             steps[column].append((old, new))
     ends: dict[str, Any] = {column: _ends(own) for column, own in steps.items()}
+    for column in table.counters & ends.keys():
+        ends[column] = _counter_ends(steps[column], table.types[column]) or ends[column]
 
     def side(index: int) -> Row | None:
         if table.key[0] in ends and ends[table.key[0]][index] is ABSENT:
@@ -67,6 +70,17 @@ def _merged(table: Table, history: list[Entry]) -> Entry:
         return latest | {c: end[index] for c, end in ends.items() if end[index] is not ABSENT}
 
     return Entry(table, side(0), side(1), frozenset(c for c, end in ends.items() if end[2]))
+
+
+def _counter_ends(steps: list[tuple[Any, Any]], kind: str) -> tuple[Any, Any, bool] | None:
+    """If others have added to a counter between our writes, it is as if they had come first."""
+    if any(ABSENT in step for step in steps):
+        return None
+    if all(one[1] == following[0] for one, following in pairwise(steps)):
+        return None
+    last = steps[-1][1]
+    first = before_adding(last, steps, kind)
+    return None if first is None else (first, last, False)
 
 
 def _ends(steps: list[tuple[Any, Any]]) -> tuple[Any, Any, bool]:

@@ -2,12 +2,12 @@
 
 import re
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any, TypeVar, cast
 
-from sqlalchemy.exc import IntegrityError
+from sqlalchemy.exc import DBAPIError, IntegrityError, InterfaceError, OperationalError
 
 from .._errors import SetupError
 from ..verify.spec import Spec
@@ -27,13 +27,14 @@ from .approval.rule_check import Guard, forget_all
 from .attempts import UNSETTLED, Attempt
 from .capture.engine import give_up
 from .capture.scopes import Scope, segment
-from .database import Database
+from .database import Database, NotPermitted
 from .errors import UndoConflict
 from .evidence import Evidence
 from .goals import Goals
 from .net import net
 from .store import Store, TableChanged
-from .undo import Conflicted, Undo
+from .unchecked import other_tasks, remember_stuck, writes_to
+from .undo import Conflicted, undo_entries
 
 T = TypeVar("T")
 WAIT_FOR_OTHER_TASKS = 30.0
@@ -49,30 +50,25 @@ _at_work: set[str] = set()
 def enclosing(database: Database) -> Scope:
     """The scope of the running code, or the root of all scopes."""
     found = writers.get().get(database.installation())
-    return cast(Scope, found) or Scope("/", database.exclude)
+    return cast(Scope, found) or Scope("/", database.exclude, counters=database.counters)
 
 
-def undo_entries(database: Database, store: Store, condition: str) -> None:
-    """Undo all that meets an SQL condition on `scope`, and fence the attempts among it."""
-    attempts.set_state(store, condition, "undone")
+def write_undoing(
+    database: Database, find: Callable[[Store], str], *, was_stuck: bool = False
+) -> None:
+    """Undo the entries that meet the SQL condition which `find` gives."""
+
+    def undo(store: Store) -> None:
+        recorder = database.capture.recorder(store.connection.connection)
+        undo_entries(store, recorder, find(store), was_stuck=was_stuck)
+
     try:
-        entries = store.entries(condition)
-    except TableChanged as error:
-        raise UndoConflict(f"Nothing was undone. {error}") from None
-    if entries:
-        Undo(store, database.capture.recorder(store.connection.connection), entries).run()
-        store.execute(
-            f"update {store.entries_table} set undone_at = {store.now}"
-            f" where {condition} and undone_at is null"
-        )
-
-
-def write_undoing(database: Database, work: Callable[[Store], None]) -> None:
-    """Run an undo. A deferred constraint can refuse it as late as the commit."""
-    try:
-        database.write(work)
-    except IntegrityError as error:
-        cause = str(error.orig).partition("\n")[0]
+        database.write(undo)
+    except (DBAPIError, NotPermitted) as error:
+        # A deferred constraint or trigger can refuse it as late as the commit.
+        if isinstance(error, OperationalError | InterfaceError):
+            raise
+        cause = str(getattr(error, "orig", error)).partition("\n")[0]
         raise UndoConflict(
             f"Nothing was undone, because the database refused it: {cause}"
         ) from None
@@ -83,7 +79,7 @@ def guarded(database: Database, around: Scope, path: str, spec: Spec) -> tuple[G
     """The guards of a scope at `path`, which has the spec's rules and is inside `around`."""
 
     def undo(condition: str) -> None:
-        write_undoing(database, lambda store: undo_entries(database, store, condition))
+        write_undoing(database, lambda _: condition)
 
     if not spec.rules.before_commit():
         return around.guards
@@ -100,12 +96,15 @@ class JournalRecording(Recording):
         self._part = part
         self._parent = enclosing(database)
         self._path: str | None = None
+        self._begun: Attempt
+        """Its row, as `begin` or `restart` left it."""
 
     def begin(self, spec: Spec, goals: Sequence[Any], work: Work) -> None:
         name = self.name
 
         def begin(store: Store) -> None:
             self._database.capture.installation = store.installation()
+            store.check_schema()
             store.check_patterns(spec)
             attempts.require_open(store, self._parent.token)
             old = attempts.find(store, name, lock=True) or self._broken_off(store, work)
@@ -115,11 +114,12 @@ class JournalRecording(Recording):
             self.name = old.name if old else name
             self.is_from_another_job = self.name != name
             if old and old.token == self._token and not store.has_entries(store.under(old.scope)):
+                self._begun = old
                 return
             if old and old.state != "undone":
                 self._take_over(store, old)
             else:
-                facts = {"work": work.content, "origin": work.origin}
+                facts = {"work": work.content, "origin": work.origin, **self._facts_of_mode()}
                 self._start(store, facts | _baseline(store, spec, goals), work.kind)
 
         if work.kind == "task without a thread":
@@ -128,6 +128,10 @@ class JournalRecording(Recording):
             with suppress(IntegrityError):  # another run has just begun under the same name
                 return self._database.write(begin)
         return self._database.write(begin)
+
+    def _facts_of_mode(self) -> dict[str, Any]:
+        """What an attempt's baseline must say of the way in which it is made."""
+        return {}
 
     def _broken_off(self, store: Store, work: Work) -> Attempt | None:
         """The same task in another job, which never settled it and may have left writes."""
@@ -144,7 +148,8 @@ class JournalRecording(Recording):
             attempts.move(store, own, path, by_hand)
             self.earlier = "open"
         state: State = "closed" if self.earlier else "open"
-        attempts.add(store, Attempt(self.name, path, self._token, kind, state, baseline, None))
+        self._begun = Attempt(self.name, path, self._token, kind, state, baseline, None)
+        attempts.add(store, self._begun)
 
     def _take_over(self, store: Store, old: Attempt) -> None:
         self.earlier = "done" if old.state == "sending" else old.state
@@ -152,7 +157,8 @@ class JournalRecording(Recording):
         self.output = old.baseline.get("output")
         self.is_inherited = self.earlier == "done" and self._path_here(old) != old.scope
         state: State = old.state if old.state in ("sending", "done", "paused") else "closed"
-        attempts.put(store, old._replace(token=self._token, state=state))
+        self._begun = old._replace(token=self._token, state=state)
+        attempts.put(store, self._begun)
         if state == "closed":
             attempts.set_state(store, f"{store.under(old.scope)} and state = 'open'", "closed")
 
@@ -174,7 +180,13 @@ class JournalRecording(Recording):
         return self._database.write(lambda store: work(store, self._row(store, lock=True)))
 
     def _look(self, work: Callable[[Store, Attempt], T]) -> T:
-        return self._database.read(lambda store: work(store, self._row(store)))
+        return self._read(lambda store: work(store, self._row(store)))
+
+    def _read(self, work: Callable[[Store], T]) -> T:
+        return self._database.read(work)
+
+    def _commit(self, work: Callable[[Store, Attempt], None]) -> None:
+        self._change(work)
 
     def _own(self, store: Store, attempt: Attempt) -> str:
         if not self._part.startswith("@node-"):
@@ -218,6 +230,8 @@ class JournalRecording(Recording):
             self._token,
             guards=guards,
             task_changes=spec.changes if guards and attempt.kind != "run" else None,
+            counters=self._database.counters,
+            access=self._parent.access,
         )
         return {self._database.installation(): scope}
 
@@ -247,7 +261,10 @@ class JournalRecording(Recording):
 
     def observe(self, spec: Spec, goals: Sequence[Any]) -> Observation:
         def observe(store: Store, attempt: Attempt) -> Observation:
-            seen = Evidence(store, attempt, spec, goals).observation()
+            try:
+                seen = Evidence(store, attempt, spec, goals).observation()
+            except TableChanged as error:
+                return Observation({}, {}, [Doubt((), str(error))])
             if attempt.state == "undone":
                 return seen._replace(doubts=[Doubt((), "All of its writes have been undone.")])
             return seen
@@ -269,7 +286,10 @@ class JournalRecording(Recording):
                 f" and {store.under(attempt.scope)} and {store.position}({rest}, '#') = 0"
             )
 
-        return {node for (path,) in self._look(paths) for node in re.findall(r"@(node-\w+)", path)}
+        return self._nodes_in(path for (path,) in self._look(paths))
+
+    def _nodes_in(self, paths: Iterable[str]) -> set[str]:
+        return {node for path in paths for node in re.findall(r"@(node-\w+)", path)}
 
     def release(self) -> None:
         if not self._part:
@@ -281,6 +301,7 @@ class JournalRecording(Recording):
                 attempt = attempt if attempt.state == "done" else self._adopted(store, attempt)
                 facts = attempt.baseline | ({} if output is None else {"output": output})
                 facts |= {"outbox": [outbox]} if outbox else {}
+                facts.pop("held", None)
                 state: State = "sending" if outbox else "done"
                 attempts.put(store, attempt._replace(state=state, result=result, baseline=facts))
                 if attempt.kind != "run":  # tasks that were left open inside it stand with it
@@ -290,7 +311,7 @@ class JournalRecording(Recording):
             elif attempt.kind != "run":
                 raise SetupError(f"The scope {self.name!r} was undone while it was being checked.")
 
-        self._change(keep)
+        self._commit(keep)
         if not outbox:
             self.release()
 
@@ -321,25 +342,30 @@ class JournalRecording(Recording):
         pause = 0.01
         along: set[str] = set()
 
-        def undo(store: Store) -> None:
+        def condition(store: Store) -> str:
             attempt = self._row(store, lock=True)
-            others = attempts.other_tasks(store, attempt.scope) if along else []
+            others = other_tasks(store, attempt.scope) if along else []
             paths = [
                 other.scope for other in others if other.state == "failing" and other.scope in along
             ]
             parts = [self._own(store, attempt), *map(store.under, paths)]
-            undo_entries(self._database, store, f"({' or '.join(parts)}) and {rest}")
+            return f"({' or '.join(parts)}) and {rest}"
 
         was_unexplained = False
         while True:
             try:
-                write_undoing(self._database, undo)
+                write_undoing(self._database, condition, was_stuck=self.earlier == "stuck")
                 return None
             except UndoConflict as conflict:
-                in_the_way = self._look(partial(_tasks_in_the_way, conflict))
+                found = self._look(partial(_tasks_in_the_way, conflict))
+                # Waiting cannot help with a task whose undo has just failed together with this.
+                in_the_way = {
+                    p for p, state in found.items() if state != "failing" or p not in along
+                }
                 # One more try, since the task that was in the way may just have been undone.
                 if (was_unexplained and not in_the_way) or time.monotonic() > deadline:
                     self._note("stuck")
+                    self._look(lambda store, attempt: remember_stuck(store, attempt.scope))
                     return str(conflict)
                 was_unexplained = not in_the_way
             # Tasks whose writes are interleaved can be undone only together.
@@ -356,8 +382,10 @@ class JournalRecording(Recording):
 
     def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
         def restart(store: Store, attempt: Attempt) -> None:
-            baseline = attempt.baseline | _baseline(store, spec, goals)
-            attempts.put(store, attempt._replace(state="closed", baseline=baseline))
+            baseline = attempt.baseline | _baseline(store, spec, goals) | self._facts_of_mode()
+            baseline.pop("held", None)
+            self._begun = attempt._replace(state="closed", baseline=baseline)
+            attempts.put(store, self._begun)
 
         self._change(restart)
 
@@ -365,15 +393,16 @@ class JournalRecording(Recording):
         return JournalRecording(self._database, self.name, self._token, f"@{segment(name)}")
 
 
-def _tasks_in_the_way(conflict: UndoConflict, store: Store, attempt: Attempt) -> set[str]:
-    """The paths of the tasks that wrote the rows in conflict, and may yet be undone themselves."""
+def _tasks_in_the_way(conflict: UndoConflict, store: Store, attempt: Attempt) -> dict[str, State]:
+    """The tasks that wrote the rows in conflict, and may yet be undone themselves, by path."""
     found = conflict.conflicts if isinstance(conflict, Conflicted) else ()
     rows = {(each.table, each.table.key_of(each.row)) for each in found}
+    others = [other for other in other_tasks(store, attempt.scope) if other.state != "stuck"]
     return {
-        other.scope
-        for other in attempts.other_tasks(store, attempt.scope)
-        if other.state != "stuck"
-        if any((entry.table, entry.table.key_of(entry.row)) in rows for entry in other.entries)
+        other.scope: other.state
+        for table in {table for table, _ in rows}
+        for other, writes in writes_to(table, store, others)
+        if any((table, key) in rows for key in writes)
     }
 
 

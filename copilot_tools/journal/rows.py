@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Any, NamedTuple, TypeAlias
 
 from ..verify.worlds.tables import quote
@@ -10,6 +11,8 @@ from ..verify.worlds.tables import quote
 Cell: TypeAlias = str | None
 """A value in a form that gives it back exactly. Equal cells are identical values."""
 Row: TypeAlias = Mapping[str, Cell]
+ROWID = "<rowid>"
+"""The last of an entry's columns, if its images end with SQLite's rowid."""
 
 
 @dataclass(frozen=True)
@@ -25,6 +28,7 @@ class Table:
     generated: Collection[str] = field(compare=False)
     is_partitioned: bool = False
     has_deferred_key: bool = False
+    counters: frozenset[str] = field(default=frozenset(), compare=False)
 
     @property
     def quoted(self) -> str:
@@ -59,6 +63,10 @@ class Entry(NamedTuple):
     new: Row | None
     contested: frozenset[str] = frozenset()
     """In a net entry, the columns that someone else changed between two of our writes."""
+    rowids: tuple[Cell, Cell] = (None, None)
+    """In SQLite, the rowid of `old` and of `new`, where that is not the table's key."""
+    settings: Mapping[str, str] = MappingProxyType({})
+    """In PostgreSQL, the settings under which it was written, for the triggers that read them."""
 
     @property
     def row(self) -> Row:
@@ -72,6 +80,10 @@ class Entry(NamedTuple):
     def by_key(self) -> list["Entry"]:
         """This entry, or a delete and an insert if it changed the row's key."""
         return [self._replace(new=None), self._replace(old=None)] if self.moves_key() else [self]
+
+    def inverted(self) -> "Entry":
+        """The write that would take this one back."""
+        return self._replace(old=self.new, new=self.old, rowids=(self.rowids[1], self.rowids[0]))
 
     def changed(self) -> list[str]:
         """The columns whose values differ. For an insert or a delete, that is all of them."""

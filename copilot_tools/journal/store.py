@@ -4,18 +4,22 @@ import json
 import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 from sqlalchemy import Connection
 
 from .._errors import SetupError, refuse_newer
+from .._text import some
 from ..verify.diff.paths import Path
 from ..verify.rules.names import Columns, check_against_schema
 from ..verify.spec import Spec
 from ..verify.worlds.tables import is_excluded, quote
-from .rows import Cell, Entry, ForeignKey, Row, Table
+from .counters import Counters
+from .rows import ROWID, Cell, Entry, ForeignKey, Row, Table
 
 JOURNAL_VERSION = 1
 Query = Callable[[str], list[Any]]
@@ -50,11 +54,18 @@ class Store(ABC):
     """The function that finds one text in another."""
 
     def __init__(
-        self, connection: Connection, exclude: Collection[str], query: Query | None = None
+        self,
+        connection: Connection,
+        exclude: Collection[str],
+        counters: Counters,
+        query: Query | None = None,
     ) -> None:
         """With the driver's own `query`, it works inside a transaction of the user's."""
         self.connection = connection
         self.exclude = exclude
+        self.counters = counters
+        self.is_nested = False
+        """Whether it works in a savepoint of a transaction that goes on afterwards."""
         self.query = query or self._query
         self._column_lists: dict[str, list[str]] = {}
 
@@ -88,6 +99,9 @@ class Store(ABC):
     @abstractmethod
     def install_statements(self) -> list[str]:
         """What is still needed to install the journal."""
+
+    def refuse_others_tables(self) -> None:  # noqa: B027
+        """Raise if a table needs a trigger that this role cannot give it."""
 
     @abstractmethod
     def uninstall(self) -> None:
@@ -137,6 +151,10 @@ class Store(ABC):
         """Split a row's image."""
 
     @abstractmethod
+    def joined(self, cells: Iterable[Cell]) -> str:
+        """The image that has these cells."""
+
+    @abstractmethod
     def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
         """Rows as a snapshot would give them."""
 
@@ -155,6 +173,22 @@ class Store(ABC):
     @abstractmethod
     def check_constraints(self) -> None:
         """Run the checks and triggers that would otherwise wait for the commit."""
+
+    def settings_in(self, path: str) -> Mapping[str, str]:
+        """The settings that an entry's path holds."""
+        return {}
+
+    def with_settings(self, values: Mapping[str, str]) -> AbstractContextManager[None]:
+        """Run a block under these settings."""
+        return nullcontext()
+
+    def hidden_tables(self) -> list[str]:
+        """The labels of the recorded tables of which this role may not see every row."""
+        return []
+
+    def free_rowid(self, table: Table, rowid: Cell) -> dict[str, Cell]:
+        """The cell that gives a row this rowid, unless another row has it."""
+        return {}
 
     def source(self, table: Table) -> str:
         """The table as it is named after `from` or `update`."""
@@ -176,7 +210,10 @@ class Store(ABC):
 
     @cached_property
     def catalog(self) -> dict[tuple[str, str], Table]:
-        return self._catalog()
+        found = self._catalog()
+        if not self.counters:
+            return found
+        return {name: replace(t, counters=self.counters.in_table(t)) for name, t in found.items()}
 
     @cached_property
     def tables(self) -> dict[str, Table]:
@@ -197,6 +234,18 @@ class Store(ABC):
         """Raise for a rule or a `redact` that names a table or a column which is not recorded."""
         if spec.rules or spec.redacted:
             check_against_schema(spec, self.columns)
+
+    def check_schema(self) -> None:
+        """Raise if the tables are such that no check or undo could be trusted."""
+        if hidden := self.hidden_tables():
+            raise SetupError(
+                f"Row-level security may hide rows of {some(hidden)} from this role, so the "
+                "journal could neither check nor undo writes there. Connect as a role that "
+                "bypasses it, and let the tools `set local role`. Or exclude those tables."
+            )
+        if self.counters:
+            is_sqlite = self.connection.dialect.name == "sqlite"
+            self.counters.check(self.tables.values(), is_sqlite=is_sqlite)
 
     def under(self, path: str) -> str:
         """A condition for the paths that start with `path`, in a form that uses the index."""
@@ -222,18 +271,29 @@ class Store(ABC):
         for scope, schema, name, columns, *images in rows:
             names = columns_of.get(columns) or columns_of.setdefault(columns, json.loads(columns))
             table = self.catalog.get((schema, name))
-            if table is None or not table.types.keys() >= set(names) >= set(table.key):
-                if strict and not is_excluded(name, schema, self.exclude):
-                    raise TableChanged(
-                        f"The table {name!r}, or a column of it, was dropped or renamed after "
-                        "these writes, so they can no longer be read or undone."
-                    )
-            elif table.label in self.tables:
-                old, new = (
-                    None if image is None else dict(zip(names, self.cells(image), strict=True))
-                    for image in images
+            if table and table.label not in self.tables:
+                continue
+            if entry := table and self._entry(table, names, images, scope):
+                yield scope, entry
+            elif strict and not is_excluded(name, schema, self.exclude):
+                raise TableChanged(
+                    f"The table {name!r}, or a column of it, was dropped or renamed after "
+                    "these writes, so they can no longer be read or undone."
                 )
-                yield scope, Entry(table, old, new)
+
+    def _entry(self, table: Table, names: list[str], images: list[Any], path: str) -> Entry | None:
+        """The entry, or `None` if it has written to a column that the table no longer has."""
+        old, new = (
+            None if image is None else dict(zip(names, self.cells(image), strict=True))
+            for image in images
+        )
+        rowids = (old and old.pop(ROWID, None)) or None, (new and new.pop(ROWID, None)) or None
+        for gone in (name for name in names if name not in table.types and name != ROWID):
+            if not (old and new) or old.pop(gone) != new.pop(gone):
+                return None
+        if not set(names) >= set(table.key):
+            return None
+        return Entry(table, old, new, rowids=rowids, settings=self.settings_in(path))
 
     def has_entries(self, condition: str) -> bool:
         found = f"select 1 from {self.entries_table} where {condition} and undone_at is null"

@@ -16,17 +16,20 @@ from sqlalchemy.exc import DBAPIError
 from .._text import plural, printable
 from ..verify.diff.paths import Path, show_path
 from ..verify.worlds.tables import quote
+from . import attempts
 from .capture.recorder import Recorder
 from .capture.scopes import Scope
+from .counters import ending_at
 from .database import is_passing
 from .errors import UndoConflict
 from .net import net
 from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
-from .store import NOWHERE, Store
+from .store import NOWHERE, Store, TableChanged
 
 _MOST_ROUNDS = 10
 _MOST_NAMED = 10
 _CHANGED = "was changed by someone else"
+_KEY_TAKEN = "was inserted again by someone else"
 
 
 class Conflict(NamedTuple):
@@ -51,6 +54,35 @@ class Conflicted(UndoConflict):
         head = f"Nothing was undone, because of {plural(len(lines), 'conflict')}:"
         super().__init__("\n".join([head, *lines[:_MOST_NAMED], *more]), list(causes))
         self.conflicts = conflicts
+        self.causes = "\n".join([*lines[:_MOST_NAMED], *more])
+        self.is_about_new_keys = all(conflict.cause == _KEY_TAKEN for conflict in conflicts)
+
+
+def undo_entries(
+    store: Store,
+    recorder: Recorder,
+    condition: str,
+    *,
+    fences: bool = True,
+    was_stuck: bool = False,
+) -> None:
+    """Undo all that meets an SQL condition on `scope`. If it `fences`, its attempts end too."""
+    if fences:
+        was_stuck = was_stuck or attempts.any_is_stuck(store, condition)
+        attempts.set_state(store, condition, "undone")
+    try:
+        entries = store.entries(condition)
+    except TableChanged as error:
+        raise UndoConflict(f"Nothing was undone. {error}") from None
+    if entries:
+        undo = Undo(store, recorder, entries)
+        if was_stuck:
+            undo.skip_what_is_put_right()
+        undo.run()
+        store.execute(
+            f"update {store.entries_table} set undone_at = {store.now}"
+            f" where {condition} and undone_at is null"
+        )
 
 
 def overwritten(store: Store, changes: Sequence[Entry], locking: str = "") -> Iterator[Conflict]:
@@ -62,11 +94,14 @@ def overwritten(store: Store, changes: Sequence[Entry], locking: str = "") -> It
             gone = (row for row, place in zip(rows, places, strict=True) if place == NOWHERE)
             yield from (Conflict(table, row, f"has a row that {_CHANGED}") for row in gone)
             continue
-        present = store.rows_with_keys(table, sorted(table.key_of(c.row) for c in own), locking)
+        # Locking needs the right to update, which a role that only inserts does not have.
+        has_rows = any(change.new for change in own)
+        keys = sorted(table.key_of(change.row) for change in own)
+        present = store.rows_with_keys(table, keys, locking if has_rows else "")
         for change in own:
             now = present.get(table.key_of(change.row))
             if change.new is None and now is not None:
-                yield Conflict(table, now, "was inserted again by someone else")
+                yield Conflict(table, now, _KEY_TAKEN)
             elif change.new is not None and now is None:
                 yield Conflict(table, change.new, "was deleted by someone else")
             else:
@@ -82,12 +117,29 @@ class Undo:
     def __init__(self, store: Store, recorder: Recorder, entries: Sequence[Entry]) -> None:
         self._store = store
         self._recorder = recorder
-        self._entries = entries
-        self._changes = net(entries)
+        self.entries = _on_present_counters(store, entries)
+        """The entries, with their counters as they would be if the entries had been made last."""
+        self._changes = net(self.entries)
+        self._settings = {e.table.identity(row): e.settings for e in entries for row in _rows(e)}
+        self._rowids: defaultdict[Any, list[Cell]] = defaultdict(list)
+        """For each row that was there before, its rowid. Rows with no key may be alike."""
+        for entry in (entry for entry in entries if entry.old and entry.rowids[0]):
+            self._rowids[entry.table.identity(entry.old or {})].append(entry.rowids[0])
         self._scope = Scope(f"/#undo-{uuid4().hex}/", frozenset(store.exclude))
-        self._stamps: defaultdict[tuple[Table, tuple[Cell, ...]], set[str]] = defaultdict(set)
+        self.stamps: defaultdict[tuple[Table, tuple[Cell, ...]], set[str]] = defaultdict(set)
         """The columns of each row that its own triggers insist on setting, such as a clock."""
         self._errors: dict[tuple[Table, tuple[Cell, ...]], str] = {}
+
+    def skip_what_is_put_right(self) -> None:
+        """Leave out the values that a person has put back by hand, after a conflict."""
+        left = []
+        for table, own in by_table(self._changes).items():
+            keys = [table.key_of(change.row) for change in own]
+            present = self._store.rows_with_keys(table, keys) if table.key else {}
+            rests = (_still_to_undo(c, present.get(k)) for c, k in zip(own, keys, strict=True))
+            left += [rest for rest in rests if rest.old != rest.new] if table.key else own
+        if left != self._changes:
+            self.entries = self._changes = left
 
     def run(self) -> None:
         store = self._store
@@ -108,10 +160,11 @@ class Undo:
             store.defer_constraints()
             self._retrace()
         left = self._finish()
-        conflicts = [c for c in doubted if c.column not in self._stamps[c.table.identity(c.row)]]
+        conflicts = [c for c in doubted if c.column not in self.stamps[c.table.identity(c.row)]]
         if conflicts := conflicts or [self._refusal(change) for change in left]:
             raise Conflicted(store, conflicts)
         store.execute(f"delete from {store.entries_table} where {store.under(self._scope.path)}")
+        store.execute("release whole")
         self._recorder.mark(None)
 
     def _dependants(self) -> tuple[dict[int, list[Entry]], list[Conflict]]:
@@ -153,7 +206,7 @@ class Undo:
 
     def _retrace(self) -> None:
         blocked: list[Entry] = []
-        for entry in reversed(self._entries):
+        for entry in reversed(self.entries):
             blocked = self._revert_all(blocked, {}) if self._revert(entry) else [*blocked, entry]
 
     def _finish(self) -> list[Entry]:
@@ -171,7 +224,7 @@ class Undo:
         """Rows that refer to each other come and go without those references, for one round."""
         keys = [key for table in by_table(stuck) for key in self._store.foreign_keys_to(table)]
         has_moved = False
-        for table, old, new, _ in (change for change in stuck if not (change.old and change.new)):
+        for table, old, new, *_ in (change for change in stuck if not (change.old and change.new)):
             own = [key.columns for key in keys if key.child == table]
             row = old or new or {}
             for columns in ([column for each in own for column in each], *own):
@@ -186,25 +239,33 @@ class Undo:
         return [change for change in net([*self._changes, *undoing]) if self._settable(change)]
 
     def _settable(self, change: Entry) -> list[str]:
-        stamps = (
-            self._stamps[change.table.identity(change.row)] if change.old and change.new else ()
-        )
+        stamps = self.stamps[change.table.identity(change.row)] if change.old and change.new else ()
         return [c for c in change.changed() if c not in change.table.generated and c not in stamps]
 
     def _revert(self, change: Entry, place: str | None = None) -> bool:
-        store = self._store
-        (table, old, new, _) = change
-        if not (columns := self._settable(change)):
+        if not self._settable(change):
             return True
-        values = {column: old[column] for column in columns} if old else {}
+        with self._store.with_settings(self._settings.get(change.table.identity(change.row), {})):
+            return self._write_back(change, place)
+
+    def _rowid(self, table: Table, row: Row) -> Row:
+        rowids = self._rowids.get(table.identity(row), [])
+        free = (self._store.free_rowid(table, r) for r in (rowids[:1] if table.key else rowids))
+        return next(filter(None, free), {})
+
+    def _write_back(self, change: Entry, place: str | None) -> bool:
+        store = self._store
+        table, old, new, *_ = change
+        values = {column: old[column] for column in self._settable(change)} if old else {}
+        stored = {**values, **self._rowid(table, old)} if old else {}
         if new is None:
-            names = map(quote, values)
-            literals = map(store.literal, values.values())
+            names = map(quote, stored)
+            literals = map(store.literal, stored.values())
             sql = store.insert(table, ", ".join(names), ", ".join(literals))
         elif old is None:
             sql = f"delete from {store.source(table)} where {place or store.locate(table, new)}"
         else:
-            sql = self._update(table, new, values)
+            sql = self._update(table, new, stored)
         was = self._present(table, new) if old and new else None
         store.execute("savepoint one")
         has_run = self._runs(sql, change)
@@ -212,7 +273,7 @@ class Undo:
             store.execute("rollback to one")
         store.execute("release one")
         if has_run and was and (now := self._present(table, wanted := {**was, **values})):
-            stamps = self._stamps[table.identity(now)]
+            stamps = self.stamps[table.identity(now)]
             for column in now.keys() - stamps - set(table.generated):
                 if now[column] != wanted[column] and self._is_stamp(change, now, column, wanted):
                     stamps.add(column)
@@ -267,6 +328,32 @@ class Undo:
             change.table.identity(change.row), "a trigger or an ON CONFLICT clause is in the way"
         )
         return Conflict(change.table, change.row, f"cannot be put back: {error}")
+
+
+def _rows(entry: Entry) -> list[Row]:
+    return [row for row in (entry.old, entry.new) if row]
+
+
+def _on_present_counters(store: Store, entries: Sequence[Entry]) -> list[Entry]:
+    present: dict[object, Row] = {}
+    for table, own in by_table(e for e in entries if e.table.counters and e.old and e.new).items():
+        keys = sorted({table.key_of(entry.row) for entry in own})
+        rows = store.rows_with_keys(table, keys, store.locking).values()
+        present |= {table.identity(row): row for row in rows}
+    return ending_at(entries, present) if present else list(entries)
+
+
+def _still_to_undo(change: Entry, now: Row | None) -> Entry:
+    """The change without what is back as it was before."""
+    if change.old is None:
+        return change if now else change._replace(new=None)
+    if now is None:
+        return change
+    is_back = {column: now[column] == change.old[column] for column in change.changed()}
+    if change.new is None:
+        return change._replace(new=change.old) if all(is_back.values()) else change
+    back = {column: change.old[column] for column in is_back if is_back[column]}
+    return change._replace(new={**change.new, **back}, contested=change.contested - back.keys())
 
 
 def _losing_their_values(changes: list[Entry], key: ForeignKey) -> Iterator[tuple[Entry, Row]]:

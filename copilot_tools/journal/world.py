@@ -11,7 +11,7 @@ from typing import Any
 from .._errors import SetupError
 from .._text import some
 from ..verify.compare import build_report
-from ..verify.diff.paths import Ignore
+from ..verify.diff.paths import Ignore, PathPattern
 from ..verify.expect.changes import Change
 from ..verify.report.result import VerificationError
 from ..verify.rules.files import Rules
@@ -22,13 +22,15 @@ from ..verify.worlds.base import World
 from ..verify.worlds.recording import Recording, RecordingWorld, Work, writing_as
 from ..verify.worlds.sql import SqlWorld
 from . import attempts
+from .atomic.recording import AtomicRecording
 from .attempts import UNFINISHED
 from .capture.dbapi import JournalConnection
-from .capture.scopes import segment
+from .capture.scopes import Scope, segment
+from .counters import Counters
 from .database import Database
-from .errors import UndoConflict
+from .errors import REFUSAL_MARK, UndoConflict
 from .evidence import Evidence, changes_of
-from .recording import JournalRecording, enclosing, guarded, undo_entries, write_undoing
+from .recording import JournalRecording, enclosing, guarded, write_undoing
 from .sqlite.recorder import SqliteRecorder
 from .store import Store
 
@@ -45,6 +47,8 @@ class Journal(RecordingWorld):
         engine: The SQLAlchemy engine that the tools use, sync or async, for SQLite or PostgreSQL.
         exclude: Tables whose writes are allowed, and are neither checked nor undone, such as an
             audit log. `"audit.*"` stands for all the tables of a schema.
+        counters: Columns that are only ever added to, such as `"stock.*.quantity"`. An undo
+            subtracts, and an approval is of the amount, so other writers are no conflict.
 
     >>> from sqlalchemy import create_engine, text
     >>> engine = create_engine("sqlite://")
@@ -61,9 +65,12 @@ class Journal(RecordingWorld):
     {'notes': {}}
     """
 
-    def __init__(self, engine: Any, *, exclude: Iterable[str] = ()) -> None:
+    def __init__(
+        self, engine: Any, *, exclude: Iterable[str] = (), counters: Iterable[PathPattern] = ()
+    ) -> None:
         super().__init__(engine)
-        self._database = Database(engine, exclude)
+        self._database = Database(engine, exclude, Counters(counters))
+        self._is_schema_checked = False
         self._tables: Mapping[str, Columns] = {}
 
     def install(self) -> None:
@@ -77,7 +84,9 @@ class Journal(RecordingWorld):
         """
 
         def install(store: Store) -> str:
-            for statement in store.install_statements():
+            statements = store.install_statements()
+            store.refuse_others_tables()
+            for statement in statements:
                 store.execute(statement)
             return store.installation()
 
@@ -150,22 +159,33 @@ class Journal(RecordingWorld):
             if not report.passed:
                 raise VerificationError(report)
 
-    @contextmanager
-    def _scope(self, name: str, spec: Spec) -> Iterator[None]:
+    def _scope(self, name: str, spec: Spec) -> AbstractContextManager[None]:
         self._check_rules(spec)
         database = self._database
         around = enclosing(self._database)
         path = around.path + _segment(name)
         guards = guarded(database, around, path, spec)
-        scope = replace(around, path=path, exclude=database.exclude, ended=[], guards=guards)
+        scope = replace(around, path=path, ended=[], guards=guards)
+        return self._entered(replace(scope, exclude=database.exclude, counters=database.counters))
+
+    def _refusing_writes(self, reason: str) -> AbstractContextManager[None]:
+        refusal = f"{REFUSAL_MARK}this write. {reason}"
+        return self._entered(replace(enclosing(self._database), ended=[], refusal=refusal))
+
+    @contextmanager
+    def _entered(self, scope: Scope) -> Iterator[None]:
         try:
-            with writing_as({database.installation(): scope}):
+            with writing_as({self._database.installation(): scope}):
                 yield
         finally:
             scope.ended.append(True)
 
     def _check_rules(self, spec: Spec) -> None:
         """The tables are read again only if a rule does not fit them as they were."""
+        if not self._is_schema_checked:
+            self._database.installation()
+            self._database.read(Store.check_schema)
+            self._is_schema_checked = True
         spec = Spec(rules=spec.rules)
 
         def check(store: Store) -> None:
@@ -209,9 +229,7 @@ class Journal(RecordingWorld):
         database = self._database
         senders = database.read(lambda store: attempts.with_outbox(store, _named(store, name)))
         try:
-            write_undoing(
-                database, lambda store: undo_entries(database, store, _named(store, name))
-            )
+            write_undoing(database, lambda store: _named(store, name))
         except UndoConflict as conflict:
             raise UndoConflict(str(conflict), conflict.paths) from None
         if calls := [call for sender in senders for call in _calls_begun(sender)]:
@@ -287,7 +305,8 @@ class Journal(RecordingWorld):
     def _begin(
         self, name: str, token: str, spec: Spec, goals: Sequence[Any], work: Work
     ) -> Recording:
-        recording = JournalRecording(self._database, name, token)
+        kind = JournalRecording if work.is_atomic is None else AtomicRecording
+        recording = kind(self._database, name, token)
         recording.begin(spec, goals, work)
         return recording
 
@@ -299,6 +318,21 @@ class Journal(RecordingWorld):
             raise SetupError(
                 "With StaticPool all workers share one transaction, so their writes cannot be told "
                 "apart. Use a SQLite file, or a concurrency of 1."
+            )
+
+    def _writers_block_each_other(self) -> bool:
+        return self._database.is_sqlite and not self._database.engine.dialect.is_async
+
+    def _refuse_checkpoints_inside(self, thread_id: str) -> None:
+        def has_checkpoints(store: Store) -> bool:
+            columns = {column[1] for column in store.query("pragma table_info(checkpoints)")}
+            found = f"select 1 from checkpoints where thread_id = {store.text(thread_id)} limit 1"
+            return {"thread_id", "checkpoint_ns"} <= columns and bool(store.query(found))
+
+        if self._database.is_sqlite and self._database.read(has_checkpoints):
+            raise SetupError(
+                "The checkpointer is in the journal's SQLite file, which an attempt locks until "
+                "it has been checked. Give it a file of its own, or pass `atomic=False`."
             )
 
 

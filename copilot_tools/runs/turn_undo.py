@@ -1,6 +1,6 @@
 """Undo a turn that has failed its verification: its rows on a journal, and its tasks."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from .._state import as_dict
@@ -41,6 +41,22 @@ def undo_turn(verifier: RunVerifier, state: Any, start: Start, recording: Record
     if conflict is not None:
         return Undoing(False, note, {})
     return Undoing(True, note, _after_undo(state, start, spared))
+
+
+def end_broken_turn(recording: Recording, on_failure: str, senders: Collection[str]) -> str | None:
+    """Keep or undo a turn that has raised and cannot be resumed. Say so if it is not undone."""
+    try:
+        recording.close()
+        if on_failure == "undo":
+            return recording.undo(senders)
+        recording.keep()
+    except Exception as error:  # the turn's own error is on its way
+        if on_failure == "undo":
+            return (
+                f"The run's writes could not be undone ({type(error).__name__}), and are still in "
+                f"the database. Once it can be reached, call journal.undo({recording.name!r})."
+            )
+    return None
 
 
 def _tasks_to_spare(state: Any, start: Start) -> list[TaskRecord]:

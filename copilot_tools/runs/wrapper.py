@@ -45,6 +45,7 @@ from .starts import is_waiting
 from .stored_queue import workers_in
 from .turn_calls import observing, open_call_scope, with_calls_made
 from .turn_sending import verify_and_send
+from .turn_undo import end_broken_turn
 from .verified_graph import VerifiedGraph
 from .verifier import RunVerifier
 
@@ -183,12 +184,11 @@ def wrap(graph: Graph, verifier: RunVerifier, on_failure: str, max_repairs: int 
         except (Exception, CancelledError, KeyboardInterrupt) as error:
             # With a checkpointer the run can be resumed, and is verified when it ends.
             can_go_on = isinstance(error, GraphBubbleUp) or checkpointer_of(config)
-            if recording and not can_go_on:
-                yield call(recording.close)
-                if on_failure != "undo":
-                    yield call(recording.keep)
-                elif conflict := (yield call(recording.undo, senders)):
-                    error.add_note(conflict)
+            ends_here = recording and not can_go_on
+            if ends_here and (
+                note := (yield call(end_broken_turn, recording, on_failure, senders))
+            ):
+                error.add_note(note)
             raise
         update = {key: overwrite(channels[key], v, state, key) for key, v in (final or {}).items()}
         if calls:

@@ -217,6 +217,7 @@ def task_workers(
     todos: bool = False,
     repeatable: bool | Collection[Any] = False,
     effects: Collection[Any] = (),
+    atomic: bool = True,
 ) -> Graph:
     """Make a graph over `TaskState` that runs `worker` once for each task.
 
@@ -230,7 +231,9 @@ def task_workers(
         world: Where to look for a task's `changes` when its worker has finished. With a
             concurrency of 1, a task must also leave all the rest as it was. With more, a change
             that no task names fails the run when it ends. With a `Journal` each task answers for
-            all of its own writes, and an attempt that fails is undone.
+            all of its own writes, and nobody sees them until they have been checked.
+        atomic: On a `Journal`, an attempt is one transaction, which holds its locks until it has
+            been checked. With `False`, each tool commits as it goes, and a failure is undone.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         rules: Limits on what each task may change, as in `verify_state`.
@@ -273,7 +276,10 @@ def task_workers(
         checker.world._check_concurrency(concurrency)
     workers = _by_name(worker)
     seconds = _seconds(timeout)
-    team = Team({n: Runner(Worker(body), limits, executor, seconds) for n, body in workers.items()})
+    if not isinstance(atomic, bool):
+        raise TypeError(f"atomic is True or False, not {atomic!r}.")
+    options = limits, executor, seconds, atomic and checker.records
+    team = Team({name: Runner(Worker(body), *options) for name, body in workers.items()})
     pipeline = Pipeline(team, checker, policy, stop_on)
     nodes = _Nodes(Settings(pipeline, concurrency, rate_limiter, progress, todos))
     context.refuse_shallow(checkpointer)

@@ -38,6 +38,7 @@ from .pacing import FREE_RETRIES, Pacer
 from .pool import Pool, RunningAttempt
 from .progress import ProgressBar
 from .strays import StrayCheck
+from .waiting import width_for_waiting
 from .write_ahead import WriteAheadLog
 
 _WINDOW = 0.02
@@ -125,6 +126,7 @@ class Scheduler:
         for task in records.values():
             if task["status"] not in FINISHED:
                 self._pipeline.require_support(task)
+        self._width = yield from width_for_waiting(self._pipeline, self._width, config)
         if not self._run.is_verified:  # a verification reports them itself
             for task in resent_with_changes(records.values()):
                 self._error = resent_error(task)

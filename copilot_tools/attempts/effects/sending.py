@@ -27,7 +27,7 @@ from ...tasks.context import running_task
 from ...tasks.records import HeldCall, TaskRecord
 from ...verify.report.redaction import Redactor
 from ...verify.report.result import as_json
-from ...verify.worlds.recording import writers
+from ...verify.worlds.recording import waits_for_attempts, writers
 from ..observer import current_calls, current_observer
 from ..results import reported_failure
 from ..timeouts import TimedOut, within
@@ -214,6 +214,7 @@ def _as_effect(effect: Effect, key: str, task: TaskRecord | None) -> Iterator[No
         current_observer: None,
         current_calls: None,
         writers: {},
+        waits_for_attempts: True,
         var_child_runnable_config: outside_the_graph(ensure_config()),
     }
     with ExitStack() as stack:

@@ -3,7 +3,8 @@
 import asyncio
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from itertools import count
 from types import SimpleNamespace
 from typing import Any, NoReturn
@@ -40,6 +41,14 @@ _NOBODY_TO_ASK = (
 )
 
 
+def judged_commit(recorder: Recorder, dialect: Dialect, commit: Callable[[], None]) -> None:
+    """Call `commit` if all of the transaction was recorded, and the rules allow it."""
+    guarded = GuardedCommit(recorder, dialect) if recorder.guarded else None
+    with guarded or nullcontext():
+        recorder.before_commit(guarded.check if guarded else None)
+        commit()
+
+
 class GuardedCommit:
     """One transaction that is about to commit in a scope with rules."""
 
@@ -64,11 +73,12 @@ class GuardedCommit:
     def check(self) -> None:
         """Return if the transaction may commit."""
         recorder = self._recorder
-        paths = [scope.path + recorder.mark_of_transaction for scope in self._scopes]
+        paths = list(recorder.guarded_paths)
         if not (rows := recorder.read_before_commit(paths, self._guards[0].path)):
             return
         is_fresh = recorder.store and time.monotonic() - recorder.store_made < _CATALOG_LIFE
-        if not is_fresh or recorder.store.exclude != self._scope.exclude:
+        options = self._scope.exclude, self._scope.counters
+        if not is_fresh or (recorder.store.exclude, recorder.store.counters) != options:
             self._renew_store()
         try:
             written = list(recorder.store.read_entries(rows))
@@ -101,7 +111,7 @@ class GuardedCommit:
         recorder = self._recorder
         kind = SqliteStore if self._dialect.name == "sqlite" else PostgresStore
         connection: Any = SimpleNamespace(connection=recorder.connection, dialect=self._dialect)
-        store = kind(connection, self._scope.exclude, recorder.query)
+        store = kind(connection, self._scope.exclude, self._scope.counters, recorder.query)
         for guard in self._guards:  # a table may have been renamed since the scope began
             store.check_patterns(Spec(rules=guard.spec.rules))
         recorder.store = store
@@ -126,9 +136,9 @@ class GuardedCommit:
         return [Finding(guard, asked=dict.fromkeys(paths, _ASKED_BEFORE))]
 
     def _roll_back_and_note(self, note: Note, name: str | None = None) -> None:
-        self._recorder.connection.rollback()
+        self._recorder.boundary.rollback()
         notes.add(self._store, self._scope.path, note, name)
-        self._recorder.connection.commit()
+        self._recorder.boundary.commit()
 
     def _refuse(self, note: Note) -> NoReturn:
         self._roll_back_and_note(note)
@@ -144,7 +154,8 @@ class GuardedCommit:
             self._refuse(Note("refusal", {"text": _NOBODY_TO_ASK}, ""))
         store = self._store
         memory = step_memory()
-        proposal = Proposal(store, asking, entries, store.entries(self._by_running_step(node)))
+        earlier = store.entries_with_scopes(self._by_running_step(node), strict=False)
+        proposal = Proposal(store, asking, entries, [entry for _, entry in earlier])
         for rejection in notes.rejections(store, asking[0].guard.path):
             if proposal.repeats(rejection):
                 self._refuse(rejection)
@@ -198,7 +209,7 @@ class GuardedCommit:
         """A task or a run does this when it is resumed. A bare scope does not see the resume."""
         undo = self._guards[0].undo
         condition = self._by_running_step(node)
-        if self._scope.token or not undo:
+        if self._scope.is_resumed or not undo:
             return
         has_entries = self._store.has_entries(condition)
         self._recorder.connection.rollback()

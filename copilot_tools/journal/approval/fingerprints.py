@@ -20,6 +20,7 @@ from ..store import Store
 CLOCK_TOLERANCE = 60
 """A time within this many seconds of the commit is taken for a reading of the clock."""
 _UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.I)
+_NUMBERS = {int, float, Decimal}
 Rows = Sequence[tuple[Table, Written]]
 
 
@@ -82,15 +83,19 @@ class Normaliser:
             name = new[0].label, new[1].key
             is_circular = name in seen or len(seen) > 20
             return "<new key>" if is_circular else fingerprint(self.row(*new, (*seen, name)))
-        return "<now>" if _is_now(value) else value
+        return "<now>" if is_now(value) else value
 
     def row(self, table: Table, row: Written, seen: tuple[Any, ...] = ()) -> dict[str, Any]:
         """The key's columns and the changed ones, each as `(before, after)`."""
-        fields = {}
+        fields: dict[str, Any] = {}
         seen = seen or (((table.label, row.key),) if row.before is ABSENT else ())
         for column in dict.fromkeys([*table.key, *row.columns]):
             if column in table.key or not self._is_ignored((table.label, row.key, column)):
                 before, after = (s if s is ABSENT else s[column] for s in (row.before, row.after))
+                if column in table.counters and {type(before), type(after)} <= _NUMBERS:
+                    amount = Decimal(str(after)) - Decimal(str(before))
+                    fields[column] = "<counter>", str(amount.normalize())
+                    continue
                 after = self._value(table, column, after, seen)
                 if before is not ABSENT and self._new_row(table, column, before):
                     before = self._value(table, column, before, seen)
@@ -100,7 +105,7 @@ class Normaliser:
         return fields
 
 
-def _is_now(value: Any) -> bool:
+def is_now(value: Any) -> bool:
     """A time with no zone may be in UTC or local. A number may be seconds or milliseconds."""
     seconds: list[float] = []
     with suppress(ValueError, OverflowError, OSError):

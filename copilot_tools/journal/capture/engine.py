@@ -1,20 +1,24 @@
 """Pass the running scope to each connection of an engine."""
 
+import asyncio
 import os
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import nullcontext, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, cast
 from weakref import WeakSet
 
-from sqlalchemy import Connection, Dialect, Engine, PoolProxiedConnection, StaticPool, event
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, StaticPool, event
 
-from ...verify.worlds.recording import writers
-from ..approval.commits import GuardedCommit
-from ..errors import not_recordable, raise_if_refusal
+from ...verify.worlds.recording import waits_for_attempts, writers
+from ..approval.commits import judged_commit
+from ..atomic.diversion import Diversion, real_connection, stand_in_of
+from ..atomic.stand_ins import AttemptCursor, StandIn
+from ..errors import GIVEN_UP, Refused, not_atomic, not_recordable, raise_if_refusal
 from ..postgres.recorder import PostgresRecorder
 from ..sqlite.recorder import SqliteRecorder
+from .gates import Gate
 from .recorder import Recorder
 from .scopes import Scope
 from .statements import read_statement
@@ -22,6 +26,7 @@ from .statements import read_statement
 DIALECTS = ("sqlite", "postgresql")
 _CAPTURE = "copilot_tools_capture"
 _RECORDER = "copilot_tools_recorder"
+_OWN_CURSOR = str(not_atomic("a write through a connection that the attempt cannot take in"))
 _NO_INFO: Mapping[str, Any] = {}
 _lock = threading.RLock()
 _engines: WeakSet[Engine] = WeakSet()
@@ -35,10 +40,16 @@ class Capture:
     SQLAlchemy's connection events would do, but they slow every user of the engine by up to half.
     """
 
-    def __init__(self, dialect: Dialect) -> None:
+    def __init__(self, engine: Engine) -> None:
+        dialect = self._dialect = engine.dialect
         self.installation: str | None = None
         """The id of the journal in the engine's database, once it is known."""
-        self._dialect = dialect
+        self.database: Any = None
+        """The `Database` of the first `Journal` that was made for the engine."""
+        self.is_async = dialect.is_async
+        self.file = Gate(1)
+        """The turns at writing to a SQLite file."""
+        self.diversion = Diversion(self, engine)
         wrappers: dict[str, Callable[..., None]] = {
             **dict.fromkeys(["do_execute", "do_executemany"], self._execute),
             "do_execute_no_params": self._execute_without_parameters,
@@ -55,7 +66,7 @@ class Capture:
         """The engine's capture, which it shares with the copies that `execution_options` makes."""
         with _lock:
             if _CAPTURE not in vars(engine.dialect):
-                setattr(engine.dialect, _CAPTURE, cls(engine.dialect))
+                setattr(engine.dialect, _CAPTURE, cls(engine))
             _engines.add(engine)
             return cast(Capture, getattr(engine.dialect, _CAPTURE))
 
@@ -73,13 +84,17 @@ class Capture:
                 _recorders.add(recorder)
         return recorder
 
+    def running_scope(self) -> Scope | None:
+        scope = cast(Scope | None, writers.get().get(self.installation or ""))
+        return scope and scope.in_running_node()
+
     def _scope(self, recorder: Recorder) -> Scope | None:
         running = writers.get()
         if running and self.installation not in running and not recorder.has_looked:
             self.installation = recorder.installation()
             recorder.has_looked = True
-        if scope := cast(Scope | None, running.get(self.installation or "")):
-            return scope.in_running_node()
+        if scope := self.running_scope():
+            return scope.outside_its_transaction(_OWN_CURSOR) if scope.access else scope
         # A transaction that is handed to a plain thread stays in the scope that began it.
         return recorder.scope if recorder.scope and not recorder.scope.ended else None
 
@@ -90,21 +105,47 @@ class Capture:
         is_in_use = (writers.get() or recorder.is_in_use()) and not recorder.is_journals_own
         return recorder if is_in_use else None
 
-    def before_statement(self, pooled: PoolProxiedConnection, sql: str) -> None:
-        if recorder := self._recorder_in_use(pooled):
-            statement = read_statement(sql, self._dialect.name)
-            recorder.before_statement(statement, self._scope(recorder))
+    @contextmanager
+    def recording(self, pooled: PoolProxiedConnection, sql: str, parameters: Any) -> Iterator[None]:
+        """The block runs a statement on a connection that is no attempt's."""
+        pooled = real_connection(pooled)
+        with self._turn_at_the_file(pooled, sql):
+            scope = None
+            if recorder := self._recorder_in_use(pooled):
+                statement = read_statement(sql, self._dialect.name)
+                recorder.before_statement(statement, scope := self._scope(recorder))
+                if statement.changes_settings:
+                    recorder.note_settings(sql, parameters)
+            try:
+                yield
+            except Exception as error:
+                raise_if_refusal(error, scope.refusal if scope else "")
+                raise
+
+    def _turn_at_the_file(self, pooled: PoolProxiedConnection, sql: str) -> Any:
+        """Once the first write has SQLite's lock, the next attempt waits for that."""
+        if not waits_for_attempts.get() or self._dialect.name != "sqlite":
+            return nullcontext()
+        blocks_a_loop = asyncio._get_running_loop() and not self.is_async
+        is_locking = read_statement(sql, "sqlite").may_write and not self.has_written(pooled)
+        if not is_locking or blocks_a_loop or self.recorder(pooled).is_journals_own:
+            return nullcontext()
+        return self.file.briefly(is_async=self.is_async)
+
+    def has_written(self, pooled: PoolProxiedConnection) -> bool:
+        return bool(self.recorder(pooled).driver.in_transaction)
 
     def _execute(
         self, run: Callable[..., None], cursor: Any, sql: str, parameters: Any, context: Any = None
     ) -> None:
-        if context is not None:
-            self.before_statement(context.root_connection.connection, sql)
-        try:
-            run(cursor, sql, parameters, context)
-        except Exception as error:
-            raise_if_refusal(error)
-            raise
+        if context is None or isinstance(cursor, AttemptCursor):
+            return run(cursor, sql, parameters, context)
+        pooled = context.root_connection.connection
+        is_watched = writers.get() or waits_for_attempts.get() or _RECORDER in _info(pooled)
+        if not is_watched and not isinstance(pooled.dbapi_connection, StandIn):
+            return run(cursor, sql, parameters, context)
+        with self.recording(pooled, sql, parameters):
+            return run(cursor, sql, parameters, context)
 
     def _execute_without_parameters(
         self, run: Callable[..., None], cursor: Any, sql: str, context: Any = None
@@ -113,6 +154,8 @@ class Capture:
 
     def _begin(self, begin: Callable[..., None], pooled: PoolProxiedConnection) -> None:
         """Marking now covers a tool that goes on with the driver's own cursor."""
+        if isinstance(pooled.dbapi_connection, StandIn):
+            return
         begin(pooled)
         if recorder := self._recorder_in_use(pooled):
             recorder.begin(self._scope(recorder))
@@ -123,22 +166,30 @@ class Capture:
         begin(*args)
 
     def _commit(self, commit: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        if stand_in := stand_in_of(pooled):
+            stand_in.commit()
+            if stand_in is pooled.dbapi_connection:
+                return None
         recorder = _info(pooled).get(_RECORDER)
-        has_written = recorder and recorder.wrote
-        guarded = GuardedCommit(recorder, self._dialect) if recorder and recorder.guarded else None
-        with guarded or nullcontext():
-            if recorder:
-                recorder.before_commit(guarded and guarded.check)
-            try:
-                commit(pooled)
-            except Exception as error:
-                if has_written:  # SQLite keeps the transaction, for the pool's next user to commit
-                    with suppress(Exception):
-                        pooled.rollback()
-                raise_if_refusal(error)
-                raise
+        if recorder is None:
+            return commit(pooled)
+        has_written = recorder.wrote
+        refusal = recorder.scope.refusal if recorder.scope else ""
+        try:
+            return judged_commit(recorder, self._dialect, partial(commit, pooled))
+        except Exception as error:
+            if has_written:  # SQLite keeps the transaction, for the pool's next user to commit
+                with suppress(Exception):
+                    pooled.rollback()
+            if not isinstance(error, Refused) or str(error) == GIVEN_UP:
+                raise_if_refusal(error, refusal)
+            raise
 
     def _rollback(self, rollback: Callable[..., None], pooled: PoolProxiedConnection) -> None:
+        if stand_in := stand_in_of(pooled):
+            stand_in.rollback()
+            if stand_in is pooled.dbapi_connection:
+                return
         if recorder := _info(pooled).get(_RECORDER):
             recorder.end_transaction()
         rollback(pooled)

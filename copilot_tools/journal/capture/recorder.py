@@ -5,11 +5,19 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
 from ..errors import GIVEN_UP, REFUSAL_MARK, Refused, not_recordable
 from .scopes import Scope
 from .statements import Statement
+
+
+class Boundary(Protocol):
+    """Ends a tool's transaction. Another follows it, as on a DB-API connection."""
+
+    def commit(self) -> None: ...
+
+    def rollback(self) -> None: ...
 
 
 class Recorder(ABC):
@@ -32,6 +40,11 @@ class Recorder(ABC):
         """The scopes with rules that the present transaction has been in."""
         self.mark_of_transaction = ""
         """Ends the path of each entry under rules, so that the index finds this transaction's."""
+        self.guarded_paths: dict[str, None] = {}
+        self.boundary: Boundary = connection
+        """What ends the tool's transaction. In an atomic attempt, that may be a savepoint."""
+        self.is_in_attempt = False
+        """Whether an atomic attempt holds the connection, and makes its real commit."""
         self.store: Any = None
         """A `Store` on this connection, which is kept for what it has read of the tables."""
         self.store_made = 0.0
@@ -58,13 +71,18 @@ class Recorder(ABC):
     def read_before_commit(self, paths: Sequence[str], lock: str) -> list[Any]:
         """The entries at these paths. No other reader of that `lock` can commit until this does."""
 
-    def _path_for(self, scope: Scope) -> str:
+    def _path_for(self, scope: Scope, settings: str = "") -> str:
         """The path to record under. It notes that the commit must be judged, if there are rules."""
-        if not scope.guards:
-            return scope.path
-        self.guarded[scope] = None
-        self.mark_of_transaction = self.mark_of_transaction or f"@{os.urandom(8).hex()}/"
-        return scope.path + self.mark_of_transaction
+        if scope.guards or self.is_in_attempt:
+            self.mark_of_transaction = self.mark_of_transaction or f"@{os.urandom(8).hex()}/"
+        path = scope.path + settings + self.mark_of_transaction
+        if scope.guards:
+            self.guarded[scope] = None
+            self.guarded_paths[path] = None
+        return path
+
+    def note_settings(self, sql: str, parameters: Any) -> None:  # noqa: B027
+        """Hear of a statement that is about to change settings."""
 
     @abstractmethod
     def _check_commit(self, scope: Scope) -> None:
@@ -110,7 +128,7 @@ class Recorder(ABC):
         except BaseException:
             # Otherwise the write would stay on the pooled connection, for the next commit to store.
             with suppress(Exception):
-                self.connection.rollback()
+                self.boundary.rollback()
             raise
         finally:
             self.end_transaction()
@@ -134,12 +152,20 @@ class Recorder(ABC):
             self.wrote = set()
             self._is_mark_sure = True
             self.guarded = {}
+            self.guarded_paths = {}
             self.mark_of_transaction = ""
 
     def give_up(self, path: str) -> None:
         """From any thread: free the locks of a transaction that was left open under `path`."""
         with self._lock, suppress(Exception):  # some drivers allow no other thread
             is_ours = any(scope.path.startswith(path) for scope in list(self.wrote))
-            if is_ours and self.connection is self.driver and self._is_idle_in_transaction():
+            if not is_ours or self.is_in_attempt or self.connection is not self.driver:
+                return
+            self.cancel_statement()
+            if self._is_idle_in_transaction():
                 self.was_rolled_back = True
                 self.connection.rollback()
+
+    @abstractmethod
+    def cancel_statement(self) -> None:
+        """From any thread: stop the statement that a sync driver is running, if it is."""

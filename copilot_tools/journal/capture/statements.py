@@ -39,6 +39,8 @@ _UNRECORDED = {
         r"|commit|end|abort|rollback(?!(?:\s+\w+)?\s+to\b)|prepare\s+transaction|reset\s+all)\b"
     ),
 }
+_SETVAL = re.compile(r'\bsetval"?\s*\(')
+_LOCKING = re.compile(r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|advisory_\w*lock")
 _READS = re.compile(r"\(*\s*(select|show|pragma|explain|values|table|set|with)\b")
 
 
@@ -53,6 +55,13 @@ class Statement(NamedTuple):
     is_rollback: bool
     verbs: frozenset[str]
     """The first word of each statement."""
+    changes_settings: bool
+    takes_locks: bool
+    """Whether it locks rows, or takes an advisory lock, without writing."""
+    control: str | None
+    """In SQLite: `begin`, `lock` for one that is immediate, `commit` or `rollback`."""
+    code: str
+    """The statement without its strings and comments."""
 
 
 def read_statement(sql: str, dialect: str) -> Statement:
@@ -88,10 +97,37 @@ def _read(sql: str, dialect: str) -> Statement:
     is_rollback = code.lstrip().startswith("rollback")
     may_write = may_write or bool(unrecorded)
     verbs = frozenset(verb for part in parts for verb in re.findall(r"^\w+", part))
-    return Statement(may_write, unrecorded, frozenset(targets), creates, is_rollback, verbs)
+    is_postgres = dialect == "postgresql"
+    if is_postgres and _SETVAL.search(code):
+        unrecorded = unrecorded or "setval(), which no rollback takes back,"
+    return Statement(
+        may_write,
+        unrecorded,
+        frozenset(targets),
+        creates,
+        is_rollback,
+        verbs,
+        changes_settings=is_postgres and ("set" in verbs or "set_config" in code),
+        takes_locks=bool(_LOCKING.search(code)),
+        control=None if is_postgres else _control(code),
+        code=code,
+    )
 
 
 _read_short = lru_cache(maxsize=1024)(_read)
+
+
+def _control(code: str) -> str | None:
+    match code.replace(";", " ").split():
+        case ["begin", "immediate" | "exclusive", *_]:
+            return "lock"
+        case ["begin", *_]:
+            return "begin"
+        case ["commit" | "end"] | ["commit" | "end", "transaction"]:
+            return "commit"
+        case ["rollback"] | ["rollback", "transaction"]:
+            return "rollback"
+    return None
 
 
 def _named(statement: re.Match[str]) -> str:

@@ -8,13 +8,15 @@ from ...verify.worlds.postgres import sqlstate
 from ...verify.worlds.tables import JOURNAL
 from ..capture.recorder import Recorder
 from ..capture.scopes import Scope
+from ..capture.statements import Statement
 from ..errors import not_recordable, raise_if_refusal
 from ..store import ENTRY_COLUMNS
-from . import store
+from . import settings, store
 from .schema import SETTING
 
-_IN_FAILED_TRANSACTION = "25P02"
+IN_FAILED_TRANSACTION = "25P02"
 _COMMAND_OK = 1
+_ACTIVE = 1
 _IDLE_IN_TRANSACTION = 2
 _LOCKS = zlib.crc32(JOURNAL.encode()) >> 1
 """The first key of our advisory locks."""
@@ -30,6 +32,10 @@ class PostgresRecorder(Recorder):
         super().__init__(connection, driver)
         self._default_schema = default_schema
         self._is_psycopg = driver is connection and hasattr(driver, "pgconn")
+        self._changed_settings: dict[str, bool] = {}
+        """The names that tools have set, each with whether that ends with the transaction."""
+        self._settings: str | None = ""
+        """Their values as a part of a path, or `None` if they must be read again."""
 
     def installation(self) -> str | None:
         may_read = f"has_table_privilege(to_regclass('{JOURNAL}.about'), 'select')"
@@ -40,11 +46,42 @@ class PostgresRecorder(Recorder):
         if scope and getattr(self.connection, "autocommit", False):
             raise not_recordable("a connection in AUTOCOMMIT mode", "Use a transaction.")
         # Not `set_config`: after a query it is too late for the tool to choose an isolation level.
-        value = f"{scope.token} {self._path_for(scope)}" if scope else ""
+        value = f"{scope.fence} {self._path_for(scope, self._settings or '')}" if scope else ""
         statement = f"set local {SETTING} = '{value}'"
         if not self._begins_with(statement):
             self._cursor.execute(statement)
         self.scope = scope
+
+    def note_settings(self, sql: str, parameters: Any) -> None:
+        for name, is_local in settings.changed_by(sql, parameters).items():
+            if settings.matters_to_triggers(name):
+                self._changed_settings[name] = is_local and self._changed_settings.get(name, True)
+                self._settings = None
+
+    def before_statement(self, statement: Statement, scope: Scope | None) -> None:
+        if statement.is_rollback and self._changed_settings:
+            self._settings = None
+        elif scope and self._settings is None and "set" not in statement.verbs:
+            names = list(self._changed_settings)
+            (values,) = self.query(store.reading(names))
+            self._settings = settings.as_segment(dict(zip(names, values, strict=True)))
+            self._is_mark_sure = False
+        super().before_statement(statement, scope)
+
+    def end_transaction(self) -> None:
+        super().end_transaction()
+        lasting = (name for name, is_local in self._changed_settings.items() if not is_local)
+        self._changed_settings = dict.fromkeys(lasting, False)
+        self._settings = None if self._changed_settings else ""
+
+    def run_all(self, statements: Sequence[str]) -> list[Any]:
+        """Run them in one round trip where the driver can, and give the last one's rows."""
+        if not self._is_psycopg:
+            return [self.query(statement) for statement in statements][-1]
+        self._cursor.execute(";".join(statements), prepare=False)
+        while self._cursor.nextset():
+            pass
+        return list(self._cursor.fetchall()) if self._cursor.description else []
 
     def _begins_with(self, statement: str) -> bool:
         """Where psycopg would now send a plain BEGIN, send both in one round trip."""
@@ -64,15 +101,10 @@ class PostgresRecorder(Recorder):
             f" where scope in ({', '.join(map(store.text, paths))}) order by written_at",
         ]
         try:
-            if not self._is_psycopg:
-                return [self.query(statement) for statement in statements][-1]
-            self._cursor.execute(";".join(statements), prepare=False)
-            while self._cursor.nextset():
-                pass
-            return list(self._cursor.fetchall())
+            return self.run_all(statements)
         except Exception as error:
             raise_if_refusal(error)
-            if sqlstate(error) != _IN_FAILED_TRANSACTION:
+            if sqlstate(error) != IN_FAILED_TRANSACTION:
                 raise
             return []
 
@@ -82,14 +114,19 @@ class PostgresRecorder(Recorder):
         excluded = f"array[{', '.join(map(text, sorted(scope.exclude)))}]::text[]"
         guard = f"select {JOURNAL}.guard({is_marked}, {text(self._default_schema)}, {excluded})"
         try:
-            if self._is_psycopg:  # one round trip for both; the driver's commit then has no work
+            if self._is_psycopg and not self.is_in_attempt:
+                # One round trip for both. The driver's commit then has no work.
                 self._cursor.execute(f"{guard}; commit", prepare=False)
             else:
                 self._cursor.execute(guard)
         except Exception as error:
             raise_if_refusal(error)
-            if sqlstate(error) != _IN_FAILED_TRANSACTION:  # whose commit is a rollback
+            if sqlstate(error) != IN_FAILED_TRANSACTION:  # whose commit is a rollback
                 raise
+
+    def cancel_statement(self) -> None:
+        if self.connection is self.driver and self.driver.info.transaction_status == _ACTIVE:
+            self.driver.cancel()
 
     def _is_idle_in_transaction(self) -> bool:
         return bool(self.driver.info.transaction_status == _IDLE_IN_TRANSACTION)

@@ -24,8 +24,8 @@ _INSTALL_AGAIN = "Call journal.install() again after you add a table, or exclude
 # It runs before each commit in a scope. PostgreSQL's write counters are cheap but may include
 # earlier transactions. They decide only whether to read the locks, which are exact but cost every
 # other session something.
-_GUARD = f"""create function {JOURNAL}.guard(is_marked boolean, home text, excluded text[])
-  returns void language plpgsql as $$
+GUARD = f"""create or replace function {JOURNAL}.guard(
+  is_marked boolean, home text, excluded text[]) returns void language plpgsql as $$
 declare held record; has_temporary boolean; has_object boolean;
 begin
   if pg_current_xact_id_if_assigned() is null then return; end if;
@@ -66,7 +66,8 @@ begin
   if has_temporary is null and (has_object or exists (select from (
     select xmin from pg_class union all select xmin from pg_type
     union all select xmin from pg_proc union all select xmin from pg_namespace
-  ) as made where made.xmin = pg_current_xact_id()::xid)) then
+  ) as made where case when age(made.xmin) <= 0 then pg_xact_status(
+    (pg_current_xact_id()::text::bigint - age(made.xmin))::text::xid8) = 'in progress' end)) then
     {_refuse("DDL")};
   end if;
 end $$"""
@@ -113,5 +114,5 @@ end $$""",
     f"""create constraint trigger fence after insert on {JOURNAL}.entries initially deferred
   for each row when (new.token <> '') execute function {JOURNAL}.fence()""",
     f"alter table {JOURNAL}.entries enable always trigger fence",
-    _GUARD,
+    GUARD,
 ]

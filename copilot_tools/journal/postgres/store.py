@@ -2,20 +2,29 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import cache, cached_property
 from typing import Any
 from uuid import UUID, uuid4
 
+from ..._errors import SetupError
+from ..._text import some
 from ...verify.worlds.postgres import as_value, exact_cursor
-from ...verify.worlds.tables import JOURNAL, is_excluded
+from ...verify.worlds.tables import JOURNAL
 from ..rows import Cell, ForeignKey, Row, Table
 from ..store import JOURNAL_VERSION, Store
-from .schema import IS_RECORDED, NOW, SETTING, STATEMENTS
+from . import settings
+from .schema import GUARD, IS_RECORDED, NOW, SETTING, STATEMENTS
 
+_IS_OF_AN_EXTENSION = """exists (select from pg_depend
+  where (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))"""
+_HIDDEN = "select oid::bigint from pg_class where relrowsecurity and row_security_active(oid)"
+_NOT_OWNED = "select oid::bigint from pg_class where not pg_has_role(relowner, 'usage')"
+_FUNCTIONS = f"{JOURNAL}.image(anyelement), {JOURNAL}.guard(boolean, text, text[])"
+_EXACT_INPUT = {"array_nulls": "on", "xmloption": "content"}
 _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
   coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
@@ -26,7 +35,8 @@ select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
       (select array_position(conkey, attnum) from pg_constraint
        where conrelid = c.oid and contype = 'p')) order by attnum)::text
    from pg_attribute join pg_type t on t.oid = atttypid
-   where attrelid = c.oid and attnum > 0 and not attisdropped)
+   where attrelid = c.oid and attnum > 0 and not attisdropped
+     and ({IS_RECORDED} or not {_IS_OF_AN_EXTENSION}))
 from pg_class c join pg_namespace n on n.oid = c.relnamespace
 where c.oid >= 16384 and c.relkind in ('r', 'p', 'f', 'v', 'm') and n.nspname !~ '^pg_'
   and n.nspname not in ('information_schema', '{JOURNAL}') order by 1, 2"""
@@ -65,6 +75,17 @@ def text(value: str | None) -> str:
     return "E'{}'".format(value.replace("\\", "\\\\").replace("'", "''").replace("\0", ""))
 
 
+def reading(names: Iterable[str]) -> str:
+    """The statement that gives the values of these settings."""
+    return "select " + ", ".join(f"current_setting({text(name)}, true)" for name in names)
+
+
+def setting(values: Mapping[str, str | None]) -> str:
+    """The statement that gives settings these values, until the transaction ends."""
+    calls = (f"set_config({text(name)}, {text(value)}, true)" for name, value in values.items())
+    return f"select {', '.join(calls)}"
+
+
 def _family(kind: str) -> str:
     return "" if kind.endswith("]") else re.split(r"[ (]", kind)[0]
 
@@ -89,8 +110,32 @@ class PostgresStore(Store):
     def begin(self, *, write: bool) -> None:
         level = "READ COMMITTED" if write else "REPEATABLE READ"
         self.connection.execution_options(isolation_level=level)
-        if write:  # a lock that we wait for makes the user's own statements queue up behind us
-            self.execute("set local lock_timeout = '2s'")
+        # A lock that we wait for makes the user's own statements queue up behind us.
+        self._set(_EXACT_INPUT | ({"lock_timeout": "2s"} if write else {}))
+
+    def _set(self, values: Mapping[str, str | None]) -> None:
+        self.query(setting(values))
+
+    def settings_in(self, path: str) -> Mapping[str, str]:
+        return settings.in_path(path)
+
+    @contextmanager
+    def with_settings(self, values: Mapping[str, str]) -> Iterator[None]:
+        values = {**_EXACT_INPUT, **values} if self.is_nested else values
+        if not values:
+            yield
+            return
+        before = dict(zip(values, self.query(reading(values))[0], strict=True))
+        self._set(values)
+        yield  # after an error, the caller's rollback puts them back
+        self._set(before)
+
+    def hidden_tables(self) -> list[str]:
+        if not (oids := {oid for (oid,) in self.query(_HIDDEN)}):
+            return []
+        return [
+            t.label for oid, t in self._by_oid.items() if oid in oids and t.label in self.tables
+        ]
 
     def is_installed(self) -> bool:
         return bool(self.query(f"select to_regclass('{JOURNAL}.about') is not null")[0][0])
@@ -98,10 +143,14 @@ class PostgresStore(Store):
     def install_statements(self) -> list[str]:
         self.query(f"select pg_advisory_xact_lock(hashtext('{JOURNAL}'))::text")
         about = f"insert into {JOURNAL}.about values ({JOURNAL_VERSION}, '{uuid4().hex}')"
-        statements = [] if self.is_installed() else [*STATEMENTS, about]
+        if self.is_installed():
+            statements = self._upgrades()
+        else:
+            self._refuse_publications()
+            statements = [*STATEMENTS, f"grant execute on function {_FUNCTIONS} to public", about]
         lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
-        for table in (table for oid, table in self._by_oid.items() if oid in lacking):
-            if not is_excluded(table.label, table.schema, self.exclude):
+        for oid, table in self._by_oid.items():
+            if oid in lacking and table.label in self.tables:
                 statements += [
                     f"create or replace trigger {JOURNAL} after insert or update or delete"
                     f" on {table.quoted}\n  for each row"
@@ -110,6 +159,40 @@ class PostgresStore(Store):
                     f"alter table {table.quoted} enable always trigger {JOURNAL}",
                 ]
         return statements
+
+    def _upgrades(self) -> list[str]:
+        """What a journal lacks that an earlier release installed, if this role may give it."""
+        found = self.query(
+            "select prosrc, has_function_privilege('public', oid, 'execute') from pg_proc where"
+            f" pronamespace = '{JOURNAL}'::regnamespace and proname = 'guard'"
+            " and pg_has_role(proowner, 'usage')"
+        )
+        statements = []
+        for source, is_granted in found:
+            if source not in GUARD:
+                statements.append(GUARD)
+            if not is_granted:
+                statements.append(f"grant execute on function {_FUNCTIONS} to public")
+        return statements
+
+    def _refuse_publications(self) -> None:
+        found = self.query("select pubname::text from pg_publication where puballtables")
+        if names := [name for (name,) in found]:
+            raise SetupError(
+                f"The publication {some(names)} is FOR ALL TABLES, so it would take in the "
+                "journal's own, and its subscribers would stop at the first entry. Publish a list "
+                "of tables, or FOR TABLES IN SCHEMA, and then install the journal."
+            )
+
+    def refuse_others_tables(self) -> None:
+        lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
+        oids = lacking & {oid for (oid,) in self.query(_NOT_OWNED)}
+        labels = [t.label for oid, t in self._by_oid.items() if oid in oids]
+        if labels := [label for label in labels if label in self.tables]:
+            raise SetupError(
+                f"This role does not own {some(labels, 20)}. Install the journal as the owner, or "
+                "leave those tables out with `exclude=`."
+            )
 
     def uninstall(self) -> None:
         self.execute(f"drop schema if exists {JOURNAL} cascade")
@@ -210,6 +293,10 @@ class PostgresStore(Store):
             found[2] or None if found[1] is None else _ESCAPE.sub(r"\1\2", found[1])
             for found in _FIELD.finditer(f"{image[1:-1]},")
         ]
+
+    def joined(self, cells: Iterable[Cell]) -> str:
+        escaped = (cell and cell.replace("\\", "\\\\").replace('"', '""') for cell in cells)
+        return "({})".format(",".join("" if cell is None else f'"{cell}"' for cell in escaped))
 
     @cached_property
     def _cursor(self) -> Any:

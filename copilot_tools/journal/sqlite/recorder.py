@@ -36,7 +36,7 @@ class SqliteRecorder(Recorder):
         connection.create_function(store.REAL, 1, store.convert_real)
         connection.create_function(triggers.PATH, 0, lambda: self.scope and self._path)
         connection.create_function(triggers.UNJUDGED, 0, self._would_commit_unjudged)
-        connection.create_function(triggers.TOKEN, 0, lambda: self.scope and self.scope.token)
+        connection.create_function(triggers.TOKEN, 0, lambda: self.scope and self.scope.fence)
 
     def installation(self) -> str | None:
         is_there = self.query(f"select 1 from sqlite_master where name = '{JOURNAL}'")
@@ -66,7 +66,7 @@ class SqliteRecorder(Recorder):
 
     def _would_commit_unjudged(self) -> bool:
         """In a trigger: whether rules apply, and the write would be stored without a `commit()`."""
-        if not self.guarded:
+        if not self.guarded or self.is_in_attempt:
             return False
         return not self.driver.in_transaction or store.commit_mode(self.driver) is True
 
@@ -109,7 +109,7 @@ class SqliteRecorder(Recorder):
         if scope and statement.creates_if_missing not in (None, *self._names):
             raise not_recordable("CREATE")
         super().before_statement(statement, scope)
-        if self.guarded and statement.may_write:
+        if self.guarded and statement.may_write and not self.is_in_attempt:
             self._keep_transaction_open(statement)
 
     def _read_versions(self) -> list[int]:
@@ -166,6 +166,9 @@ class SqliteRecorder(Recorder):
                 f"{REFUSAL_MARK}this commit, because the schema changed while the transaction was "
                 "open, so a write may not have been recorded. Nothing was stored. Try again."
             )
+
+    def cancel_statement(self) -> None:
+        getattr(self.driver, "_conn", self.driver).interrupt()  # aiosqlite's own is a coroutine
 
     def _is_idle_in_transaction(self) -> bool:
         return bool(self.driver.in_transaction)

@@ -5,7 +5,7 @@ and the value: `i` an integer, `r` a real in hexadecimal, `t` text and `b` a blo
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -226,6 +226,13 @@ class SqliteStore(Store):
     def cells(self, image: str) -> list[Cell]:
         return [cell or None for cell in image.split(",")]
 
+    def joined(self, cells: Iterable[Cell]) -> str:
+        return ",".join(cell or "" for cell in cells)
+
+    def free_rowid(self, table: Table, rowid: Cell) -> dict[str, Cell]:
+        taken = f"select 1 from {table.quoted} where _rowid_ = {self.literal(rowid)}"
+        return {"_rowid_": rowid} if rowid and not self.query(taken) else {}
+
     def values(self, table: Table, rows: Sequence[Row]) -> list[dict[str, Any]]:
         return [{column: self._value(cell) for column, cell in row.items()} for row in rows]
 
@@ -247,7 +254,8 @@ class SqliteStore(Store):
         return f"_rowid_ > {mark}" if mark else "1 = 1"
 
     def defer_constraints(self) -> None:
-        self.execute("pragma defer_foreign_keys = on")
+        if not self.is_nested:  # it would last until the real commit
+            self.execute("pragma defer_foreign_keys = on")
 
     def check_constraints(self) -> None:
         """SQLite has no deferred triggers, and checks foreign keys at the commit."""

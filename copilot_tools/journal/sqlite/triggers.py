@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from uuid import uuid4
 
+from ..._errors import SetupError
 from ...verify.worlds.tables import JOURNAL, quote
 from ..errors import GIVEN_UP, not_recordable, unjudged
-from ..rows import Table
+from ..rows import ROWID, Table
 from ..store import Query
 from .store import ATTEMPTS, ENTRIES, NOW, has_rowid, image, text
 
@@ -24,18 +26,23 @@ _FENCE = (
     f" (select 1 from {ATTEMPTS} where token = {TOKEN}() and state = 'open');"
     f" select raise(abort, {text(str(unjudged('autocommit')))}) where {UNJUDGED}();"
 )
+_IS_OURS = f"type = 'trigger' and name like '{JOURNAL}%'"
+_FEWEST_IN_BULK = 250
 _TOKENS = re.compile(r"""'[^']*'|"[^"]*"|`[^`]*`|\[[^\]]*\]|--[^\n]*|/\*.*?\*/|[(),]""", re.S)
 
 
 def installed(query: Query) -> list[str]:
     """The names of our triggers on this connection."""
-    found = f"select name from sqlite_temp_master where type = 'trigger' and name like '{JOURNAL}%'"
-    return [name for (name,) in query(found)]
+    return [name for (name,) in query(f"select name from sqlite_temp_master where {_IS_OURS}")]
 
 
 def drop_triggers(query: Query) -> None:
-    for name in installed(query):
-        query(f"drop trigger if exists temp.{quote(name)}")
+    names = installed(query)
+    with _in_bulk(query, len(names)) as is_bulk:
+        if is_bulk:
+            query(f"delete from sqlite_temp_master where {_IS_OURS}")
+        for name in () if is_bulk else names:
+            query(f"drop trigger if exists temp.{quote(name)}")
     query(f"drop table if exists temp.{_IN_THE_WAY}")
 
 
@@ -43,13 +50,38 @@ def create_triggers(query: Query, tables: Sequence[Table]) -> None:
     widest = max((len(table.key) for table in tables), default=0)
     keys = "".join(f", k{n}" for n in range(max(widest, 1)))
     query(f"create temp table {_IN_THE_WAY} (statement, source, cause, image{keys})")
+    triggers = []
     for number, table in enumerate(tables):
         for moment, body in _bodies(query, table, number):
             # A new name each time: a trigger whose table was dropped elsewhere cannot be dropped.
-            query(
-                f"create temp trigger {JOURNAL}_{uuid4().hex} {moment} on {table.quoted}"
-                f" when {PATH}() is not null begin {body} end"
-            )
+            name = f"{JOURNAL}_{uuid4().hex}"
+            action = f"{moment} on {table.quoted} when {PATH}() is not null begin {body} end"
+            triggers.append((name, table.name, f"trigger {name} {action}"))
+    with _in_bulk(query, len(triggers)) as is_bulk:
+        for name, table_name, definition in triggers:
+            row = ", ".join(map(text, ["trigger", name, table_name, "0", f"create {definition}"]))
+            in_bulk = f"insert into sqlite_temp_master values ({row})"
+            query(in_bulk if is_bulk else f"create temp {definition}")
+    if len(installed(query)) != len(triggers):
+        raise SetupError("SQLite has not taken the journal's triggers, so nothing can be recorded.")
+
+
+@contextmanager
+def _in_bulk(query: Query, count: int) -> Iterator[bool]:
+    """Whether the block may write to the connection's temporary schema, which is then read anew.
+
+    Each `create trigger` and `drop trigger` scans all the others: 6 seconds for 600 tables.
+    """
+    if count < _FEWEST_IN_BULK:
+        yield False
+        return
+    query("savepoint triggers")
+    query("pragma writable_schema = on")
+    try:
+        yield bool(query("pragma writable_schema")[0][0])  # a defensive build keeps it off
+    finally:
+        query("pragma writable_schema = reset")
+        query("release triggers")
 
 
 def _bodies(query: Query, table: Table, number: int) -> Iterator[tuple[str, str]]:
@@ -59,11 +91,16 @@ def _bodies(query: Query, table: Table, number: int) -> Iterator[tuple[str, str]
     has_cascades = any({*key[5:7]} - {"NO ACTION", "RESTRICT"} for key in parents)
     key = [quote(column) for column in table.key] or ["_rowid_"]
     slots = [f"k{n}" for n in range(len(key))]
-    old, new = (image(table.types, row) for row in ("old", "new"))
+    # A search index may know a row by its rowid, so an undo must give that back too.
+    is_numbered = len(table.key) == 1 and table.types[table.key[0]].lower() == "integer"
+    has_own_rowid = not is_numbered and has_rowid(query, table)
+    stored = [*table.types, *["_rowid_"] * has_own_rowid]
+    names = [*table.types, *[ROWID] * has_own_rowid]
+    old, new = (image(stored, row) for row in ("old", "new"))
     record = (
         f"insert into {ENTRIES} (scope, table_schema, table_name, columns, written_at, old_row,"
         f" new_row) select {PATH}(), {text(table.schema)}, {text(table.name)},"
-        f" {text(json.dumps(list(table.types)))}, {NOW},"
+        f" {text(json.dumps(names))}, {NOW},"
     )
 
     def noted_is(row: str) -> str:
@@ -84,7 +121,7 @@ def _bodies(query: Query, table: Table, number: int) -> Iterator[tuple[str, str]
         noted = f"{own} and cause = {cause}"
         itself = " and ".join(f"{k} = old.{k}" for k in key) if is_update else "0"
         found = " union ".join(
-            f"select {STATEMENT}(), {number}, {cause}, {image(table.types, quote(table.name))},"
+            f"select {STATEMENT}(), {number}, {cause}, {image(stored, quote(table.name))},"
             f" {', '.join(key)} from {table.quoted} where {collision} and not ({itself})"
             for collision in collisions
         )

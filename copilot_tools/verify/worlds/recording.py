@@ -19,6 +19,18 @@ State: TypeAlias = Literal[
 that is sending is done, apart from the calls in its outbox."""
 
 
+class AttemptLost(Exception):
+    """An atomic attempt's transaction has ended before its time, and all of its writes are gone.
+
+    It is no database error, so that a tool or an agent which handles those does not go on.
+    """
+
+    def __init__(self, cause: str, *, is_conflict: bool = False) -> None:
+        super().__init__(cause)
+        self.is_conflict = is_conflict
+        """Whether another transaction was in its way, which is no fault of its own."""
+
+
 class Doubt(NamedTuple):
     """A reason not to believe what was observed at `path`."""
 
@@ -58,6 +70,8 @@ class Work(NamedTuple):
     """A digest of what is to be done."""
     origin: str = ""
     """What a task has in common with the same task in another job with the same thread id."""
+    is_atomic: bool | None = None
+    """For a task of workers, whether a new attempt is to be one transaction."""
 
 
 class Writer(Protocol):
@@ -69,6 +83,10 @@ class Writer(Protocol):
 
 writers: ContextVar[Mapping[str, Writer]] = ContextVar("writers", default=MappingProxyType({}))
 """Whose writes the running code makes, by the id of each world that records them."""
+
+
+waits_for_attempts: ContextVar[bool] = ContextVar("waits_for_attempts", default=False)
+"""Whether the running code's writes queue behind atomic attempts, and so do not time out."""
 
 
 @contextmanager
@@ -89,8 +107,9 @@ def node_name(namespace: str) -> str:
 class Recording(ABC):
     """The writes of one attempt at a task, or of one run. It outlives the process."""
 
-    earlier: State | None = None
-    """The state in which an earlier run left these writes, if this one has taken them over."""
+    earlier: State | Literal["lost"] | None = None
+    """The state in which an earlier run left these writes, if this one has taken them over. They
+    are lost if they were in a transaction when that run died."""
     result: str | None = None
     output: Any = None
     """With `result`, what the earlier run gave to `keep`."""
@@ -99,6 +118,34 @@ class Recording(ABC):
     is_from_another_job = False
     """Whether they are those of the same task in a job that broke off, and have its `name`."""
     name: str
+
+    @property
+    def is_atomic(self) -> bool:
+        """Whether its writes wait in one transaction until `keep`."""
+        return False
+
+    @property
+    def has_conflicted(self) -> bool:
+        """Whether another transaction has made one of its own fail."""
+        return False
+
+    def is_waiting(self) -> bool:
+        """From any thread: whether its worker is waiting for another attempt."""
+        return False
+
+    def checking(self, spec: Spec) -> Mapping[str, Writer]:
+        """What a check needs in order to see the writes. Give the result to `writing_as`."""
+        return {}
+
+    def require_intact(self) -> None:  # noqa: B027
+        """Raise `AttemptLost` if the writes are gone, or cannot be made again after a pause."""
+
+    def suspend(self) -> None:  # noqa: B027
+        """Free its locks, and store all that a later run needs in order to go on."""
+
+    def undo_node(self, node: str) -> str | None:
+        """As `undo`, for the writes of the node with this `node_name`."""
+        return self.part(node).undo()
 
     @abstractmethod
     def save(self) -> dict[str, Any]:
@@ -184,12 +231,15 @@ class RecordingWorld(World):
         """Go on with a recording from its `save`."""
 
     @abstractmethod
-    def _scope(self, name: str, spec: Spec) -> AbstractContextManager[None]:
-        """Record a block's writes under `name`, and refuse those that break the spec's rules."""
-
-    @abstractmethod
-    def _check_rules(self, spec: Spec) -> None:
-        """Raise for a rule that names a table or a column which is not recorded."""
+    def _refusing_writes(self, reason: str) -> AbstractContextManager[None]:
+        """Let a block read, and refuse its writes with this reason."""
 
     def _check_concurrency(self, concurrency: int) -> None:
         """Raise if that many tasks cannot write at once."""
+
+    def _writers_block_each_other(self) -> bool:
+        """Whether each attempt that writes holds one lock, for which others must block."""
+        return False
+
+    def _refuse_checkpoints_inside(self, thread_id: str) -> None:
+        """Raise if this thread's checkpoints would have to wait for an attempt's lock."""

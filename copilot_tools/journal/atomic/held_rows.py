@@ -1,0 +1,148 @@
+"""Keep an attempt's exact row images while it holds no locks, and write them again afterwards."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from ..._errors import refuse_newer
+from ..approval.rule_check import forget_all
+from ..attempts import Attempt
+from ..capture.recorder import Recorder
+from ..capture.scopes import Scope
+from ..errors import UndoConflict
+from ..net import net
+from ..rows import ROWID, Cell, Entry, Row
+from ..store import ENTRY_COLUMNS, Store, TableChanged
+from ..undo import Undo
+
+HELD_ROWS_VERSION = 1
+_ROWS_IN_A_STATEMENT = 100
+_ATTEMPT_COLUMNS = [*Attempt._fields, "changed_at"]
+
+
+@dataclass
+class HeldRows:
+    """Entries that have been rolled back, and are still the attempt's."""
+
+    entries: list[list[Any]] = field(default_factory=list)
+    """Each has the `ENTRY_COLUMNS`, with a path that starts where the attempt's own ends."""
+    last_notes: list[str] = field(default_factory=list)
+    """The names of the refusals and questions after which nothing was written."""
+
+    @classmethod
+    def load(cls, stored: dict[str, Any]) -> Self:
+        refuse_newer("A paused attempt", stored["version"], HELD_ROWS_VERSION)
+        return cls(stored["entries"], stored["last_notes"])
+
+    def save(self) -> dict[str, Any]:
+        return {"version": HELD_ROWS_VERSION, **vars(self)}
+
+    @classmethod
+    def read(cls, store: Store, path: str) -> Self:
+        """What the open transaction has written under `path`."""
+        rows = store.query(
+            f"select {store.entry_order}, {ENTRY_COLUMNS} from {store.entries_table}"
+            f" where {store.under(path)} and undone_at is null order by {store.entry_order}"
+        )
+        latest = rows[-1][0] if rows else 0
+        last_notes = [
+            name for name, facts in _notes(store, path) if float(facts["after"]) >= latest
+        ]
+        entries = [[scope.removeprefix(path), *rest] for _, scope, *rest in rows]
+        return cls(entries, last_notes)
+
+    def write_again(self, store: Store, recorder: Recorder, scope: Scope) -> None:
+        """Write the rows as an undo does, but forwards. It raises `UndoConflict` if they moved."""
+        rows = [[scope.path + path, *rest] for path, *rest in self.entries]
+        try:
+            paths, entries = zip(*store.read_entries(rows), strict=True)
+        except TableChanged as error:
+            raise UndoConflict(str(error)) from None
+        for guard in scope.guards:  # the lock by which commits under the same rules take turns
+            recorder.read_before_commit([""], guard.path)
+        redo = Undo(store, recorder, [entry.inverted() for entry in reversed(entries)])
+        redo.run()
+        written = _with_stamps(store, redo)
+        _judge(store, scope, written)
+        _insert(store, paths, written)
+        ((last_entry,),) = store.query(f"select {store.last_entry}")
+        for name, facts in _notes(store, scope.path):
+            if name in self.last_notes:
+                moved = store.text(json.dumps(facts | {"after": str(last_entry)}))
+                store.execute(
+                    f"update {store.attempts_table} set baseline = {moved}"
+                    f" where name = {store.text(name)}"
+                )
+
+
+def _notes(store: Store, path: str) -> list[tuple[str, dict[str, Any]]]:
+    found = store.query(
+        f"select name, baseline from {store.attempts_table} where {store.under(path)}"
+        " and kind in ('refusal', 'rejection', 'question')"
+    )
+    return [(name, json.loads(facts)) for name, facts in found]
+
+
+def _with_stamps(store: Store, redo: Undo) -> list[Entry]:
+    """The entries as they have now been made: triggers have set their clocks anew."""
+    stamps = {name: columns for name, columns in redo.stamps.items() if columns}
+    written = []
+    for inverted in redo.entries:
+        entry = inverted.inverted()
+        table = entry.table
+        if entry.new and (columns := stamps.pop(table.identity(entry.new), None)):
+            (present,) = store.rows(table, store.locate(table, entry.new))
+            entry = entry._replace(new={**entry.new, **{c: present[c] for c in columns}})
+        written.append(entry)
+    return written[::-1]
+
+
+def _judge(store: Store, scope: Scope, entries: list[Entry]) -> None:
+    """Other tasks may have used up what a rule of the run around them allows."""
+    forget_all()
+    goals = [] if scope.task_changes is None else [scope.task_changes]
+    try:
+        for guard in scope.guards:
+            guard.catch_up(store, "@none/")
+            if broken := guard.judge(store, net(entries), goals).broken:
+                raise UndoConflict(f"They would now break a rule. {next(iter(broken))}")
+    finally:
+        forget_all()
+
+
+def _insert(store: Store, paths: tuple[str, ...], entries: list[Entry]) -> None:
+    has_token = store.connection.dialect.name == "postgresql"
+    ((now,),) = store.query(f"select {store.now}")
+    rows = []
+    for number, (path, entry) in enumerate(zip(paths, entries, strict=True)):
+        names = [*entry.row, *[ROWID] * any(entry.rowids)]
+        sides = zip((entry.old, entry.new), entry.rowids, strict=True)
+        images = [_image(store, row, rowid, names) for row, rowid in sides]
+        texts = [path, entry.table.schema, entry.table.name, json.dumps(names), *images]
+        written_at = float(now) - (len(entries) - number) / 1e6
+        rows.append(f"({', '.join(map(store.text, texts + [''] * has_token))}, {written_at!r})")
+    columns = f"{ENTRY_COLUMNS}, {'token, ' * has_token}written_at"
+    for start in range(0, len(rows), _ROWS_IN_A_STATEMENT):
+        values = ", ".join(rows[start : start + _ROWS_IN_A_STATEMENT])
+        store.execute(f"insert into {store.entries_table} ({columns}) values {values}")
+
+
+def _image(store: Store, row: Row | None, rowid: Cell, names: list[str]) -> str | None:
+    return None if row is None else store.joined({**row, ROWID: rowid}[name] for name in names)
+
+
+def read_inner_attempts(store: Store, path: str) -> list[Any]:
+    """The notes, tasks and runs inside an attempt, which must outlast its rollback."""
+    return store.query(
+        f"select {', '.join(_ATTEMPT_COLUMNS)} from {store.attempts_table}"
+        f" where {store.under(path)} and (scope <> {store.text(path)} or kind not like 'task%')"
+    )
+
+
+def write_inner_attempts(store: Store, rows: list[Any]) -> None:
+    for *texts, changed_at in rows:
+        store.execute(f"delete from {store.attempts_table} where name = {store.text(texts[0])}")
+        store.execute(
+            f"insert into {store.attempts_table} ({', '.join(_ATTEMPT_COLUMNS)})"
+            f" values ({', '.join(map(store.text, texts))}, {float(changed_at)!r})"
+        )

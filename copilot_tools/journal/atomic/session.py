@@ -1,0 +1,220 @@
+"""The one connection of an atomic attempt, and the tools' transactions on it.
+
+A tool's first transaction that writes is the real one, and is left open. Each later one is a
+savepoint. One call at a time may use a session, through `call`.
+"""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import copy_context
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
+
+from ...verify.worlds.recording import writers
+from ..approval.commits import judged_commit
+from ..capture.recorder import Recorder
+from ..capture.scopes import Scope
+from ..database import Database
+from ..errors import raise_if_refusal
+from ..store import Store
+from .clients import Client, Request
+
+T = TypeVar("T")
+TOOL = "copilot_tools_tool"
+_OWN = "copilot_tools_own"
+
+
+def call(database: Database, work: Callable[[], T]) -> T:
+    """Do work on the engine's real connections, with all else of the caller's context."""
+    context = copy_context()
+    context.run(writers.set, {})
+    return database.call(lambda _: work(), context)
+
+
+class _Savepoint:
+    """Stands for the connection, where the rules end a tool's transaction and leave a note."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._query = recorder.query
+
+    def rollback(self) -> None:
+        self._query(f"rollback to {TOOL}")
+
+    def commit(self) -> None:
+        self._query(f"release {TOOL}")
+        self._query(f"savepoint {TOOL}")
+
+
+class Session(ABC):
+    """What both databases share."""
+
+    def __init__(self, database: Database, connection: Connection) -> None:
+        self.database = database
+        self.connection = connection.execution_options(no_parameters=True)
+        self.recorder = database.capture.recorder(connection.connection)
+        self.recorder.is_journals_own = self.recorder.is_in_attempt = True
+        self.has_writes = False
+        """Whether the real transaction is open for writes that tools have committed."""
+        self.began_at: float | None = None
+        """When the real transaction began, if it is open."""
+        self.targets = set[str]()
+        """The names of the tables that tools have written to directly."""
+
+    def call(self, work: Callable[[], T]) -> T:
+        return call(self.database, work)
+
+    def store(self, scope: Scope) -> Store:
+        store = self.database.store_on(self.connection, scope.exclude, scope.counters)
+        store.is_nested = True
+        return store
+
+    @abstractmethod
+    def prepare(self, request: Request, scope: Scope) -> None:
+        """Get the connection ready for a statement of the tool whose turn it is."""
+
+    @abstractmethod
+    def begin_writing(self) -> None:
+        """Open the real transaction, unless it is open."""
+
+    @abstractmethod
+    def _commit_tool(self, keep: Callable[[], None]) -> None:
+        """End the tool's transaction well. If its writes must be held, that is done by `keep`."""
+
+    @abstractmethod
+    def _after_release(self) -> None:
+        """End what a real commit would have ended."""
+
+    @abstractmethod
+    def _commit(self) -> None:
+        """Make the real commit."""
+
+    @abstractmethod
+    def run_as_guest(self, client: Client, request: Request) -> None:
+        """Read while another client is in the middle of its transaction."""
+
+    @abstractmethod
+    def is_broken_by(self, error: BaseException) -> bool:
+        """Whether the error has ended the real transaction."""
+
+    @abstractmethod
+    def commits_each_statement(self, client: Client) -> bool:
+        """Whether the client is in autocommit mode."""
+
+    def cancel(self) -> None:
+        """From any thread: stop the statement that is running."""
+        self.recorder.cancel_statement()
+
+    def longest_hold(self, limit: float) -> float:
+        """For how many seconds the real transaction may stay open."""
+        return limit
+
+    def begin_tool(self, client: Client) -> None:
+        recorder = self.recorder
+        recorder.end_transaction()
+        if self.has_writes:
+            recorder.query(f"savepoint {TOOL}")
+        recorder.boundary = _Savepoint(recorder) if self.has_writes else recorder.connection
+
+    def run(self, request: Request, scope: Scope) -> None:
+        try:
+            self.prepare(request, scope)
+            request.run(self.recorder.connection)
+        except Exception as error:
+            raise_if_refusal(error)
+            raise
+        self.targets |= request.statement.targets
+
+    def has_tool_written(self, path: str, scope: Scope) -> bool:
+        """Whether the open transaction has entries, as a `select` of a function can give it."""
+        mark = self.recorder.mark_of_transaction
+        store = self.store(scope)
+        is_own = f"{store.under(path)} and {store.position}(scope, '{mark}') > 0"
+        return bool(mark) and store.has_entries(is_own)
+
+    def commit_tool(self) -> None:
+        """If this raises, the caller must roll the tool's transaction back."""
+        recorder = self.recorder
+
+        def release() -> None:
+            if self.has_writes:
+                recorder.query(f"release {TOOL}")
+            self.has_writes = True
+            self._after_release()
+
+        self._commit_tool(lambda: judged_commit(recorder, self.connection.dialect, release))
+
+    def roll_back_tool(self) -> None:
+        if self.has_writes:
+            self.recorder.query(f"rollback to {TOOL}")
+            self.recorder.query(f"release {TOOL}")
+            self.recorder.end_transaction()
+        else:
+            self.roll_back()
+
+    def read(self, work: Callable[[Store], T], scope: Scope) -> T:
+        """Do the journal's own reading inside the real transaction."""
+        self.recorder.query(f"savepoint {_OWN}")
+        try:
+            return work(self.store(scope))
+        finally:
+            self._roll_back_own()
+
+    def write(self, work: Callable[[Store], T], scope: Scope) -> T:
+        """Do the journal's own writing inside the real transaction, all of it or none."""
+        self.begin_writing()
+        self.recorder.query(f"savepoint {_OWN}")
+        try:
+            result = work(self.store(scope))
+        except BaseException:
+            self._roll_back_own()
+            raise
+        finally:
+            self.recorder.end_transaction()
+        self.recorder.query(f"release {_OWN}")
+        self.has_writes = True
+        self._after_release()
+        return result
+
+    def _roll_back_own(self) -> None:
+        with suppress(Exception):  # the error that has broken the connection says more
+            self.recorder.query(f"rollback to {_OWN}")
+            self.recorder.query(f"release {_OWN}")
+
+    def commit(self) -> None:
+        self.recorder.end_transaction()
+        self._commit()
+        self._note_end()
+
+    def roll_back(self) -> None:
+        self._note_end()
+        self.connection.rollback()
+        self.recorder.connection.rollback()  # SQLAlchemy does not know of a driver's own BEGIN
+        self.recorder.end_transaction()
+
+    def _note_begin(self) -> None:
+        self.began_at = self.began_at or time.monotonic()
+
+    def _note_end(self) -> None:
+        self.has_writes = False
+        self.began_at = None
+        self.targets = set()
+
+    def close(self) -> None:
+        """Roll back, and give the connection to the pool. A broken one is dropped."""
+        recorder = self.recorder
+        try:
+            self.roll_back()
+        except Exception:
+            self.connection.invalidate()
+        finally:
+            recorder.is_journals_own = recorder.is_in_attempt = False
+            recorder.boundary = recorder.connection
+            self.connection.close()
+
+
+def driver_error(error: BaseException) -> Any:
+    """The driver's own error, whether or not SQLAlchemy has wrapped it."""
+    return getattr(error, "orig", None) or error

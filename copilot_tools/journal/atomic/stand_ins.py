@@ -1,0 +1,284 @@
+"""What a tool is given in place of a DB-API connection, while an atomic attempt is running."""
+
+import sqlite3
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from itertools import islice
+from typing import Any, Self
+from uuid import uuid4
+
+from sqlalchemy import Dialect, PoolProxiedConnection
+
+from ..capture.gates import blocking
+from ..capture.scopes import Scope
+from ..capture.statements import read_statement
+from ..errors import GIVEN_UP, Refused, not_atomic
+from .clients import Caller, Client, Request
+
+_RUNS_SQL = ("execute", "executemany", "executescript")
+_STREAMS = ("copy", "copy_expert", "copy_from", "copy_to", "callproc")
+_CURSOR_OPTIONS = ("row_factory", "cursor_factory")
+_GO_ROUND_THE_ATTEMPT = ("_connection", "pipeline", "backup", "blobopen", "tpc_begin")
+
+
+class StandIn:
+    """Sends its statements to the attempt that is running when they are made.
+
+    It holds no connection, so a tool never waits for the pool. If it is kept and used outside any
+    attempt, as a long-lived `Session` may be, it takes one then.
+    """
+
+    def __init__(
+        self,
+        dialect: Dialect,
+        client: Client,
+        attempts_scope: Callable[[], Scope | None],
+        connect: Callable[[], PoolProxiedConnection] | None = None,
+    ) -> None:
+        vars(self).update(dialect=dialect, client=client, options={}, own=None)
+        vars(self).update(_attempts_scope=attempts_scope, _connect=connect, _used=set())
+
+    dialect: Dialect
+    client: Client
+    options: dict[str, Any]
+    """What the tool has set on it, such as a row factory."""
+    own: PoolProxiedConnection | None
+    _attempts_scope: Callable[[], Scope | None]
+    _connect: Callable[[], PoolProxiedConnection] | None
+    _used: set[Any]
+
+    def scope(self) -> Scope | None:
+        """The running attempt's. A transaction that is handed to a thread stays in its own."""
+        if scope := self._attempts_scope():
+            return scope
+        began = self.client.scope
+        is_live = began and (began.access.is_open or self.client.lost_writes)
+        return began if is_live else None
+
+    def own_connection(self) -> PoolProxiedConnection:
+        if self.own is None:
+            assert self._connect is not None
+            own = self._connect()
+            if level := self.client.isolation_level:
+                own.detach()
+                self.dialect.set_isolation_level(own.dbapi_connection, level)  # type: ignore[arg-type]
+            vars(self)["own"] = own
+            return own
+        return self.own
+
+    def in_attempt(self, work: Callable[[Any, Scope], Any]) -> Any:
+        """Call `work` with the attempt's transaction, in a thread that may wait."""
+        if (scope := self.scope()) is None:
+            raise Refused(GIVEN_UP)
+        transaction = scope.access.transaction
+        self._used.add(transaction)
+        self.client.caller = Caller.here(is_async=self.dialect.is_async)
+        return blocking(partial(work, transaction, scope), is_async=self.dialect.is_async)
+
+    def cursor(self, *args: Any, **kwargs: Any) -> Any:
+        if self.scope():
+            return AttemptCursor(self, *args, **kwargs)
+        return self.own_connection().cursor(*args, **kwargs)
+
+    def commit(self) -> None:
+        self._end("commit")
+        if self.own:
+            self.dialect.do_commit(self.own)
+
+    def rollback(self) -> None:
+        self._end("roll_back")
+        if self.own:
+            self.dialect.do_rollback(self.own)
+
+    def _end(self, how: str) -> None:
+        if scope := self.client.scope:
+            end = getattr(scope.access.transaction, how)
+            blocking(partial(end, self.client), is_async=self.dialect.is_async)
+
+    def close(self) -> None:
+        while self._used:
+            self._used.pop().forget(self.client)
+        if own := self.own:
+            vars(self)["own"] = None
+            own.close()
+
+    terminate = close
+
+    @contextmanager
+    def transaction(self, *args: Any, force_rollback: bool = False) -> Iterator[None]:
+        """psycopg's block. It is a savepoint, and commits if no transaction was open."""
+        is_outermost = self.client.scope is None
+        name = f"block_{uuid4().hex}"
+        self.cursor().execute(f"savepoint {name}")
+        try:
+            yield
+        except BaseException:
+            self.cursor().execute(f"rollback to {name}")
+            raise
+        else:
+            self.cursor().execute(f"{'rollback to' if force_rollback else 'release'} {name}")
+        finally:
+            if is_outermost:
+                self.commit()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in self.options:
+            return self.options[name]
+        if name in _RUNS_SQL:
+            return getattr(self.cursor(), name)
+        if name.startswith("__"):
+            raise AttributeError(name)
+        if not self.scope():
+            return getattr(self.own_connection().dbapi_connection, name)
+        if name in _GO_ROUND_THE_ATTEMPT:
+            what = "the async driver's own connection" if name == "_connection" else f"{name}()"
+            raise not_atomic(what)
+        if name == "in_transaction":
+            return self.client.has_written or self.client.has_begun
+        find = partial(_attribute, name)
+        return self.in_attempt(lambda attempt, scope: attempt.on_driver(self.client, scope, find))
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        self.options[name] = value
+        client = self.client
+        if name in ("read_only", "readonly"):
+            client.is_read_only = bool(value)
+        elif name == "autocommit":
+            client.isolation_level = "AUTOCOMMIT" if value is True else None
+        elif name == "isolation_level" and self.dialect.name == "sqlite":
+            client.isolation_level = "AUTOCOMMIT" if value is None else None
+        elif name == "isolation_level":
+            client.isolation_level = value and getattr(value, "name", str(value))
+
+
+def _attribute(name: str, connection: Any) -> Any:
+    return getattr(connection, name)
+
+
+class AttemptCursor:
+    """Reads each result whole, so that no statement is under way when another client has a turn."""
+
+    arraysize = 1
+    description: Any = None
+    rowcount = -1
+    lastrowid: Any = None
+
+    def __init__(self, connection: StandIn, *args: Any, **options: Any) -> None:
+        self.connection = connection
+        is_factory = args and not isinstance(args[0], str | None)  # and not a server cursor's name
+        self._arguments = args if is_factory else ()
+        self._options = {name: options[name] for name in _CURSOR_OPTIONS if name in options}
+        self._rows = deque[Any]()
+        self._driver_cursor: Any = None
+
+    def _open(self, connection: Any) -> Any:
+        cursor = self._driver_cursor = connection.cursor(*self._arguments, **self._options)
+        if factory := vars(self).get("row_factory", self.connection.options.get("row_factory")):
+            cursor.row_factory = factory
+        return cursor
+
+    def _read(self) -> None:
+        cursor = self._driver_cursor
+        self.description = cursor.description
+        self._rows = deque(cursor.fetchall() if cursor.description else ())
+        self.rowcount = cursor.rowcount
+        self.lastrowid = getattr(cursor, "lastrowid", None)
+
+    def _send(self, sql: Any, parameters: Any, run: Callable[[Any], None]) -> None:
+        connection = self.connection
+        if hasattr(sql, "as_string"):
+            sql = self._on_driver(sql.as_string)
+        text = sql.decode() if isinstance(sql, bytes) else sql
+        request = Request(text, parameters, read_statement(text, connection.dialect.name), run)
+        self.description = None
+        self._rows.clear()
+        client = connection.client
+        connection.in_attempt(lambda attempt, scope: attempt.execute(client, scope, request))
+
+    def _on_driver(self, work: Callable[[Any], Any]) -> Any:
+        client = self.connection.client
+        return self.connection.in_attempt(
+            lambda attempt, scope: attempt.on_driver(client, scope, work)
+        )
+
+    def _run(self, method: str, sql: Any, *args: Any, **kwargs: Any) -> Self:
+        def run(connection: Any) -> None:
+            getattr(self._open(connection), method)(sql, *args, **kwargs)
+            self._read()
+
+        self._send(sql, args[0] if args and method == "execute" else (), run)
+        return self
+
+    def execute(self, sql: Any, *args: Any, **kwargs: Any) -> Self:
+        return self._run("execute", sql, *args, **kwargs)
+
+    def executemany(self, sql: Any, *args: Any, **kwargs: Any) -> Self:
+        return self._run("executemany", sql, *args, **kwargs)
+
+    def stream(self, sql: Any, params: Any = None, **_: Any) -> Iterator[Any]:
+        return iter(self.execute(sql, params))
+
+    def executescript(self, script: str) -> Self:
+        """As sqlite3's, each statement commits by itself unless the script says BEGIN."""
+        self.connection.commit()
+        statement = ""
+        for part in script.split(";"):
+            statement += f"{part};"
+            if sqlite3.complete_statement(statement):
+                self.execute(statement)
+                statement = ""
+                if not self.connection.client.has_begun:
+                    self.connection.commit()
+        return self.execute(statement) if statement.strip("; \n") else self
+
+    def _stream(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        results = []
+
+        def run(connection: Any) -> None:
+            results.append(getattr(self._open(connection), method)(*args, **kwargs))
+
+        self._send(args[0] if method in ("copy", "copy_expert") else "copy", (), run)
+        return results[0]
+
+    def nextset(self) -> Any:
+        if has_more := self._driver_cursor.nextset():
+            self._read()
+        return has_more
+
+    def fetchone(self) -> Any:
+        return self._rows.popleft() if self._rows else None
+
+    def fetchmany(self, size: int | None = None) -> list[Any]:
+        return list(islice(self, size or self.arraysize))
+
+    def fetchall(self) -> list[Any]:
+        return list(self)
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Any:
+        if not self._rows:
+            raise StopIteration
+        return self._rows.popleft()
+
+    def close(self) -> None:
+        self._driver_cursor = None
+
+    async def _async_soft_close(self) -> None:
+        """SQLAlchemy calls this on an async driver's cursor once it has the rows."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: Any) -> None:
+        self.close()
+
+    def __getattr__(self, name: str) -> Any:
+        if name in _STREAMS:
+            return partial(self._stream, name)
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return getattr(self._driver_cursor or self._on_driver(self._open), name)

@@ -1,0 +1,278 @@
+"""The one transaction of an atomic attempt: its writes, from the first until they commit or go."""
+
+import asyncio
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from contextvars import Context
+from functools import partial
+from typing import NoReturn, TypeVar
+
+from ...verify.worlds.postgres import sqlstate
+from ...verify.worlds.recording import AttemptLost
+from ..approval.rule_check import forget_all
+from ..capture.gates import Gate
+from ..capture.scopes import Scope
+from ..database import Database, NotPermitted
+from ..errors import UndoConflict
+from ..store import Store
+from ..undo import Conflicted, undo_entries
+from . import stale_reads
+from .connection import AttemptConnection
+from .held_rows import HeldRows, read_inner_attempts, write_inner_attempts
+from .session import Session, driver_error
+
+T = TypeVar("T")
+LONGEST_HOLD = 300.0
+"""For how many seconds an attempt may hold locks at a stretch."""
+_LOOK_UP_EVERY = 0.05
+# Serialization failure and deadlock.
+_CONFLICTS = ("40001", "40P01")
+BLOCKED_LOOP = (
+    "It had to wait for another task, in async code on a sync engine, and that would have stopped "
+    "the event loop. Use an async engine or sync tools, or pass `atomic=False`."
+)
+
+
+class Transaction:
+    """It holds a connection only while it must. Use it inside `exclusive`."""
+
+    def __init__(self, database: Database, scope: Scope, held: HeldRows) -> None:
+        self.database = database
+        self.scope = scope
+        """The attempt's own, with its path and its rules."""
+        self.held = held
+        """What has been set aside, and must be written again before anything else."""
+        self.loss: AttemptLost | None = None
+        self.has_conflicted = False
+        """Whether another transaction has made one of the tools' fail."""
+        self.connection: AttemptConnection | None = None
+        self.loop: asyncio.AbstractEventLoop | None = None
+        """The event loop that the other attempts of its run need."""
+        self.waited_at = 0.0
+        """When it was last seen waiting for another attempt."""
+        self.keep_waiting: Callable[[Gate], None] = self.note_waiting
+        self.before_setting_aside: Callable[[], bool] = lambda: True
+        self._lock = threading.Lock()
+        self._user: int | None = None
+
+    @property
+    def session(self) -> Session | None:
+        return self.connection.session if self.connection else None
+
+    @property
+    def has_writes(self) -> bool:
+        return bool(self.held.entries or (self.session and self.session.has_writes))
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._user is not None
+
+    @property
+    def is_used_by_this_thread(self) -> bool:
+        return self._user == threading.get_ident()
+
+    @contextmanager
+    def exclusive(self, *, cancels: bool = False) -> Iterator[None]:
+        """Be the only user of the connection. If it `cancels`, a running statement is stopped."""
+        while not self._lock.acquire(timeout=_LOOK_UP_EVERY if cancels else -1):
+            if session := self.session:
+                with suppress(Exception):
+                    session.cancel()
+        self._user = threading.get_ident()
+        try:
+            yield
+        finally:
+            self._user = None
+            self._lock.release()
+
+    def note_waiting(self, gate: Gate) -> None:
+        self.waited_at = time.monotonic()
+        self.require_intact()
+
+    def require_intact(self) -> None:
+        if self.loss:
+            raise AttemptLost(str(self.loss), is_conflict=self.loss.is_conflict)
+
+    def lose(self, cause: str, *, is_conflict: bool = False) -> NoReturn:
+        """Give up all of the attempt's writes, and raise that."""
+        self.loss = self.loss or AttemptLost(cause, is_conflict=is_conflict)
+        self.held = HeldRows()
+        self.disconnect()
+        raise AttemptLost(cause, is_conflict=is_conflict) from None
+
+    def connect(self, database: Database | None = None) -> Session:
+        """The session, with all that the attempt has written so far."""
+        self.require_intact()
+        if self.connection is None:
+            self.connection = AttemptConnection(database or self.database, self.keep_waiting)
+            watcher = threading.Thread(target=self._watch, args=[self.connection], daemon=True)
+            Context().run(watcher.start)
+        if self.held.entries:
+            self._write_again(self.connection)
+        return self.connection.session
+
+    def _write_again(self, connection: AttemptConnection) -> None:
+        session = connection.session
+        connection.take_the_file(self.keep_waiting)
+        write = partial(self.held.write_again, recorder=session.recorder, scope=self.scope)
+        try:
+            self.call(lambda: session.write(write, self.scope))
+        except (UndoConflict, NotPermitted) as error:
+            causes = error.causes if isinstance(error, Conflicted) else str(error)
+            is_ours = isinstance(error, Conflicted) and error.is_about_new_keys
+            self.lose(
+                f"Its rows were set aside while it waited, and cannot be written again.\n{causes}",
+                is_conflict=is_ours,
+            )
+        self.held = HeldRows()
+
+    def call(self, work: Callable[[], T]) -> T:
+        """Use the session. An error that takes earlier writes with it loses the attempt."""
+        assert self.connection is not None
+        connection = self.connection
+        session = connection.session
+        had_writes = self.has_writes
+        try:
+            return session.call(work)
+        except Exception as error:
+            cause = str(driver_error(error)).partition("\n")[0]
+            is_conflict = sqlstate(driver_error(error)) in _CONFLICTS
+            self.has_conflicted |= is_conflict
+            if is_conflict and had_writes:
+                self.lose(f"It gave way to another transaction: {cause}", is_conflict=True)
+            if session.is_broken_by(error):
+                if had_writes:
+                    self.lose(f"The database rolled its transaction back: {cause}")
+                self.disconnect()
+            raise
+        finally:
+            connection.free_the_file()
+
+    def disconnect(self) -> None:
+        """Roll back whatever is open."""
+        if connection := self.connection:
+            self.connection = None
+            if self.scope.guards and connection.session.has_writes:
+                forget_all()  # before the next attempt is judged
+            with suppress(Exception):
+                connection.close()
+
+    def read(self, work: Callable[[Store], T], database: Database) -> T:
+        if not self.held.entries and not self._must_use_session():
+            return database.alone(work)
+        session = self.connect()
+        return self.call(lambda: session.read(work, self.scope))
+
+    def write(self, work: Callable[[Store], T], database: Database) -> T:
+        if not self.held.entries and not self._must_use_session():
+            return database.alone(work, write=True)
+        session = self.connect()
+        assert self.connection is not None
+        self.connection.take_the_file(self.keep_waiting)
+        return self.call(lambda: session.write(work, self.scope))
+
+    def _must_use_session(self) -> bool:
+        """A second connection may be more than the pool has."""
+        return self.session is not None
+
+    def commit(self, work: Callable[[Store], None]) -> None:
+        """Commit the attempt's writes together with `work`, or raise `AttemptLost`."""
+        self.require_intact()
+        if not self.has_writes:
+            self.disconnect()
+            return self.database.alone(work, write=True)
+        self.write(work, self.database)
+        session = self.connect()
+        commit = stale_reads.Commit(self.scope.path)
+        stale_reads.commits.append(commit)
+        try:
+            session.call(session.commit)
+        except Exception as error:
+            cause = str(driver_error(error)).partition("\n")[0]
+            is_conflict = sqlstate(driver_error(error)) in _CONFLICTS
+            self.lose(f"The database refused its commit: {cause}", is_conflict=is_conflict)
+        finally:
+            commit.ended_at = time.monotonic()
+        return self.disconnect()
+
+    def roll_back(self) -> None:
+        """Drop the attempt's writes. What the rules and people have said of them stays."""
+        self.held = HeldRows()
+        inner = []
+        if self.session and self.session.has_writes and self.scope.guards:
+            with suppress(Exception):
+                inner = self.read(partial(read_inner_attempts, path=self.scope.path), self.database)
+        self.disconnect()
+        self._restore(inner)
+
+    def set_aside(self) -> None:
+        """Keep the images of the attempt's rows in `held`, and free its locks."""
+        session = self.session
+        if not (session and session.has_writes):
+            return self.disconnect()
+        path = self.scope.path
+
+        def read(store: Store) -> tuple[HeldRows, list[object], bool]:
+            excluded = {
+                t.name.lower() for t in store.catalog.values() if t.label not in store.tables
+            }
+            has_others = bool(excluded & session.targets)
+            return HeldRows.read(store, path), read_inner_attempts(store, path), has_others
+
+        held, inner, has_excluded_writes = self.read(read, self.database)
+        if has_excluded_writes:
+            self._commit_only_excluded_writes(session)
+        self.disconnect()
+        self.held = held
+        return self._restore(inner)
+
+    def _commit_only_excluded_writes(self, session: Session) -> None:
+        """They have no images, so a rollback would lose them."""
+
+        def undo(store: Store) -> None:
+            own = store.under(self.scope.path)
+            undo_entries(store, session.recorder, own, fences=False)
+            store.execute(f"delete from {store.entries_table} where {own}")
+
+        try:
+            self.write(undo, self.database)
+            forget_all()
+            self.call(session.commit)
+        except UndoConflict as conflict:
+            self.lose(f"It had to wait, and its writes to an excluded table were lost. {conflict}")
+
+    def _restore(self, inner: list[object]) -> None:
+        if inner:
+            self.database.alone(partial(write_inner_attempts, rows=inner), write=True)
+
+    def _watch(self, connection: AttemptConnection) -> None:
+        """Free the locks of a transaction that has been open for too long."""
+        session = connection.session
+        while self.connection is connection:
+            limit = session.longest_hold(LONGEST_HOLD)
+            began_at = session.began_at
+            if began_at is not None and time.monotonic() - began_at > limit:
+                with suppress(Exception):  # the attempt hears of it at its next step
+                    self._end_long_hold(connection, limit)
+            connection.closed.wait(min(0.5, limit / 4))
+
+    def _end_long_hold(self, connection: AttemptConnection, limit: float) -> None:
+        session = connection.session
+        if self.is_in_use and not (session.has_writes or session.recorder.wrote):
+            return  # a long read
+        give_up_at = time.monotonic() + min(5, limit)
+        while time.monotonic() < give_up_at:  # a short transaction of a tool may end first
+            if not self.is_in_use:
+                with self.exclusive():
+                    if self.connection is not connection:
+                        return
+                    if self.before_setting_aside():
+                        self.set_aside()
+                        return
+            time.sleep(_LOOK_UP_EVERY / 5)
+        cause = f"One of its transactions was still open after it had held locks for {limit:g} s."
+        self.loss = self.loss or AttemptLost(cause)
+        with self.exclusive(cancels=True):
+            self.lose(cause)
