@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 import tempfile
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -68,6 +69,39 @@ class Postgres:
         with psycopg.connect(f"{base}/postgres", autocommit=True) as connection:
             connection.execute(f"create database {name}")
         return f"{base}/{name}"
+
+
+class PgBouncer:
+    """A proxy that gives each transaction whichever of a few connections is free."""
+
+    def __init__(self, server):
+        self.server = server
+
+    @staticmethod
+    def program():
+        return shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
+
+    def __enter__(self):
+        self.folder, self.port = tempfile.mkdtemp(), free_port()
+        Path(self.folder).chmod(0o755)
+        Path(self.folder, "ini").write_text(
+            f"[databases]\n* = host=127.0.0.1 port={self.server.port} user=postgres\n"
+            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {self.port}\nunix_socket_dir =\n"
+            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 6\n"
+            "server_round_robin = 1\n"
+        )
+        command = [self.program(), "-q", f"{self.folder}/ini"]
+        self.process = subprocess.Popen(command, user=self.server.user)
+        for _ in range(200):
+            with contextlib.suppress(OSError), socket.create_connection(("127.0.0.1", self.port)):
+                break
+            time.sleep(0.025)
+        return self
+
+    def __exit__(self, *_):
+        self.process.kill()
+        self.process.wait()
+        shutil.rmtree(self.folder)
 
 
 @contextlib.contextmanager

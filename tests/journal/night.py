@@ -17,7 +17,13 @@ from langgraph.checkpoint.sqlite import SqliteSaver
 from sqlalchemy import event
 
 from copilot_tools import task_workers, with_verification
-from tests.journal.shop import Shop, order_and_attempt, refund_statements, refund_task
+from tests.journal.shop import (
+    BEHIND_A_PROXY,
+    Shop,
+    order_and_attempt,
+    refund_statements,
+    refund_task,
+)
 
 ORDERS = 1000
 FAULTS = ["wrong row", "twice", "raises midway", "raises at the end"]
@@ -32,7 +38,11 @@ def other_program(address):
     """Write to the same rows, and add orders, until told to stop. Then print what was written."""
     is_postgres = address.startswith("postgres")
     rng, views = random.Random(0), [0] * (ORDERS + 1)
-    with closing(psycopg.connect(address) if is_postgres else sqlite3.connect(address, 60)) as shop:
+    with closing(
+        psycopg.connect(address, prepare_threshold=None)
+        if is_postgres
+        else sqlite3.connect(address, 60)
+    ) as shop:
         for number in count(1):
             order = rng.randint(1, ORDERS)
             shop.execute(f"update orders set views = views + 1, note = 'theirs' where id = {order}")
@@ -44,7 +54,7 @@ def other_program(address):
     return None
 
 
-def refund_all(url, folder, kill_after=0):
+def refund_all(url, folder, way, kill_after=0):
     """Refund every order, or go on with that. The process kills itself at a numbered commit."""
     options = {"connect_args": {"timeout": 60}} if url.startswith("sqlite") else {}
     shop, commits = Shop(url, **options), count(1)
@@ -72,7 +82,7 @@ def refund_all(url, folder, kill_after=0):
             raise ConnectionError
 
     config = {"configurable": {"thread_id": "night"}}
-    if shop.is_sqlite:
+    if shop.is_sqlite or BEHIND_A_PROXY in url:  # the checkpointer prepares its statements
         saving = SqliteSaver.from_conn_string(f"{folder}/checkpoints.db")
     else:
         saving = PostgresSaver.from_conn_string(shop.address)
@@ -83,6 +93,7 @@ def refund_all(url, folder, kill_after=0):
             world=shop.journal,
             max_attempts=10,
             repeatable=True,
+            atomic=way == "atomic",
             checkpointer=saver,
         )
         graph = with_verification(workers, world=shop.journal)

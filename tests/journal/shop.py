@@ -16,11 +16,15 @@ create table refunds (id SERIAL, order_id integer references orders, amount inte
 insert into orders (id, status) values (1, 'paid'), (2, 'paid'), (3, 'paid'), (4, 'paid');
 """
 
+BEHIND_A_PROXY = "pooled"
 on_sqlite = pytest.mark.parametrize("url", ["sqlite"], indirect=True)
 on_postgres = pytest.mark.parametrize("url", ["postgres"], indirect=True)
+without_atomic = pytest.mark.parametrize("atomic", [False], ids=["undone"], indirect=True)
 
 
 def engine_for(url, foreign_keys=True, **options):
+    if BEHIND_A_PROXY in url:  # which cannot keep a prepared statement
+        options["connect_args"] = {"prepare_threshold": None}
     engine = create_engine(url, **options)
     if foreign_keys and engine.dialect.name == "sqlite":
         event.listen(engine, "connect", lambda c, _: c.execute("pragma foreign_keys = on"))
@@ -28,14 +32,14 @@ def engine_for(url, foreign_keys=True, **options):
 
 
 class Shop:
-    def __init__(self, url, script="", exclude=(), **options):
+    def __init__(self, url, script="", exclude=(), counters=(), **options):
         self.url, self.is_sqlite = url, url.startswith("sqlite")
         self.address = make_url(url).database if self.is_sqlite else url.replace("+psycopg", "")
         serial = "integer primary key" if self.is_sqlite else "serial primary key"
         if script:
             self.elsewhere(script.replace("SERIAL", serial))
         self.engine = engine_for(url, **options)
-        self.journal = Journal(self.engine, exclude=exclude)
+        self.journal = Journal(self.engine, exclude=exclude, counters=counters)
         self.journal.install()
 
     def elsewhere(self, script):

@@ -3,12 +3,18 @@
 import random
 from collections import Counter
 from contextlib import suppress
+from functools import partial
 
 import pytest
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command, interrupt
 from sqlalchemy.exc import DBAPIError
 
+from copilot_tools import task_workers
 from copilot_tools.journal import Refused
+from copilot_tools.testing import tool_call
 from copilot_tools.verify import ABSENT
+from tests.helpers import agent, by_turn
 from tests.journal.shop import on_sqlite
 
 SCHEMA = """
@@ -82,8 +88,8 @@ def statement(rng, is_sqlite):
     return f"delete from {table} {where}"
 
 
-def write_at_random(shop, rng):
-    for _ in range(rng.randint(1, 4)):
+def write_at_random(shop, rng, transactions=4):
+    for _ in range(rng.randint(1, transactions)):
         with shop.engine.connect() as connection:
             connection.execution_options(no_parameters=True)
             for _ in range(rng.randint(1, 6)):
@@ -110,8 +116,10 @@ def between(before, after):
                 yield "update", (table, key, column), old[key][column], new[key][column]
 
 
-def recorded(changes):
+def recorded(changes, nulls_alike):
     for c in changes:
+        if (c.before, c.after) in ((None, "null"), ("null", None)) and c.path[2] in nulls_alike:
+            continue  # a snapshot of PostgreSQL does not tell SQL's NULL from JSON's
         row = c.before if c.after is ABSENT else c.after
         yield (c.op, "log", repr(row)) if c.path[0] == "log" else (c.op, c.path, c.before, c.after)
 
@@ -125,19 +133,48 @@ def stored_form(shop):
     return [sorted(shop.read(f"select t::text from {table} t")) for table in tables]
 
 
-def check_seeds(shop, seeds):
+def in_a_scope(shop, rng, seed):
+    with shop.journal.scope(f"seed {seed}"):
+        write_at_random(shop, rng)
+    return f"seed {seed}"
+
+
+def in_an_attempt(shop, rng, seed, atomic=True):
+    """An agent writes in three calls, and pauses after the second."""
+    before = stored_form(shop)
+
+    def write() -> None:
+        """Write."""
+        write_at_random(shop, rng, transactions=2)
+
+    def ask() -> None:
+        """Ask."""
+        interrupt("Go on?")
+
+    script = by_turn(*map(tool_call, ["write", "write", "ask", "write"]), "Done.")
+    options = {"check": lambda _: True, "max_attempts": 1, "checkpointer": InMemorySaver()}
+    graph = task_workers(agent(script, [write, ask]), world=shop.journal, atomic=atomic, **options)
+    thread = {"configurable": {"thread_id": str(seed)}}
+    assert graph.invoke({"tasks": [f"Seed {seed}"]}, thread)["__interrupt__"], seed
+    assert not atomic or stored_form(shop) == before, seed
+    (task,) = graph.invoke(Command(resume="yes"), thread)["tasks"]
+    assert task["status"] == "done", (seed, task["result"])
+    return task["idempotency_key"]
+
+
+def check_seeds(shop, seeds, write=in_a_scope):
     kinds = Counter()
+    nulls_alike = () if shop.is_sqlite else ("doc", "data")
     for seed in seeds:
         rng = random.Random(seed)
         write_at_random(shop, rng)  # outside any scope, so that each seed starts somewhere new
         before, exact = shop.snapshot(), stored_form(shop)
-        with shop.journal.scope(f"seed {seed}"):
-            write_at_random(shop, rng)
-        changes = shop.journal.changes(f"seed {seed}")
+        scope = write(shop, rng, seed)
+        changes = shop.journal.changes(scope)
         wanted = sorted(map(repr, between(before, shop.snapshot())))
-        assert sorted(map(repr, recorded(changes))) == wanted, seed
-        shop.journal.undo(f"seed {seed}")
-        assert stored_form(shop) == exact and not shop.journal.changes(f"seed {seed}"), seed
+        assert sorted(map(repr, recorded(changes, nulls_alike))) == wanted, seed
+        shop.journal.undo(scope)
+        assert stored_form(shop) == exact and not shop.journal.changes(scope), seed
         kinds.update((change.op, change.path[0]) for change in changes)
     return kinds
 
@@ -167,3 +204,10 @@ def test_the_same_holds_for_tables_without_rowids_and_unusual_indexes(make_shop,
     """
     )
     assert len(check_seeds(make_shop(script), range(150))) >= 13
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("url", ["sqlite", "postgres", "postgres behind a proxy"], indirect=True)
+def test_the_same_holds_for_an_attempt_that_pauses(make_shop, url, atomic):
+    write = partial(in_an_attempt, atomic=atomic)
+    assert len(check_seeds(make_shop(schema(url)), range(40), write)) >= 12

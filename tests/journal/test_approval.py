@@ -166,11 +166,13 @@ def test_a_rejected_task_fails_at_once_and_is_undone(shop, thread, then, in_pool
     assert shop.snapshot() == start
 
 
-def test_one_approval_is_for_one_commit(shop, thread):
-    graph = workers(shop, lambda _: [shop.write(refund(900)) for _ in range(2)] and None)
+def test_one_approval_is_for_one_commit(shop, thread, atomic):
+    graph = workers(
+        shop, lambda _: [shop.write(refund(900)) for _ in range(2)] and None, atomic=atomic
+    )
     graph.invoke(JOB, thread)
     assert "was used" in request(graph.invoke(APPROVE, thread))["description"]
-    assert amounts(shop) == [900]
+    assert amounts(shop) == ([] if atomic else [900])
     assert outcomes(graph.invoke(APPROVE, thread)) == [("done", 0)]
     assert amounts(shop) == [900, 900]
 
@@ -341,7 +343,7 @@ def test_an_answer_holds_when_the_change_has_shrunk_below_the_limit(shop, thread
     if answer is REJECT:
         assert (outcomes(state)[0][0], amounts(shop)) == ("failed", [])
     else:
-        assert "400" in request(state)["description"] and amounts(shop) == [5]
+        assert "400" in request(state)["description"] and amounts(shop) == []
         assert (outcomes(graph.invoke(APPROVE, thread)), amounts(shop)) == ([("done", 0)], [5, 400])
 
 

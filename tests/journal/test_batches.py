@@ -43,7 +43,7 @@ def test_a_retry_runs_beside_a_hung_thread_which_can_no_longer_write(shop, run):
 
 
 @pytest.mark.parametrize("verified", [False, True])
-def test_a_cancelled_task_is_undone_and_can_be_retried(shop, run, thread, verified):
+def test_a_cancelled_task_is_undone_and_can_be_retried(shop, run, thread, verified, atomic):
     asks = {1}
 
     def refund(state):
@@ -51,10 +51,11 @@ def test_a_cancelled_task_is_undone_and_can_be_retried(shop, run, thread, verifi
         if order in asks:
             interrupt("?")
 
-    graph = task_workers(refund, world=shop.journal, concurrency=2, checkpointer=InMemorySaver())
+    options = {"concurrency": 2, "atomic": atomic, "checkpointer": InMemorySaver()}
+    graph = task_workers(refund, world=shop.journal, **options)
     graph = with_verification(graph, world=shop.journal) if verified else graph
     run(graph, {"tasks": [refund_task(1), refund_task(2)]}, thread)
-    assert shop.refunds() == [1, 2]
+    assert shop.refunds() == ([2] if atomic else [1, 2])
     QueueControl(graph, thread).cancel(["Refund 1"])
     assert outcomes(run(graph, None, thread)) == [("cancelled", 0), ("done", 0)]
     assert shop.refunds() == [2]

@@ -1,16 +1,14 @@
 """What the journal cannot record is refused by name. It never passes unseen."""
 
-import shutil
 import subprocess
 import time
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from pathlib import Path
-from tempfile import TemporaryDirectory
 
 import pytest
 from sqlalchemy import StaticPool, create_engine, make_url, text
-from sqlalchemy.exc import IntegrityError, OperationalError
+from sqlalchemy.exc import IntegrityError
 from sqlalchemy.orm import Session
 
 from copilot_tools import (
@@ -25,10 +23,8 @@ from copilot_tools import (
 )
 from copilot_tools.journal import Journal, Refused, UndoConflict
 from copilot_tools.verify import SqlWorld
-from tests.conftest import unavailable
 from tests.helpers import agent
 from tests.journal.shop import SHOP, Shop, on_postgres, on_sqlite, outcomes, refund_task
-from tests.servers import free_port
 
 NOTE = "update orders set note = 'a' where id = 1"
 
@@ -294,7 +290,7 @@ def test_pruning_takes_whole_scopes_and_spares_unfinished_tasks(shop):
     shop.write(NOTE, scope="old")
     shop.write("update orders set note = 'b' where id = 3", scope="both")
     with pytest.raises(ConnectionError):
-        workers = task_workers(crash, world=shop.journal, stop_on=(ConnectionError,))
+        workers = task_workers(crash, world=shop.journal, atomic=False, stop_on=(ConnectionError,))
         workers.invoke({"tasks": [refund_task(2)]})
     entries = "copilot_tools_journal" + ("_entries" if shop.is_sqlite else ".entries")
     shop.elsewhere(f"update {entries} set written_at = written_at - 7200")
@@ -324,49 +320,20 @@ def test_a_role_with_the_documented_grants_can_use_it(shop):
     app.engine.dispose()
 
 
-@pytest.fixture
-def proxy(url, postgres_server):
-    """The URL of a PgBouncer that gives each transaction whichever of two connections is free."""
-    program = shutil.which("pgbouncer") or shutil.which("/usr/sbin/pgbouncer")
-    if not program:
-        unavailable("PgBouncer is not installed")
-    port = free_port()
-    with TemporaryDirectory() as folder:
-        Path(folder).chmod(0o755)
-        Path(folder, "ini").write_text(
-            f"[databases]\n* = host=127.0.0.1 port={postgres_server.port} user=postgres\n"
-            f"[pgbouncer]\nlisten_addr = 127.0.0.1\nlisten_port = {port}\nunix_socket_dir =\n"
-            "auth_type = any\npool_mode = transaction\ndefault_pool_size = 2\n"
-        )
-        with subprocess.Popen(
-            [program, "-q", f"{folder}/ini"], user=postgres_server.user
-        ) as server:
-            yield url.replace(str(postgres_server.port), str(port), 1)
-            server.terminate()
-
-
-@on_postgres
-def test_a_transaction_pooling_proxy_mixes_nothing_up(shop, proxy):
-    for _ in range(100):
-        try:
-            pooled = Shop(proxy, connect_args={"prepare_threshold": None})
-            break
-        except OperationalError:
-            time.sleep(0.05)
-
+@pytest.mark.parametrize("url", ["postgres behind a proxy"], indirect=True)
+def test_a_transaction_pooling_proxy_mixes_nothing_up(shop):
     def work(n):
-        pooled.write(f"insert into orders (id) values ({n})", scope=str(n) if n % 2 else None)
+        shop.write(f"insert into orders (id) values ({n})", scope=str(n) if n % 2 else None)
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(work, range(10, 90)))
-    assert all(pooled.seen(str(n)) == {("insert", "orders", n)} for n in range(11, 90, 2))
+    assert all(shop.seen(str(n)) == {("insert", "orders", n)} for n in range(11, 90, 2))
     assert shop.read("select count(*) from copilot_tools_journal.entries") == [(40,)]
     workers = task_workers(
-        lambda _: pooled.refund(1), repeatable=True, concurrency=4, world=pooled.journal
+        lambda _: shop.refund(1), repeatable=True, concurrency=4, world=shop.journal
     )
     assert outcomes(workers.invoke({"tasks": [refund_task(2)]})) == [("failed", 3)]
     assert shop.refunds() == []
-    pooled.engine.dispose()
 
 
 def test_mistakes_in_the_set_up_raise_early():

@@ -20,17 +20,26 @@ OPTIONS = {"cwd": Path(__file__).parents[2], "stdout": subprocess.PIPE, "text": 
 
 @pytest.mark.slow
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("kills", [0, KILLS], ids=["undisturbed", "kill_9"])
-def test_each_order_is_refunded_exactly_once(make_shop, tmp_path, kills):
+@pytest.mark.parametrize(
+    ("url", "kills"),
+    [
+        pytest.param("sqlite", 0, id="sqlite-undisturbed"),
+        pytest.param("sqlite", KILLS, id="sqlite-kill_9"),
+        pytest.param("postgres", KILLS, id="postgres-kill_9"),
+        pytest.param("postgres behind a proxy", KILLS, id="postgres behind a proxy-kill_9"),
+    ],
+    indirect=["url"],
+)
+def test_each_order_is_refunded_exactly_once(make_shop, tmp_path, kills, atomic):
     orders = ", ".join(f"({n}, 'paid')" for n in range(5, ORDERS + 1))
     script = f"{SHOP} insert into orders (id, status) values {orders};"
     shop, rng = make_shop(script, sqlite="pragma journal_mode = wal"), random.Random(13)
-    refund = [*NIGHT, "refund", shop.url, tmp_path]
+    refund = [*NIGHT, "refund", shop.url, tmp_path, "atomic" if atomic else "undone"]
     with subprocess.Popen(
         [*NIGHT, "other", shop.address], stdin=subprocess.PIPE, **OPTIONS
     ) as other:
         for _ in range(kills):
-            point = str(rng.randint(100, 16 * ORDERS // kills))
+            point = str(rng.randint(100, (6 if atomic else 16) * ORDERS // kills))
             assert subprocess.run([*refund, point], **OPTIONS).returncode == -signal.SIGKILL
         output = subprocess.run(refund, check=True, **OPTIONS).stdout
         theirs = json.loads(other.communicate("stop\n")[0])

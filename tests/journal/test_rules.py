@@ -367,7 +367,13 @@ def test_a_runs_limit_holds_across_parallel_tasks(shop, in_processes):
     ):
         work = partial(write_elsewhere, shop.url) if executor else lambda _: shop.write(refund(1))
         workers = task_workers(
-            work, world=shop.journal, rules=DESK, concurrency=4, executor=executor, max_attempts=1
+            work,
+            world=shop.journal,
+            rules=DESK,
+            concurrency=4,
+            executor=executor,
+            max_attempts=1,
+            atomic=not in_processes,
         )
         graph = with_verification(workers, world=shop.journal, rules=[AtMost(3, "refunds.*")])
         state = graph.invoke({"tasks": list("abcdef")})

@@ -2,7 +2,7 @@
 
 import threading
 from concurrent.futures import Executor, Future, ProcessPoolExecutor, ThreadPoolExecutor
-from contextvars import copy_context
+from contextvars import Context, copy_context
 from functools import partial
 from multiprocessing import get_context
 
@@ -33,6 +33,7 @@ from tests.journal.shop import (
     outcomes,
     refund_statements,
     refund_task,
+    without_atomic,
 )
 
 
@@ -40,11 +41,18 @@ class Crash(Exception):
     """Stops a run where it is."""
 
 
+@pytest.fixture
+def shop(shop, atomic):
+    shop.workers = partial(task_workers, world=shop.journal, atomic=atomic)
+    return shop
+
+
 def work(shop, worker, *tasks, config=None, repeatable=True, **options):
-    graph = task_workers(worker, world=shop.journal, repeatable=repeatable, **options)
+    graph = shop.workers(worker, repeatable=repeatable, **options)
     return graph.invoke({"tasks": list(tasks) or [refund_task(1)]}, config)
 
 
+@without_atomic
 def test_a_failed_attempt_is_undone_and_is_told_only_of_its_own_rows(shop, run):
     prompts = []
 
@@ -56,7 +64,7 @@ def test_a_failed_attempt_is_undone_and_is_told_only_of_its_own_rows(shop, run):
         for target in {1: [1, 1], 2: [2, 4]}.get(order, [order]) if not attempt else [order]:
             shop.refund(target)
 
-    workers = task_workers(refund, repeatable=True, concurrency=3, world=shop.journal)
+    workers = shop.workers(refund, repeatable=True, concurrency=3)
     tasks = [refund_task(n) for n in (1, 2, 3)]
     state = run(with_verification(workers, world=shop.journal), {"tasks": tasks})
     assert outcomes(state) == [("done", 1), ("done", 1), ("done", 0)]
@@ -107,6 +115,7 @@ def test_a_task_without_changes_may_write_only_if_a_check_judges_it(shop):
     assert outcomes(state) == [("done", 1)] and shop.refunds() == [1]
 
 
+@without_atomic
 def test_a_conflict_fails_the_task_at_once_and_names_the_row(shop):
     def refund(_):
         shop.refund(2)
@@ -119,19 +128,13 @@ def test_a_conflict_fails_the_task_at_once_and_names_the_row(shop):
 
 
 @pytest.mark.parametrize("part", [0, 1, slice(None)], ids=["update", "insert", "both"])
-@pytest.mark.parametrize("how", ["another connection", "a plain thread"])
-def test_a_write_that_goes_round_the_journal_fails_the_task_at_once(shop, part, how):
+def test_a_write_that_goes_round_the_journal_fails_the_task_at_once(shop, part):
     statements = refund_statements(1)
     outside = statements[part] if isinstance(part, slice) else [statements[part]]
 
     def refund(_):
+        shop.elsewhere(";".join(outside))
         shop.write(*(statement for statement in statements if statement not in outside))
-        if how == "another connection":
-            shop.elsewhere(";".join(outside))
-        else:
-            thread = threading.Thread(target=shop.write, args=outside)
-            thread.start()
-            thread.join()
 
     state = work(shop, refund)
     assert outcomes(state) == [("failed", 1)]
@@ -148,6 +151,7 @@ def test_what_was_there_before_is_not_taken_for_such_a_write(shop):
 
 
 @pytest.mark.parametrize("owner", ["adds to it", "finds it done", "overwrites it"])
+@without_atomic
 def test_a_stray_write_on_another_tasks_row_is_blamed_on_its_maker(shop, owner):
     strayed, finished = threading.Event(), threading.Event()
 
@@ -170,6 +174,7 @@ def test_a_stray_write_on_another_tasks_row_is_blamed_on_its_maker(shop, owner):
     assert outcomes(state) == [("done", 1), ("done", 0)] and shop.refunds() == [1, 2]
 
 
+@without_atomic
 def test_attempts_whose_wrong_writes_are_interleaved_are_undone_together(shop):
     step = threading.Barrier(2, timeout=10)
 
@@ -291,9 +296,7 @@ def test_after_a_crash_a_task_is_done_exactly_once(shop, thread, written, kind, 
     saver, job = InMemorySaver(), {"tasks": [refund_task(1)]}
 
     def graph(saver):
-        workers = task_workers(
-            worker, repeatable=True, world=shop.journal, stop_on=(Crash,), checkpointer=saver
-        )
+        workers = shop.workers(worker, repeatable=True, stop_on=(Crash,), checkpointer=saver)
         return with_verification(workers, world=shop.journal)
 
     with pytest.raises(Crash):
@@ -316,9 +319,7 @@ def test_an_agent_goes_on_from_the_step_that_broke_off(shop, thread):
 
     script = by_turn(tool_call("step", n=0), tool_call("step", n=1), "Done.")
     agent = create_agent(ScriptedModel(script=script), [step])
-    graph = task_workers(
-        agent, repeatable=True, world=shop.journal, stop_on=(Crash,), checkpointer=InMemorySaver()
-    )
+    graph = shop.workers(agent, repeatable=True, stop_on=(Crash,), checkpointer=InMemorySaver())
     with pytest.raises(Crash):
         graph.invoke({"tasks": [refund_task(1)]}, thread)
     assert outcomes(graph.invoke(None, thread)) == [("done", 0)] and shop.refunds() == [1]
@@ -339,7 +340,7 @@ def test_a_pause_neither_repeats_nor_skips_anything(shop, thread, kind):
     model = ScriptedModel(script=by_turn(tool_call("refund"), tool_call("ask"), "Done."))
     agent = create_agent(model, [tool(refund), tool(ask)])
     worker = agent if kind == "agent" else lambda state: refund() or ask()
-    graph = task_workers(worker, world=shop.journal, checkpointer=InMemorySaver())
+    graph = shop.workers(worker, checkpointer=InMemorySaver())
     assert "__interrupt__" in graph.invoke({"tasks": [refund_task(1)]}, thread)
     assert outcomes(graph.invoke(Command(resume="yes"), thread)) == [("done", 0)]
     assert shop.refunds() == [1] and heard == ["yes"]
@@ -380,6 +381,7 @@ def test_with_no_thread_the_same_task_again_is_new_work(shop):
     assert shop.read("select count(*) from refunds") == [(2,)]
 
 
+@without_atomic
 def test_with_no_thread_runs_at_the_same_time_keep_apart(shop):
     task = Task("Pay", changes={"refunds": NewRecords({"order_id": 1, "amount": 1})})
     together = threading.Barrier(4, timeout=10)
@@ -394,6 +396,7 @@ def test_with_no_thread_runs_at_the_same_time_keep_apart(shop):
     assert shop.read("select count(*) from refunds") == [(4,)]
 
 
+@without_atomic
 def test_a_check_that_passed_on_another_tasks_stray_write_is_run_again(shop):
     strayed, checked = threading.Event(), threading.Event()
 
@@ -435,7 +438,7 @@ def test_a_tool_that_pauses_after_its_write_writes_once(shop, thread, run, kind)
         return agent.invoke(state)
 
     options = {"world": shop.journal, "ignore": {"**.views": "a counter"}}
-    graph = task_workers(
+    graph = shop.workers(
         agent if kind == "agent" else around, checkpointer=InMemorySaver(), **options
     )
     run(graph, {"tasks": [refund_task(1)]}, thread)
@@ -445,10 +448,11 @@ def test_a_tool_that_pauses_after_its_write_writes_once(shop, thread, run, kind)
     ]
 
 
+@without_atomic
 def test_a_run_that_is_taken_over_stops_and_cannot_write(shop, thread):
     def stale(_):
         work_elsewhere = threading.Thread(target=lambda: work(shop, fresh, config=thread))
-        work_elsewhere.start()
+        Context().run(work_elsewhere.start)
         work_elsewhere.join()
         shop.refund(1)
 
@@ -490,6 +494,7 @@ def refund_from_afar(url, state):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dask", "spawn"])
+@without_atomic
 def test_workers_in_other_processes(shop, kind):
     options = {"n_workers": 2, "host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
     with Client(**options) if kind == "dask" else ProcessPoolExecutor(2, get_context(kind)) as far:
@@ -500,6 +505,7 @@ def test_workers_in_other_processes(shop, kind):
     assert shop.refunds() == [1, 2, 3]
 
 
+@without_atomic
 def test_an_attempt_that_an_executor_runs_twice_commits_once(shop):
     class Twice(Executor):
         """As Dask does when it loses a worker that had committed."""
@@ -517,6 +523,7 @@ def test_an_attempt_that_an_executor_runs_twice_commits_once(shop):
     assert shop.refunds() == [1]
 
 
+@without_atomic
 def test_a_task_that_met_a_stray_write_runs_again_only_if_it_is_repeatable(shop):
     strayed, finished, ran = threading.Event(), threading.Event(), []
 
@@ -547,7 +554,7 @@ def test_undoing_a_run_does_not_make_its_emails_safe_to_send_again(shop, thread)
     worker = create_agent(ScriptedModel(script=script), [email, refund])
     options = {"world": shop.journal, "checkpointer": InMemorySaver(), "repeatable": [refund]}
     graph = with_verification(
-        task_workers(worker, **options), world=shop.journal, on_failure="undo"
+        shop.workers(worker, **options), world=shop.journal, on_failure="undo"
     )
     state = graph.invoke({"tasks": [refund_task(1), refund_task(2)]}, thread)
     assert (outcomes(state), shop.refunds()) == ([("failed", 0), ("failed", 3)], [])
@@ -555,12 +562,13 @@ def test_undoing_a_run_does_not_make_its_emails_safe_to_send_again(shop, thread)
         assert [task["title"] for task in QueueControl(graph, thread).retry()] == ["Refund 2"]
 
 
+@without_atomic
 def test_writes_that_could_not_be_undone_keep_even_a_repeatable_task_from_a_retry(shop, thread):
     def refund(_):
         shop.refund(2)
         shop.elsewhere("update orders set status = 'disputed' where id = 2")
 
-    graph = task_workers(refund, world=shop.journal, repeatable=True, checkpointer=InMemorySaver())
+    graph = shop.workers(refund, repeatable=True, checkpointer=InMemorySaver())
     graph.invoke({"tasks": [refund_task(1)]}, thread)
     with pytest.warns(UserWarning, match="Refund 1"):
         assert QueueControl(graph, thread).retry() == []

@@ -161,6 +161,8 @@ class Session(ABC):
             return work(self.store(scope))
         finally:
             self._roll_back_own()
+            if self.began_at is None:
+                self.roll_back()
 
     def write(self, work: Callable[[Store], T], scope: Scope) -> T:
         """Do the journal's own writing inside the real transaction, all of it or none."""

@@ -58,6 +58,8 @@ class Turns:
         transaction.before_setting_aside = self._pass_over_holder
 
     def execute(self, client: Client, scope: Scope, request: Request) -> None:
+        if client.scope and client.scope.access is not scope.access:  # from an earlier attempt
+            client.end_transaction()
         if control := request.statement.control:
             return self._control(client, scope, request, control)
         with self._turn(client, scope, may_be_guest=request.only_reads) as is_guest:
@@ -90,10 +92,10 @@ class Turns:
     def _run(self, session: Session, client: Client, scope: Scope, request: Request) -> None:
         transaction = self._transaction
         assert transaction.connection is not None
-        if request.statement.may_write:
-            transaction.connection.take_the_file(transaction.keep_waiting)
         if self._holder is not client:
             self._begin(session, client, scope)
+        if request.statement.may_write:
+            transaction.connection.take_the_file(transaction.keep_waiting)
         client.has_written |= not request.only_reads
         self._reads.note(request.statement)
         blocks_others = self._blocks_the_loop(client.caller) and transaction.connection.others()
