@@ -151,6 +151,7 @@ class Undo:
         children, strangers = self._dependants()
         if strangers or len(doubted) < len(conflicts):
             raise Conflicted(store, [*conflicts, *strangers])
+        self._recorder.follow_the_schema()
         self._recorder.mark(self._scope)
         store.execute("savepoint whole")
         store.defer_constraints()

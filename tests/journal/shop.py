@@ -1,7 +1,7 @@
 """A shop's database with a journal, and the refunds that are made in it."""
 
 import pytest
-from sqlalchemy import create_engine, event, make_url, text
+from sqlalchemy import NullPool, create_engine, event, make_url, text
 
 from copilot_tools import Task, get_current_task
 from copilot_tools.journal import Journal
@@ -39,6 +39,8 @@ class Shop:
         if script:
             self.elsewhere(script.replace("SERIAL", serial))
         self.engine = engine_for(url, **options)
+        self.other_engine = engine_for(url, poolclass=NullPool)
+        """Another program's."""
         self.journal = Journal(self.engine, exclude=exclude, counters=counters)
         self.journal.install()
 

@@ -2,7 +2,7 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from ..._errors import refuse_newer
 from ..approval.rule_check import forget_all
@@ -131,18 +131,32 @@ def _image(store: Store, row: Row | None, rowid: Cell, names: list[str]) -> str 
     return None if row is None else store.joined({**row, ROWID: rowid}[name] for name in names)
 
 
-def read_inner_attempts(store: Store, path: str) -> list[Any]:
-    """The notes, tasks and runs inside an attempt, which must outlast its rollback."""
-    return store.query(
-        f"select {', '.join(_ATTEMPT_COLUMNS)} from {store.attempts_table}"
-        f" where {store.under(path)} and (scope <> {store.text(path)} or kind not like 'task%')"
-    )
+class Lasting(NamedTuple):
+    """What must outlast the rollback of an attempt's rows."""
 
+    inner: list[Any]
+    """The notes, tasks and runs inside it."""
+    last_keys: list[Any]
+    """SQLite's `AUTOINCREMENT` counters, so that no other row gets a key that it has drawn."""
 
-def write_inner_attempts(store: Store, rows: list[Any]) -> None:
-    for *texts, changed_at in rows:
-        store.execute(f"delete from {store.attempts_table} where name = {store.text(texts[0])}")
-        store.execute(
-            f"insert into {store.attempts_table} ({', '.join(_ATTEMPT_COLUMNS)})"
-            f" values ({', '.join(map(store.text, texts))}, {float(changed_at)!r})"
+    @classmethod
+    def read(cls, store: Store, path: str) -> Self:
+        inner = store.query(
+            f"select {', '.join(_ATTEMPT_COLUMNS)} from {store.attempts_table}"
+            f" where {store.under(path)} and (scope <> {store.text(path)} or kind not like 'task%')"
         )
+        has_counters = "sqlite_sequence" in store.unrecorded_tables()
+        return cls(inner, store.query("select * from sqlite_sequence") if has_counters else [])
+
+    def write(self, store: Store) -> None:
+        table = store.attempts_table
+        for *texts, changed_at in self.inner:
+            store.execute(f"delete from {table} where name = {store.text(texts[0])}")
+            store.execute(
+                f"insert into {table} ({', '.join(_ATTEMPT_COLUMNS)})"
+                f" values ({', '.join(map(store.text, texts))}, {float(changed_at)!r})"
+            )
+        for name, key in self.last_keys:
+            own = f"name = {store.text(name)}"
+            if not store.execute(f"update sqlite_sequence set seq = max(seq, {key}) where {own}"):
+                store.execute(f"insert into sqlite_sequence values ({store.text(name)}, {key})")

@@ -17,7 +17,7 @@ from ...verify.worlds.recording import writers
 from ..approval.commits import judged_commit
 from ..capture.recorder import Recorder
 from ..capture.scopes import Scope
-from ..database import Database
+from ..database import Database, persistently
 from ..errors import raise_if_refusal
 from ..store import Store
 from .clients import Client, Request
@@ -156,6 +156,7 @@ class Session(ABC):
 
     def read(self, work: Callable[[Store], T], scope: Scope) -> T:
         """Do the journal's own reading inside the real transaction."""
+        self._begin_in_sqlalchemy()
         self.recorder.query(f"savepoint {_OWN}")
         try:
             return work(self.store(scope))
@@ -195,6 +196,11 @@ class Session(ABC):
         self.connection.rollback()
         self.recorder.connection.rollback()  # SQLAlchemy does not know of a driver's own BEGIN
         self.recorder.end_transaction()
+
+    def _begin_in_sqlalchemy(self) -> None:
+        """Now, since the engine's own `begin` listeners could not run inside a transaction."""
+        if not self.connection.in_transaction():
+            persistently(self.connection.begin)
 
     def _note_begin(self) -> None:
         self.began_at = self.began_at or time.monotonic()

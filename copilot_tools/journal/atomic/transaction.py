@@ -20,7 +20,7 @@ from ..store import Store
 from ..undo import Conflicted, undo_entries
 from . import stale_reads
 from .connection import AttemptConnection
-from .held_rows import HeldRows, read_inner_attempts, write_inner_attempts
+from .held_rows import HeldRows, Lasting
 from .session import Session, driver_error
 
 T = TypeVar("T")
@@ -29,6 +29,8 @@ LONGEST_HOLD = 300.0
 _LOOK_UP_EVERY = 0.05
 # Serialization failure and deadlock.
 _CONFLICTS = ("40001", "40P01")
+_STALE = "Its rows were set aside while it waited, and cannot be written again."
+_KEYS_ARE_REUSED = "\nSQLite gives a key out again, unless the table has AUTOINCREMENT."
 BLOCKED_LOOP = (
     "It had to wait for another task, in async code on a sync engine, and that would have stopped "
     "the event loop. Use an async engine or sync tools, or pass `atomic=False`."
@@ -122,10 +124,8 @@ class Transaction:
         except (UndoConflict, NotPermitted) as error:
             causes = error.causes if isinstance(error, Conflicted) else str(error)
             is_ours = isinstance(error, Conflicted) and error.is_about_new_keys
-            self.lose(
-                f"Its rows were set aside while it waited, and cannot be written again.\n{causes}",
-                is_conflict=is_ours,
-            )
+            advice = _KEYS_ARE_REUSED if is_ours and self.database.is_sqlite else ""
+            self.lose(f"{_STALE}\n{causes}{advice}", is_conflict=is_ours)
         self.held = HeldRows()
 
     def call(self, work: Callable[[], T]) -> T:
@@ -200,33 +200,32 @@ class Transaction:
     def roll_back(self) -> None:
         """Drop the attempt's writes. What the rules and people have said of them stays."""
         self.held = HeldRows()
-        inner = []
-        if self.session and self.session.has_writes and self.scope.guards:
-            with suppress(Exception):
-                inner = self.read(partial(read_inner_attempts, path=self.scope.path), self.database)
+        session = self.session
+        if session and session.has_writes and self.scope.guards:
+            with suppress(Exception):  # then those notes are lost too
+                self.call(partial(self._roll_back_rows, session))
         self.disconnect()
-        self._restore(inner)
 
     def set_aside(self) -> None:
         """Keep the images of the attempt's rows in `held`, and free its locks."""
         session = self.session
-        if not (session and session.has_writes):
-            return self.disconnect()
-        path = self.scope.path
-
-        def read(store: Store) -> tuple[HeldRows, list[object], bool]:
-            excluded = {
-                t.name.lower() for t in store.catalog.values() if t.label not in store.tables
-            }
-            has_others = bool(excluded & session.targets)
-            return HeldRows.read(store, path), read_inner_attempts(store, path), has_others
-
-        held, inner, has_excluded_writes = self.read(read, self.database)
-        if has_excluded_writes:
-            self._commit_only_excluded_writes(session)
+        if session and session.has_writes:
+            held = self.read(partial(HeldRows.read, path=self.scope.path), self.database)
+            if session.targets & self.read(_excluded_names, self.database):
+                self._commit_only_excluded_writes(session)
+            else:
+                self.call(partial(self._roll_back_rows, session))
+            self.held = held
         self.disconnect()
-        self.held = held
-        return self._restore(inner)
+
+    def _roll_back_rows(self, session: Session) -> None:
+        lasting = session.read(partial(Lasting.read, path=self.scope.path), self.scope)
+        if self.scope.guards:
+            forget_all()
+        session.roll_back()
+        if any(lasting):
+            session.write(lasting.write, self.scope)
+            session.commit()
 
     def _commit_only_excluded_writes(self, session: Session) -> None:
         """They have no images, so a rollback would lose them."""
@@ -242,10 +241,6 @@ class Transaction:
             self.call(session.commit)
         except UndoConflict as conflict:
             self.lose(f"It had to wait, and its writes to an excluded table were lost. {conflict}")
-
-    def _restore(self, inner: list[object]) -> None:
-        if inner:
-            self.database.alone(partial(write_inner_attempts, rows=inner), write=True)
 
     def _watch(self, connection: AttemptConnection) -> None:
         """Free the locks of a transaction that has been open for too long."""
@@ -276,3 +271,7 @@ class Transaction:
         self.loss = self.loss or AttemptLost(cause)
         with self.exclusive(cancels=True):
             self.lose(cause)
+
+
+def _excluded_names(store: Store) -> set[str]:
+    return {t.name.lower() for t in store.catalog.values() if t.label not in store.tables}

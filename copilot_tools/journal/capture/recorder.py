@@ -81,6 +81,9 @@ class Recorder(ABC):
             self.guarded_paths[path] = None
         return path
 
+    def follow_the_schema(self) -> None:  # noqa: B027
+        """Get ready to record the journal's own statements, after any change to the tables."""
+
     def note_settings(self, sql: str, parameters: Any) -> None:  # noqa: B027
         """Hear of a statement that is about to change settings."""
 

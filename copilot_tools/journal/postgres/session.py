@@ -6,6 +6,7 @@ checks deferred constraints, ends `SET LOCAL`, and drops the tables that are `ON
 
 import re
 from collections.abc import Callable
+from uuid import uuid4
 
 from sqlalchemy import Connection
 
@@ -57,8 +58,7 @@ class PostgresSession(Session):
 
     def begin_writing(self) -> None:
         if self.began_at is None:
-            if not self.connection.in_transaction():
-                self.connection.begin()
+            self._begin_in_sqlalchemy()
             self._note_begin()
 
     def begin_tool(self, client: Client) -> None:
@@ -139,7 +139,8 @@ class PostgresSession(Session):
 
     def _after_release(self) -> None:
         statements = [setting({**self._settings_before, SETTING: ""})]
-        statements += [f"drop table if exists pg_temp.{name}" for name in self._temporary]
+        for name in self._temporary:  # the guard would take a drop for DDL; the real commit has one
+            statements.append(f"alter table if exists pg_temp.{name} rename to t{uuid4().hex}")
         self._settings_before = {}
         self._temporary = []
         if self._deferred is None:

@@ -64,6 +64,10 @@ class SqliteRecorder(Recorder):
         self.scope = scope
         self._path = path
 
+    def follow_the_schema(self) -> None:
+        if self._versions is not None and not self._is_current():
+            self.remove_triggers()
+
     def _would_commit_unjudged(self) -> bool:
         """In a trigger: whether rules apply, and the write would be stored without a `commit()`."""
         if not self.guarded or self.is_in_attempt:

@@ -43,7 +43,8 @@ class SqliteSession(Session):
             # A large write that spills to the file would shut readers out until the commit.
             ((self._cache_spill,),) = query("pragma cache_spill")
             query("pragma cache_spill = off")
-        if self.recorder.driver.in_transaction:
+        self._begin_in_sqlalchemy()
+        if self.recorder.driver.in_transaction:  # the engine began one, which holds no lock
             query("rollback")
         persistently(lambda: query("begin immediate"))
         self._note_begin()

@@ -1,0 +1,409 @@
+"""Attempts wait for each other without failing, and no lock outlasts a pause or a timeout."""
+
+import asyncio
+import threading
+import time
+
+import pytest
+from langchain.agents import create_agent
+from langgraph.types import Command, interrupt
+from sqlalchemy import text
+
+from copilot_tools import Task, effect, get_current_task, task_workers, with_verification
+from copilot_tools.journal import Journal
+from copilot_tools.journal.atomic import transaction
+from copilot_tools.testing import ScriptedModel, tool_call
+from copilot_tools.verify import Allow, Ask, AtMost, NewRecords
+from tests.helpers import by_turn
+from tests.journal.atomic.jobs import STOCK, THREAD, accepted, clerk, seen_elsewhere, work, workers
+from tests.journal.shop import (
+    SHOP,
+    on_postgres,
+    on_sqlite,
+    order_and_attempt,
+    outcomes,
+    refund_task,
+)
+from tests.journal.test_approval import APPROVE, REJECT
+from tests.journal.test_capture import async_engine
+from tests.journal.test_rules import sql, sql_tool
+
+ADD = "update stock set n = n + 1"
+COUNTER = [Allow("stock.*.n"), Allow("orders"), Allow("refunds")]
+YES = Command(resume="yes")
+VOID = "update orders set status = 'void' where id = 1"
+ASK = tool_call("ask")
+
+
+@pytest.fixture
+def shop(make_shop):
+    return make_shop(SHOP + STOCK, counters=["stock.*.n"])
+
+
+def ask() -> str:
+    """Ask a person."""
+    return interrupt("Go on?")
+
+
+def stock(shop):
+    return shop.read("select n from stock")[0][0]
+
+
+def paused(shop, *replies, tasks=("Work",), **options):
+    graph = workers(shop, clerk([sql_tool(shop), ask], *replies), rules=[Allow("**")], **options)
+    assert graph.invoke({"tasks": list(tasks)}, THREAD)["__interrupt__"]
+    return graph
+
+
+def test_a_pause_holds_no_lock_and_shows_no_row(shop):
+    graph = paused(shop, sql(VOID), sql(ADD), ASK, sql(ADD))
+    assert shop.read("select 1 from orders where status = 'void'") == []
+    shop.elsewhere("update orders set views = 5; update stock set n = n + 100")
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    assert (task["status"], stock(shop)) == ("done", 102)
+    assert shop.read("select status, views from orders where id = 1") == [("void", 5)]
+    shop.journal.undo(task["idempotency_key"])
+    assert (stock(shop), shop.read("select distinct status from orders")) == (100, [("paid",)])
+
+
+def test_an_attempt_whose_rows_have_moved_during_a_pause_fails(shop):
+    graph = paused(shop, sql(ADD), sql(VOID), ASK)
+    shop.elsewhere("update orders set status = 'sent'")
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    assert (task["status"], stock(shop)) == ("failed", 0)
+    assert "orders[1].status was changed by someone else" in task["result"]
+    assert shop.read("select distinct status from orders") == [("sent",)]
+
+
+def test_the_writes_of_the_step_that_paused_are_not_in_the_way(shop):
+    graph = workers(shop, lambda _: shop.refund(1) or ask(), check=lambda _: True)
+    graph.invoke({"tasks": ["Refund"]}, THREAD)
+    shop.elsewhere("update orders set status = 'sent' where id = 1")
+    assert (outcomes(graph.invoke(YES, THREAD)), shop.refunds()) == ([("done", 0)], [1])
+
+
+def test_a_pause_keeps_what_triggers_wrote_once_and_can_still_be_undone(make_shop):
+    shop = make_shop(
+        f"{SHOP} create table log (id SERIAL, o integer);"
+        "alter table orders add version integer default 0;",
+        sqlite="""create trigger t after update of status on orders begin
+            insert into log (o) values (new.id);
+            update orders set version = version + 1 where id = new.id; end""",
+        postgres="""create function f() returns trigger language plpgsql as $$ begin
+            if new.status <> old.status then insert into log (o) values (new.id); end if;
+            new.version = old.version + 1; return new; end $$;
+            create trigger t before update on orders for each row execute function f()""",
+    )
+    (task,) = paused(shop, sql(VOID), ASK).invoke(YES, THREAD)["tasks"]
+    assert (task["status"], shop.read("select id, o from log")) == ("done", [(1, 1)])
+    shop.journal.undo(task["idempotency_key"])
+    assert shop.read("select status from orders where id = 1") == [("paid",)]
+
+
+def test_a_write_to_an_excluded_table_is_not_lost_in_a_pause(make_shop):
+    shop = make_shop(f"{SHOP} create table audit (line text);", exclude=["audit"])
+    graph = paused(shop, sql(VOID), sql("insert into audit values ('voided')"), ASK)
+    assert shop.read("select distinct status from orders") == [("paid",)]
+    assert outcomes(graph.invoke(YES, THREAD)) == [("done", 0)]
+    assert shop.read("select line, status from audit, orders where id = 1") == [("voided", "void")]
+
+
+@pytest.mark.parametrize(
+    ("migration", "status"),
+    [
+        ("alter table orders drop column note", "done"),
+        ("alter table orders add column code text default 'x'", "done"),
+        ("alter table orders rename column status to state", "failed"),
+        ("alter table orders rename to sales", "failed"),
+    ],
+)
+def test_a_migration_during_a_pause_ends_at_most_its_own_task(shop, atomic, migration, status):
+    graph = paused(shop, sql(VOID), ASK, atomic=atomic)
+    shop.elsewhere(migration)
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    assert task["status"] == status and (status == "done" or "renamed" in task["result"])
+
+
+def test_a_paused_attempt_ends_in_the_way_in_which_it_began(shop, atomic):
+    saver = paused(shop, sql(ADD), ASK, sql(ADD), atomic=atomic).checkpointer
+    agent = clerk([sql_tool(shop), ask], sql(ADD), ASK, sql(ADD))
+    graph = workers(shop, agent, rules=[Allow("**")], atomic=not atomic, checkpointer=saver)
+    assert (outcomes(graph.invoke(YES, THREAD)), stock(shop)) == ([("done", 0)], 2)
+
+
+def test_rows_that_come_back_from_a_pause_count_against_the_runs_limit(shop):
+    def void(state):
+        order = get_current_task(state)["data"]
+        calls = [
+            sql(f"update orders set status = 'void' where id = {order}"),
+            *[ASK] * (order == 1),
+        ]
+        return clerk([sql_tool(shop), ask], *calls).invoke(state)
+
+    graph = with_verification(
+        workers(shop, void, rules=[Allow("orders")]),
+        world=shop.journal,
+        rules=[AtMost(1, "orders.*")],
+    )
+    graph.invoke({"tasks": [Task("Void", data=1), Task("Void", data=2)]}, THREAD)
+    assert outcomes(graph.invoke(YES, THREAD)) == [("failed", 1), ("done", 0)]
+    assert shop.read("select id from orders where status = 'void'") == [(2,)]
+
+
+@pytest.mark.parametrize("answer", [APPROVE, REJECT])
+def test_a_question_about_an_effect_comes_before_any_row_is_committed(shop, answer):
+    paid = []
+
+    @effect
+    def pay() -> None:
+        paid.append(seen_elsewhere(shop, "select order_id from refunds"))
+
+    def worker(state):
+        shop.refund(1)
+        pay()
+
+    graph = workers(shop, worker, effects=[pay], rules=[*COUNTER, Ask(pay)])
+    assert graph.invoke({"tasks": ["Refund"]}, THREAD)["__interrupt__"]
+    shop.elsewhere("update orders set views = 1")
+    assert shop.refunds() == []
+    graph.invoke(answer, THREAD)
+    assert (shop.refunds(), paid) == (([1], [[(1,)]]) if answer is APPROVE else ([], []))
+
+
+def test_an_approval_of_a_counter_is_of_the_amount(shop, atomic):
+    graph = workers(shop, lambda _: shop.write(ADD), rules=[Ask("stock.*.n")], atomic=atomic)
+    graph.invoke({"tasks": ["Add"]}, THREAD)
+    shop.elsewhere("update stock set n = n + 100")
+    assert (outcomes(graph.invoke(APPROVE, THREAD)), stock(shop)) == ([("done", 0)], 101)
+
+
+def test_no_lock_is_held_while_a_model_call_waits_to_be_tried_again(shop):
+    errors = [ConnectionError()]
+
+    def script(messages):
+        if len(messages) > 1 and errors:
+            raise errors.pop()
+        if len(messages) > 1:
+            shop.elsewhere("update stock set n = n + 100")
+        return by_turn(sql(ADD), "Done.")(messages)
+
+    accepted(shop, create_agent(ScriptedModel(script=script), [sql_tool(shop)]))
+    assert stock(shop) == 101
+
+
+def test_no_lock_is_held_for_longer_than_the_limit(shop, monkeypatch):
+    monkeypatch.setattr(transaction, "LONGEST_HOLD", 0.2)
+
+    def worker(state):
+        shop.write(ADD)
+        shop.elsewhere("update stock set n = n + 100")
+        shop.write(ADD)
+
+    accepted(shop, worker)
+    assert stock(shop) == 102
+
+
+def test_a_tool_that_keeps_its_transaction_open_past_the_limit_fails(shop, monkeypatch):
+    monkeypatch.setattr(transaction, "LONGEST_HOLD", 0.2)
+
+    def worker(state):
+        with shop.engine.begin() as connection:
+            connection.execute(text(ADD))
+            shop.elsewhere("update stock set n = n + 100")
+
+    (task,) = work(shop, worker, "Add", rules=COUNTER)["tasks"]
+    assert (task["status"], stock(shop), "held locks" in task["result"]) == ("failed", 100, True)
+
+
+def slow_query(shop):
+    if not shop.is_sqlite:
+        return "select pg_sleep(60)"
+    return "with recursive n(i) as (select 1 union all select i + 1 from n) select count(*) from n"
+
+
+def test_a_query_that_times_out_is_stopped(shop, atomic):
+    def worker(state):
+        order, attempt = order_and_attempt(state)
+        shop.write(ADD, *[slow_query(shop)] * (order == 1 and not attempt))
+
+    tasks = [Task("Add", data=n) for n in (1, 2)]
+    state = work(shop, worker, *tasks, rules=COUNTER, timeout=0.7, repeatable=True, atomic=atomic)
+    assert (outcomes(state), stock(shop)) == ([("done", 1), ("done", 0)], 2)
+
+
+@on_postgres
+@pytest.mark.parametrize("driver", ["psycopg", "asyncpg"])
+def test_a_query_of_an_async_engine_that_times_out_is_stopped(shop, driver):
+    engine = async_engine(shop, driver)
+
+    async def worker(state):
+        async with engine.begin() as connection:
+            await connection.execute(text(ADD))
+            if not order_and_attempt(state)[1]:
+                await connection.execute(text(slow_query(shop)))
+
+    graph = task_workers(worker, world=Journal(engine), rules=COUNTER, timeout=0.7, repeatable=True)
+    state = asyncio.run(graph.ainvoke({"tasks": [Task("Add", data=1)]}))
+    assert (outcomes(state), stock(shop)) == ([("done", 1)], 1)
+
+
+def test_waiting_for_another_attempt_is_no_timeout_and_no_failure(make_shop, url):
+    impatient = {"connect_args": {"timeout": 0.01}}
+    shop = make_shop(SHOP + STOCK, **(impatient if "sqlite" in url else {}))
+
+    def worker(state):
+        shop.write(ADD)
+        time.sleep(0.35)
+
+    state = work(shop, worker, *"abcdef", rules=COUNTER, concurrency=6, timeout=1.2)
+    assert (outcomes(state), stock(shop)) == ([("done", 0)] * 6, 6)
+
+
+@pytest.mark.parametrize("size", [1, 3])
+def test_more_workers_than_connections(make_shop, size):
+    shop = make_shop(SHOP + STOCK, pool_size=size, max_overflow=0, pool_timeout=0.05)
+
+    def worker(state):
+        shop.write(ADD)
+        time.sleep(0.05)
+        shop.write(ADD)
+
+    state = work(shop, worker, *"abcdefgh", rules=COUNTER, concurrency=8)
+    assert (outcomes(state), stock(shop)) == ([("done", 0)] * 8, 16)
+
+
+def test_waiting_tools_do_not_use_up_the_event_loops_threads(shop):
+    graph = task_workers(
+        clerk([sql_tool(shop)], sql(ADD), sql(ADD)),
+        world=shop.journal,
+        rules=COUNTER,
+        concurrency=14,
+    )
+    state = asyncio.run(graph.ainvoke({"tasks": list(map(str, range(14)))}))
+    assert (outcomes(state), stock(shop)) == ([("done", 0)] * 14, 28)
+
+
+def test_async_code_on_a_sync_engine_does_not_stop_the_loop_for_good(shop):
+    async def worker(state):
+        shop.write(ADD)
+        await asyncio.sleep(0.05)
+
+    graph = task_workers(worker, world=shop.journal, rules=COUNTER, concurrency=2, repeatable=True)
+    state = asyncio.run(graph.ainvoke({"tasks": list("ab")}))
+    assert (outcomes(state), stock(shop)) == ([("done", 0)] * 2, 2)
+
+
+@on_postgres
+@pytest.mark.parametrize("in_one_transaction", [True, False])
+def test_a_deadlock_costs_no_attempt(shop, in_one_transaction):
+    both, runs = threading.Barrier(2, timeout=10), []
+    view = "update orders set views = views + 1 where id = {}".format
+
+    def worker(state):
+        order = order_and_attempt(state)[0]
+        runs.append(order)
+        with shop.engine.connect() as connection:
+            connection.execute(text(view(order)))
+            if not in_one_transaction:
+                connection.commit()
+            if len(runs) <= 2:
+                both.wait()
+            connection.execute(text(view(3 - order)))
+            connection.commit()
+
+    tasks = [Task("View", data=n) for n in (1, 2)]
+    state = work(
+        shop, worker, *tasks, rules=COUNTER, concurrency=2, repeatable=True, max_attempts=1
+    )
+    assert (outcomes(state), len(runs)) == ([("done", 0)] * 2, 3)
+    assert shop.read("select views from orders where id < 3") == [(2,), (2,)]
+
+
+@pytest.mark.parametrize("repeatable", [True, False])
+def test_a_value_that_is_read_and_written_back_loses_no_other_tasks_addition(shop, repeatable):
+    def worker(state):
+        with shop.engine.begin() as connection:
+            count = connection.scalar(text("select n from stock"))
+            connection.execute(text("update stock set n = :n"), {"n": count + 1})
+        time.sleep(0.03)
+
+    state = work(shop, worker, *"abcdef", rules=COUNTER, concurrency=4, repeatable=repeatable)
+    done = outcomes(state).count(("done", 0))
+    assert stock(shop) == done and (done == 6 or not repeatable)
+
+
+def test_adding_in_sql_after_a_read_is_no_conflict(shop):
+    def worker(state):
+        shop.write("select n from stock", ADD)
+        time.sleep(0.03)
+
+    state = work(shop, worker, *"abcdef", rules=COUNTER, concurrency=4)
+    assert (outcomes(state), stock(shop)) == ([("done", 0)] * 6, 6)
+
+
+@on_sqlite
+def test_an_effect_that_writes_a_receipt_waits_for_the_file(make_shop):
+    shop = make_shop(SHOP + STOCK, connect_args={"timeout": 0.01})
+
+    @effect
+    def pay() -> None:
+        shop.write("insert into refunds (amount) values (1)")
+
+    def worker(state):
+        shop.write(ADD)
+        pay()
+        time.sleep(0.05)
+
+    state = work(
+        shop, worker, *"abcdef", effects=[pay], rules=[*COUNTER, Allow(pay)], concurrency=6
+    )
+    assert outcomes(state) == [("done", 0)] * 6 and len(shop.read("select id from refunds")) == 6
+
+
+@on_postgres
+def test_an_attempt_whose_connection_is_cut_is_not_done_with_half_of_its_writes(shop):
+    def worker(state):
+        shop.write(ADD)
+        if not order_and_attempt(state)[1]:
+            shop.elsewhere("""select pg_terminate_backend(pid, 5000) from pg_stat_activity
+                where state = 'idle in transaction' and datname = current_database()""")
+        for _ in range(2):
+            try:
+                return shop.write(ADD)
+            except Exception:
+                continue
+        return None
+
+    state = work(shop, worker, Task("Add", data=1), rules=COUNTER, repeatable=True)
+    assert (outcomes(state), stock(shop)) == ([("done", 1)], 2)
+
+
+def test_tasks_that_pause_with_a_new_row_each_all_get_done(shop):
+    if shop.is_sqlite:
+        columns = "id integer primary key autoincrement, order_id, amount"
+        shop.elsewhere(f"drop table refunds; create table refunds ({columns})")
+    insert = sql("insert into refunds (order_id, amount) values (1, 1)")
+    task = Task("Pay", changes={"refunds": NewRecords({"order_id": 1, "amount": 1})})
+    graph = workers(shop, clerk([sql_tool(shop), ask], insert, ASK))
+    pauses = graph.invoke({"tasks": [task] * 3}, THREAD)["__interrupt__"]
+    state = graph.invoke(Command(resume={pause.id: "yes" for pause in pauses}), THREAD)
+    assert outcomes(state) == [("done", 0)] * 3 and len(shop.read("select id from refunds")) == 3
+
+
+@on_sqlite
+def test_a_new_row_whose_key_was_given_out_again_is_not_written(shop):
+    graph = paused(shop, sql("insert into refunds (amount) values (1)"), ASK)
+    shop.elsewhere("insert into refunds (amount) values (2)")
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    assert (task["status"], "AUTOINCREMENT" in task["result"]) == ("failed", True)
+    assert shop.read("select amount from refunds") == [(2,)]
+
+
+def test_a_done_task_is_there_for_the_one_that_depends_on_it(shop):
+    def worker(state):
+        order = order_and_attempt(state)[0]
+        assert shop.refunds() == list(range(1, order))
+        shop.refund(order)
+
+    tasks = refund_task(1, id="one"), refund_task(2, depends_on=["one"])
+    assert outcomes(work(shop, worker, *tasks, concurrency=2)) == [("done", 0)] * 2
