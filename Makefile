@@ -30,7 +30,7 @@ crash-test: .venv/.dev
 
 benchmarks: .venv/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt dbos==3.9.0
-	for name in queue workers provider dbos effects diff journal rules workbench airline growth respond invoices imports; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in queue workers provider dbos effects diff journal atomic rules workbench airline growth respond invoices imports; do $(BIN)/python -m benchmarks.$$name || exit; done
 
 server: .venv/.server
 	$(BIN)/langgraph dev

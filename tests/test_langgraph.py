@@ -126,6 +126,7 @@ from copilot_tools._langgraph.nodes import (
     running_node,
     running_tool_call,
     step_memory,
+    stored_node,
     without_call_numbers,
 )
 from copilot_tools._langgraph.scratch import ScratchSaver
@@ -279,6 +280,19 @@ def test_delta_channel(thread):
     graph.invoke({"delta": [1]}, thread)
     assert graph.get_state(thread).values["delta"] == [1, 2, 3]
     assert "delta" not in saver.get(thread)["channel_values"]
+
+
+@pytest.mark.parametrize("checkpointer", [None, False])
+def test_stored_node(thread, checkpointer):
+    seen = []
+    inner = chain(Count, lambda _: seen.append(stored_node()), checkpointer=checkpointer)
+
+    def outer(state, config):
+        seen.append(node_namespace(config))
+        inner.invoke(state)
+
+    chain(Count, outer, checkpointer=InMemorySaver()).invoke({"n": 1}, thread)
+    assert seen[1].startswith(seen[0]) and (seen[0] == seen[1]) == (checkpointer is False)
 
 
 def test_node_namespace(thread):

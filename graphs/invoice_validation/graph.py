@@ -86,6 +86,8 @@ def build_graph(
     # Our two workers write only to the ledger. For one of your own, `repeatable` is yours to say.
     is_ours = worker is None or isinstance(worker, RulesWorker | ModelWorker)
     options = {"check": count, "stop_on": (LedgerUnavailable,), "repeatable": is_ours, **options}
+    # A worker on another machine cannot join a transaction here.
+    options.setdefault("atomic", options.get("executor") is None)
     workers = task_workers(worker or RulesWorker(ledger, policy), world=journal, **options)
     builder = StateGraph(InvoiceState).add_node(load).add_node(confirm).add_node(ask)
     verified = with_verification(workers, world=journal)

@@ -57,14 +57,14 @@ def test_row_level_security_that_binds_the_role_is_refused_before_any_work(make_
 @on_postgres
 def test_tools_may_take_a_role_that_a_policy_binds(make_shop, atomic):
     shop = make_shop(f"""{SHOP} alter table orders enable row level security;
-        create policy own on orders using (id = current_setting('app.order')::int)""")
+        create policy own on orders using (id = current_setting('app.own')::int)""")
     role = as_role(shop, "grant all on orders to app").engine.url.username
 
     def worker(state):
         order = 1 if order_and_attempt(state)[1] else 2
         shop.write(
             f"set local role {role}",
-            f"set local app.order = {order}",
+            f"set local app.own = {order}",
             "update orders set views = 1",
         )
 
@@ -295,7 +295,7 @@ def test_an_undo_that_an_outage_prevents_is_made_later_or_reported(shop, monkeyp
     advice = [note for note in raised.value.__notes__ if "journal.undo(" in note]
     assert (shop.refunds(), len(advice)) == (([], 0) if patience else ([1], 1))
     for note in advice:
-        shop.journal.undo(note.split("'")[1])
+        shop.journal.undo(note.split("'")[-2])
     assert shop.refunds() == []
 
 

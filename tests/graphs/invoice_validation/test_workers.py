@@ -26,7 +26,8 @@ def execute(script):
 def run_with(make_worker, *files):
     ledger = Ledger("invoices.db")
     batch = read_invoices(files or [write("a.csv", *ROWS)])
-    return validate(batch, ledger, worker=make_worker(ledger), concurrency=1)
+    atomic = getattr(make_worker, "atomic", True)
+    return validate(batch, ledger, worker=make_worker(ledger), concurrency=1, atomic=atomic)
 
 
 def kinds(result):
@@ -48,7 +49,9 @@ def faulty(on_last_row):
 
 def after(script):
     """The worker does its task, and then runs `script` through a connection of its own."""
-    return faulty(lambda work, _: [work(), execute(script)][0])
+    make_worker = faulty(lambda work, _: [work(), execute(script)][0])
+    make_worker.atomic = False  # or the script would wait for the attempt's lock
+    return make_worker
 
 
 def on_the_ledger(statement):
