@@ -16,7 +16,6 @@ from benchmarks.journal import DurablePostgres, shop
 from copilot_tools import Task, get_current_task, task_workers
 from copilot_tools.journal import Journal
 from copilot_tools.testing import ScriptedModel, tool_call
-from copilot_tools.verify import Allow
 from tests.servers import execute
 
 TASKS = 160
@@ -79,7 +78,7 @@ def run(server, is_hot, atomic):
         workers = task_workers(
             create_agent(ScriptedModel(script=reply), [refund]),
             world=journal,
-            rules=[Allow("stock.*.n")],
+            ignore={"stock": "every task adds to it"},
             concurrency=WORKERS,
             repeatable=True,
             atomic=atomic,
