@@ -32,7 +32,7 @@ def engine_for(url, foreign_keys=True, **options):
 
 
 class Shop:
-    def __init__(self, url, script="", exclude=(), counters=(), **options):
+    def __init__(self, url, script="", exclude=(), counters=(), installs=True, **options):
         self.url, self.is_sqlite = url, url.startswith("sqlite")
         self.address = make_url(url).database if self.is_sqlite else url.replace("+psycopg", "")
         serial = "integer primary key" if self.is_sqlite else "serial primary key"
@@ -42,7 +42,8 @@ class Shop:
         self.other_engine = engine_for(url, poolclass=NullPool)
         """Another program's."""
         self.journal = Journal(self.engine, exclude=exclude, counters=counters)
-        self.journal.install()
+        if installs:
+            self.journal.install()
 
     def elsewhere(self, script):
         """Write as another program does."""

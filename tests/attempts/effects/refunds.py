@@ -1,4 +1,4 @@
-"""200 refunds that each pay and mail, by a faulty agent, in a process that kills itself."""
+"""200 refunds that each pay, mail and may write rows, by a faulty agent that is killed."""
 
 import json
 import os
@@ -14,6 +14,8 @@ from langgraph.types import RetryPolicy
 
 from copilot_tools import Task, effect, effect_key, get_current_task, task_workers
 from copilot_tools.testing import ScriptedModel, tool_call
+from copilot_tools.verify import NewRecords
+from tests.journal.shop import Shop
 
 ORDERS = range(1, 201)
 FAULTS = ["wrong customer", "wrong amount", "paid twice", "wrong address", "no email", "raises"]
@@ -43,6 +45,9 @@ def reply(messages):
     mailed = email(order) | ({"to": "other@example.com"} if mistake == "wrong address" else {})
     calls = [tool_call("pay", **paid)] * (2 if mistake == "paid twice" else 1)
     calls += [] if mistake == "no email" else [tool_call("mail", **mailed)]
+    if task["title"].endswith("in the shop"):
+        row = order % len(ORDERS) + 1 if mistake == "wrong customer" else order
+        calls.append(tool_call("refund", order=row, cents=paid["cents"]))
     script = [calls, tool_call("crash") if mistake == "raises" else "Done."]
     return script[sum(message.type == "ai" for message in messages)]
 
@@ -52,7 +57,14 @@ def crash() -> None:
     raise RuntimeError("The tool broke.")
 
 
-def run(saver_url, server, output, dies_at=None, kind=None):
+def changes_for(order, has_rows):
+    calls = {"<effects>": {"pay": [payment(order)], "mail": [email(order)]}}
+    refund = NewRecords({"order_id": order, "amount": payment(order)["cents"]})
+    rows = {"orders": {order: {"status": "refunded"}}, "refunds": refund}
+    return calls | rows if has_rows else calls
+
+
+def run(saver_url, shop_url, server, output, dies_at=None, kind=None):
     """Work the queue, and die at the `dies_at`-th point of this `kind`."""
     points = count(1)
 
@@ -83,6 +95,15 @@ def run(saver_url, server, output, dies_at=None, kind=None):
         """Mail."""
         post("/mail", json={"order": order, "to": to}).raise_for_status()
 
+    shop = shop_url and Shop(shop_url)
+    if shop:  # before and after each commit, the journal's own too
+        shop.engine.dialect.do_commit = around("commit", shop.engine.dialect.do_commit)
+
+    def refund(order: int, cents: int) -> None:
+        """Refund."""
+        shop.write(f"update orders set status = 'refunded' where id = {order}")
+        shop.write(f"insert into refunds (order_id, amount) values ({order}, {cents})")
+
     saver_class = PostgresSaver if saver_url.startswith("postgresql") else SqliteSaver
     with saver_class.from_conn_string(saver_url) as saver:
         saver.setup()
@@ -91,14 +112,16 @@ def run(saver_url, server, output, dies_at=None, kind=None):
         saver.put = around("checkpoint", saver.put)
         saver.put_writes = around("result", saver.put_writes)
         workers = task_workers(
-            create_agent(ScriptedModel(script=reply), [pay, mail, crash]),
+            create_agent(ScriptedModel(script=reply), [pay, mail, crash, refund]),
+            world=shop and shop.journal,
             effects=[pay, mail],
-            repeatable=[crash],
+            repeatable=[crash, refund],
             concurrency=4,
             retry_policy=RetryPolicy(initial_interval=0.001, max_attempts=8, retry_on=Exception),
             checkpointer=saver,
         )
-        expected = {n: {"<effects>": {"pay": [payment(n)], "mail": [email(n)]}} for n in ORDERS}
-        job = {"tasks": [Task(f"Refund {n}", data=n, changes=expected[n]) for n in ORDERS]}
+        title = "Refund {} in the shop" if shop else "Refund {}"
+        tasks = [Task(title.format(n), data=n, changes=changes_for(n, shop)) for n in ORDERS]
+        job = {"tasks": tasks}
         state = workers.invoke(None if saver.get_tuple(CONFIG) else job, CONFIG)
     output.write_text(json.dumps(state["tasks"]))
