@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from uuid import uuid4
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphBubbleUp, ParentCommand
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
 from langgraph.types import RetryPolicy
 
 from .._errors import SetupError
@@ -227,6 +227,8 @@ class Pipeline:
         except BaseException as error:
             with suppress(Exception):  # the database may be what is down; a resume closes it too
                 yield call(partial(recording.close, paused=isinstance(error, GraphBubbleUp)))
+            if isinstance(error, GraphInterrupt):  # nobody is asked about an attempt that is lost
+                yield call(recording.suspend)
             raise
         yield call(recording.close)  # so that nothing late can commit
         if ending.kind != "stopped" and not job.has_timed_out:

@@ -53,8 +53,10 @@ def recover(
     if recording.earlier is None:
         return None
     is_unknown = recording.is_from_another_job and not checker.limits.repeatable.everything
-    if is_unknown or (yield call(recording.undo)):
+    if is_unknown:
         return BROKE_OFF
+    if (yield call(recording.undo)):
+        return BROKE_OFF._replace(text="What an earlier attempt wrote could not be undone.")
     spec = checker.world_spec(task)
     yield call(recording.restart, spec, spec.goals)
     return None
@@ -100,7 +102,7 @@ def after_loss(task: TaskRecord, ending: Ending | None, loss: AttemptLost) -> En
     if ending and ending.kind != "finished":  # it had failed before that
         return ending
     lost = Ending("unfinished", f"Nothing that this attempt wrote was stored. {loss}", raised=True)
-    return after_conflict(task, lost) if loss.is_conflict else lost
+    return after_conflict(task, lost) if loss.retry == "free" else lost._replace(retry=loss.retry)
 
 
 def settle(

@@ -50,6 +50,15 @@ def is_passing(error: BaseException) -> bool:
     return is_busy or sqlstate(cause) in _PASSING or isinstance(error, PoolTimeout)
 
 
+def is_refusal(error: BaseException) -> bool:
+    """Whether a constraint, a trigger or a missing right has stopped a statement."""
+    state = sqlstate(getattr(error, "orig", None)) or ""
+    is_interrupted = state.startswith(("08", "57")) or getattr(
+        error, "connection_invalidated", False
+    )
+    return isinstance(error, DBAPIError) and not is_interrupted and not is_passing(error)
+
+
 def persistently(work: Callable[[], T]) -> T:
     """Try again while another transaction is in the way. The driver waits between the tries."""
     retrying = Retrying(
@@ -80,7 +89,8 @@ class Database:
         self.is_sqlite = engine.dialect.name == "sqlite"
         self.has_one_connection = isinstance(engine.pool, StaticPool)
         self.counters = counters
-        self.pool_places = Gate(_places_in(engine.pool))
+        first = self.capture.database
+        self.pool_places: Gate = first.pool_places if first else Gate(_places_in(engine.pool))
         self._own_engine = engine
         self._loop: asyncio.AbstractEventLoop | None = None
         if engine.dialect.is_async:
@@ -90,7 +100,7 @@ class Database:
             self._loop = asyncio.new_event_loop()
             threading.Thread(target=_serve, args=[self._loop], daemon=True).start()
             weakref.finalize(self, _stop, self._loop, None if pool is engine.pool else pool)
-        self.capture.database = self.capture.database or self
+        self.capture.database = first or self
         follow_threads()
 
     def call(self, work: Callable[[Engine], T], context: Context | None = None) -> T:

@@ -388,6 +388,7 @@ class JournalRecording(Recording):
             attempts.put(store, self._begun)
 
         self._change(restart)
+        self.earlier = "closed"
 
     def part(self, name: str) -> Recording:
         return JournalRecording(self._database, self.name, self._token, f"@{segment(name)}")

@@ -178,9 +178,17 @@ class Store(ABC):
         """The settings that an entry's path holds."""
         return {}
 
-    def with_settings(self, values: Mapping[str, str]) -> AbstractContextManager[None]:
+    def with_settings(self, values: Mapping[str, str | None]) -> AbstractContextManager[None]:
         """Run a block under these settings."""
         return nullcontext()
+
+    def with_own_settings(self) -> AbstractContextManager[None]:
+        """Run a block of the journal's own work inside a transaction of the user's."""
+        return nullcontext()
+
+    def locking_in(self, table: Table) -> str:
+        """`locking`, if this role may lock the table's rows."""
+        return self.locking
 
     def hidden_tables(self) -> list[str]:
         """The labels of the recorded tables of which this role may not see every row."""

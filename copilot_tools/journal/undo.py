@@ -7,7 +7,8 @@ is therefore recorded like any scope, and goes on in rounds until both together 
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from decimal import Decimal
 from typing import Any, NamedTuple
 from uuid import uuid4
 
@@ -20,7 +21,7 @@ from . import attempts
 from .capture.recorder import Recorder
 from .capture.scopes import Scope
 from .counters import ending_at
-from .database import is_passing
+from .database import is_refusal
 from .errors import UndoConflict
 from .net import net
 from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
@@ -29,6 +30,7 @@ from .store import NOWHERE, Store, TableChanged
 _MOST_ROUNDS = 10
 _MOST_NAMED = 10
 _CHANGED = "was changed by someone else"
+_REFUSED = "cannot be put back"
 _KEY_TAKEN = "was inserted again by someone else"
 
 
@@ -56,6 +58,8 @@ class Conflicted(UndoConflict):
         self.conflicts = conflicts
         self.causes = "\n".join([*lines[:_MOST_NAMED], *more])
         self.is_about_new_keys = all(conflict.cause == _KEY_TAKEN for conflict in conflicts)
+        self.is_refusal = any(conflict.cause.startswith(_REFUSED) for conflict in conflicts)
+        """Whether the schema is in the way, and not someone's write."""
 
 
 def undo_entries(
@@ -85,7 +89,7 @@ def undo_entries(
         )
 
 
-def overwritten(store: Store, changes: Sequence[Entry], locking: str = "") -> Iterator[Conflict]:
+def overwritten(store: Store, changes: Sequence[Entry]) -> Iterator[Conflict]:
     """The rows and values that are no longer as `changes` left them."""
     for table, own in by_table(changes).items():
         if not table.key:
@@ -94,10 +98,8 @@ def overwritten(store: Store, changes: Sequence[Entry], locking: str = "") -> It
             gone = (row for row, place in zip(rows, places, strict=True) if place == NOWHERE)
             yield from (Conflict(table, row, f"has a row that {_CHANGED}") for row in gone)
             continue
-        # Locking needs the right to update, which a role that only inserts does not have.
-        has_rows = any(change.new for change in own)
         keys = sorted(table.key_of(change.row) for change in own)
-        present = store.rows_with_keys(table, keys, locking if has_rows else "")
+        present = store.rows_with_keys(table, keys, store.locking_in(table))
         for change in own:
             now = present.get(table.key_of(change.row))
             if change.new is None and now is not None:
@@ -126,7 +128,7 @@ class Undo:
         for entry in (entry for entry in entries if entry.old and entry.rowids[0]):
             self._rowids[entry.table.identity(entry.old or {})].append(entry.rowids[0])
         self._scope = Scope(f"/#undo-{uuid4().hex}/", frozenset(store.exclude))
-        self.stamps: defaultdict[tuple[Table, tuple[Cell, ...]], set[str]] = defaultdict(set)
+        self._stamps: defaultdict[tuple[Table, tuple[Cell, ...]], set[str]] = defaultdict(set)
         """The columns of each row that its own triggers insist on setting, such as a clock."""
         self._errors: dict[tuple[Table, tuple[Cell, ...]], str] = {}
 
@@ -144,7 +146,7 @@ class Undo:
     def run(self) -> None:
         store = self._store
         changes = self._changes
-        conflicts = list(overwritten(store, changes, store.locking))
+        conflicts = list(overwritten(store, changes))
         # A value that a trigger sets on every write is no conflict. Only trying can show that.
         updated = {c.table.identity(c.row) for c in changes if c.old and c.new}
         doubted = [c for c in conflicts if c.column and c.table.identity(c.row) in updated]
@@ -155,18 +157,21 @@ class Undo:
         self._recorder.mark(self._scope)
         store.execute("savepoint whole")
         store.defer_constraints()
-        if self._revert_all(changes[::-1], children):
-            # Swapped unique values, a changed key or a cycle: retrace each step instead.
-            store.execute("rollback to whole")
-            store.defer_constraints()
-            self._retrace()
+        self._revert_first(children)
         left = self._finish()
-        conflicts = [c for c in doubted if c.column not in self.stamps[c.table.identity(c.row)]]
+        conflicts = [c for c in doubted if c.column not in self._stamps[c.table.identity(c.row)]]
         if conflicts := conflicts or [self._refusal(change) for change in left]:
             raise Conflicted(store, conflicts)
         store.execute(f"delete from {store.entries_table} where {store.under(self._scope.path)}")
         store.execute("release whole")
         self._recorder.mark(None)
+
+    def _revert_first(self, children: dict[int, list[Entry]]) -> None:
+        if self._revert_all(self._changes[::-1], children):
+            # Swapped unique values, a changed key or a cycle: retrace each step instead.
+            self._store.execute("rollback to whole")
+            self._store.defer_constraints()
+            self._retrace(self.entries)
 
     def _dependants(self) -> tuple[dict[int, list[Entry]], list[Conflict]]:
         """For each change, ours that must be undone before it. Also others' rows that need it."""
@@ -205,9 +210,9 @@ class Undo:
             changes = [change for change in reversed(changes) if id(change) in waiting]
         return changes
 
-    def _retrace(self) -> None:
+    def _retrace(self, entries: Sequence[Entry]) -> None:
         blocked: list[Entry] = []
-        for entry in reversed(self.entries):
+        for entry in reversed(entries):
             blocked = self._revert_all(blocked, {}) if self._revert(entry) else [*blocked, entry]
 
     def _finish(self) -> list[Entry]:
@@ -236,18 +241,32 @@ class Undo:
         return has_moved
 
     def _left(self) -> list[Entry]:
-        undoing = self._store.entries(self._store.under(self._scope.path))
-        return [change for change in net([*self._changes, *undoing]) if self._settable(change)]
+        both = [*self._changes, *self._recorded()]
+        return [change for change in net(both) if self._settable(change)]
+
+    def _recorded(self) -> list[Entry]:
+        """What this undo has written so far, with its triggers and cascades."""
+        return self._store.entries(self._store.under(self._scope.path))
 
     def _settable(self, change: Entry) -> list[str]:
-        stamps = self.stamps[change.table.identity(change.row)] if change.old and change.new else ()
+        stamps = (
+            self._stamps[change.table.identity(change.row)] if change.old and change.new else ()
+        )
         return [c for c in change.changed() if c not in change.table.generated and c not in stamps]
 
     def _revert(self, change: Entry, place: str | None = None) -> bool:
         if not self._settable(change):
             return True
-        with self._store.with_settings(self._settings.get(change.table.identity(change.row), {})):
+        settings = {name: v for name, v in self._settings_for(change).items() if name != "role"}
+        with self._store.with_settings(settings):
             return self._write_back(change, place)
+
+    def _settings_for(self, change: Entry) -> Mapping[str, str]:
+        return change.settings or self._settings.get(change.table.identity(change.row), {})
+
+    def _role_for(self, change: Entry) -> Row:
+        """An undo keeps the engine's own, since the writer's may lack the opposite right."""
+        return {}
 
     def _rowid(self, table: Table, row: Row) -> Row:
         rowids = self._rowids.get(table.identity(row), [])
@@ -274,7 +293,7 @@ class Undo:
             store.execute("rollback to one")
         store.execute("release one")
         if has_run and was and (now := self._present(table, wanted := {**was, **values})):
-            stamps = self.stamps[table.identity(now)]
+            stamps = self._stamps[table.identity(now)]
             for column in now.keys() - stamps - set(table.generated):
                 if now[column] != wanted[column] and self._is_stamp(change, now, column, wanted):
                     stamps.add(column)
@@ -287,9 +306,10 @@ class Undo:
 
     def _runs(self, sql: str, change: Entry) -> bool:
         try:
-            self._store.execute(sql)
+            with self._store.with_settings(self._role_for(change)):
+                self._store.execute(sql)
         except DBAPIError as error:
-            if is_passing(error) or error.connection_invalidated:
+            if not is_refusal(error):
                 raise
             self._errors[change.table.identity(change.row)] = str(error.orig).partition("\n")[0]
             if not self._store.in_transaction():
@@ -308,27 +328,34 @@ class Undo:
         """
         store = self._store
         table = change.table
+        other = next((c for c in row if c not in (column, *table.key, *table.generated)), column)
         seen = [row]
         store.execute("savepoint probe")
-        for is_idle in (False, True):
-            cell = seen[-1][column] if is_idle else wanted[column]
-            if self._runs(self._update(table, row, {column: cell}), change):
-                seen.append(self._present(table, row) or row)
-            else:
+        # The value that is wanted, and then a write to another column that changes nothing.
+        for name in (column, other):
+            cell = wanted[column] if len(seen) == 1 else seen[-1][name]
+            if not self._runs(self._update(table, row, {name: cell}), change):
                 break
+            seen.append(self._present(table, row) or row)
         store.execute("rollback to probe")
         store.execute("release probe")
         if len(seen) < 3 or seen[1][column] == wanted[column]:
             return False
-        before, after, again = (values[column] for values in store.values(table, seen))
-        counts = type(before) is int and after == before + 1
-        return bool(again != after or counts or _is_the_time(after))
+        written, after, again = (
+            values[column] for values in store.values(table, [wanted, *seen[1:]])
+        )
+        if _is_the_time(after):
+            return True
+        if all(isinstance(value, int | float | Decimal) for value in (written, after, again)):
+            adds_to_it = after - written == again - after != 1
+            return bool(again != after and not adds_to_it)
+        return bool(again != after and other != column)
 
     def _refusal(self, change: Entry) -> Conflict:
         error = self._errors.get(
             change.table.identity(change.row), "a trigger or an ON CONFLICT clause is in the way"
         )
-        return Conflict(change.table, change.row, f"cannot be put back: {error}")
+        return Conflict(change.table, change.row, f"{_REFUSED}: {error}")
 
 
 def _rows(entry: Entry) -> list[Row]:
@@ -339,7 +366,7 @@ def _on_present_counters(store: Store, entries: Sequence[Entry]) -> list[Entry]:
     present: dict[object, Row] = {}
     for table, own in by_table(e for e in entries if e.table.counters and e.old and e.new).items():
         keys = sorted({table.key_of(entry.row) for entry in own})
-        rows = store.rows_with_keys(table, keys, store.locking).values()
+        rows = store.rows_with_keys(table, keys, store.locking_in(table)).values()
         present |= {table.identity(row): row for row in rows}
     return ending_at(entries, present) if present else list(entries)
 

@@ -305,3 +305,23 @@ def test_a_full_pool_makes_the_journal_wait(make_shop):
     threading.Timer(0.2, shop.engine.connect().close).start()
     shop.journal.undo("a")
     assert shop.read("select sum(views) from orders") == [(0,)]
+
+
+@on_postgres
+def test_the_right_to_delete_is_enough_to_undo_an_insert(shop):
+    app = as_role(shop, "grant select, insert, delete on refunds to app")
+    app.write("insert into refunds (id) values (1)", scope="a")
+    app.journal.undo("a")
+    assert amounts(shop) == []
+
+
+@on_sqlite
+@pytest.mark.parametrize("count", [1, 60])
+@pytest.mark.parametrize("migration", ["drop table t0", "alter table t0 rename to u"])
+def test_another_program_may_drop_or_rename_a_table(make_shop, count, migration):
+    shop = make_shop(SHOP + "".join(f"create table t{n} (x);" for n in range(count)))
+    shop.write(refund(1), scope="a")
+    shop.elsewhere(migration)
+    shop.write(refund(2), scope="a")
+    shop.journal.undo("a")
+    assert amounts(shop) == []

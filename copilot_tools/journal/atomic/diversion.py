@@ -59,7 +59,16 @@ class Diversion:
         stand_in = stand_in_of(pooled)
         if stand_in is None and self._attempts_scope():
             stand_in = pooled.info[_STAND_IN] = self._stand_in()
-        return AttemptCursor(stand_in, *args, **kwargs) if stand_in and stand_in.scope() else None
+        if stand_in is None or not stand_in.scope():
+            return None
+        if not isinstance(pooled.dbapi_connection, StandIn):
+            stand_in.client.isolation_level = self._autocommit_of(pooled.dbapi_connection)
+            stand_in.client.is_read_only = False
+        return AttemptCursor(stand_in, *args, **kwargs)
+
+    def _autocommit_of(self, connection: Any) -> str | None:
+        is_sqlites = self._dialect.name == "sqlite" and connection.isolation_level is None
+        return "AUTOCOMMIT" if is_sqlites or getattr(connection, "autocommit", 0) is True else None
 
     def _with_attempts_cursors(self, base: Any) -> Any:
         def cursor(make: Callable[[Any], Any], context: Any) -> Any:
@@ -114,8 +123,7 @@ def _set_characteristic(name: str, original: Any, connection: Any, value: Any) -
 
 def _is_disconnect(original: Any, error: Any, connection: Any, cursor: Any) -> bool:
     """The attempt looks after its own connection."""
-    return not isinstance(cursor, AttemptCursor) and original(
-        error,
-        None if isinstance(getattr(connection, "dbapi_connection", None), StandIn) else connection,
-        cursor,
-    )
+    if isinstance(cursor, AttemptCursor):
+        return False
+    is_stand_in = isinstance(getattr(connection, "dbapi_connection", None), StandIn)
+    return bool(original(error, None if is_stand_in else connection, cursor))

@@ -13,7 +13,7 @@ from ..errors import UndoConflict
 from ..net import net
 from ..rows import ROWID, Cell, Entry, Row
 from ..store import ENTRY_COLUMNS, Store, TableChanged
-from ..undo import Undo
+from .redo import redo
 
 HELD_ROWS_VERSION = 1
 _ROWS_IN_A_STATEMENT = 100
@@ -28,17 +28,19 @@ class HeldRows:
     """Each has the `ENTRY_COLUMNS`, with a path that starts where the attempt's own ends."""
     last_notes: list[str] = field(default_factory=list)
     """The names of the refusals and questions after which nothing was written."""
+    targets: list[str] = field(default_factory=list)
+    """The names of the tables that the tools' own statements wrote to."""
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:
         refuse_newer("A paused attempt", stored["version"], HELD_ROWS_VERSION)
-        return cls(stored["entries"], stored["last_notes"])
+        return cls(stored["entries"], stored["last_notes"], stored["targets"])
 
     def save(self) -> dict[str, Any]:
         return {"version": HELD_ROWS_VERSION, **vars(self)}
 
     @classmethod
-    def read(cls, store: Store, path: str) -> Self:
+    def read(cls, store: Store, path: str, targets: set[str]) -> Self:
         """What the open transaction has written under `path`."""
         rows = store.query(
             f"select {store.entry_order}, {ENTRY_COLUMNS} from {store.entries_table}"
@@ -49,7 +51,8 @@ class HeldRows:
             name for name, facts in _notes(store, path) if float(facts["after"]) >= latest
         ]
         entries = [[scope.removeprefix(path), *rest] for _, scope, *rest in rows]
-        return cls(entries, last_notes)
+        recorded = {table.name.lower() for table in store.tables.values()}
+        return cls(entries, last_notes, sorted(targets & recorded))
 
     def write_again(self, store: Store, recorder: Recorder, scope: Scope) -> None:
         """Write the rows as an undo does, but forwards. It raises `UndoConflict` if they moved."""
@@ -60,9 +63,7 @@ class HeldRows:
             raise UndoConflict(str(error)) from None
         for guard in scope.guards:  # the lock by which commits under the same rules take turns
             recorder.read_before_commit([""], guard.path)
-        redo = Undo(store, recorder, [entry.inverted() for entry in reversed(entries)])
-        redo.run()
-        written = _with_stamps(store, redo)
+        written = redo(store, recorder, entries, self.targets)
         _judge(store, scope, written)
         _insert(store, paths, written)
         ((last_entry,),) = store.query(f"select {store.last_entry}")
@@ -81,20 +82,6 @@ def _notes(store: Store, path: str) -> list[tuple[str, dict[str, Any]]]:
         " and kind in ('refusal', 'rejection', 'question')"
     )
     return [(name, json.loads(facts)) for name, facts in found]
-
-
-def _with_stamps(store: Store, redo: Undo) -> list[Entry]:
-    """The entries as they have now been made: triggers have set their clocks anew."""
-    stamps = {name: columns for name, columns in redo.stamps.items() if columns}
-    written = []
-    for inverted in redo.entries:
-        entry = inverted.inverted()
-        table = entry.table
-        if entry.new and (columns := stamps.pop(table.identity(entry.new), None)):
-            (present,) = store.rows(table, store.locate(table, entry.new))
-            entry = entry._replace(new={**entry.new, **{c: present[c] for c in columns}})
-        written.append(entry)
-    return written[::-1]
 
 
 def _judge(store: Store, scope: Scope, entries: list[Entry]) -> None:
@@ -131,7 +118,7 @@ def _image(store: Store, row: Row | None, rowid: Cell, names: list[str]) -> str 
     return None if row is None else store.joined({**row, ROWID: rowid}[name] for name in names)
 
 
-class Lasting(NamedTuple):
+class KeptAfterRollback(NamedTuple):
     """What must outlast the rollback of an attempt's rows."""
 
     inner: list[Any]

@@ -28,6 +28,8 @@ class AtomicRecording(JournalRecording):
     _transaction: Transaction | None = None
     _turns: Turns
     _access: Access | None = None
+    _is_stored = False
+    """Whether `suspend` has stored the rows that are set aside."""
 
     def begin(self, spec: Spec, goals: Sequence[Any], work: Work) -> None:
         self._wants_transaction = work.is_atomic and self._parent.access is None
@@ -129,6 +131,8 @@ class AtomicRecording(JournalRecording):
     def suspend(self) -> None:
         if (transaction := self._transaction) is None:
             return
+        if self._is_stored and not transaction.connection:
+            return
         self.close()
         with transaction.exclusive(), suppress(AttemptLost):
             transaction.require_intact()
@@ -142,6 +146,8 @@ class AtomicRecording(JournalRecording):
 
         if self.earlier != "lost":
             self._change(store_rows)
+        transaction.require_intact()
+        self._is_stored = True
 
     def release(self) -> None:
         super().release()
@@ -203,5 +209,4 @@ class AtomicRecording(JournalRecording):
     def restart(self, spec: Spec, goals: Sequence[Any]) -> None:
         super().restart(spec, goals)
         if self._wants_transaction:
-            self.earlier = "closed"
             self._new_transaction(self._begun, HeldRows())

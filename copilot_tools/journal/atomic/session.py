@@ -58,8 +58,10 @@ class Session(ABC):
         self.recorder.is_journals_own = self.recorder.is_in_attempt = True
         self.has_writes = False
         """Whether the real transaction is open for writes that tools have committed."""
+        self.has_locks = False
+        """Whether a statement of the real transaction has taken any."""
         self.began_at: float | None = None
-        """When the real transaction began, if it is open."""
+        """If the real transaction is open, when it took its first locks, or else began."""
         self.targets = set[str]()
         """The names of the tables that tools have written to directly."""
 
@@ -92,7 +94,7 @@ class Session(ABC):
         """Make the real commit."""
 
     @abstractmethod
-    def run_as_guest(self, client: Client, request: Request) -> None:
+    def read_in_between(self, client: Client, request: Request) -> None:
         """Read while another client is in the middle of its transaction."""
 
     @abstractmethod
@@ -123,8 +125,11 @@ class Session(ABC):
             self.prepare(request, scope)
             request.run(self.recorder.connection)
         except Exception as error:
-            raise_if_refusal(error)
+            raise_if_refusal(error, scope.refusal)
             raise
+        if not (self.has_locks or self.has_writes or request.only_reads):  # it may have waited
+            self.has_locks = True
+            self.began_at = self.began_at and time.monotonic()
         self.targets |= request.statement.targets
 
     def has_tool_written(self, path: str, scope: Scope) -> bool:
@@ -159,7 +164,7 @@ class Session(ABC):
         self._begin_in_sqlalchemy()
         self.recorder.query(f"savepoint {_OWN}")
         try:
-            return work(self.store(scope))
+            return self._own_work(work, scope)
         finally:
             self._roll_back_own()
             if self.began_at is None:
@@ -170,7 +175,7 @@ class Session(ABC):
         self.begin_writing()
         self.recorder.query(f"savepoint {_OWN}")
         try:
-            result = work(self.store(scope))
+            result = self._own_work(work, scope)
         except BaseException:
             self._roll_back_own()
             raise
@@ -180,6 +185,11 @@ class Session(ABC):
         self.has_writes = True
         self._after_release()
         return result
+
+    def _own_work(self, work: Callable[[Store], T], scope: Scope) -> T:
+        store = self.store(scope)
+        with store.with_own_settings():
+            return work(store)
 
     def _roll_back_own(self) -> None:
         with suppress(Exception):  # the error that has broken the connection says more
@@ -207,6 +217,7 @@ class Session(ABC):
 
     def _note_end(self) -> None:
         self.has_writes = False
+        self.has_locks = False
         self.began_at = None
         self.targets = set()
 

@@ -8,6 +8,7 @@ from functools import partial
 from itertools import islice
 from typing import Any, Self
 from uuid import uuid4
+from weakref import WeakSet
 
 from sqlalchemy import Dialect, PoolProxiedConnection
 
@@ -38,7 +39,7 @@ class StandIn:
         connect: Callable[[], PoolProxiedConnection] | None = None,
     ) -> None:
         vars(self).update(dialect=dialect, client=client, options={}, own=None)
-        vars(self).update(_attempts_scope=attempts_scope, _connect=connect, _used=set())
+        vars(self).update(_attempts_scope=attempts_scope, _connect=connect, _used=WeakSet())
 
     dialect: Dialect
     client: Client
@@ -47,7 +48,7 @@ class StandIn:
     own: PoolProxiedConnection | None
     _attempts_scope: Callable[[], Scope | None]
     _connect: Callable[[], PoolProxiedConnection] | None
-    _used: set[Any]
+    _used: WeakSet[Any]
 
     def scope(self) -> Scope | None:
         """The running attempt's. A transaction that is handed to a thread stays in its own."""
@@ -98,8 +99,9 @@ class StandIn:
             blocking(partial(end, self.client), is_async=self.dialect.is_async)
 
     def close(self) -> None:
-        while self._used:
-            self._used.pop().forget(self.client)
+        for transaction in list(self._used):
+            transaction.forget(self.client)
+        self._used.clear()
         if own := self.own:
             vars(self)["own"] = None
             own.close()

@@ -9,18 +9,20 @@ from contextvars import Context
 from functools import partial
 from typing import NoReturn, TypeVar
 
+from sqlalchemy.exc import DBAPIError
+
 from ...verify.worlds.postgres import sqlstate
 from ...verify.worlds.recording import AttemptLost
 from ..approval.rule_check import forget_all
 from ..capture.gates import Gate
 from ..capture.scopes import Scope
-from ..database import Database, NotPermitted
+from ..database import Database, is_refusal
 from ..errors import UndoConflict
 from ..store import Store
 from ..undo import Conflicted, undo_entries
 from . import stale_reads
 from .connection import AttemptConnection
-from .held_rows import HeldRows, Lasting
+from .held_rows import HeldRows, KeptAfterRollback
 from .session import Session, driver_error
 
 T = TypeVar("T")
@@ -29,7 +31,9 @@ LONGEST_HOLD = 300.0
 _LOOK_UP_EVERY = 0.05
 # Serialization failure and deadlock.
 _CONFLICTS = ("40001", "40P01")
+LOCK_TIMEOUT = "55P03"
 _STALE = "Its rows were set aside while it waited, and cannot be written again."
+_NOT_ATOMIC = "Workers with `atomic=False` leave their rows in place while they wait."
 _KEYS_ARE_REUSED = "\nSQLite gives a key out again, unless the table has AUTOINCREMENT."
 BLOCKED_LOOP = (
     "It had to wait for another task, in async code on a sync engine, and that would have stopped "
@@ -95,14 +99,17 @@ class Transaction:
 
     def require_intact(self) -> None:
         if self.loss:
-            raise AttemptLost(str(self.loss), is_conflict=self.loss.is_conflict)
+            raise AttemptLost(str(self.loss), self.loss.retry)
 
     def lose(self, cause: str, *, is_conflict: bool = False) -> NoReturn:
-        """Give up all of the attempt's writes, and raise that."""
-        self.loss = self.loss or AttemptLost(cause, is_conflict=is_conflict)
+        self.give_up(AttemptLost(cause, "free" if is_conflict else "counted"))
+
+    def give_up(self, loss: AttemptLost) -> NoReturn:
+        """Drop all of the attempt's writes, and raise that."""
+        self.loss = self.loss or loss
         self.held = HeldRows()
         self.disconnect()
-        raise AttemptLost(cause, is_conflict=is_conflict) from None
+        raise loss from None
 
     def connect(self, database: Database | None = None) -> Session:
         """The session, with all that the attempt has written so far."""
@@ -121,11 +128,9 @@ class Transaction:
         write = partial(self.held.write_again, recorder=session.recorder, scope=self.scope)
         try:
             self.call(lambda: session.write(write, self.scope))
-        except (UndoConflict, NotPermitted) as error:
-            causes = error.causes if isinstance(error, Conflicted) else str(error)
-            is_ours = isinstance(error, Conflicted) and error.is_about_new_keys
-            advice = _KEYS_ARE_REUSED if is_ours and self.database.is_sqlite else ""
-            self.lose(f"{_STALE}\n{causes}{advice}", is_conflict=is_ours)
+        except (UndoConflict, DBAPIError) as error:
+            self.give_up(_why_not_written_again(error, is_sqlite=self.database.is_sqlite))
+        session.targets |= set(self.held.targets)
         self.held = HeldRows()
 
     def call(self, work: Callable[[], T]) -> T:
@@ -139,7 +144,8 @@ class Transaction:
         except Exception as error:
             cause = str(driver_error(error)).partition("\n")[0]
             is_conflict = sqlstate(driver_error(error)) in _CONFLICTS
-            self.has_conflicted |= is_conflict
+            is_timeout = sqlstate(driver_error(error)) == LOCK_TIMEOUT
+            self.has_conflicted |= is_conflict or (is_timeout and bool(connection.others()))
             if is_conflict and had_writes:
                 self.lose(f"It gave way to another transaction: {cause}", is_conflict=True)
             if session.is_broken_by(error):
@@ -210,7 +216,8 @@ class Transaction:
         """Keep the images of the attempt's rows in `held`, and free its locks."""
         session = self.session
         if session and session.has_writes:
-            held = self.read(partial(HeldRows.read, path=self.scope.path), self.database)
+            read = partial(HeldRows.read, path=self.scope.path, targets=session.targets)
+            held = self.read(read, self.database)
             if session.targets & self.read(_excluded_names, self.database):
                 self._commit_only_excluded_writes(session)
             else:
@@ -219,12 +226,12 @@ class Transaction:
         self.disconnect()
 
     def _roll_back_rows(self, session: Session) -> None:
-        lasting = session.read(partial(Lasting.read, path=self.scope.path), self.scope)
+        kept = session.read(partial(KeptAfterRollback.read, path=self.scope.path), self.scope)
         if self.scope.guards:
             forget_all()
         session.roll_back()
-        if any(lasting):
-            session.write(lasting.write, self.scope)
+        if any(kept):
+            session.write(kept.write, self.scope)
             session.commit()
 
     def _commit_only_excluded_writes(self, session: Session) -> None:
@@ -239,8 +246,11 @@ class Transaction:
             self.write(undo, self.database)
             forget_all()
             self.call(session.commit)
-        except UndoConflict as conflict:
-            self.lose(f"It had to wait, and its writes to an excluded table were lost. {conflict}")
+        except (UndoConflict, DBAPIError) as error:
+            cause = (
+                "It had to wait, and its rows cannot be set aside from those in excluded tables."
+            )
+            self.give_up(AttemptLost(f"{cause}\n{_causes(error)}\n{_NOT_ATOMIC}", "never"))
 
     def _watch(self, connection: AttemptConnection) -> None:
         """Free the locks of a transaction that has been open for too long."""
@@ -255,8 +265,10 @@ class Transaction:
 
     def _end_long_hold(self, connection: AttemptConnection, limit: float) -> None:
         session = connection.session
-        if self.is_in_use and not (session.has_writes or session.recorder.wrote):
-            return  # a long read
+        is_waiting = self.is_in_use and connection.waits_for_another_attempt()
+        is_reading = self.is_in_use and not session.recorder.wrote
+        if (is_waiting or is_reading) and not (session.has_writes or session.has_locks):
+            return
         give_up_at = time.monotonic() + min(5, limit)
         while time.monotonic() < give_up_at:  # a short transaction of a tool may end first
             if not self.is_in_use:
@@ -268,9 +280,24 @@ class Transaction:
                         return
             time.sleep(_LOOK_UP_EVERY / 5)
         cause = f"One of its transactions was still open after it had held locks for {limit:g} s."
-        self.loss = self.loss or AttemptLost(cause)
+        self.loss = self.loss or AttemptLost(cause, "free" if is_waiting else "counted")
         with self.exclusive(cancels=True):
             self.lose(cause)
+
+
+def _causes(error: Exception) -> str:
+    return (
+        error.causes if isinstance(error, Conflicted) else str(driver_error(error)).split("\n")[0]
+    )
+
+
+def _why_not_written_again(error: Exception, *, is_sqlite: bool) -> AttemptLost:
+    cause = f"{_STALE}\n{_causes(error)}"
+    if isinstance(error, Conflicted) and error.is_about_new_keys:
+        return AttemptLost(cause + _KEYS_ARE_REUSED * is_sqlite, "free")
+    if is_refusal(error) or (isinstance(error, Conflicted) and error.is_refusal):
+        return AttemptLost(f"{cause}\n{_NOT_ATOMIC}", "never")
+    return AttemptLost(cause)
 
 
 def _excluded_names(store: Store) -> set[str]:

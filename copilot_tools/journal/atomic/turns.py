@@ -20,7 +20,7 @@ from ..store import Store
 from .clients import Caller, Client, Request
 from .session import Session
 from .stale_reads import Reads
-from .transaction import BLOCKED_LOOP, Transaction
+from .transaction import BLOCKED_LOOP, LOCK_TIMEOUT, Transaction
 
 T = TypeVar("T")
 IDLE = 1.0
@@ -28,7 +28,6 @@ IDLE = 1.0
 LONGEST_IDLE = 30.0
 """For how long a write waits for a client that has written, and does nothing more."""
 _LOOK_UP_EVERY = 0.05
-_LOCK_TIMEOUT = "55P03"
 _ROLLED_BACK = f"{REFUSAL_MARK}to go on with a transaction that was rolled back. Roll it back too."
 
 
@@ -62,13 +61,13 @@ class Turns:
             client.end_transaction()
         if control := request.statement.control:
             return self._control(client, scope, request, control)
-        with self._turn(client, scope, may_be_guest=request.only_reads) as is_guest:
+        with self._turn(client, scope, only_reads=request.only_reads) as is_in_between:
             transaction = self._transaction
             session = self._session_for(client)
             self._clients.add(client)
             client.scope = scope
-            if is_guest:
-                transaction.call(partial(session.run_as_guest, client, request))
+            if is_in_between:
+                transaction.call(partial(session.read_in_between, client, request))
             else:
                 self._run(session, client, scope, request)
             if request.statement.changes_settings and request.only_reads:
@@ -104,7 +103,7 @@ class Turns:
         try:
             transaction.call(partial(session.run, request, scope))
         except Exception as error:
-            if blocks_others and sqlstate(error) == _LOCK_TIMEOUT:
+            if blocks_others and sqlstate(error) == LOCK_TIMEOUT:
                 transaction.lose(BLOCKED_LOOP, is_conflict=True)
             raise
 
@@ -169,7 +168,7 @@ class Turns:
         """Do work of the journal's own for code inside the attempt, such as `journal.changes`."""
         client = Client(database.capture, caller=Caller.here(is_async=False))
         transaction = self._transaction
-        with self._turn(client, scope, may_be_guest=not write):
+        with self._turn(client, scope, only_reads=not write):
             return (transaction.write if write else transaction.read)(work, database)
 
     def shut_out(self, access: Access) -> None:
@@ -196,17 +195,17 @@ class Turns:
             _in_background(abandon)
 
     @contextmanager
-    def _turn(self, client: Client, scope: Scope, *, may_be_guest: bool) -> Iterator[bool]:
+    def _turn(self, client: Client, scope: Scope, *, only_reads: bool) -> Iterator[bool]:
         """Wait until the client may have a turn, or may read in the middle of another's."""
         while True:
             with self._using(scope, client.caller):
                 if client.lost_writes:
                     raise Refused(self._why_lost(client))
                 holder = self._holder
-                is_guest = self._is_guest(client, may_be_guest)
-                if is_guest is not None:
+                is_in_between = self._reads_in_between(client, only_reads)
+                if is_in_between is not None:
                     try:
-                        yield is_guest
+                        yield is_in_between
                     finally:
                         client.last_used = time.monotonic()
                     return
@@ -214,7 +213,7 @@ class Turns:
                 if self._holder is holder:
                     self._turn_ended.wait(_LOOK_UP_EVERY)
 
-    def _is_guest(self, client: Client, may_be_guest: bool) -> bool | None:
+    def _reads_in_between(self, client: Client, only_reads: bool) -> bool | None:
         """`None` means that the client must wait."""
         holder = self._holder
         if holder is None or holder is client:
@@ -225,7 +224,7 @@ class Turns:
             return None
         if self._pass_over_holder():
             return False
-        if may_be_guest:
+        if only_reads:
             return True
         if is_nested or idle > LONGEST_IDLE:
             raise not_atomic("a write on a second connection, while the first has not committed")

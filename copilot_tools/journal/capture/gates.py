@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import copy_context
 from typing import TypeVar
@@ -47,11 +48,17 @@ class Gate:
     @contextmanager
     def briefly(self, *, is_async: bool) -> Iterator[None]:
         """Hold a place for work that waits for no model."""
-        blocking(lambda: self._take(self._brief_queue, lambda: None), is_async=is_async)
+        taken = Future[None]()
+
+        def take() -> None:
+            self._take(self._brief_queue, lambda: None)
+            taken.set_result(None)
+
         try:
+            blocking(take, is_async=is_async)
             yield
-        finally:
-            self._give_back()
+        finally:  # if the caller was cancelled, the place may come later
+            taken.add_done_callback(lambda _: self._give_back())
 
     def _take(self, queue: deque[object], keep_waiting: Callable[[], None]) -> None:
         ticket = object()

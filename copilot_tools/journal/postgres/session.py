@@ -118,20 +118,20 @@ class PostgresSession(Session):
             self._remember(["lock_timeout"])
             self.recorder.query("set local lock_timeout = '1s'")
 
-    def run_as_guest(self, client: Client, request: Request) -> None:
-        self.recorder.run_all([f"savepoint {JOURNAL}_guest", "set transaction read only"])
+    def read_in_between(self, client: Client, request: Request) -> None:
+        self.recorder.run_all([f"savepoint {JOURNAL}_read", "set transaction read only"])
         try:
             for each in (*client.settings, request):
                 each.run(self.recorder.connection)
         finally:
-            self.recorder.run_all([f"rollback to {JOURNAL}_guest", f"release {JOURNAL}_guest"])
+            self.recorder.run_all([f"rollback to {JOURNAL}_read", f"release {JOURNAL}_read"])
 
     def _commit_tool(self, keep: Callable[[], None]) -> None:
         has_id = "select pg_current_xact_id_if_assigned() is not null"
         try:
             ((has_written,),) = self.recorder.run_all(["set constraints all immediate", has_id])
         except Exception as error:
-            raise_if_refusal(error)
+            raise_if_refusal(error, self.recorder.scope.refusal if self.recorder.scope else "")
             if sqlstate(error) != IN_FAILED_TRANSACTION:
                 raise
             return self.roll_back_tool()  # as the server does with such a commit

@@ -49,7 +49,7 @@ def _names_among(parameters: Any) -> list[str]:
 
 
 def matters_to_triggers(name: str) -> bool:
-    return "." in name or name in ("search_path", "timezone")
+    return "." in name or name in ("search_path", "timezone", "role")
 
 
 def as_segment(values: Mapping[str, str | None]) -> str:

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import cache, cached_property
@@ -24,7 +24,8 @@ _IS_OF_AN_EXTENSION = """exists (select from pg_depend
 _HIDDEN = "select oid::bigint from pg_class where relrowsecurity and row_security_active(oid)"
 _NOT_OWNED = "select oid::bigint from pg_class where not pg_has_role(relowner, 'usage')"
 _FUNCTIONS = f"{JOURNAL}.image(anyelement), {JOURNAL}.guard(boolean, text, text[])"
-_EXACT_INPUT = {"array_nulls": "on", "xmloption": "content"}
+# Images must be read as they were written, and an undo must outlast a timeout that suits the tools.
+_OWN_SETTINGS = {"array_nulls": "on", "xmloption": "content", "statement_timeout": "0"}
 _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
   coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
@@ -111,7 +112,7 @@ class PostgresStore(Store):
         level = "READ COMMITTED" if write else "REPEATABLE READ"
         self.connection.execution_options(isolation_level=level)
         # A lock that we wait for makes the user's own statements queue up behind us.
-        self._set(_EXACT_INPUT | ({"lock_timeout": "2s"} if write else {}))
+        self._set(_OWN_SETTINGS | ({"lock_timeout": "2s"} if write else {}))
 
     def _set(self, values: Mapping[str, str | None]) -> None:
         self.query(setting(values))
@@ -120,8 +121,7 @@ class PostgresStore(Store):
         return settings.in_path(path)
 
     @contextmanager
-    def with_settings(self, values: Mapping[str, str]) -> Iterator[None]:
-        values = {**_EXACT_INPUT, **values} if self.is_nested else values
+    def with_settings(self, values: Mapping[str, str | None]) -> Iterator[None]:
         if not values:
             yield
             return
@@ -129,6 +129,13 @@ class PostgresStore(Store):
         self._set(values)
         yield  # after an error, the caller's rollback puts them back
         self._set(before)
+
+    def with_own_settings(self) -> AbstractContextManager[None]:
+        return self.with_settings(_OWN_SETTINGS | {"lock_timeout": "0"})
+
+    def locking_in(self, table: Table) -> str:
+        may_lock = f"select has_any_column_privilege({text(table.quoted)}, 'update')"
+        return self.locking if self.query(may_lock)[0][0] else ""
 
     def hidden_tables(self) -> list[str]:
         if not (oids := {oid for (oid,) in self.query(_HIDDEN)}):

@@ -50,7 +50,7 @@ class SqliteSession(Session):
         self._note_begin()
         ((self._changes_before,),) = query("select total_changes()")
 
-    def run_as_guest(self, client: Client, request: Request) -> None:
+    def read_in_between(self, client: Client, request: Request) -> None:
         request.run(self.recorder.connection)
 
     def _commit_tool(self, keep: Callable[[], None]) -> None:

@@ -62,7 +62,7 @@ def create_triggers(query: Query, tables: Sequence[Table]) -> None:
             row = ", ".join(map(text, ["trigger", name, table_name, "0", f"create {definition}"]))
             in_bulk = f"insert into sqlite_temp_master values ({row})"
             query(in_bulk if is_bulk else f"create temp {definition}")
-    if len(installed(query)) != len(triggers):
+    if not {name for name, _, _ in triggers} <= set(installed(query)):
         raise SetupError("SQLite has not taken the journal's triggers, so nothing can be recorded.")
 
 

@@ -25,10 +25,10 @@ class AttemptLost(Exception):
     It is no database error, so that a tool or an agent which handles those does not go on.
     """
 
-    def __init__(self, cause: str, *, is_conflict: bool = False) -> None:
+    def __init__(self, cause: str, retry: Literal["counted", "free", "never"] = "counted") -> None:
         super().__init__(cause)
-        self.is_conflict = is_conflict
-        """Whether another transaction was in its way, which is no fault of its own."""
+        self.retry = retry
+        """It is free if another transaction was in the way, which is no fault of this one."""
 
 
 class Doubt(NamedTuple):
@@ -141,7 +141,10 @@ class Recording(ABC):
         """Raise `AttemptLost` if the writes are gone, or cannot be made again after a pause."""
 
     def suspend(self) -> None:  # noqa: B027
-        """Free its locks, and store all that a later run needs in order to go on."""
+        """Free its locks, and store all that a later run needs in order to go on.
+
+        It raises `AttemptLost` if no later run can.
+        """
 
     def undo_node(self, node: str) -> str | None:
         """As `undo`, for the writes of the node with this `node_name`."""

@@ -10,7 +10,7 @@ from langgraph.types import Command, interrupt
 from sqlalchemy import text
 
 from copilot_tools import Task, effect, get_current_task, task_workers, with_verification
-from copilot_tools.journal import Journal
+from copilot_tools.journal import Journal, UndoConflict
 from copilot_tools.journal.atomic import transaction
 from copilot_tools.testing import ScriptedModel, tool_call
 from copilot_tools.verify import Allow, Ask, AtMost, NewRecords
@@ -26,6 +26,7 @@ from tests.journal.shop import (
 )
 from tests.journal.test_approval import APPROVE, REJECT
 from tests.journal.test_capture import async_engine
+from tests.journal.test_real_databases import as_role
 from tests.journal.test_rules import sql, sql_tool
 
 ADD = "update stock set n = n + 1"
@@ -98,6 +99,120 @@ def test_a_pause_keeps_what_triggers_wrote_once_and_can_still_be_undone(make_sho
     assert (task["status"], shop.read("select id, o from log")) == ("done", [(1, 1)])
     shop.journal.undo(task["idempotency_key"])
     assert shop.read("select status from orders where id = 1") == [("paid",)]
+
+
+def after_update(columns, body):
+    """The same trigger on `orders` for each database."""
+    return {
+        "sqlite": f"create trigger t after update of {columns} on orders begin {body}; end;",
+        "postgres": f"""create function f() returns trigger language plpgsql as $$ begin
+            if pg_trigger_depth() = 1 then {body}; end if; return null; end $$;
+            create trigger t after update of {columns} on orders
+            for each row execute function f();""",
+    }
+
+
+def test_an_excluded_audit_table_gets_each_step_once_across_a_pause(make_shop):
+    trigger = after_update("status", "insert into audit (line) values (old.status || new.status)")
+    shop = make_shop(
+        f"{SHOP} create table audit (id SERIAL, line text);", exclude=["audit"], **trigger
+    )
+    steps = [sql(f"update orders set status = '{status}' where id = 1") for status in "ab"]
+    assert outcomes(paused(shop, *steps, ASK).invoke(YES, THREAD)) == [("done", 0)]
+    assert shop.read("select line from audit order by id") == [("paida",), ("ab",)]
+
+
+def test_an_audit_table_that_only_takes_inserts_gets_its_row_anew(make_shop):
+    trigger = after_update("status", "insert into audit (o) values (new.id)")
+    trigger["sqlite"] += (
+        "create trigger k before delete on audit begin select raise(abort, 'no'); end"
+    )
+    trigger["postgres"] += """create function no() returns trigger language plpgsql
+        as $$ begin raise 'no'; end $$;
+        create trigger k before delete on audit execute function no()"""
+    shop = make_shop(f"{SHOP} create table audit (id SERIAL, o integer);", **trigger)
+    graph = paused(shop, sql(VOID), ASK)
+    shop.elsewhere("update orders set status = 'sent' where id = 2")
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    (change,) = (c for c in shop.journal.changes(task["idempotency_key"]) if c.op == "insert")
+    assert (task["status"], shop.read("select o from audit order by id")) == ("done", [(2,), (1,)])
+    assert shop.read("select id from audit where o = 1") == [change.path[1:]]
+
+
+def test_a_trigger_that_alters_the_value_is_never_applied_twice(make_shop):
+    shop = make_shop(
+        **after_update("views", "update orders set views = views + 5 where id = new.id")
+    )
+    write = "update orders set views = 100 where id = 1"
+    (task,) = paused(shop, sql(write), ASK, repeatable=True).invoke(YES, THREAD)["tasks"]
+    assert (task["status"], task["attempts"], "atomic=False" in task["result"]) == (
+        "failed",
+        1,
+        True,
+    )
+    shop.write(write, scope="a")
+    with pytest.raises(UndoConflict):
+        shop.journal.undo("a")
+    assert shop.read("select sum(views) from orders") == [(105,)]
+
+
+@on_postgres
+@pytest.mark.parametrize("moves", [False, True])
+def test_rows_are_written_again_under_the_writers_role(make_shop, moves):
+    shop = make_shop(f"""{SHOP} alter table orders enable row level security;
+        create policy own on orders using (views = 0)""")
+    role = as_role(shop, "grant all on orders to app").engine.url.username
+
+    def void() -> None:
+        """Void an order."""
+        shop.write(f"set local role {role}", VOID)
+
+    graph = workers(shop, clerk([void, ask], tool_call("void"), ASK), rules=COUNTER)
+    graph.invoke({"tasks": ["Void"]}, THREAD)
+    shop.elsewhere(f"update orders set views = {int(moves)}")
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    assert task["status"] == ("failed" if moves else "done")
+    assert len(shop.read("select 1 from orders where status = 'void'")) == (not moves)
+
+
+@pytest.mark.parametrize(
+    "write", ["delete from orders where id = 1", "insert into orders (id) values (9)"]
+)
+def test_an_excluded_table_that_refers_to_a_recorded_one(make_shop, write):
+    child = "create table child (o integer references orders on delete cascade);"
+    shop = make_shop(f"{SHOP} {child} insert into child values (1)", exclude=["child"])
+    is_delete = write.startswith("delete")
+    calls = [sql(write), *[sql("insert into child values (9)")] * (not is_delete), ASK]
+    graph = workers(
+        shop, clerk([sql_tool(shop), ask], *calls), rules=[Allow("**")], repeatable=True
+    )
+    state = graph.invoke({"tasks": ["Work"]}, THREAD)
+    if is_delete:
+        assert outcomes(graph.invoke(YES, THREAD)) == [("done", 0)]
+    else:  # nobody is asked, since it could not go on
+        assert outcomes(state) == [("failed", 1)] and "excluded" in state["tasks"][0]["result"]
+    assert shop.read("select o from child") == ([] if is_delete else [(1,)])
+
+
+@on_postgres
+@pytest.mark.parametrize("setting", ["statement_timeout", "lock_timeout"])
+def test_a_timeout_for_the_tools_does_not_stop_the_journal(make_shop, setting):
+    shop = make_shop(connect_args={"options": f"-c {setting}=300"})
+    graph = paused(shop, sql(VOID), ASK)
+
+    def hold_the_row():
+        connection = shop.other_engine.connect()
+        connection.execute(text("select 1 from orders where id = 1 for update"))
+        threading.Timer(0.7, connection.close).start()
+
+    hold_the_row()
+    (task,) = graph.invoke(YES, THREAD)["tasks"]
+    hold_the_row()
+    shop.journal.undo(task["idempotency_key"])
+    assert (task["status"], shop.read("select distinct status from orders")) == (
+        "done",
+        [("paid",)],
+    )
 
 
 def test_a_write_to_an_excluded_table_is_not_lost_in_a_pause(make_shop):
@@ -213,6 +328,18 @@ def test_a_tool_that_keeps_its_transaction_open_past_the_limit_fails(shop, monke
 
     (task,) = work(shop, worker, "Add", rules=COUNTER)["tasks"]
     assert (task["status"], stock(shop), "held locks" in task["result"]) == ("failed", 100, True)
+
+
+def test_time_in_the_queue_for_a_lock_is_no_time_of_holding_it(make_shop, monkeypatch):
+    monkeypatch.setattr(transaction, "LONGEST_HOLD", 1.2)
+    shop = make_shop(SHOP + STOCK)
+
+    def worker(state):
+        shop.write(ADD)
+        time.sleep(0.4)
+
+    state = work(shop, worker, *"abcdefg", rules=COUNTER, concurrency=7)
+    assert (outcomes(state), stock(shop)) == ([("done", 0)] * 7, 7)
 
 
 def slow_query(shop):

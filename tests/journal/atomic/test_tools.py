@@ -386,6 +386,14 @@ def test_sqlites_own_ways_to_begin_and_commit(make_shop):
 
 
 @on_sqlite
+def test_an_older_connection_in_autocommit_mode_loses_no_write(shop):
+    with closing(shop.journal.connect()) as connection:
+        connection.isolation_level = None
+        accepted(shop, lambda _: connection.execute(NOTE(1)) and None)
+    assert shop.read(NOTED) == [(1,)]
+
+
+@on_sqlite
 def test_an_error_that_rolls_everything_back_fails_the_attempt(shop):
     def worker(state):
         shop.refund(1)
