@@ -167,7 +167,7 @@ def test_rows_are_written_again_under_the_writers_role(make_shop, moves):
         """Void an order."""
         shop.write(f"set local role {role}", VOID)
 
-    graph = workers(shop, clerk([void, ask], tool_call("void"), ASK), rules=COUNTER)
+    graph = workers(shop, clerk([void, ask], tool_call("void"), ASK), rules=[Allow("orders")])
     graph.invoke({"tasks": ["Void"]}, THREAD)
     shop.elsewhere(f"update orders set views = {int(moves)}")
     (task,) = graph.invoke(YES, THREAD)["tasks"]
