@@ -71,6 +71,8 @@ class Job:
     error: BaseException | None = None
     """What the worker raised, if it did."""
     has_timed_out: bool = False
+    has_set_aside: bool = False
+    """Whether it has stopped with rows that it must write again."""
 
 
 class Attempted(NamedTuple):
@@ -148,6 +150,7 @@ class Pipeline:
         except BaseException:
             with suppress(Exception):  # the database may be what is down; a resume sees that
                 yield call(recording.suspend)
+            job.has_set_aside = recording.has_set_aside
             raise
         finally:
             recording.release()

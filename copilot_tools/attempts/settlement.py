@@ -83,6 +83,8 @@ def after_refusals(
         return ending._replace(raised=False, feedback=last.text)  # the next attempt is told of it
     if ending.kind != "finished" or not last.is_last:
         return ending
+    if last.kind == "conflict":
+        return ending._replace(doubt=last.text)
     if last.kind == "question":
         return ending._replace(doubt=last.text, retry="never")
     if not (yield call(recording.has_writes)):

@@ -114,9 +114,12 @@ class Database:
     def connect(self) -> Connection:
         """Inside `call`: a connection. Call it through `patiently`."""
         try:
-            return self._own_engine.connect()
+            connection = self._own_engine.connect()
         except (OperationalError, InterfaceError, OSError) as error:
             raise _Unreachable from error
+        if self._own_engine.pool.dispatch.checkout and not self.is_sqlite:
+            connection.connection.commit()  # a listener's `SET` has begun a transaction
+        return connection
 
     def store_on(
         self, connection: Connection, exclude: frozenset[str], counters: Counters
@@ -146,7 +149,7 @@ class Database:
         is_async = self.engine.dialect.is_async
 
         def once(_: Engine) -> T:
-            turn = self.capture.file.briefly(is_async=is_async) if takes_turns else nullcontext()
+            turn = self.capture.writers.briefly(is_async=is_async) if takes_turns else nullcontext()
             with ExitStack() as stack:
                 if self.has_one_connection:  # closing it rolls back whoever has it
                     stack.enter_context(turn)

@@ -166,7 +166,11 @@ class JournalRecording(Recording):
         if attempt := attempts.find(store, self._token, by="token", lock=lock):
             self._path = attempt.scope
             return attempt
-        if attempts.find(store, self.name):
+        if attempt := attempts.find(store, self.name, lock=lock):
+            # A worker's own checkpoint has the token that its attempt had before a pause.
+            is_running = self._parent.access or self._parent.token == attempt.token
+            if is_running and self._parent.path.startswith(attempt.scope):
+                return attempt
             raise SetupError(
                 f"Another run has taken over the scope {self.name!r}, so this one stops. Run a "
                 "thread in one place at a time, and give each job a thread id of its own."

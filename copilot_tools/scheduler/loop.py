@@ -91,6 +91,8 @@ class Scheduler:
         self._pool = Pool(self._pipeline)
         self._due: list[str] = []
         self._paused: list[str] = []
+        self._keep_their_workers: set[str] = set()
+        """Tasks in a backoff whose rows are set aside. The next task could take their keys."""
         self._after: dict[str, set[str]] = {}
         self._added: list[TaskRecord] = []
         self._added_in_step: list[TaskRecord] = []
@@ -263,6 +265,7 @@ class Scheduler:
             self._give_back()
             return
         for task_id in self.backlog.due(time.monotonic()):
+            self._keep_their_workers.discard(task_id)
             if task_id in self._prefetcher.assignments:
                 self._prefetcher.next.appendleft(task_id)
             else:
@@ -279,7 +282,8 @@ class Scheduler:
 
     @property
     def _free_workers(self) -> int:
-        return 0 if self._error else self._width - len(self._pool) - len(self._due)
+        taken = len(self._pool) + len(self._due) + len(self._keep_their_workers)
+        return 0 if self._error else self._width - taken
 
     def _top_up(self) -> Steps[bool]:
         """Hand out more tasks if a worker would lack one, and say whether any were."""
@@ -478,6 +482,8 @@ class Scheduler:
             self._paused.append(task_id)
         elif isinstance(error, ModelCallBroke):
             self._scratch[task_id] = launch.scratch
+            if attempt.job.has_set_aside:
+                self._keep_their_workers.add(task_id)
             self._back_off(attempt)
         else:
             self._error = self._error or error

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..capture.scopes import Scope
 from ..capture.statements import Statement
+from ..postgres.settings import changed_by
 
 
 class Request(NamedTuple):
@@ -57,10 +58,26 @@ class Client:
     has_written: bool = False
     settings: list[Request] = field(default_factory=list)
     """That transaction's `SET`s, which are made again if another client has had a turn."""
+    session_settings: dict[tuple[str, ...], Request] = field(default_factory=dict)
+    """The committed `SET`s that outlast a transaction, by the names that they set."""
+    targets: set[str] = field(default_factory=set)
+    """The tables that its transaction has written to."""
     lost_writes: bool = False
     """Whether that transaction was rolled back for it, so that it must not seem to commit."""
 
+    @property
+    def all_settings(self) -> list[Request]:
+        return [*self.session_settings.values(), *self.settings]
+
+    def keep_session_settings(self) -> None:
+        for request in self.settings:
+            changed = changed_by(request.sql, request.parameters)
+            if not all(changed.values()):
+                self.session_settings.pop(tuple(changed), None)
+                self.session_settings[tuple(changed)] = request
+
     def end_transaction(self) -> None:
+        self.targets = set()
         self.scope = None
         self.has_begun = False
         self.has_written = False

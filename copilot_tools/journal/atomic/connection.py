@@ -20,7 +20,8 @@ class AttemptConnection:
     def __init__(self, database: Database, keep_waiting: Callable[[Gate], None]) -> None:
         """It waits for a place in the pool, for as long as `keep_waiting` does not raise."""
         self._database = database
-        self._has_file = False
+        self._is_sole_writer = False
+        self._writers = database.capture.writers
         self.closed = threading.Event()
         places = database.pool_places
         places.enter(partial(keep_waiting, places))
@@ -35,22 +36,21 @@ class AttemptConnection:
         kind = SqliteSession if self._database.is_sqlite else PostgresSession
         return kind(self._database, self._database.connect())
 
-    @property
-    def lacks_the_file(self) -> bool:
-        return self._database.is_sqlite and not self._has_file
+    def become_sole_writer(self, keep_waiting: Callable[[Gate], None]) -> None:
+        """Wait until no other attempt is the one that may write, as to a SQLite file."""
+        if not self._is_sole_writer:
+            self._writers.enter(partial(keep_waiting, self._writers))
+            self._is_sole_writer = True
 
-    def take_the_file(self, keep_waiting: Callable[[Gate], None]) -> None:
-        """Wait until no other attempt is writing to a SQLite file."""
-        if self.lacks_the_file:
-            gate = self._database.capture.file
-            gate.enter(partial(keep_waiting, gate))
-            self._has_file = True
+    def prepare_to_write(self, keep_waiting: Callable[[Gate], None]) -> None:
+        if self._database.is_sqlite:
+            self.become_sole_writer(keep_waiting)
 
-    def free_the_file(self) -> None:
+    def let_others_write(self) -> None:
         """Let the next attempt write, if this one's transaction has ended."""
-        if self._has_file and self.session.began_at is None:
-            self._has_file = False
-            self._database.capture.file.leave()
+        if self._is_sole_writer and self.session.began_at is None:
+            self._is_sole_writer = False
+            self._writers.leave()
 
     def others(self) -> list[Session]:
         """The sessions of this process's other attempts on the same database."""
@@ -75,5 +75,5 @@ class AttemptConnection:
             self.session.call(self.session.close)
         finally:
             self.session.began_at = None
-            self.free_the_file()
+            self.let_others_write()
             self._database.pool_places.leave()

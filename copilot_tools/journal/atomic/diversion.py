@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable
 from functools import partial
 from types import FrameType
-from typing import Any
+from typing import Any, cast
 
 from sqlalchemy import Connection, Engine, NullPool, Pool, PoolProxiedConnection
 
@@ -43,8 +43,16 @@ class Diversion:
         recreate = pool.recreate
         stand_ins = NullPool(lambda: self._stand_in(connect), dialect=self._dialect)
 
+        def check_out() -> PoolProxiedConnection:
+            pooled: Any = stand_ins.connect()
+            if listeners := pool.dispatch.checkout:  # they may choose a tenant's schema
+                info = pooled.dbapi_connection.pool_info()
+                pooled.info.update({k: info[k] for k in info if "copilot_tools" not in str(k)})
+                listeners(pooled.dbapi_connection, pooled._connection_record, pooled)
+            return cast(PoolProxiedConnection, pooled)
+
         def connect_here() -> Any:
-            pooled = stand_ins.connect() if self._attempts_scope() else connect()
+            pooled = check_out() if self._attempts_scope() else connect()
             if self._dialect.is_async or _is_for_a_connection(sys._getframe(1)):
                 return pooled
             return RawConnection(pooled, self._dialect, self._capture)

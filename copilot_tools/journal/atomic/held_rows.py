@@ -30,11 +30,22 @@ class HeldRows:
     """The names of the refusals and questions after which nothing was written."""
     targets: list[str] = field(default_factory=list)
     """The names of the tables that the tools' own statements wrote to."""
+    lost: list[list[str]] = field(default_factory=list)
+    """What could not be kept, as a path and a cause. It does no harm if its node runs again."""
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:
         refuse_newer("A paused attempt", stored["version"], HELD_ROWS_VERSION)
-        return cls(stored["entries"], stored["last_notes"], stored["targets"])
+        return cls(stored["entries"], stored["last_notes"], stored["targets"], stored["lost"])
+
+    def paths(self) -> list[str]:
+        """Those of the attempt's own nodes, and not of a task inside it."""
+        return [path for path, *_ in (*self.entries, *self.lost) if "#" not in path]
+
+    def drop_node(self, node: str) -> None:
+        dropped = {path for path in self.paths() if f"@{node}/" in path}
+        self.entries = [entry for entry in self.entries if entry[0] not in dropped]
+        self.lost = [loss for loss in self.lost if loss[0] not in dropped]
 
     def save(self) -> dict[str, Any]:
         return {"version": HELD_ROWS_VERSION, **vars(self)}

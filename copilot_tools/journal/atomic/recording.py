@@ -8,7 +8,7 @@ from typing import Any
 
 from ..._steps import served_loop
 from ...verify.spec import Spec
-from ...verify.worlds.recording import AttemptLost, Work, Writer, writing_as
+from ...verify.worlds.recording import AttemptLost, Refusal, Work, Writer, writing_as
 from .. import attempts
 from ..attempts import Attempt
 from ..capture.scopes import Scope
@@ -113,8 +113,16 @@ class AtomicRecording(JournalRecording):
         if transaction := self._transaction:
             with transaction.exclusive():
                 transaction.require_intact()
-                if transaction.held.entries:
+                if transaction.held.entries or transaction.held.lost:
                     transaction.connect()
+
+    def refusals(self, spec: Spec) -> list[Refusal]:
+        conflicts = self._turns.conflicts.values() if self._transaction else ()
+        return [*super().refusals(spec), *(Refusal("conflict", text, True) for text in conflicts)]
+
+    @property
+    def has_set_aside(self) -> bool:
+        return self._is_stored and bool(self._transaction and self._transaction.held.entries)
 
     @property
     def has_conflicted(self) -> bool:
@@ -168,14 +176,14 @@ class AtomicRecording(JournalRecording):
     def nodes_that_wrote(self) -> set[str]:
         if (transaction := self._transaction) is None:
             return super().nodes_that_wrote()
-        return self._nodes_in(path for path, *_ in transaction.held.entries if "#" not in path)
+        return self._nodes_in(transaction.held.paths())
 
     def undo_node(self, node: str) -> str | None:
         if (transaction := self._transaction) is None:
             return super().undo_node(node)
         with transaction.exclusive():
-            if entries := transaction.held.entries:
-                entries[:] = [e for e in entries if "#" in e[0] or f"@{node}/" not in e[0]]
+            if transaction.held.paths():
+                transaction.held.drop_node(node)
                 return None
         scope = replace(transaction.scope, access=self._access)
         with writing_as({self._database.installation(): scope}):

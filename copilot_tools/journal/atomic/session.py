@@ -105,6 +105,10 @@ class Session(ABC):
     def commits_each_statement(self, client: Client) -> bool:
         """Whether the client is in autocommit mode."""
 
+    @abstractmethod
+    def must_take_turns(self, client: Client, request: Request) -> bool:
+        """Whether the statement must wait until no other such attempt is under way."""
+
     def cancel(self) -> None:
         """From any thread: stop the statement that is running."""
         self.recorder.cancel_statement()

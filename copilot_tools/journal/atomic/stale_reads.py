@@ -15,6 +15,7 @@ from ...verify.diff.paths import show_path
 from ..approval.fingerprints import is_now
 from ..capture.statements import Statement
 from ..errors import REFUSAL_MARK, Refused
+from ..rows import Entry
 from ..store import Store
 
 _WORD = re.compile(r'"([^"]+)"|([\w$]+)')
@@ -33,63 +34,76 @@ class Commit:
 commits = deque[Commit](maxlen=10_000)
 
 
+class StaleRead(Refused):
+    """A commit would overwrite what another attempt has stored since it was read."""
+
+
 class Reads:
-    """What the tools of one attempt have read, by the words of their statements."""
+    """When the tools of one attempt first read each table, by the words of their statements."""
 
     def __init__(self) -> None:
         self._read_at: dict[str, float] = {}
-        self._in_transaction: set[str] = set()
+        self._outdated: set[str] = set()
+        """The tables that a tool has been told to read again."""
+        self._locked: set[str] = set()
+        """The tables that the open transaction has read with a lock, and so after any other."""
         self._overwritten: dict[str, set[str]] = {}
-        """The columns of each table that the open transaction has set without regard to them."""
-        self._since = inf
+        """The columns of each table that it has set without regard to their values."""
 
     def note(self, statement: Statement) -> None:
         if statement.may_write:
             columns = _set_outright(statement.code)
-            for table in statement.targets & self._read_at.keys() if columns else ():
+            for table in statement.targets - self._locked if columns else ():
                 self._overwritten.setdefault(table, set()).update(columns)
-                self._since = min(self._since, self._read_at[table])
-            return
-        words = _words(statement.code)
-        # A read that locks its rows has waited for the other attempt.
-        now = inf if statement.takes_locks else time.monotonic()
-        self._read_at |= dict.fromkeys(words - self._in_transaction, now)
-        if statement.takes_locks:
-            self._read_at |= dict.fromkeys(words, now)
-        self._in_transaction |= words
+        elif statement.takes_locks:
+            self._locked |= _words(statement.code)
+        else:
+            words = _words(statement.code)
+            if words & self._outdated:
+                self._read_at = {
+                    w: at for w, at in self._read_at.items() if w not in self._outdated
+                }
+                self._outdated = set()
+            self._read_at = dict.fromkeys(words, time.monotonic()) | self._read_at
 
     def end_transaction(self) -> None:
-        self._in_transaction = set()
+        self._locked = set()
         self._overwritten = {}
-        self._since = inf
 
-    def others_since(self) -> list[str]:
-        """The paths of the attempts that may have committed between a read and its write."""
-        if self._since == inf:
+    def others_since(self) -> list[Commit]:
+        """The attempts that may have committed between a read and a write."""
+        if not self._overwritten:
             return []
-        return [commit.path for commit in commits.copy() if commit.ended_at > self._since][-500:]
+        since = min(self._read_at.values(), default=inf)
+        return [commit for commit in commits.copy() if commit.ended_at > since][-500:]
 
-    def refuse_if_stale(self, store: Store, own: str, others: list[str]) -> None:
+    def refuse_if_stale(self, store: Store, own: str, others: list[Commit]) -> None:
         """`own` is a condition for the entries of the open transaction."""
-        theirs = f"({' or '.join(map(store.under, others))})"
-        moved = {
-            (entry.table.identity(entry.row), column)
-            for _, entry in store.entries_with_scopes(theirs, strict=False)
-            if entry.old and entry.new
-            for column in entry.changed()
-        }
+        views = [label.rpartition(".")[2].lower() for label in store.unrecorded_tables()]
+        moved = set()
+        theirs = f"({' or '.join(store.under(commit.path) for commit in others)})"
+        for path, entry in store.entries_with_scopes(theirs, strict=False):
+            read_at = min(self._read_at.get(name, inf) for name in (_name(entry), *views))
+            is_later = any(c.ended_at > read_at for c in others if path.startswith(c.path))
+            if is_later and entry.old and entry.new:
+                moved |= {(entry.table.identity(entry.row), column) for column in entry.changed()}
         for _, entry in store.entries_with_scopes(own, strict=False) if moved else ():
             table = entry.table
-            overwritten = self._overwritten.get(table.name.lower(), set())
+            overwritten = self._overwritten.get(_name(entry), ())
             for column in (column for column in entry.row if column.lower() in overwritten):
                 if (table.identity(entry.row), column) not in moved:
                     continue
                 if not is_now(store.values(table, [entry.row])[0][column]):
+                    self._outdated |= {_name(entry), *views}
                     path = show_path((*store.path_of(table, entry.row), column))
-                    raise Refused(
+                    raise StaleRead(
                         f"{REFUSAL_MARK}this transaction, because another task has changed {path} "
                         "since it was read. Nothing of it was stored. Read it again, and try again."
                     )
+
+
+def _name(entry: Entry) -> str:
+    return entry.table.name.lower()
 
 
 @lru_cache(maxsize=1024)

@@ -108,6 +108,16 @@ class StandIn:
 
     terminate = close
 
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *_: Any) -> None:
+        (self.rollback if kind else self.commit)()
+
+    def pool_info(self) -> dict[Any, Any]:
+        """What the engine's `connect` listeners have noted about the attempt's connection."""
+        return dict(self.in_attempt(lambda attempt, scope: attempt.pool_info(self.client, scope)))
+
     @contextmanager
     def transaction(self, *args: Any, force_rollback: bool = False) -> Iterator[None]:
         """psycopg's block. It is a savepoint, and commits if no transaction was open."""

@@ -51,6 +51,8 @@ class Transaction:
         self.held = held
         """What has been set aside, and must be written again before anything else."""
         self.loss: AttemptLost | None = None
+        self.unkeepable: list[tuple[str, str]] = []
+        """What it has done that has no row images, each with its path."""
         self.has_conflicted = False
         """Whether another transaction has made one of the tools' fail."""
         self.connection: AttemptConnection | None = None
@@ -114,6 +116,8 @@ class Transaction:
     def connect(self, database: Database | None = None) -> Session:
         """The session, with all that the attempt has written so far."""
         self.require_intact()
+        for _, cause in self.held.lost:
+            self.give_up(AttemptLost(f"{_STALE}\n{cause}\n{_NOT_ATOMIC}"))
         if self.connection is None:
             self.connection = AttemptConnection(database or self.database, self.keep_waiting)
             watcher = threading.Thread(target=self._watch, args=[self.connection], daemon=True)
@@ -124,7 +128,7 @@ class Transaction:
 
     def _write_again(self, connection: AttemptConnection) -> None:
         session = connection.session
-        connection.take_the_file(self.keep_waiting)
+        connection.prepare_to_write(self.keep_waiting)
         write = partial(self.held.write_again, recorder=session.recorder, scope=self.scope)
         try:
             self.call(lambda: session.write(write, self.scope))
@@ -143,18 +147,15 @@ class Transaction:
             return session.call(work)
         except Exception as error:
             cause = str(driver_error(error)).partition("\n")[0]
-            is_conflict = sqlstate(driver_error(error)) in _CONFLICTS
             is_timeout = sqlstate(driver_error(error)) == LOCK_TIMEOUT
-            self.has_conflicted |= is_conflict or (is_timeout and bool(connection.others()))
-            if is_conflict and had_writes:
+            self.has_conflicted |= is_timeout and bool(connection.others())
+            if is_conflict(error) and had_writes:
                 self.lose(f"It gave way to another transaction: {cause}", is_conflict=True)
             if session.is_broken_by(error):
                 if had_writes:
                     self.lose(f"The database rolled its transaction back: {cause}")
                 self.disconnect()
             raise
-        finally:
-            connection.free_the_file()
 
     def disconnect(self) -> None:
         """Roll back whatever is open."""
@@ -176,8 +177,12 @@ class Transaction:
             return database.alone(work, write=True)
         session = self.connect()
         assert self.connection is not None
-        self.connection.take_the_file(self.keep_waiting)
-        return self.call(lambda: session.write(work, self.scope))
+        self.connection.prepare_to_write(self.keep_waiting)
+        try:
+            return self.call(lambda: session.write(work, self.scope))
+        finally:
+            if self.connection:
+                self.connection.let_others_write()
 
     def _must_use_session(self) -> bool:
         """A second connection may be more than the pool has."""
@@ -189,7 +194,10 @@ class Transaction:
         if not self.has_writes:
             self.disconnect()
             return self.database.alone(work, write=True)
-        self.write(work, self.database)
+        try:
+            self.write(work, self.database)
+        except DBAPIError as error:
+            self.lose(f"The database refused its commit: {_causes(error)}")
         session = self.connect()
         commit = stale_reads.Commit(self.scope.path)
         stale_reads.commits.append(commit)
@@ -197,8 +205,7 @@ class Transaction:
             session.call(session.commit)
         except Exception as error:
             cause = str(driver_error(error)).partition("\n")[0]
-            is_conflict = sqlstate(driver_error(error)) in _CONFLICTS
-            self.lose(f"The database refused its commit: {cause}", is_conflict=is_conflict)
+            self.lose(f"The database refused its commit: {cause}", is_conflict=is_conflict(error))
         finally:
             commit.ended_at = time.monotonic()
         return self.disconnect()
@@ -223,6 +230,10 @@ class Transaction:
             else:
                 self.call(partial(self._roll_back_rows, session))
             self.held = held
+        self.held.lost += [
+            [path.removeprefix(self.scope.path), why] for path, why in self.unkeepable
+        ]
+        self.unkeepable = []
         self.disconnect()
 
     def _roll_back_rows(self, session: Session) -> None:
@@ -283,6 +294,10 @@ class Transaction:
         self.loss = self.loss or AttemptLost(cause, "free" if is_waiting else "counted")
         with self.exclusive(cancels=True):
             self.lose(cause)
+
+
+def is_conflict(error: BaseException) -> bool:
+    return sqlstate(driver_error(error)) in _CONFLICTS
 
 
 def _causes(error: Exception) -> str:

@@ -19,8 +19,8 @@ from ..postgres.session import PostgresSession
 from ..store import Store
 from .clients import Caller, Client, Request
 from .session import Session
-from .stale_reads import Reads
-from .transaction import BLOCKED_LOOP, LOCK_TIMEOUT, Transaction
+from .stale_reads import Reads, StaleRead
+from .transaction import BLOCKED_LOOP, LOCK_TIMEOUT, Transaction, is_conflict
 
 T = TypeVar("T")
 IDLE = 1.0
@@ -28,6 +28,8 @@ IDLE = 1.0
 LONGEST_IDLE = 30.0
 """For how long a write waits for a client that has written, and does nothing more."""
 _LOOK_UP_EVERY = 0.05
+_NOTIFIED = "It had sent a NOTIFY, which cannot be kept."
+_LEFT_OPEN = "A tool had left its transaction open, and that cannot be kept."
 _ROLLED_BACK = f"{REFUSAL_MARK}to go on with a transaction that was rolled back. Roll it back too."
 
 
@@ -52,6 +54,8 @@ class Turns:
         self._clients: set[Client] = set()
         """Those that are open. They keep the connection, and so their session's settings."""
         self._reads = Reads()
+        self.conflicts: dict[str, str] = {}
+        """For each table whose last write gave way to another transaction, what happened."""
         self._turn_ended = threading.Condition()
         self._process = os.getpid()
         transaction.before_setting_aside = self._pass_over_holder
@@ -91,18 +95,23 @@ class Turns:
     def _run(self, session: Session, client: Client, scope: Scope, request: Request) -> None:
         transaction = self._transaction
         assert transaction.connection is not None
+        if session.must_take_turns(client, request):
+            transaction.connection.become_sole_writer(transaction.keep_waiting)
         if self._holder is not client:
             self._begin(session, client, scope)
-        if request.statement.may_write:
-            transaction.connection.take_the_file(transaction.keep_waiting)
         client.has_written |= not request.only_reads
+        client.targets |= request.statement.targets
         self._reads.note(request.statement)
         blocks_others = self._blocks_the_loop(client.caller) and transaction.connection.others()
         if blocks_others and isinstance(session, PostgresSession) and not request.only_reads:
             transaction.call(session.limit_wait_for_locks)
         try:
             transaction.call(partial(session.run, request, scope))
+            if request.statement.notifies:
+                transaction.unkeepable.append((scope.path, _NOTIFIED))
         except Exception as error:
+            if is_conflict(error):
+                self._note_conflict(client, error)
             if blocks_others and sqlstate(error) == LOCK_TIMEOUT:
                 transaction.lose(BLOCKED_LOOP, is_conflict=True)
             raise
@@ -112,7 +121,7 @@ class Turns:
         self._holders_session = session
         try:
             self._transaction.call(partial(session.begin_tool, client))
-            for earlier in client.settings:
+            for earlier in client.all_settings:
                 self._transaction.call(partial(session.run, earlier, scope))
         except BaseException:
             self._end_turn(commits=False)
@@ -126,9 +135,25 @@ class Turns:
                 if client.lost_writes:
                     raise Refused(self._why_lost(client))
                 if self._holder is client:
-                    self._end_turn(commits=True)
+                    self._commit_turn(client)
+                client.keep_session_settings()
             finally:
                 client.end_transaction()
+
+    def _commit_turn(self, client: Client) -> None:
+        try:
+            self._end_turn(commits=True)
+        except Exception as error:
+            if isinstance(error, StaleRead) or is_conflict(error):
+                self._note_conflict(client, error)
+            raise
+        for table in client.targets:
+            self.conflicts.pop(table, None)
+
+    def _note_conflict(self, client: Client, error: Exception) -> None:
+        self._transaction.has_conflicted = True
+        cause = str(error).partition("\n")[0]
+        self.conflicts |= dict.fromkeys(client.targets, f"A write was not stored: {cause}")
 
     def roll_back(self, client: Client) -> None:
         if self._holder is not client:
@@ -162,6 +187,11 @@ class Turns:
             self._clients.add(client)
             return session.call(lambda: work(session.recorder.connection))
 
+    def pool_info(self, client: Client, scope: Scope) -> dict[Any, Any]:
+        with self._using(scope, client.caller):
+            self._clients.add(client)
+            return self._session_for(client).connection.info
+
     def for_the_journal(
         self, scope: Scope, database: Database, work: Callable[[Store], T], *, write: bool
     ) -> T:
@@ -178,6 +208,8 @@ class Turns:
             self._clients.clear()
             if holder := self._holder:
                 holder.lost_writes = holder.has_written
+                if holder.targets and holder.scope:
+                    self._transaction.unkeepable.append((holder.scope.path, _LEFT_OPEN))
                 self._end_turn(commits=False)
             self._tidy()
 
@@ -285,11 +317,7 @@ class Turns:
             own = f"{store.under(scope.path)} and {store.position}(scope, '{mark}') > 0"
             self._reads.refuse_if_stale(store, own, others)
 
-        try:
-            transaction.call(partial(session.read, refuse, scope))
-        except Refused:
-            transaction.has_conflicted = True
-            raise
+        transaction.call(partial(session.read, refuse, scope))
 
     def _give_up_turn(self) -> None:
         with self._turn_ended:
@@ -335,7 +363,7 @@ class Turns:
         if not (self._holder or self._clients or (transaction.session and transaction.has_writes)):
             transaction.disconnect()
         elif transaction.connection:
-            transaction.connection.free_the_file()
+            transaction.connection.let_others_write()
 
     def _session_for(self, client: Client) -> Session:
         transaction = self._transaction

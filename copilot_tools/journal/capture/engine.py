@@ -47,8 +47,8 @@ class Capture:
         self.database: Any = None
         """The `Database` of the first `Journal` that was made for the engine."""
         self.is_async = dialect.is_async
-        self.file = Gate(1)
-        """The turns at writing to a SQLite file."""
+        self.writers = Gate(1)
+        """The turns of writers that cannot work side by side, as in a SQLite file."""
         self.diversion = Diversion(self, engine)
         wrappers: dict[str, Callable[..., None]] = {
             **dict.fromkeys(["do_execute", "do_executemany"], self._execute),
@@ -130,7 +130,7 @@ class Capture:
         is_locking = read_statement(sql, "sqlite").may_write and not self.has_written(pooled)
         if not is_locking or blocks_a_loop or self.recorder(pooled).is_journals_own:
             return nullcontext()
-        return self.file.briefly(is_async=self.is_async)
+        return self.writers.briefly(is_async=self.is_async)
 
     def has_written(self, pooled: PoolProxiedConnection) -> bool:
         return bool(self.recorder(pooled).driver.in_transaction)

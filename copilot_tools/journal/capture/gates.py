@@ -1,13 +1,16 @@
 """Let this process's users of a database wait for each other in order, and without a timeout."""
 
 import asyncio
+import logging
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import copy_context
+from math import inf
 from typing import TypeVar
 from weakref import WeakSet
 
@@ -17,6 +20,12 @@ from ..._steps import call
 
 T = TypeVar("T")
 _LOOK_UP_EVERY = 0.05
+_LONG_WAIT = 60.0
+_STILL_WAITING = (
+    "A task has waited a minute for another attempt to end. If its tool holds a lock of its own "
+    "meanwhile, the two may be waiting for each other: remove that lock, or pass atomic=False."
+)
+logger = logging.getLogger(__name__)
 _gates: WeakSet["Gate"] = WeakSet()
 
 
@@ -64,9 +73,15 @@ class Gate:
         ticket = object()
         with self._changed:
             queue.append(ticket)
+            warn_at = time.monotonic() + _LONG_WAIT
             try:
                 while self._taken >= self._places or self._next() is not ticket:
                     keep_waiting()
+                    if time.monotonic() > warn_at and self._next() is ticket:
+                        logger.warning(_STILL_WAITING)
+                        warn_at = inf
+                    elif self._next() is not ticket:
+                        warn_at = time.monotonic() + _LONG_WAIT
                     self._changed.wait(_LOOK_UP_EVERY)
                 self._taken += 1
                 self.attempts += queue is self._attempt_queue

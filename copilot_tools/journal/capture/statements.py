@@ -41,7 +41,7 @@ _UNRECORDED = {
 }
 _SETVAL = re.compile(r'\bsetval"?\s*\(')
 _LOCKING = re.compile(r"\bfor\s+(no\s+key\s+|key\s+)?(update|share)\b|advisory_\w*lock")
-_READS = re.compile(r"\(*\s*(select|show|pragma|explain|values|table|set|with)\b")
+_READS = re.compile(r"\(*\s*(select|show|pragma|explain|values|table|set|reset|with)\b")
 
 
 class Statement(NamedTuple):
@@ -60,6 +60,7 @@ class Statement(NamedTuple):
     """Whether it locks rows, or takes an advisory lock, without writing."""
     control: str | None
     """In SQLite: `begin`, `lock` for one that is immediate, `commit` or `rollback`."""
+    notifies: bool
     code: str
     """The statement without its strings and comments."""
 
@@ -98,18 +99,20 @@ def _read(sql: str, dialect: str) -> Statement:
     may_write = may_write or bool(unrecorded)
     verbs = frozenset(verb for part in parts for verb in re.findall(r"^\w+", part))
     is_postgres = dialect == "postgresql"
+    notifies = is_postgres and ("notify" in verbs or "pg_notify" in code)
     if is_postgres and _SETVAL.search(code):
         unrecorded = unrecorded or "setval(), which no rollback takes back,"
     return Statement(
-        may_write,
+        may_write or notifies,
         unrecorded,
         frozenset(targets),
         creates,
         is_rollback,
         verbs,
-        changes_settings=is_postgres and ("set" in verbs or "set_config" in code),
+        changes_settings=is_postgres and bool(verbs & {"set", "reset"} or "set_config" in code),
         takes_locks=bool(_LOCKING.search(code)),
         control=None if is_postgres else _control(code),
+        notifies=notifies,
         code=code,
     )
 

@@ -1,7 +1,7 @@
 """An atomic attempt's connection to PostgreSQL.
 
 A savepoint is not a transaction, so this does by hand what a tool's commit would have done. It
-checks deferred constraints, ends `SET LOCAL`, and drops the tables that are `ON COMMIT DROP`.
+checks deferred constraints, ends `SET LOCAL`, and does what `ON COMMIT` asks for.
 """
 
 import re
@@ -16,11 +16,11 @@ from ..atomic.clients import Client, Request
 from ..atomic.session import Session, driver_error
 from ..capture.scopes import Scope
 from ..database import Database
-from ..errors import not_atomic, not_recordable, raise_if_refusal
+from ..errors import not_atomic, raise_if_refusal
 from . import settings
 from .recorder import IN_FAILED_TRANSACTION, PostgresRecorder
 from .schema import SETTING
-from .store import reading, setting
+from .store import reading, setting, text
 
 _TOO_LATE_FOR_THE_LEVEL = "25001"
 _IDLE_LIMIT = "idle_in_transaction_session_timeout"
@@ -32,8 +32,9 @@ _ABOUT_THE_BACKEND = f"""select pg_backend_pid(),
 _DEFERRED = """select distinct connamespace::regnamespace::text || '.' || quote_ident(conname)
   from pg_constraint where condeferred and not pg_is_other_temp_schema(connamespace)
     and connamespace <> pg_my_temp_schema() and has_schema_privilege(connamespace, 'usage')"""
-_DROPPED_ON_COMMIT = re.compile(
-    r'create\s+temp\w*\s+table\s+(?:if\s+not\s+exists\s+)?("[^"]+"|\w+)[^;]*\bon\s+commit\s+drop',
+_ON_COMMIT = re.compile(
+    r'create\s+temp\w*\s+table\s+(?:if\s+not\s+exists\s+)?("[^"]+"|\w+)'
+    r"[^;]*\bon\s+commit\s+(drop|delete)",
     re.I,
 )
 
@@ -47,11 +48,20 @@ class PostgresSession(Session):
         """The server's process for the real transaction. A pooling proxy may change it."""
         self._idle_limit = float("inf")
         self._deferred: list[str] | None = None
+        self._emptied: list[str] = connection.info.setdefault(f"{JOURNAL}_emptied", [])
+        """The connection's tables that are `ON COMMIT DELETE ROWS`."""
         self._settings_before: dict[str, str | None] = {}
+        self._for_the_session = set[str]()
+        """Those of them that the tool has set for its session."""
         self._temporary: list[str] = []
 
     def commits_each_statement(self, client: Client) -> bool:
-        return False
+        return client.isolation_level == "AUTOCOMMIT"
+
+    def must_take_turns(self, client: Client, request: Request) -> bool:
+        """The journal's own reads would make serializable attempts fail each other."""
+        level = client.isolation_level or self.connection.default_isolation_level
+        return str(level).upper() == "SERIALIZABLE"
 
     def longest_hold(self, limit: float) -> float:
         return min(limit, self._idle_limit)
@@ -63,12 +73,9 @@ class PostgresSession(Session):
 
     def begin_tool(self, client: Client) -> None:
         level = (client.isolation_level or "").replace("_", " ").upper()
-        if level == "AUTOCOMMIT":
-            raise not_recordable("a connection in AUTOCOMMIT mode", "Use a transaction.")
         self.begin_writing()
         super().begin_tool(client)
-        self._settings_before = {}
-        self._temporary = []
+        self._forget_tool()
         is_covered = self.has_writes and level == "READ COMMITTED"
         if level in ("READ COMMITTED", "REPEATABLE READ", "SERIALIZABLE") and not is_covered:
             self._run_refusing_levels(
@@ -85,12 +92,15 @@ class PostgresSession(Session):
             self._learn_of_the_backend()
         if statement.changes_settings:
             changed = settings.changed_by(request.sql, request.parameters)
-            self._remember([name for name, is_local in changed.items() if is_local])
+            # What is set together with a write cannot be set again, and so is left in force.
+            self._remember([n for n, is_local in changed.items() if is_local or request.only_reads])
+            self._for_the_session |= {name for name, is_local in changed.items() if not is_local}
         recorder.before_statement(statement, scope)
         if statement.changes_settings:
             recorder.note_settings(request.sql, request.parameters)
         if "create" in statement.verbs:
-            self._temporary += _DROPPED_ON_COMMIT.findall(request.sql)
+            for name, action in _ON_COMMIT.findall(request.sql):
+                (self._temporary if action.lower() == "drop" else self._emptied).append(name)
 
     def run(self, request: Request, scope: Scope) -> None:
         self._run_refusing_levels(lambda: Session.run(self, request, scope))
@@ -121,7 +131,7 @@ class PostgresSession(Session):
     def read_in_between(self, client: Client, request: Request) -> None:
         self.recorder.run_all([f"savepoint {JOURNAL}_read", "set transaction read only"])
         try:
-            for each in (*client.settings, request):
+            for each in (*client.all_settings, request):
                 each.run(self.recorder.connection)
         finally:
             self.recorder.run_all([f"rollback to {JOURNAL}_read", f"release {JOURNAL}_read"])
@@ -135,14 +145,34 @@ class PostgresSession(Session):
             if sqlstate(error) != IN_FAILED_TRANSACTION:
                 raise
             return self.roll_back_tool()  # as the server does with such a commit
-        return keep() if has_written or self.recorder.wrote else self.commit()
+        if has_written or self.recorder.wrote:
+            return keep()
+        if self._for_the_session:
+            self.recorder.run_all(self._settings_put_back())
+        return self.commit()
+
+    def _settings_put_back(self) -> list[str]:
+        """The next client must not find this one's settings."""
+        before = self._settings_before
+        lasting = {name: before[name] for name in before if name in self._for_the_session}
+        local = {name: before[name] for name in before if name not in lasting}
+        statements = [setting(lasting, is_local=False)] if lasting else []
+        return [*statements, setting(local | {SETTING: ""})]
+
+    def _forget_tool(self) -> None:
+        self._settings_before = {}
+        self._for_the_session = set()
+        self._temporary = []
 
     def _after_release(self) -> None:
-        statements = [setting({**self._settings_before, SETTING: ""})]
+        statements = self._settings_put_back()
         for name in self._temporary:  # the guard would take a drop for DDL; the real commit has one
             statements.append(f"alter table if exists pg_temp.{name} rename to t{uuid4().hex}")
-        self._settings_before = {}
-        self._temporary = []
+        self._emptied[:] = dict.fromkeys(self._emptied)
+        for name in self._emptied:
+            if self.recorder.query(f"select to_regclass({text(f'pg_temp.{name}')})::text")[0][0]:
+                statements.append(f"delete from pg_temp.{name}")
+        self._forget_tool()
         if self._deferred is None:
             self._deferred = [name for (name,) in self.recorder.run_all([*statements, _DEFERRED])]
             self._learn_of_the_backend()
@@ -152,8 +182,7 @@ class PostgresSession(Session):
         self.recorder.run_all(statements or ["select"])
 
     def roll_back_tool(self) -> None:
-        self._settings_before = {}
-        self._temporary = []
+        self._forget_tool()
         super().roll_back_tool()
 
     def _commit(self) -> None:

@@ -10,7 +10,7 @@ from ..capture.scopes import segment
 
 _SEGMENT = "@settings-"
 _SET = re.compile(
-    r"(?:^|;|\*/|\n)\s*set\s+(local\s+|session\s+(?!authorization|characteristics))?"
+    r"(?:^|;|\*/|\n)\s*(?:re)?set\s+(local\s+|session\s+(?!authorization|characteristics))?"
     r"(time\s+zone|session\s+authorization|xml\s+option|[\w.\"]+)"
 )
 _SET_CONFIG = re.compile(r"\bset_config\s*\(\s*(?:'([\w.]+)')?")
@@ -23,7 +23,7 @@ _SPELLINGS = {
     "xml option": "xmloption",
     "session authorization": "session_authorization",
 }
-_NO_SETTINGS = ("transaction", "constraints", "session")
+_NO_SETTINGS = ("transaction", "constraints", "session", "all")
 _LONGEST_SEGMENT = 1200
 """A path must fit into an entry of the index."""
 

@@ -81,9 +81,11 @@ def reading(names: Iterable[str]) -> str:
     return "select " + ", ".join(f"current_setting({text(name)}, true)" for name in names)
 
 
-def setting(values: Mapping[str, str | None]) -> str:
-    """The statement that gives settings these values, until the transaction ends."""
-    calls = (f"set_config({text(name)}, {text(value)}, true)" for name, value in values.items())
+def setting(values: Mapping[str, str | None], *, is_local: bool = True) -> str:
+    """The statement that gives settings these values, by default until the transaction ends."""
+    calls = (
+        f"set_config({text(name)}, {text(value)}, {is_local})" for name, value in values.items()
+    )
     return f"select {', '.join(calls)}"
 
 

@@ -26,6 +26,9 @@ class SqliteSession(Session):
         is_legacy = not isinstance(mode, bool)
         return mode is True or (is_legacy and self.recorder.connection.isolation_level is None)
 
+    def must_take_turns(self, client: Client, request: Request) -> bool:
+        return request.statement.may_write
+
     def prepare(self, request: Request, scope: Scope) -> None:
         if request.statement.may_write:
             if self.began_at is None and self.recorder.driver.in_transaction:

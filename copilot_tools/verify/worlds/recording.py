@@ -53,9 +53,9 @@ class Observation(NamedTuple):
 
 
 class Refusal(NamedTuple):
-    """A transaction that a rule refused, that a person rejected, or that led to a question."""
+    """A transaction that was held back: by a rule, a person, a question or another transaction."""
 
-    kind: Literal["refusal", "rejection", "question"]
+    kind: Literal["refusal", "rejection", "question", "conflict"]
     text: str
     is_last: bool
     """Whether nothing was committed after it."""
@@ -122,6 +122,11 @@ class Recording(ABC):
     @property
     def is_atomic(self) -> bool:
         """Whether its writes wait in one transaction until `keep`."""
+        return False
+
+    @property
+    def has_set_aside(self) -> bool:
+        """Whether `suspend` has rolled back rows that must be written again."""
         return False
 
     @property

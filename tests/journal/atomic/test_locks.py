@@ -3,15 +3,18 @@
 import asyncio
 import threading
 import time
+from contextlib import suppress
 
+import psycopg
 import pytest
 from langchain.agents import create_agent
-from langgraph.types import Command, interrupt
+from langgraph.types import Command, RetryPolicy, interrupt
 from sqlalchemy import text
 
-from copilot_tools import Task, effect, get_current_task, task_workers, with_verification
+from copilot_tools import Refused, Task, effect, get_current_task, task_workers, with_verification
 from copilot_tools.journal import Journal, UndoConflict
 from copilot_tools.journal.atomic import transaction
+from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, tool_call
 from copilot_tools.verify import Allow, Ask, AtMost, NewRecords
 from tests.helpers import by_turn
@@ -534,3 +537,107 @@ def test_a_done_task_is_there_for_the_one_that_depends_on_it(shop):
 
     tasks = refund_task(1, id="one"), refund_task(2, depends_on=["one"])
     assert outcomes(work(shop, worker, *tasks, concurrency=2)) == [("done", 0)] * 2
+
+
+@pytest.mark.parametrize("reads", [["stock"], ["stock", "stock"], ["in_stock"]], ids=str)
+@pytest.mark.parametrize("then", ["gives up", "writes again", "reads again"])
+def test_a_stale_write_that_a_tool_swallows_is_not_taken_for_done(shop, reads, then):
+    shop.elsewhere("create view in_stock as select n from stock")
+    has_read, has_committed = threading.Event(), threading.Event()
+
+    def write(count):
+        with suppress(Refused):
+            return shop.write(f"update stock set n = {count + 1}") or True
+
+    def worker(state):
+        if state["current_task"] == "first":
+            has_read.wait(10)
+            return shop.write(ADD)
+        if state["current_task"] == "after it":
+            return has_committed.set()
+        ((count,),) = shop.read(f"select n from {reads[0]}")
+        has_read.set()
+        has_committed.wait(10)
+        for table in reads[1:]:
+            shop.read(f"select count(*) from {table}")
+        if not write(count) and then != "gives up":
+            write(stock(shop) if then == "reads again" else count)
+        return None
+
+    tasks = Task("slow"), Task("first", id="a"), Task("after it", depends_on=["a"])
+    slow = work(shop, worker, *tasks, rules=COUNTER, concurrency=2)["tasks"][0]
+    assert (slow["status"], stock(shop)) == (
+        ("done", 2) if then == "reads again" else ("failed", 1)
+    )
+
+
+def test_a_transaction_that_is_open_over_a_pause_never_commits_in_part(shop):
+    with shop.engine.connect() as connection:
+
+        def begin() -> None:
+            """Write, and do not commit."""
+            connection.execute(text(VOID))
+
+        def end() -> None:
+            """Write, and commit."""
+            connection.execute(text(ADD))
+            connection.commit()
+
+        agent = clerk([begin, ask, end], tool_call("begin"), ASK, tool_call("end"))
+        graph = workers(shop, agent, rules=COUNTER)
+        graph.invoke({"tasks": ["Work"]}, THREAD)
+        (task,) = graph.invoke(YES, THREAD)["tasks"]
+    assert (task["status"], stock(shop), "left its transaction open" in task["result"]) == (
+        "failed",
+        0,
+        True,
+    )
+
+
+@on_postgres
+def test_a_notification_is_neither_sent_early_nor_lost_in_silence(shop):
+    with psycopg.connect(shop.address, autocommit=True) as listener:
+        listener.execute("listen news")
+        (task,) = paused(shop, sql("select pg_notify('news', 'a')"), ASK).invoke(YES, THREAD)[
+            "tasks"
+        ]
+        assert (task["status"], "NOTIFY" in task["result"]) == ("failed", True)
+        accepted(shop, lambda _: shop.write("notify news, 'b'"))
+        assert [note.payload for note in listener.notifies(timeout=2, stop_after=1)] == ["b"]
+
+
+def test_a_worker_with_the_middleware_on_the_same_journal_goes_on_after_a_pause(shop, atomic):
+    script = by_turn(sql(VOID), ASK, "Done.")
+    middleware = [TaskQueueMiddleware(world=shop.journal)]
+    agent = create_agent(ScriptedModel(script=script), [sql_tool(shop), ask], middleware=middleware)
+    graph = workers(shop, agent, atomic=atomic)
+    graph.invoke({"tasks": [Task("Void", changes={"orders": {1: {"status": "void"}}})]}, THREAD)
+    assert outcomes(graph.invoke(YES, THREAD)) == [("done", 0)]
+
+
+@on_postgres
+def test_serializable_attempts_do_not_fail_each_other(make_shop):
+    shop = make_shop(SHOP + STOCK, isolation_level="SERIALIZABLE")
+
+    def worker(state):
+        shop.write("select 1 from orders", "insert into refunds (amount) values (1)")
+        time.sleep(0.02)
+
+    assert (
+        outcomes(work(shop, worker, *"abcdefgh", rules=COUNTER, concurrency=4)) == [("done", 0)] * 8
+    )
+
+
+def test_the_next_task_does_not_take_the_place_of_one_in_a_backoff(make_shop):
+    shop = make_shop(SHOP + STOCK)
+    errors = [ConnectionError()]
+
+    def script(messages):
+        if len(messages) > 3 and errors:
+            raise errors.pop()
+        return by_turn(sql(ADD), sql("insert into refunds (amount) values (1)"), "Done.")(messages)
+
+    agent = create_agent(ScriptedModel(script=script), [sql_tool(shop)])
+    policy = RetryPolicy(initial_interval=0.3, retry_on=Exception)
+    state = work(shop, agent, "a", "b", rules=COUNTER, retry_policy=policy)
+    assert ([task["status"] for task in state["tasks"]], stock(shop)) == (["done"] * 2, 2)

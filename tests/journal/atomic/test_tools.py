@@ -6,6 +6,7 @@ import threading
 import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import closing, suppress
+from contextvars import ContextVar
 
 import pytest
 from langgraph.checkpoint.sqlite import SqliteSaver
@@ -482,3 +483,72 @@ def test_what_cannot_be_one_transaction_is_refused_before_any_work(shop):
     refusal = pytest.raises(SetupError, match="a file of its own")
     with SqliteSaver.from_conn_string(shop.address) as saver, refusal:
         work(shop, clerk([]), checkpointer=saver)
+
+
+TENANTS = "create schema a; create table a.t (n int); create schema b; create table b.t (n int);"
+
+
+def tenants(shop):
+    return [[n for (n,) in shop.read(f"select n from {name}.t order by n")] for name in "ab"]
+
+
+@on_postgres
+def test_each_connection_keeps_its_own_settings(make_shop):
+    shop = make_shop(TENANTS)
+
+    def worker(state):
+        with shop.engine.connect() as one, shop.engine.connect() as other:
+            for connection, name in [(one, "a"), (other, "b")]:
+                connection.execute(text(f"set search_path = {name}"))
+                connection.commit()
+            for number, connection in enumerate([one, other, one]):
+                connection.execute(text(f"insert into t values ({number})"))
+                connection.commit()
+        assert shop.read("show search_path") == [('"$user", public',)]
+
+    accepted(shop, worker)
+    assert tenants(shop) == [[0, 2], [1]]
+
+
+@on_postgres
+def test_a_checkout_listener_runs_for_each_connection_of_a_tool(make_shop, atomic):
+    shop = make_shop(TENANTS)
+    tenant = ContextVar("tenant", default="public")
+    shop.engine.dispose()
+    event.listen(shop.engine, "connect", lambda _, record: record.info.update(made=True))
+
+    @event.listens_for(shop.engine, "checkout")
+    def choose(connection, record, _):
+        assert record.info["made"]
+        connection.cursor().execute(f"set search_path = {tenant.get()}")
+
+    def worker(state):
+        for number, name in enumerate("aba"):
+            tenant.set(name)
+            shop.write(f"insert into t values ({number})")
+
+    accepted(shop, worker, atomic=atomic)
+    assert tenants(shop) == [[0, 2], [1]]
+
+
+@on_postgres
+def test_a_table_that_each_commit_empties(shop):
+    make = "create temp table if not exists staged (n int) on commit delete rows"
+    add = "update orders set views = views + (select count(*) from staged) where id = 1"
+    accepted(
+        shop,
+        lambda _: [shop.write(make, "insert into staged values (1)", add) for _ in "ab"] and None,
+    )
+    assert shop.read("select sum(views) from orders") == [(2,)]
+
+
+def test_autocommit_and_the_drivers_own_block(shop):
+    def worker(state):
+        with shop.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+            connection.execute(text(NOTE(1)))
+        with closing(shop.engine.raw_connection()) as raw, raw.driver_connection as driver:
+            driver.execute(NOTE(2))
+        assert not seen_elsewhere(shop, NOTED)
+
+    accepted(shop, worker)
+    assert shop.read(NOTED) == [(1,), (2,)]
