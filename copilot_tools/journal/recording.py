@@ -27,6 +27,7 @@ from .approval.rule_check import Guard, forget_all
 from .attempts import UNSETTLED, Attempt
 from .capture.engine import give_up
 from .capture.scopes import Scope, segment
+from .conflicts import Conflicted
 from .database import Database, NotPermitted
 from .errors import UndoConflict
 from .evidence import Evidence
@@ -34,7 +35,7 @@ from .goals import Goals
 from .net import net
 from .store import Store, TableChanged
 from .unchecked import other_tasks, remember_stuck, writes_to
-from .undo import Conflicted, undo_entries
+from .undo import undo_entries
 
 T = TypeVar("T")
 WAIT_FOR_OTHER_TASKS = 30.0

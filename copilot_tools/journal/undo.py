@@ -9,57 +9,25 @@ import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any
 from uuid import uuid4
 
 from sqlalchemy.exc import DBAPIError
 
-from .._text import plural, printable
-from ..verify.diff.paths import Path, show_path
+from ..verify.diff.paths import show_path
 from ..verify.worlds.tables import quote
 from . import attempts
 from .capture.recorder import Recorder
 from .capture.scopes import Scope
+from .conflicts import REFUSED, Conflict, Conflicted, overwritten
 from .counters import ending_at
 from .database import is_refusal
 from .errors import UndoConflict
 from .net import net
 from .rows import Cell, Entry, ForeignKey, Row, Table, by_table
-from .store import NOWHERE, Store, TableChanged
+from .store import Store, TableChanged
 
 _MOST_ROUNDS = 10
-_MOST_NAMED = 10
-_CHANGED = "was changed by someone else"
-_REFUSED = "cannot be put back"
-_KEY_TAKEN = "was inserted again by someone else"
-
-
-class Conflict(NamedTuple):
-    """A row, or one of its values, that is in the way."""
-
-    table: Table
-    row: Row
-    cause: str
-    column: str | None = None
-
-
-class Conflicted(UndoConflict):
-    """An `UndoConflict` that still knows its rows, so that it can be told who wrote them."""
-
-    def __init__(self, store: Store, conflicts: Sequence[Conflict]) -> None:
-        causes: dict[Path, str] = {}
-        for table, row, cause, column in conflicts[:1000]:
-            path = store.path_of(table, row)
-            causes.setdefault((*path, column) if column and table.key else path, cause)
-        lines = [printable(f"  {show_path(path)} {cause}") for path, cause in causes.items()]
-        more = [f"  … and {len(lines) - _MOST_NAMED} more"] * (len(lines) > _MOST_NAMED)
-        head = f"Nothing was undone, because of {plural(len(lines), 'conflict')}:"
-        super().__init__("\n".join([head, *lines[:_MOST_NAMED], *more]), list(causes))
-        self.conflicts = conflicts
-        self.causes = "\n".join([*lines[:_MOST_NAMED], *more])
-        self.is_about_new_keys = all(conflict.cause == _KEY_TAKEN for conflict in conflicts)
-        self.is_refusal = any(conflict.cause.startswith(_REFUSED) for conflict in conflicts)
-        """Whether the schema is in the way, and not someone's write."""
 
 
 def undo_entries(
@@ -87,30 +55,6 @@ def undo_entries(
             f"update {store.entries_table} set undone_at = {store.now}"
             f" where {condition} and undone_at is null"
         )
-
-
-def overwritten(store: Store, changes: Sequence[Entry]) -> Iterator[Conflict]:
-    """The rows and values that are no longer as `changes` left them."""
-    for table, own in by_table(changes).items():
-        if not table.key:
-            rows = [change.new for change in own if change.new]
-            places = store.locate_all(table, rows) if rows else []
-            gone = (row for row, place in zip(rows, places, strict=True) if place == NOWHERE)
-            yield from (Conflict(table, row, f"has a row that {_CHANGED}") for row in gone)
-            continue
-        keys = sorted(table.key_of(change.row) for change in own)
-        present = store.rows_with_keys(table, keys, store.locking_in(table))
-        for change in own:
-            now = present.get(table.key_of(change.row))
-            if change.new is None and now is not None:
-                yield Conflict(table, now, _KEY_TAKEN)
-            elif change.new is not None and now is None:
-                yield Conflict(table, change.new, "was deleted by someone else")
-            else:
-                for column in dict.fromkeys([*change.changed(), *change.contested]):
-                    moved = now is not None and now[column] != change.row[column]
-                    if (moved or column in change.contested) and column not in table.generated:
-                        yield Conflict(table, change.row, _CHANGED, column)
 
 
 class Undo:
@@ -355,7 +299,7 @@ class Undo:
         error = self._errors.get(
             change.table.identity(change.row), "a trigger or an ON CONFLICT clause is in the way"
         )
-        return Conflict(change.table, change.row, f"{_REFUSED}: {error}")
+        return Conflict(change.table, change.row, f"{REFUSED}: {error}")
 
 
 def _rows(entry: Entry) -> list[Row]:

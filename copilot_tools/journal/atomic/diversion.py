@@ -11,7 +11,8 @@ from sqlalchemy import Connection, Engine, NullPool, Pool, PoolProxiedConnection
 from ..capture.dbapi import RawConnection
 from ..capture.scopes import Scope
 from .clients import Client
-from .stand_ins import AttemptCursor, StandIn
+from .cursors import AttemptCursor
+from .stand_ins import StandIn
 
 _STAND_IN = "copilot_tools_stand_in"
 _CONNECTS = (Connection.__init__.__code__, Connection._revalidate_connection.__code__)

@@ -38,12 +38,12 @@ class AtomicRecording(JournalRecording):
         if not attempt.baseline.get("atomic") or self.earlier == "done":
             return
         stored = attempt.baseline.get(_HELD)
-        if self.earlier and stored is None and attempt.baseline["atomic"] != self._token:
+        if self.earlier and stored is None:
             self.earlier = "lost"
         self._new_transaction(attempt, HeldRows.load(stored) if stored else HeldRows())
 
     def _facts_of_mode(self) -> dict[str, Any]:
-        return {"atomic": self._wants_transaction and self._token}
+        return {"atomic": bool(self._wants_transaction)}
 
     def _new_transaction(self, attempt: Attempt, held: HeldRows) -> None:
         database = self._database
@@ -97,6 +97,7 @@ class AtomicRecording(JournalRecording):
         if self._transaction is None:
             return {}
         self.close()
+        self._turns.note_end_of_work()
         self._with_rules(spec, self._transaction.scope.path)
         scope = replace(self._parent, token="", access=self._open_access())
         return {self._database.installation(): scope}

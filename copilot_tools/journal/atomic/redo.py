@@ -6,11 +6,12 @@ from contextlib import suppress
 from sqlalchemy.exc import DBAPIError
 
 from ..capture.recorder import Recorder
+from ..conflicts import Conflict
 from ..database import is_refusal
 from ..errors import UndoConflict
 from ..rows import Entry, Row, by_table
 from ..store import Store
-from ..undo import Conflict, Undo
+from ..undo import Undo
 
 
 def redo(

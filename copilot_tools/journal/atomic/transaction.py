@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import Context
 from functools import partial
 from typing import NoReturn, TypeVar
 
@@ -16,29 +15,27 @@ from ...verify.worlds.recording import AttemptLost
 from ..approval.rule_check import forget_all
 from ..capture.gates import Gate
 from ..capture.scopes import Scope
-from ..database import Database, is_refusal
+from ..capture.threads import in_background
+from ..database import Database
 from ..errors import UndoConflict
 from ..store import Store
-from ..undo import Conflicted, undo_entries
+from ..undo import undo_entries
 from . import stale_reads
 from .connection import AttemptConnection
 from .held_rows import HeldRows, KeptAfterRollback
+from .hold_limit import watch
+from .losses import (
+    ADVICE,
+    LOCK_TIMEOUT,
+    NOT_WRITTEN_AGAIN,
+    causes,
+    is_conflict,
+    why_not_written_again,
+)
 from .session import Session, driver_error
 
 T = TypeVar("T")
-LONGEST_HOLD = 300.0
-"""For how many seconds an attempt may hold locks at a stretch."""
 _LOOK_UP_EVERY = 0.05
-# Serialization failure and deadlock.
-_CONFLICTS = ("40001", "40P01")
-LOCK_TIMEOUT = "55P03"
-_STALE = "Its rows were set aside while it waited, and cannot be written again."
-_NOT_ATOMIC = "Workers with `atomic=False` leave their rows in place while they wait."
-_KEYS_ARE_REUSED = "\nSQLite gives a key out again, unless the table has AUTOINCREMENT."
-BLOCKED_LOOP = (
-    "It had to wait for another task, in async code on a sync engine, and that would have stopped "
-    "the event loop. Use an async engine or sync tools, or pass `atomic=False`."
-)
 
 
 class Transaction:
@@ -107,8 +104,8 @@ class Transaction:
         self.give_up(AttemptLost(cause, "free" if is_conflict else "counted"))
 
     def give_up(self, loss: AttemptLost) -> NoReturn:
-        """Drop all of the attempt's writes, and raise that."""
-        self.loss = self.loss or loss
+        """Drop all of the attempt's writes, and raise the first cause of that."""
+        loss = self.loss = self.loss or loss
         self.held = HeldRows()
         self.disconnect()
         raise loss from None
@@ -117,11 +114,10 @@ class Transaction:
         """The session, with all that the attempt has written so far."""
         self.require_intact()
         for _, cause in self.held.lost:
-            self.give_up(AttemptLost(f"{_STALE}\n{cause}\n{_NOT_ATOMIC}"))
+            self.give_up(AttemptLost(f"{NOT_WRITTEN_AGAIN}\n{cause}\n{ADVICE}"))
         if self.connection is None:
             self.connection = AttemptConnection(database or self.database, self.keep_waiting)
-            watcher = threading.Thread(target=self._watch, args=[self.connection], daemon=True)
-            Context().run(watcher.start)
+            in_background(partial(watch, self, self.connection))
         if self.held.entries:
             self._write_again(self.connection)
         return self.connection.session
@@ -133,7 +129,7 @@ class Transaction:
         try:
             self.call(lambda: session.write(write, self.scope))
         except (UndoConflict, DBAPIError) as error:
-            self.give_up(_why_not_written_again(error, is_sqlite=self.database.is_sqlite))
+            self.give_up(why_not_written_again(error, is_sqlite=self.database.is_sqlite))
         session.targets |= set(self.held.targets)
         self.held = HeldRows()
 
@@ -146,7 +142,7 @@ class Transaction:
         try:
             return session.call(work)
         except Exception as error:
-            cause = str(driver_error(error)).partition("\n")[0]
+            cause = causes(error)
             is_timeout = sqlstate(driver_error(error)) == LOCK_TIMEOUT
             self.has_conflicted |= is_timeout and bool(connection.others())
             if is_conflict(error) and had_writes:
@@ -167,13 +163,13 @@ class Transaction:
                 connection.close()
 
     def read(self, work: Callable[[Store], T], database: Database) -> T:
-        if not self.held.entries and not self._must_use_session():
+        if not self._must_use_session():
             return database.alone(work)
         session = self.connect()
         return self.call(lambda: session.read(work, self.scope))
 
     def write(self, work: Callable[[Store], T], database: Database) -> T:
-        if not self.held.entries and not self._must_use_session():
+        if not self._must_use_session():
             return database.alone(work, write=True)
         session = self.connect()
         assert self.connection is not None
@@ -185,8 +181,8 @@ class Transaction:
                 self.connection.let_others_write()
 
     def _must_use_session(self) -> bool:
-        """A second connection may be more than the pool has."""
-        return self.session is not None
+        """Even one with no writes is used, since the pool may have no second connection."""
+        return bool(self.session or self.held.entries)
 
     def commit(self, work: Callable[[Store], None]) -> None:
         """Commit the attempt's writes together with `work`, or raise `AttemptLost`."""
@@ -197,14 +193,14 @@ class Transaction:
         try:
             self.write(work, self.database)
         except DBAPIError as error:
-            self.lose(f"The database refused its commit: {_causes(error)}")
+            self.lose(f"The database refused its commit: {causes(error)}")
         session = self.connect()
         commit = stale_reads.Commit(self.scope.path)
         stale_reads.commits.append(commit)
         try:
             session.call(session.commit)
         except Exception as error:
-            cause = str(driver_error(error)).partition("\n")[0]
+            cause = causes(error)
             self.lose(f"The database refused its commit: {cause}", is_conflict=is_conflict(error))
         finally:
             commit.ended_at = time.monotonic()
@@ -223,18 +219,24 @@ class Transaction:
         """Keep the images of the attempt's rows in `held`, and free its locks."""
         session = self.session
         if session and session.has_writes:
-            read = partial(HeldRows.read, path=self.scope.path, targets=session.targets)
-            held = self.read(read, self.database)
-            if session.targets & self.read(_excluded_names, self.database):
-                self._commit_only_excluded_writes(session)
-            else:
-                self.call(partial(self._roll_back_rows, session))
-            self.held = held
+            try:
+                self.held = self._rows_set_aside(session)
+            except BaseException as error:  # they may have been rolled back by then
+                self.lose(f"Its rows could not be set aside: {causes(error)}")
         self.held.lost += [
             [path.removeprefix(self.scope.path), why] for path, why in self.unkeepable
         ]
         self.unkeepable = []
         self.disconnect()
+
+    def _rows_set_aside(self, session: Session) -> HeldRows:
+        read = partial(HeldRows.read, path=self.scope.path, targets=session.targets)
+        held = self.read(read, self.database)
+        if session.targets & self.read(_excluded_names, self.database):
+            self._commit_only_excluded_writes(session)
+        else:
+            self.call(partial(self._roll_back_rows, session))
+        return held
 
     def _roll_back_rows(self, session: Session) -> None:
         kept = session.read(partial(KeptAfterRollback.read, path=self.scope.path), self.scope)
@@ -261,58 +263,7 @@ class Transaction:
             cause = (
                 "It had to wait, and its rows cannot be set aside from those in excluded tables."
             )
-            self.give_up(AttemptLost(f"{cause}\n{_causes(error)}\n{_NOT_ATOMIC}", "never"))
-
-    def _watch(self, connection: AttemptConnection) -> None:
-        """Free the locks of a transaction that has been open for too long."""
-        session = connection.session
-        while self.connection is connection:
-            limit = session.longest_hold(LONGEST_HOLD)
-            began_at = session.began_at
-            if began_at is not None and time.monotonic() - began_at > limit:
-                with suppress(Exception):  # the attempt hears of it at its next step
-                    self._end_long_hold(connection, limit)
-            connection.closed.wait(min(0.5, limit / 4))
-
-    def _end_long_hold(self, connection: AttemptConnection, limit: float) -> None:
-        session = connection.session
-        is_waiting = self.is_in_use and connection.waits_for_another_attempt()
-        is_reading = self.is_in_use and not session.recorder.wrote
-        if (is_waiting or is_reading) and not (session.has_writes or session.has_locks):
-            return
-        give_up_at = time.monotonic() + min(5, limit)
-        while time.monotonic() < give_up_at:  # a short transaction of a tool may end first
-            if not self.is_in_use:
-                with self.exclusive():
-                    if self.connection is not connection:
-                        return
-                    if self.before_setting_aside():
-                        self.set_aside()
-                        return
-            time.sleep(_LOOK_UP_EVERY / 5)
-        cause = f"One of its transactions was still open after it had held locks for {limit:g} s."
-        self.loss = self.loss or AttemptLost(cause, "free" if is_waiting else "counted")
-        with self.exclusive(cancels=True):
-            self.lose(cause)
-
-
-def is_conflict(error: BaseException) -> bool:
-    return sqlstate(driver_error(error)) in _CONFLICTS
-
-
-def _causes(error: Exception) -> str:
-    return (
-        error.causes if isinstance(error, Conflicted) else str(driver_error(error)).split("\n")[0]
-    )
-
-
-def _why_not_written_again(error: Exception, *, is_sqlite: bool) -> AttemptLost:
-    cause = f"{_STALE}\n{_causes(error)}"
-    if isinstance(error, Conflicted) and error.is_about_new_keys:
-        return AttemptLost(cause + _KEYS_ARE_REUSED * is_sqlite, "free")
-    if is_refusal(error) or (isinstance(error, Conflicted) and error.is_refusal):
-        return AttemptLost(f"{cause}\n{_NOT_ATOMIC}", "never")
-    return AttemptLost(cause)
+            self.give_up(AttemptLost(f"{cause}\n{causes(error)}\n{ADVICE}", "never"))
 
 
 def _excluded_names(store: Store) -> set[str]:

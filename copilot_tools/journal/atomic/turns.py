@@ -5,7 +5,6 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from contextvars import Context
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
@@ -13,14 +12,16 @@ from typing import Any, TypeVar
 from ...verify.worlds.postgres import sqlstate
 from ..capture.gates import Gate
 from ..capture.scopes import Scope
+from ..capture.threads import in_background
 from ..database import Database
 from ..errors import GIVEN_UP, REFUSAL_MARK, Refused, not_atomic
 from ..postgres.session import PostgresSession
 from ..store import Store
 from .clients import Caller, Client, Request
+from .losses import BLOCKED_LOOP, LOCK_TIMEOUT, is_conflict
 from .session import Session
 from .stale_reads import Reads, StaleRead
-from .transaction import BLOCKED_LOOP, LOCK_TIMEOUT, Transaction, is_conflict
+from .transaction import Transaction
 
 T = TypeVar("T")
 IDLE = 1.0
@@ -159,7 +160,7 @@ class Turns:
         if self._holder is not client:
             client.end_transaction()
         elif self._transaction.is_used_by_this_thread:  # the garbage collector is closing it
-            _in_background(partial(self.roll_back, client))
+            in_background(partial(self.roll_back, client))
         else:
             with self._using(None, None, is_ending=True):
                 if self._holder is client:
@@ -178,7 +179,10 @@ class Turns:
 
         if self._holder is client or (transaction.session and not transaction.has_writes):
             is_quick = not transaction.is_in_use and not client.capture.is_async
-            forget() if is_quick else _in_background(forget)
+            if is_quick:
+                forget()
+            else:
+                in_background(forget)
 
     def on_driver(self, client: Client, scope: Scope, work: Callable[[Any], T]) -> T:
         """Ask the real DB-API connection something that is no statement."""
@@ -213,6 +217,11 @@ class Turns:
                 self._end_turn(commits=False)
             self._tidy()
 
+    def note_end_of_work(self) -> None:
+        """A transaction that a finished worker has left open would never have committed."""
+        transaction = self._transaction
+        transaction.unkeepable = [each for each in transaction.unkeepable if each[1] != _LEFT_OPEN]
+
     def abandon(self, access: Access | None) -> None:
         """Roll back whatever is still open, without waiting for that."""
         transaction = self._transaction
@@ -224,7 +233,7 @@ class Turns:
         if access:
             access.is_open = False
         if transaction.connection or transaction.is_in_use:
-            _in_background(abandon)
+            in_background(abandon)
 
     @contextmanager
     def _turn(self, client: Client, scope: Scope, *, only_reads: bool) -> Iterator[bool]:
@@ -382,7 +391,3 @@ class Turns:
 
     def _why_lost(self, client: Client) -> str:
         return _ROLLED_BACK if client.scope and client.scope.access.is_open else GIVEN_UP
-
-
-def _in_background(work: Callable[[], None]) -> None:
-    Context().run(threading.Thread(target=work, daemon=True).start)

@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Dialect, PoolProxiedConnection, StaticPool
 from sqlalchemy.exc import DBAPIError
 
 from ...verify.worlds.recording import writers
-from ..atomic.stand_ins import AttemptCursor
+from ..atomic.cursors import AttemptCursor
 
 _RUNS_SQL = ("execute", "executemany", "executescript", "copy", "copy_expert", "stream")
 

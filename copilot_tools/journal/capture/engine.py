@@ -13,8 +13,9 @@ from sqlalchemy import Connection, Engine, PoolProxiedConnection, StaticPool, ev
 
 from ...verify.worlds.recording import waits_for_attempts, writers
 from ..approval.commits import judged_commit
+from ..atomic.cursors import AttemptCursor
 from ..atomic.diversion import Diversion, real_connection, stand_in_of
-from ..atomic.stand_ins import AttemptCursor, StandIn
+from ..atomic.stand_ins import StandIn
 from ..errors import GIVEN_UP, Refused, not_atomic, not_recordable, raise_if_refusal
 from ..postgres.recorder import PostgresRecorder
 from ..sqlite.recorder import SqliteRecorder

@@ -6,6 +6,7 @@ Python starts a thread with no context, so its writes would look like another pr
 import threading
 from collections.abc import Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context
 from functools import cache, partial, wraps
 from typing import Any, cast
 
@@ -35,6 +36,11 @@ def follow_threads() -> None:
 
     threading.Thread.start = start_in_scope  # type: ignore[method-assign, assignment]
     ThreadPoolExecutor.submit = submit_in_scope  # type: ignore[method-assign, assignment]
+
+
+def in_background(work: Callable[[], None]) -> None:
+    """Start work of the journal's own on a thread that is in no scope."""
+    Context().run(threading.Thread(target=work, daemon=True).start)
 
 
 def _running() -> dict[str, Writer]:

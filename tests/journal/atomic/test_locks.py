@@ -13,7 +13,7 @@ from sqlalchemy import text
 
 from copilot_tools import Refused, Task, effect, get_current_task, task_workers, with_verification
 from copilot_tools.journal import Journal, UndoConflict
-from copilot_tools.journal.atomic import transaction
+from copilot_tools.journal.atomic import held_rows, hold_limit
 from copilot_tools.middleware import TaskQueueMiddleware
 from copilot_tools.testing import ScriptedModel, tool_call
 from copilot_tools.verify import Allow, Ask, AtMost, NewRecords
@@ -310,7 +310,7 @@ def test_no_lock_is_held_while_a_model_call_waits_to_be_tried_again(shop):
 
 
 def test_no_lock_is_held_for_longer_than_the_limit(shop, monkeypatch):
-    monkeypatch.setattr(transaction, "LONGEST_HOLD", 0.2)
+    monkeypatch.setattr(hold_limit, "LONGEST_HOLD", 0.2)
 
     def worker(state):
         shop.write(ADD)
@@ -321,8 +321,23 @@ def test_no_lock_is_held_for_longer_than_the_limit(shop, monkeypatch):
     assert stock(shop) == 102
 
 
+def test_rows_that_could_not_be_set_aside_are_not_taken_for_written(shop, monkeypatch):
+    monkeypatch.setattr(hold_limit, "LONGEST_HOLD", 0.2)
+    monkeypatch.setattr(held_rows.KeptAfterRollback, "write", lambda *_: 1 / 0)
+
+    def worker(state):
+        shop.write(ADD)
+        with suppress(Refused):  # which leaves a note to be kept
+            shop.write("delete from stock")
+        shop.elsewhere("update stock set n = n + 100")
+        shop.write(VOID)
+
+    (task,) = work(shop, worker, "Add", rules=COUNTER)["tasks"]
+    assert (task["status"], "could not be set aside" in task["result"]) == ("failed", True)
+
+
 def test_a_tool_that_keeps_its_transaction_open_past_the_limit_fails(shop, monkeypatch):
-    monkeypatch.setattr(transaction, "LONGEST_HOLD", 0.2)
+    monkeypatch.setattr(hold_limit, "LONGEST_HOLD", 0.2)
 
     def worker(state):
         with shop.engine.begin() as connection:
@@ -334,7 +349,7 @@ def test_a_tool_that_keeps_its_transaction_open_past_the_limit_fails(shop, monke
 
 
 def test_time_in_the_queue_for_a_lock_is_no_time_of_holding_it(make_shop, monkeypatch):
-    monkeypatch.setattr(transaction, "LONGEST_HOLD", 1.2)
+    monkeypatch.setattr(hold_limit, "LONGEST_HOLD", 1.2)
     shop = make_shop(SHOP + STOCK)
 
     def worker(state):
