@@ -255,8 +255,8 @@ class Pipeline:
         context.announce([task], "started")
         context.note_watched(self.checker.world)
         try:
-            if reruns:  # a function starts again from its top
-                yield call(reruns.before_node, node_namespace(config))
+            if reruns:
+                yield call(reruns.before_worker, node_namespace(config))
             returned = yield from self.team.runner_for(task).run(
                 job.launch, handed, first_message(task, job.inputs), config
             )

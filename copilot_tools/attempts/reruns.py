@@ -28,7 +28,14 @@ class Reruns(BaseCallbackHandler):
                 raise RuntimeError(f"{cause} {conflict}")
             self._nodes.discard(node)
 
+    def before_worker(self, namespace: str) -> None:
+        """A function starts again from its top. What it writes came before any graph inside it."""
+        self.before_node(namespace)
+        if self._nodes:
+            self._recording.put_first(node_name(namespace))
+
     def on_chain_start(self, *args: Any, metadata: Any = None, **kwargs: Any) -> None:
+        self._recording.put_first(None)
         self.before_node(event_namespace(metadata))
 
     def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:

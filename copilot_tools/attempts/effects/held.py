@@ -46,6 +46,7 @@ class HeldCalls(BaseCallbackHandler):
         self._calls = list(calls)
         self._namespace = namespace
         self._earlier = {call["id"] for call in self._calls if call["nodes"]}
+        self._has_begun_a_chain = False
         self._runs: dict[UUID, _Run] = {}
         self._made_in: dict[str, set[UUID]] = {}
         """For each call, the chains, nodes and tools around it."""
@@ -116,7 +117,13 @@ class HeldCalls(BaseCallbackHandler):
             run_id = run.parent
         self._made_in[call["id"]] = set(around)
         self._with_news.update(around)
-        self._insert({**call, "nodes": [node for node in reversed(around.values()) if node]})
+        call = {**call, "nodes": [node for node in reversed(around.values()) if node]}
+        # A function that runs again has yet to reach the graph that made the earlier calls.
+        kept = (n for n, other in enumerate(self._calls) if other["id"] in self._earlier)
+        if not self._has_begun_a_chain and (first := next(kept, None)) is not None:
+            self._calls = [*self._calls[:first], call, *self._calls[first:]]
+        else:
+            self._insert(call)
 
     def replace(self, key: str, calls: Sequence[HeldCall], *, is_of_node: bool) -> None:
         """Take over the calls of accepted work inside this, in place of any that it gave before.
@@ -178,6 +185,7 @@ class HeldCalls(BaseCallbackHandler):
         metadata: Any = None,
         **kwargs: Any,
     ) -> None:
+        self._has_begun_a_chain = True
         namespace = event_namespace(metadata)
         parent = self._runs.get(parent_run_id) if parent_run_id else None
         node: CallingNode | None = None

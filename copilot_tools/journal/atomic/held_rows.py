@@ -32,11 +32,13 @@ class HeldRows:
     """The names of the tables that the tools' own statements wrote to."""
     lost: list[list[str]] = field(default_factory=list)
     """What could not be kept, as a path and a cause. It does no harm if its node runs again."""
+    reads: list[str] = field(default_factory=list)
+    """The names in the statements that it has read with."""
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:
         refuse_newer("A paused attempt", stored["version"], HELD_ROWS_VERSION)
-        return cls(stored["entries"], stored["last_notes"], stored["targets"], stored["lost"])
+        return cls(**{name: value for name, value in stored.items() if name != "version"})
 
     def paths(self) -> list[str]:
         """Those of the attempt's own nodes, and not of a task inside it."""

@@ -15,6 +15,7 @@ from ..capture.scopes import Scope
 from ..recording import JournalRecording, guarded
 from ..store import Store
 from .held_rows import HeldRows
+from .stale_reads import Reads
 from .transaction import Transaction
 from .turns import Access, Turns
 
@@ -49,7 +50,7 @@ class AtomicRecording(JournalRecording):
         database = self._database
         scope = Scope(attempt.scope, database.exclude, counters=database.counters)
         self._transaction = Transaction(database, scope, held)
-        self._turns = Turns(self._transaction)
+        self._turns = Turns(self._transaction, Reads(held.reads, attempt.baseline["began"]))
 
     @property
     def is_atomic(self) -> bool:
@@ -146,6 +147,7 @@ class AtomicRecording(JournalRecording):
         with transaction.exclusive(), suppress(AttemptLost):
             transaction.require_intact()
             transaction.set_aside()
+        transaction.held.reads = self._turns.reads.names
 
         def store_rows(store: Store, attempt: Attempt) -> None:
             facts = {name: value for name, value in attempt.baseline.items() if name != _HELD}
@@ -178,6 +180,10 @@ class AtomicRecording(JournalRecording):
         if (transaction := self._transaction) is None:
             return super().nodes_that_wrote()
         return self._nodes_in(transaction.held.paths())
+
+    def put_first(self, node: str | None) -> None:
+        if transaction := self._transaction:
+            transaction.comes_first = node and f"{transaction.scope.path}@{node}/"
 
     def undo_node(self, node: str) -> str | None:
         if (transaction := self._transaction) is None:

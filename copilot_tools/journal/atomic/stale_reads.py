@@ -7,6 +7,7 @@ read a number, add to it in Python and write it back would nearly always lose on
 import re
 import time
 from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
@@ -41,8 +42,10 @@ class StaleRead(Refused):
 class Reads:
     """When the tools of one attempt first read each table, by the words of their statements."""
 
-    def __init__(self) -> None:
-        self._read_at: dict[str, float] = {}
+    def __init__(self, earlier: Sequence[str], began: float) -> None:
+        """`earlier` were read before a pause, by an attempt that `began` at this time."""
+        self._read_at = dict.fromkeys(earlier, -inf)
+        self._began = began
         self._outdated: set[str] = set()
         """The tables that a tool has been told to read again."""
         self._locked: set[str] = set()
@@ -70,22 +73,37 @@ class Reads:
         self._locked = set()
         self._overwritten = {}
 
-    def others_since(self) -> list[Commit]:
-        """The attempts that may have committed between a read and a write."""
-        if not self._overwritten:
-            return []
-        since = min(self._read_at.values(), default=inf)
-        return [commit for commit in commits.copy() if commit.ended_at > since][-500:]
+    @property
+    def names(self) -> list[str]:
+        return sorted(word for word in self._read_at if not word[0].isdigit())
 
-    def refuse_if_stale(self, store: Store, own: str, others: list[Commit]) -> None:
+    @property
+    def may_be_stale(self) -> bool:
+        since = min(self._read_at.values(), default=inf) if self._overwritten else inf
+        return since == -inf or (since < inf and bool(_commits_after(since)))
+
+    def _others(self, store: Store) -> Iterator[tuple[Commit, Entry]]:
+        """What other attempts have committed since the first read."""
+        since = min(self._read_at.values())
+        others = {commit.path: commit for commit in _commits_after(since)}
+        if since == -inf:  # those of an earlier process too
+            done = f"state in ('done', 'sending') and changed_at > {self._began}"
+            found = f"select scope from {store.attempts_table} where {done} and kind like 'task%'"
+            others = {path: others.get(path, Commit(path, 0)) for (path,) in store.query(found)}
+        listed = list(others.values())
+        for start in range(0, len(listed), 200):
+            group = listed[start : start + 200]
+            theirs = f"({' or '.join(store.under(commit.path) for commit in group)})"
+            for path, entry in store.entries_with_scopes(theirs, strict=False):
+                yield next(commit for commit in group if path.startswith(commit.path)), entry
+
+    def refuse_if_stale(self, store: Store, own: str) -> None:
         """`own` is a condition for the entries of the open transaction."""
         views = [label.rpartition(".")[2].lower() for label in store.unrecorded_tables()]
         moved = set()
-        theirs = f"({' or '.join(store.under(commit.path) for commit in others)})"
-        for path, entry in store.entries_with_scopes(theirs, strict=False):
+        for commit, entry in self._others(store):
             read_at = min(self._read_at.get(name, inf) for name in (_name(entry), *views))
-            is_later = any(c.ended_at > read_at for c in others if path.startswith(c.path))
-            if is_later and entry.old and entry.new:
+            if commit.ended_at > read_at and entry.old and entry.new:
                 moved |= {(entry.table.identity(entry.row), column) for column in entry.changed()}
         for _, entry in store.entries_with_scopes(own, strict=False) if moved else ():
             table = entry.table
@@ -100,6 +118,10 @@ class Reads:
                         f"{REFUSAL_MARK}this transaction, because another task has changed {path} "
                         "since it was read. Nothing of it was stored. Read it again, and try again."
                     )
+
+
+def _commits_after(moment: float) -> list[Commit]:
+    return [commit for commit in commits.copy() if commit.ended_at > moment]
 
 
 def _name(entry: Entry) -> str:

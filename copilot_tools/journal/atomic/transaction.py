@@ -47,6 +47,8 @@ class Transaction:
         """The attempt's own, with its path and its rules."""
         self.held = held
         """What has been set aside, and must be written again before anything else."""
+        self.comes_first: str | None = None
+        """The path of a function that runs again, until it reaches the graph that wrote `held`."""
         self.loss: AttemptLost | None = None
         self.unkeepable: list[tuple[str, str]] = []
         """What it has done that has no row images, each with its path."""
@@ -69,6 +71,11 @@ class Transaction:
     @property
     def has_writes(self) -> bool:
         return bool(self.held.entries or (self.session and self.session.has_writes))
+
+    @property
+    def shares_rules(self) -> bool:
+        """Then it takes turns from its first write. A row locked before that could deadlock."""
+        return any(guard.path != self.scope.path for guard in self.scope.guards)
 
     @property
     def is_in_use(self) -> bool:
@@ -110,21 +117,22 @@ class Transaction:
         self.disconnect()
         raise loss from None
 
-    def connect(self, database: Database | None = None) -> Session:
-        """The session, with all that the attempt has written so far."""
+    def connect(self, database: Database | None = None, *, with_rows: bool = True) -> Session:
+        """The session, by default with all that the attempt has written so far."""
         self.require_intact()
         for _, cause in self.held.lost:
             self.give_up(AttemptLost(f"{NOT_WRITTEN_AGAIN}\n{cause}\n{ADVICE}"))
         if self.connection is None:
             self.connection = AttemptConnection(database or self.database, self.keep_waiting)
             in_background(partial(watch, self, self.connection))
-        if self.held.entries:
+        if with_rows and self.held.entries:
             self._write_again(self.connection)
         return self.connection.session
 
     def _write_again(self, connection: AttemptConnection) -> None:
         session = connection.session
-        connection.prepare_to_write(self.keep_waiting)
+        if self.shares_rules or self.database.is_sqlite:
+            connection.become_sole_writer(self.keep_waiting)
         write = partial(self.held.write_again, recorder=session.recorder, scope=self.scope)
         try:
             self.call(lambda: session.write(write, self.scope))
@@ -230,6 +238,7 @@ class Transaction:
         self.disconnect()
 
     def _rows_set_aside(self, session: Session) -> HeldRows:
+        self.connect()  # so that the rows which were still held are among them
         read = partial(HeldRows.read, path=self.scope.path, targets=session.targets)
         held = self.read(read, self.database)
         if session.targets & self.read(_excluded_names, self.database):

@@ -5,11 +5,12 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
 from ...verify.worlds.postgres import sqlstate
+from ...verify.worlds.recording import AttemptLost
 from ..capture.gates import Gate
 from ..capture.scopes import Scope
 from ..capture.threads import in_background
@@ -18,7 +19,7 @@ from ..errors import GIVEN_UP, REFUSAL_MARK, Refused, not_atomic
 from ..postgres.session import PostgresSession
 from ..store import Store
 from .clients import Caller, Client, Request
-from .losses import BLOCKED_LOOP, LOCK_TIMEOUT, is_conflict
+from .losses import ADVICE, BLOCKED_LOOP, LOCK_TIMEOUT, NOT_WRITTEN_AGAIN, is_conflict
 from .session import Session
 from .stale_reads import Reads, StaleRead
 from .transaction import Transaction
@@ -48,13 +49,13 @@ class Access:
 class Turns:
     """A client has the turn from its first statement until it commits or rolls back."""
 
-    def __init__(self, transaction: Transaction) -> None:
+    def __init__(self, transaction: Transaction, reads: Reads) -> None:
         self._transaction = transaction
         self._holder: Client | None = None
         self._holders_session: Session | None = None
         self._clients: set[Client] = set()
         """Those that are open. They keep the connection, and so their session's settings."""
-        self._reads = Reads()
+        self.reads = reads
         self.conflicts: dict[str, str] = {}
         """For each table whose last write gave way to another transaction, what happened."""
         self._turn_ended = threading.Condition()
@@ -68,7 +69,7 @@ class Turns:
             return self._control(client, scope, request, control)
         with self._turn(client, scope, only_reads=request.only_reads) as is_in_between:
             transaction = self._transaction
-            session = self._session_for(client)
+            session = self._session_for(client, scope)
             self._clients.add(client)
             client.scope = scope
             if is_in_between:
@@ -96,13 +97,14 @@ class Turns:
     def _run(self, session: Session, client: Client, scope: Scope, request: Request) -> None:
         transaction = self._transaction
         assert transaction.connection is not None
-        if session.must_take_turns(client, request):
+        is_counted = transaction.shares_rules and not request.only_reads
+        if is_counted or session.must_take_turns(client, request):
             transaction.connection.become_sole_writer(transaction.keep_waiting)
         if self._holder is not client:
             self._begin(session, client, scope)
         client.has_written |= not request.only_reads
         client.targets |= request.statement.targets
-        self._reads.note(request.statement)
+        self.reads.note(request.statement)
         blocks_others = self._blocks_the_loop(client.caller) and transaction.connection.others()
         if blocks_others and isinstance(session, PostgresSession) and not request.only_reads:
             transaction.call(session.limit_wait_for_locks)
@@ -187,14 +189,14 @@ class Turns:
     def on_driver(self, client: Client, scope: Scope, work: Callable[[Any], T]) -> T:
         """Ask the real DB-API connection something that is no statement."""
         with self._using(scope, client.caller):
-            session = self._session_for(client)
+            session = self._session_for(client, scope)
             self._clients.add(client)
             return session.call(lambda: work(session.recorder.connection))
 
     def pool_info(self, client: Client, scope: Scope) -> dict[Any, Any]:
         with self._using(scope, client.caller):
             self._clients.add(client)
-            return self._session_for(client).connection.info
+            return self._session_for(client, scope).connection.info
 
     def for_the_journal(
         self, scope: Scope, database: Database, work: Callable[[Store], T], *, write: bool
@@ -203,6 +205,8 @@ class Turns:
         client = Client(database.capture, caller=Caller.here(is_async=False))
         transaction = self._transaction
         with self._turn(client, scope, only_reads=not write):
+            if transaction.held.entries:
+                self._session_for(client, replace(scope, path=""))
             return (transaction.write if write else transaction.read)(work, database)
 
     def shut_out(self, access: Access) -> None:
@@ -300,7 +304,7 @@ class Turns:
             if not commits:
                 self._roll_back_tool(session)
         finally:
-            self._reads.end_transaction()
+            self.reads.end_transaction()
             self._give_up_turn()
 
     def _roll_back_tool(self, session: Session | None) -> None:
@@ -316,7 +320,7 @@ class Turns:
             transaction.disconnect()
 
     def _refuse_if_stale(self, session: Session) -> None:
-        if not (others := self._reads.others_since()):
+        if not self.reads.may_be_stale:
             return
         transaction = self._transaction
         scope = transaction.scope
@@ -324,7 +328,7 @@ class Turns:
         def refuse(store: Store) -> None:
             mark = session.recorder.mark_of_transaction
             own = f"{store.under(scope.path)} and {store.position}(scope, '{mark}') > 0"
-            self._reads.refuse_if_stale(store, own, others)
+            self.reads.refuse_if_stale(store, own)
 
         transaction.call(partial(session.read, refuse, scope))
 
@@ -374,7 +378,7 @@ class Turns:
         elif transaction.connection:
             transaction.connection.let_others_write()
 
-    def _session_for(self, client: Client) -> Session:
+    def _session_for(self, client: Client, scope: Scope) -> Session:
         transaction = self._transaction
         session = transaction.session
         database = client.capture.database
@@ -382,6 +386,10 @@ class Turns:
             if self._holder or session.has_writes:
                 raise not_atomic("the use of a second engine, with another driver or role,")
             transaction.disconnect()
+        if scope.path == transaction.comes_first:
+            return transaction.connect(database, with_rows=False)
+        if transaction.held.entries and not self._pass_over_holder():
+            transaction.give_up(AttemptLost(f"{NOT_WRITTEN_AGAIN}\n{_LEFT_OPEN}\n{ADVICE}"))
         return transaction.connect(database)
 
     def _blocks_the_loop(self, caller: Caller | None) -> bool:

@@ -151,6 +151,9 @@ class Recording(ABC):
         It raises `AttemptLost` if no later run can.
         """
 
+    def put_first(self, node: str | None) -> None:  # noqa: B027
+        """Let this node's writes, or now none, come before the rows that were set aside."""
+
     def undo_node(self, node: str) -> str | None:
         """As `undo`, for the writes of the node with this `node_name`."""
         return self.part(node).undo()

@@ -5,9 +5,12 @@ from langgraph.checkpoint.memory import InMemorySaver
 
 from copilot_tools import task_workers
 from copilot_tools.testing import ScriptedModel
+from copilot_tools.verify import Allow
 from tests.helpers import by_turn
 from tests.journal.shop import refund_task
 
+ADD = "update stock set n = n + 1"
+COUNTER = [Allow("stock.*.n"), Allow("orders"), Allow("refunds")]
 THREAD = {"configurable": {"thread_id": "job"}}
 STOCK = "create table stock (id integer primary key, n integer); insert into stock values (1, 0);"
 
@@ -38,3 +41,7 @@ def seen_elsewhere(shop, query):
     """What another program reads now."""
     with shop.other_engine.connect() as connection:
         return [tuple(row) for row in connection.exec_driver_sql(query)]
+
+
+def stock(shop):
+    return shop.read("select n from stock")[0][0]
