@@ -32,8 +32,8 @@ class HeldRows:
     """The names of the tables that the tools' own statements wrote to."""
     lost: list[list[str]] = field(default_factory=list)
     """What could not be kept, as a path and a cause. It does no harm if its node runs again."""
-    reads: list[str] = field(default_factory=list)
-    """The names in the statements that it has read with."""
+    reads: dict[str, float] = field(default_factory=dict)
+    """When it first read each table, by the database's clock."""
 
     @classmethod
     def load(cls, stored: dict[str, Any]) -> Self:

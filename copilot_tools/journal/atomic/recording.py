@@ -50,7 +50,7 @@ class AtomicRecording(JournalRecording):
         database = self._database
         scope = Scope(attempt.scope, database.exclude, counters=database.counters)
         self._transaction = Transaction(database, scope, held)
-        self._turns = Turns(self._transaction, Reads(held.reads, attempt.baseline["began"]))
+        self._turns = Turns(self._transaction, Reads(held.reads))
 
     @property
     def is_atomic(self) -> bool:
@@ -147,10 +147,10 @@ class AtomicRecording(JournalRecording):
         with transaction.exclusive(), suppress(AttemptLost):
             transaction.require_intact()
             transaction.set_aside()
-        transaction.held.reads = self._turns.reads.names
 
         def store_rows(store: Store, attempt: Attempt) -> None:
             facts = {name: value for name, value in attempt.baseline.items() if name != _HELD}
+            transaction.held.reads = self._turns.reads.save(store)
             facts |= {} if transaction.loss else {_HELD: transaction.held.save()}
             if attempt.state in ("open", "closed", "paused"):
                 attempts.put(store, attempt._replace(state="paused", baseline=facts))

@@ -7,7 +7,7 @@ read a number, add to it in Python and write it back would nearly always lose on
 import re
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
 from math import inf
@@ -19,6 +19,7 @@ from ..errors import REFUSAL_MARK, Refused
 from ..rows import Entry
 from ..store import Store
 
+_PATHS_IN_A_QUERY = 200
 _WORD = re.compile(r'"([^"]+)"|([\w$]+)')
 _ASSIGNMENT = re.compile(r'(?:\bset\b|,)\s*("[^"]+"|[\w$]+)\s*=')
 _END_OF_ASSIGNMENTS = re.compile(r"\bwhere\b|\breturning\b|;")
@@ -42,10 +43,10 @@ class StaleRead(Refused):
 class Reads:
     """When the tools of one attempt first read each table, by the words of their statements."""
 
-    def __init__(self, earlier: Sequence[str], began: float) -> None:
-        """`earlier` were read before a pause, by an attempt that `began` at this time."""
-        self._read_at = dict.fromkeys(earlier, -inf)
-        self._began = began
+    def __init__(self, before_pause: Mapping[str, float]) -> None:
+        self._read_at: dict[str, float] = {}
+        self._before_pause = dict(before_pause)
+        """The same for the reads of an earlier run, by the database's clock."""
         self._outdated: set[str] = set()
         """The tables that a tool has been told to read again."""
         self._locked: set[str] = set()
@@ -63,9 +64,9 @@ class Reads:
         else:
             words = _words(statement.code)
             if words & self._outdated:
-                self._read_at = {
-                    w: at for w, at in self._read_at.items() if w not in self._outdated
-                }
+                for name in self._outdated:
+                    self._read_at.pop(name, None)
+                    self._before_pause.pop(name, None)
                 self._outdated = set()
             self._read_at = dict.fromkeys(words, time.monotonic()) | self._read_at
 
@@ -73,38 +74,39 @@ class Reads:
         self._locked = set()
         self._overwritten = {}
 
-    @property
-    def names(self) -> list[str]:
-        return sorted(word for word in self._read_at if not word[0].isdigit())
+    def save(self, store: Store) -> dict[str, float]:
+        """What `before_pause` must be when the attempt goes on."""
+        here = time.monotonic()
+        ((there,),) = store.query(f"select {store.now}")
+        names = (word for word in self._read_at if not word[0].isdigit())
+        times = {name: float(there) - (here - self._read_at[name]) for name in names}
+        return times | self._before_pause
 
     @property
     def may_be_stale(self) -> bool:
-        since = min(self._read_at.values(), default=inf) if self._overwritten else inf
-        return since == -inf or (since < inf and bool(_commits_after(since)))
+        return bool(self._overwritten and (self._before_pause or self._commits_here()))
 
-    def _others(self, store: Store) -> Iterator[tuple[Commit, Entry]]:
-        """What other attempts have committed since the first read."""
-        since = min(self._read_at.values())
-        others = {commit.path: commit for commit in _commits_after(since)}
-        if since == -inf:  # those of an earlier process too
-            done = f"state in ('done', 'sending') and changed_at > {self._began}"
-            found = f"select scope from {store.attempts_table} where {done} and kind like 'task%'"
-            others = {path: others.get(path, Commit(path, 0)) for (path,) in store.query(found)}
-        listed = list(others.values())
-        for start in range(0, len(listed), 200):
-            group = listed[start : start + 200]
-            theirs = f"({' or '.join(store.under(commit.path) for commit in group)})"
-            for path, entry in store.entries_with_scopes(theirs, strict=False):
-                yield next(commit for commit in group if path.startswith(commit.path)), entry
+    def _commits_here(self) -> dict[str, float]:
+        since = min(self._read_at.values(), default=inf)
+        return {
+            commit.path: commit.ended_at for commit in commits.copy() if commit.ended_at > since
+        }
+
+    def _commits_stored(self, store: Store) -> dict[str, float]:
+        """Those of any process, which is slower to ask."""
+        if not self._before_pause:
+            return {}
+        found = store.query(
+            f"select scope, changed_at from {store.attempts_table} where kind like 'task%'"
+            f" and state in ('done', 'sending') and changed_at > {min(self._before_pause.values())}"
+        )
+        return dict(map(tuple, found))
 
     def refuse_if_stale(self, store: Store, own: str) -> None:
         """`own` is a condition for the entries of the open transaction."""
         views = [label.rpartition(".")[2].lower() for label in store.unrecorded_tables()]
-        moved = set()
-        for commit, entry in self._others(store):
-            read_at = min(self._read_at.get(name, inf) for name in (_name(entry), *views))
-            if commit.ended_at > read_at and entry.old and entry.new:
-                moved |= {(entry.table.identity(entry.row), column) for column in entry.changed()}
+        moved = _moved(store, self._commits_here(), self._read_at, views)
+        moved |= _moved(store, self._commits_stored(store), self._before_pause, views)
         for _, entry in store.entries_with_scopes(own, strict=False) if moved else ():
             table = entry.table
             overwritten = self._overwritten.get(_name(entry), ())
@@ -120,8 +122,21 @@ class Reads:
                     )
 
 
-def _commits_after(moment: float) -> list[Commit]:
-    return [commit for commit in commits.copy() if commit.ended_at > moment]
+def _moved(
+    store: Store, committed_at: Mapping[str, float], read_at: Mapping[str, float], views: list[str]
+) -> set[object]:
+    """The values that these attempts have changed after their table, or a view, was read."""
+    moved = set[object]()
+    paths = list(committed_at)
+    for start in range(0, len(paths), _PATHS_IN_A_QUERY):
+        group = paths[start : start + _PATHS_IN_A_QUERY]
+        theirs = f"({' or '.join(map(store.under, group))})"
+        for scope, entry in store.entries_with_scopes(theirs, strict=False):
+            first_read = min(read_at.get(name, inf) for name in (_name(entry), *views))
+            is_later = any(committed_at[p] > first_read for p in group if scope.startswith(p))
+            if is_later and entry.old and entry.new:
+                moved |= {(entry.table.identity(entry.row), column) for column in entry.changed()}
+    return moved
 
 
 def _name(entry: Entry) -> str:

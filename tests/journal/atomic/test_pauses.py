@@ -15,6 +15,7 @@ from copilot_tools import (
     Task,
     effect,
     get_current_task,
+    task_workers,
     with_verification,
 )
 from copilot_tools.journal import UndoConflict
@@ -485,3 +486,13 @@ def test_a_function_around_an_agent_keeps_the_order_of_their_writes_and_calls(sh
         ["charge", "ship", "mail"],
     )
     assert shop.read("select status from orders where id = 1") == [("void",)]
+
+
+def test_an_agent_that_reads_again_after_a_refusal_may_pause_again(shop):
+    steps = [sql("select n from stock"), ASK, sql("update stock set n = 10")]
+    graph = paused(shop, *steps, *steps)
+    task_workers(lambda _: shop.write(ADD), world=shop.journal, rules=COUNTER).invoke(
+        {"tasks": ["Add"]}
+    )
+    assert graph.invoke(YES, THREAD)["__interrupt__"] and stock(shop) == 1
+    assert (outcomes(graph.invoke(YES, THREAD)), stock(shop)) == ([("done", 0)], 10)
