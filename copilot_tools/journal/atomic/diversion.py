@@ -8,6 +8,7 @@ from typing import Any, cast
 
 from sqlalchemy import Connection, Engine, NullPool, Pool, PoolProxiedConnection
 
+from ...verify.worlds.recording import writers
 from ..capture.dbapi import RawConnection
 from ..capture.scopes import Scope
 from .clients import Client
@@ -33,7 +34,7 @@ class Diversion:
         dialect.is_disconnect = partial(_is_disconnect, dialect.is_disconnect)
 
     def _attempts_scope(self) -> Scope | None:
-        scope: Scope | None = self._capture.running_scope()
+        scope: Scope | None = self._capture.running_scope() if writers.get() else None
         return scope if scope and scope.access and self._capture.database else None
 
     def _stand_in(self, connect: Callable[[], PoolProxiedConnection] | None = None) -> StandIn:

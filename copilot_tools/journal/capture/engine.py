@@ -142,7 +142,7 @@ class Capture:
         if context is None or isinstance(cursor, AttemptCursor):
             return run(cursor, sql, parameters, context)
         pooled = context.root_connection.connection
-        is_watched = writers.get() or waits_for_attempts.get() or _RECORDER in _info(pooled)
+        is_watched = writers.get() or waits_for_attempts.get() or self._recorder_in_use(pooled)
         if not is_watched and not isinstance(pooled.dbapi_connection, StandIn):
             return run(cursor, sql, parameters, context)
         with self.recording(pooled, sql, parameters):
@@ -173,6 +173,9 @@ class Capture:
                 return None
         recorder = _info(pooled).get(_RECORDER)
         if recorder is None:
+            return commit(pooled)
+        if not recorder.is_in_use():
+            recorder.end_transaction()
             return commit(pooled)
         has_written = recorder.wrote
         refusal = recorder.scope.refusal if recorder.scope else ""
