@@ -136,12 +136,17 @@ class Session(ABC):
             self.began_at = self.began_at and time.monotonic()
         self.targets |= request.statement.targets
 
-    def has_tool_written(self, path: str, scope: Scope) -> bool:
-        """Whether the open transaction has entries, as a `select` of a function can give it."""
+    def by_the_tool(self, store: Store, scope: Scope) -> str:
+        """A condition for the entries of the tool's open transaction."""
         mark = self.recorder.mark_of_transaction
+        return f"{store.under(scope.path)} and {store.position}(scope, '{mark}') > 0"
+
+    def has_tool_written(self, scope: Scope) -> bool:
+        """Whether the open transaction has entries, as a `select` of a function can give it."""
+        if not self.recorder.mark_of_transaction:
+            return False
         store = self.store(scope)
-        is_own = f"{store.under(path)} and {store.position}(scope, '{mark}') > 0"
-        return bool(mark) and store.has_entries(is_own)
+        return store.has_entries(self.by_the_tool(store, scope))
 
     def commit_tool(self) -> None:
         """If this raises, the caller must roll the tool's transaction back."""

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import attrgetter
 from typing import Any, Self
 from uuid import uuid4
 from weakref import WeakSet
@@ -144,7 +145,7 @@ class StandIn:
             raise not_atomic(what)
         if name == "in_transaction":
             return self.client.has_written or self.client.has_begun
-        find = partial(_attribute, name)
+        find = attrgetter(name)
         return self.in_attempt(lambda attempt, scope: attempt.on_driver(self.client, scope, find))
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -158,7 +159,3 @@ class StandIn:
             client.isolation_level = "AUTOCOMMIT" if value is None else None
         elif name == "isolation_level":
             client.isolation_level = value and getattr(value, "name", str(value))
-
-
-def _attribute(name: str, connection: Any) -> Any:
-    return getattr(connection, name)

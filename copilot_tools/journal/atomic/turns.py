@@ -19,7 +19,7 @@ from ..errors import GIVEN_UP, REFUSAL_MARK, Refused, not_atomic
 from ..postgres.session import PostgresSession
 from ..store import Store
 from .clients import Caller, Client, Request
-from .losses import ADVICE, BLOCKED_LOOP, LOCK_TIMEOUT, NOT_WRITTEN_AGAIN, is_conflict
+from .losses import ADVICE, BLOCKED_LOOP, LOCK_TIMEOUT, NOT_WRITTEN_AGAIN, causes, is_conflict
 from .session import Session
 from .stale_reads import Reads, StaleRead
 from .transaction import Transaction
@@ -155,8 +155,7 @@ class Turns:
 
     def _note_conflict(self, client: Client, error: Exception) -> None:
         self._transaction.has_conflicted = True
-        cause = str(error).partition("\n")[0]
-        self.conflicts |= dict.fromkeys(client.targets, f"A write was not stored: {cause}")
+        self.conflicts |= dict.fromkeys(client.targets, f"A write was not stored: {causes(error)}")
 
     def roll_back(self, client: Client) -> None:
         if self._holder is not client:
@@ -283,9 +282,7 @@ class Turns:
             return True
         if not holder.has_written:
             scope = self._transaction.scope
-            holder.has_written = self._transaction.call(
-                partial(session.has_tool_written, scope.path, scope)
-            )
+            holder.has_written = self._transaction.call(partial(session.has_tool_written, scope))
         if not holder.has_written:
             self._end_turn(commits=True)
         return not holder.has_written
@@ -326,9 +323,7 @@ class Turns:
         scope = transaction.scope
 
         def refuse(store: Store) -> None:
-            mark = session.recorder.mark_of_transaction
-            own = f"{store.under(scope.path)} and {store.position}(scope, '{mark}') > 0"
-            self.reads.refuse_if_stale(store, own)
+            self.reads.refuse_if_stale(store, session.by_the_tool(store, scope))
 
         transaction.call(partial(session.read, refuse, scope))
 

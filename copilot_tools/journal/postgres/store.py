@@ -142,9 +142,7 @@ class PostgresStore(Store):
     def hidden_tables(self) -> list[str]:
         if not (oids := {oid for (oid,) in self.query(_HIDDEN)}):
             return []
-        return [
-            t.label for oid, t in self._by_oid.items() if oid in oids and t.label in self.tables
-        ]
+        return [table.label for table in self._tables_among(oids)]
 
     def is_installed(self) -> bool:
         return bool(self.query(f"select to_regclass('{JOURNAL}.about') is not null")[0][0])
@@ -157,17 +155,22 @@ class PostgresStore(Store):
         else:
             self._refuse_publications()
             statements = [*STATEMENTS, f"grant execute on function {_FUNCTIONS} to public", about]
-        lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
-        for oid, table in self._by_oid.items():
-            if oid in lacking and table.label in self.tables:
-                statements += [
-                    f"create or replace trigger {JOURNAL} after insert or update or delete"
-                    f" on {table.quoted}\n  for each row"
-                    f" when (current_setting('{SETTING}', true) <> '')"
-                    f"\n  execute function {JOURNAL}.record()",
-                    f"alter table {table.quoted} enable always trigger {JOURNAL}",
-                ]
+        for table in self._tables_among(self._without_trigger()):
+            statements += [
+                f"create or replace trigger {JOURNAL} after insert or update or delete"
+                f" on {table.quoted}\n  for each row"
+                f" when (current_setting('{SETTING}', true) <> '')"
+                f"\n  execute function {JOURNAL}.record()",
+                f"alter table {table.quoted} enable always trigger {JOURNAL}",
+            ]
         return statements
+
+    def _without_trigger(self) -> set[int]:
+        return {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
+
+    def _tables_among(self, oids: set[int]) -> list[Table]:
+        """Those that are not excluded."""
+        return [t for oid, t in self._by_oid.items() if oid in oids and t.label in self.tables]
 
     def _upgrades(self) -> list[str]:
         """What a journal lacks that an earlier release installed, if this role may give it."""
@@ -194,10 +197,8 @@ class PostgresStore(Store):
             )
 
     def refuse_others_tables(self) -> None:
-        lacking = {root for _, _, _, _, root, is_recorded, *_ in self._listed if not is_recorded}
-        oids = lacking & {oid for (oid,) in self.query(_NOT_OWNED)}
-        labels = [t.label for oid, t in self._by_oid.items() if oid in oids]
-        if labels := [label for label in labels if label in self.tables]:
+        oids = self._without_trigger() & {oid for (oid,) in self.query(_NOT_OWNED)}
+        if labels := [table.label for table in self._tables_among(oids)]:
             raise SetupError(
                 f"This role does not own {some(labels, 20)}. Install the journal as the owner, or "
                 "leave those tables out with `exclude=`."
