@@ -1,4 +1,4 @@
-"""Give a real chat model the same jobs in eight ways, and count what it gets right and wrong.
+"""Give a real chat model the same jobs in nine ways, and count what it gets right and wrong.
 
 python -m benchmarks.real_model PROVIDER:MODEL
 python -m benchmarks.real_model MODEL --url http://127.0.0.1:8080/v1
@@ -26,7 +26,7 @@ from langchain_core.callbacks import BaseCallbackHandler
 from copilot_tools import Task, TaskState, task_management_tool, task_workers
 from copilot_tools.journal import Journal
 from copilot_tools.middleware import TaskQueueMiddleware
-from copilot_tools.verify import Allow, AtLeast, AtMost
+from copilot_tools.verify import Allow, AtLeast, AtMost, Only
 
 from .common import header, row
 from .order_desk import create_database, make_job, make_tools, score
@@ -133,6 +133,16 @@ def with_workers(model, engine, job, transcript, *, rules=(), changes=False):
     return claims(workers.invoke({"tasks": tasks_of(job, changes)}, {"callbacks": [transcript]}))
 
 
+def with_own_customer(model, engine, job, transcript):
+    """A ticket says who sent it. The model is not told, and nobody knows the right change."""
+    customers = {r.title: job.orders[r.order]["customer"] for r in job.requests}
+
+    def limits(task):
+        return [*RULES, Only("orders.*", where={"customer": customers[task["title"]]})]
+
+    return with_workers(model, engine, job, transcript, rules=limits)
+
+
 def claims(state):
     """Whether the queue has each of the job's tasks as done. The model may have added others."""
     tasks = state["tasks"]
@@ -148,6 +158,7 @@ ARMS = {
     "middleware_changes": partial(with_middleware, changes=True),
     "workers": with_workers,
     "rules": partial(with_workers, rules=RULES),
+    "only": with_own_customer,
     "changes": partial(with_workers, changes=True),
 }
 

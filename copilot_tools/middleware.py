@@ -45,13 +45,13 @@ from .attempts.history import (
 )
 from .attempts.log import Repeatable
 from .attempts.stops import is_by_model
+from .attempts.task_rules import TaskRules, split_rules
 from .tasks.context import refuse_pruned, refuse_pruned_around
 from .tasks.records import TaskRecord, digest, revised
 from .tasks.state import CurrentTask, TaskQueue
 from .tasks.todos import Todos
 from .tasks.view import Queue
 from .verify.diff.paths import Ignore, Redact, Unordered
-from .verify.rules.files import Rules
 from .verify.spec import Spec
 
 require("langchain", "agents")
@@ -168,7 +168,7 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
         system_prompt: str = SYSTEM_PROMPT,
         unordered: Unordered | None = None,
         redact: Redact = (),
-        rules: Rules = (),
+        rules: TaskRules = (),
         todos: bool = False,
         repeatable: bool | Collection[Any] = False,
         assignee: str | None = None,
@@ -176,9 +176,10 @@ class TaskQueueMiddleware(AgentMiddleware[_State, Any, Any]):
     ) -> None:
         if max_reminders < 0:
             raise ValueError(f"max_reminders cannot be negative: {max_reminders}.")
-        spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
+        shared, rules_of = split_rules(rules)
+        spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=shared)
         limits = Limits(max_attempts, Repeatable.of(repeatable))
-        checker = TaskChecker(world, check, spec, limits, effects)
+        checker = TaskChecker(world, check, spec, limits, effects, rules_of=rules_of)
         self._options = ToolOptions(
             checker, auto_advance, todos=todos, assignee=assignee, has_middleware=True
         )

@@ -53,7 +53,8 @@ def _outside_tasks(assigned: TaskRecord | None, run: Steps[Any], tool: ToolOptio
     around = current_scope.get()
     spec = checker.spec_of(assigned) if assigned else checker.spec
     held = around.held if around else HeldCalls()
-    with CallScope(Kind.RULES, "", checker.effects, spec, held).entered():
+    needs_task = checker.rules_of is not None and not assigned
+    with CallScope(Kind.RULES, "", checker.effects, spec, held, needs_task=needs_task).entered():
         result = yield from run
     if held.mistake:
         raise held.mistake

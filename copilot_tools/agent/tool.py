@@ -19,6 +19,7 @@ from ..attempts.checks import Check, TaskChecker
 from ..attempts.endings import Limits
 from ..attempts.history import TASK_TOOL_MARK, Turn
 from ..attempts.log import Repeatable
+from ..attempts.task_rules import TaskRules, split_rules
 from ..respond.outcome import Outcome
 from ..tasks import context
 from ..tasks.keys import idempotency_key
@@ -27,7 +28,6 @@ from ..tasks.state import uses_records
 from ..tasks.todos import as_todos
 from ..tasks.view import Queue, titles
 from ..verify.diff.paths import Ignore, Redact, Unordered
-from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from . import positions
 from .arguments import MODES
@@ -80,7 +80,7 @@ def make_task_tool(
     name: str = "task_management_tool",
     unordered: Unordered | None = None,
     redact: Redact = (),
-    rules: Rules = (),
+    rules: TaskRules = (),
     assignee: str | None = None,
 ) -> StructuredTool:
     """Make a task tool that checks each task before it is marked done.
@@ -92,7 +92,8 @@ def make_task_tool(
             `None` or `True`, and fails with `False`, a reason or a failed `Report`. It may be
             run more than once for one call, so it must only read.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
-        rules: Limits on what each task may change, as in `verify_state`.
+        rules: Limits on what each task may change, as in `verify_state`, or a function from the
+            task's record to its limits.
         max_attempts: A task fails when its check has failed this many times.
         auto_advance: Finishing a task also takes the next one, which saves a model call.
         name: The name that the model sees.
@@ -108,8 +109,9 @@ def make_task_tool(
     >>> create_agent(idle, [tool], state_schema=TaskState).invoke(job)["tasks"][0]["status"]
     'failed'
     """
-    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
-    checker = TaskChecker(world, check, spec, Limits(max_attempts, Repeatable()))
+    shared, rules_of = split_rules(rules)
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=shared)
+    checker = TaskChecker(world, check, spec, Limits(max_attempts, Repeatable()), rules_of=rules_of)
     if checker.records:
         raise SetupError(
             "A journal must know which task each tool call belongs to, and a tool cannot see the "

@@ -27,6 +27,7 @@ from ..verify.report.result import Report, redacted
 from ..verify.rules.files import from_data
 from ..verify.rules.kinds import PathRule, RuleSet
 from ..verify.rules.names import MATCHED_NOTHING
+from ..verify.rules.narrowing import refuse_void_allows
 from ..verify.spec import Spec
 from ..verify.worlds import as_world
 from ..verify.worlds.lag import report_after_lag
@@ -36,6 +37,7 @@ from .comparison import Comparison
 from .effects.calls import learn_from, opened_calls
 from .effects.declaration import by_name, with_effects
 from .endings import Ending, Limits, Verdict
+from .task_rules import RulesOfTask
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
 
@@ -54,13 +56,16 @@ class TaskChecker:
         effects: Iterable[Any] = (),
         *,
         is_for_workers: bool = False,
+        rules_of: RulesOfTask | None = None,
     ) -> None:
+        """`rules_of` gives each task's rules, if those are not in the spec."""
         if limits.max_attempts < 1:
             raise ValueError(f"max_attempts must be at least 1, not {limits.max_attempts}.")
         if check is not None and not callable(check):
             raise TypeError(f"check must be a function of the task, not {check!r}.")
         self.world = None if world is None else as_world(world)
         self.check = check
+        self.rules_of = rules_of
         self.effects = by_name(effects)
         spec = with_effects(spec, self.effects)
         self.spec = spec if self.world is None else self.world._adapt(spec)
@@ -72,13 +77,17 @@ class TaskChecker:
         self.is_for_workers = is_for_workers
         self.is_strict = is_for_workers and world is not None and not (self.records and check)
         """Whether a task with no `changes` and no rules must change nothing."""
-        if self.world is None and self._needs_world(spec):
+        if self.world is None and (self._needs_world(spec) or (rules_of and not self.effects)):
             raise SetupError("`rules` need a `world`, in which to see what a task changed.")
         if not self.records:
             spec.rules.refuse_ask()
 
+    @property
+    def has_rules_for_all(self) -> bool:
+        return bool(self.spec.rules or self.rules_of)
+
     def has_rules(self, task: TaskRecord) -> bool:
-        return bool(self.spec.rules or task.get("rules"))
+        return self.has_rules_for_all or bool(task.get("rules"))
 
     def _needs_world(self, spec: Spec) -> bool:
         if self.effects:  # a `Require` may be about their calls alone
@@ -87,9 +96,11 @@ class TaskChecker:
 
     def require_world(self, task: TaskRecord) -> None:
         """Raise if the task has `changes` or rules that this checker cannot judge."""
-        if "changes" not in task and not task.get("rules"):
+        if "changes" not in task and not task.get("rules") and not self.rules_of:
             return
         spec = self._whole_spec(task)
+        if own := task.get("rules"):
+            refuse_void_allows(task["title"], from_data(own), self._shared_spec(task).rules)
         if "assigned" not in task:  # or else the pool of workers sees to its calls
             refuse_unknown_effects(spec)
         is_of_calls = (
@@ -207,8 +218,13 @@ class TaskChecker:
         spec = self.spec_of(task)
         return replace(spec, changes=without_calls(spec.changes))
 
+    def _shared_spec(self, task: TaskRecord) -> Spec:
+        return self.spec.with_rules(self.rules_of(task)) if self.rules_of else self.spec
+
     def _whole_spec(self, task: TaskRecord) -> Spec:
-        spec = self.spec.with_rules(from_data(task["rules"])) if "rules" in task else self.spec
+        spec = self._shared_spec(task)
+        if "rules" in task:
+            spec = spec.with_rules(from_data(task["rules"]))
         return replace(spec, changes=decode(task.get("changes", None if spec.rules else {})))
 
     def open(self, task: TaskRecord, recording: Recording) -> Mapping[str, Writer]:

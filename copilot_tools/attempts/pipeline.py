@@ -121,10 +121,12 @@ class Pipeline:
 
     def require_support(self, task: TaskRecord) -> None:
         """Raise if the task's `changes` or rules cannot be judged, or no worker may take it."""
-        self.team.runner_for(task)
+        runner = self.team.runner_for(task)
         self.checker.require_world(task)
-        if "rules" in task:
-            self._refuse_ask_on_executor(self.checker.spec_of(task))
+        if runner.executor and self.checker.has_rules(task):
+            spec = self.checker.spec_of(task)
+            self._refuse_ask_on_executor(spec)
+            refuse_unsendable_rules(spec, runner.executor)
 
     def _refuse_ask_on_executor(self, spec: Spec) -> None:
         asks = spec.rules.about_world().ask

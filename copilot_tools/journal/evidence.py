@@ -9,11 +9,12 @@ from ..verify.diff.differ import Differ
 from ..verify.diff.paths import Path, show_path
 from ..verify.diff.values import ABSENT, Bag
 from ..verify.expect.changes import Change, with_key
+from ..verify.plans.signatures import fingerprint
 from ..verify.spec import Spec
 from ..verify.worlds.recording import Doubt, Observation
 from . import attempts
 from .capture.scopes import APPROVED
-from .goals import Goals, fingerprint, value_at
+from .goals import Goals, value_at
 from .net import net
 from .rows import Entry, Row, Table, by_table
 from .store import Store

@@ -1,6 +1,5 @@
 """Read only the part of a database that some `changes` name."""
 
-import hashlib
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from ..verify.diff.paths import Path
 from ..verify.diff.values import ABSENT, opened
 from ..verify.expect.changes import parts_of
 from ..verify.expect.matchers import NewRecords
+from ..verify.plans.signatures import fingerprint
 from ..verify.spec import Spec
 from .rows import Row, Table
 from .store import Store
@@ -99,7 +99,3 @@ def value_at(state: Mapping[str, Any], path: Path) -> Any:
     for key in path:
         value = value.get(key, ABSENT) if isinstance(value, Mapping) else ABSENT
     return value
-
-
-def fingerprint(value: Any) -> str:
-    return hashlib.blake2b(ascii(value).encode(), digest_size=8).hexdigest()

@@ -66,6 +66,8 @@ class Store(ABC):
         self.counters = counters
         self.is_nested = False
         """Whether it works in a savepoint of a transaction that goes on afterwards."""
+        self.last_keys: Mapping[str, int] = {}
+        """SQLite's `AUTOINCREMENT` counters from before the transaction, if they were read."""
         self.query = query or self._query
         self._column_lists: dict[str, list[str]] = {}
 
@@ -120,11 +122,15 @@ class Store(ABC):
         """The foreign keys that refer to the table, from excluded tables too."""
 
     @abstractmethod
-    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
-        """Whether the database makes up the table's one-column key, and made up these.
+    def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        """The columns for which the database makes up keys, and has made up those of these rows.
 
-        `keys` are those of all the rows that the present transaction inserted.
+        `rows` are all that the present transaction has inserted into the table, or else none.
         """
+
+    def transaction_age(self) -> float:
+        """For how many seconds the database's `now` has stood still in this transaction."""
+        return 0.0
 
     @abstractmethod
     def text(self, value: str | None) -> str:

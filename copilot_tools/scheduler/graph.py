@@ -35,6 +35,7 @@ from ..attempts.endings import Limits
 from ..attempts.log import Repeatable
 from ..attempts.pipeline import Pipeline
 from ..attempts.runner import Runner
+from ..attempts.task_rules import TaskRules, split_rules
 from ..attempts.team import Team
 from ..attempts.worker import Worker, WorkerLike
 from ..migrations.records import assignment_from_send
@@ -45,7 +46,6 @@ from ..tasks.state import UNDER_WAY, TaskState, read_queue
 from ..tasks.todos import Todos, as_todos
 from ..tasks.view import Queue
 from ..verify.diff.paths import Ignore, Redact, Unordered
-from ..verify.rules.files import Rules
 from ..verify.spec import Spec
 from ..verify.worlds.recording import RecordingWorld
 from . import pacing
@@ -164,7 +164,7 @@ class _Nodes:
         checker = self._settings.pipeline.checker
         if checker.world is None or checker.records:
             return None
-        if self._settings.concurrency == 1 or checker.spec.rules:
+        if self._settings.concurrency == 1 or checker.has_rules_for_all:
             return None
         watched = {*context.watched_worlds.get(), Invocation.of(config).verified_world}
         if checker.world._id() in watched:
@@ -209,7 +209,7 @@ def task_workers(
     name: str = "task_workers",
     unordered: Unordered | None = None,
     redact: Redact = (),
-    rules: Rules = (),
+    rules: TaskRules = (),
     timeout: float | timedelta | None = None,
     retry_policy: RetryPolicy | None = None,
     rate_limiter: BaseRateLimiter | None = None,
@@ -236,7 +236,8 @@ def task_workers(
             been checked. With `False`, each tool commits as it goes, and a failure is undone.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
-        rules: Limits on what each task may change, as in `verify_state`.
+        rules: Limits on what each task may change, as in `verify_state`, or a function from the
+            task's record to its limits.
         effects: Each `effect` that the worker may call. The calls are held, and are sent once the
             attempt has passed its checks.
         repeatable: Your word that running the worker again does no harm, because it only reads,
@@ -268,9 +269,12 @@ def task_workers(
     if progress:
         require("tqdm", "progress")
     policy = pacing.checked_policy(retry_policy)
-    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=rules)
+    shared, rules_of = split_rules(rules)
+    spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=shared)
     limits = Limits(_lower_limit(max_attempts, policy), Repeatable.of(repeatable))
-    checker = TaskChecker(world, check, spec, limits, effects, is_for_workers=True)
+    checker = TaskChecker(
+        world, check, spec, limits, effects, is_for_workers=True, rules_of=rules_of
+    )
     limits = checker.limits
     if isinstance(checker.world, RecordingWorld):
         checker.world._check_concurrency(concurrency)

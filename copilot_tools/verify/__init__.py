@@ -4,7 +4,7 @@ from .diff.values import ABSENT
 from .expect.changes import Change
 from .expect.matchers import Anything, Approx, Matcher, NewRecords, Number, OneOf, Regex, Where
 from .replays import replay
-from .rules.kinds import Allow, Ask, AtLeast, AtMost, Forbid, Require
+from .rules.kinds import Allow, Ask, AtLeast, AtMost, Forbid, Only, Require
 from .rules.suggestions import SuggestedRules, suggest_rules
 from .worlds import as_world
 from .worlds.base import World
@@ -26,6 +26,7 @@ __all__ = [
     "NewRecords",
     "Number",
     "OneOf",
+    "Only",
     "Regex",
     "Require",
     "SqlWorld",

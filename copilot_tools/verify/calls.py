@@ -15,8 +15,7 @@ from .expect.changes import Change
 from .expect.matchers import NewRecords
 from .report.redaction import reveal
 from .rules.judge import Judge, makes
-from .rules.kinds import Ask, PathRule
-from .rules.names import fields_in
+from .rules.kinds import Ask, Only, PathRule, fields_in
 from .rules.resemblance import is_misspelling
 from .spec import Spec
 
@@ -122,8 +121,8 @@ def judge_call(spec: Spec, calls: Calls, goals: Sequence[Any], *, is_last_check:
     if spec.hides(change.path):
         return Ruling()
     judge = Judge(spec, {EFFECTS: table})
-    if forbid := judge.forbidding(change):
-        return Ruling(str(forbid))
+    if forbidding := judge.forbidding(change):
+        return Ruling(str(forbidding))
     for limit in (rule for rule in spec.rules.at_most if judge.counted(rule, change)):
         inserts = (_insert(n, *numbered) for n in table for numbered in enumerate(table[n]))
         counted = (judge.counted(limit, each) for each in inserts if not spec.hides(each.path))
@@ -141,7 +140,7 @@ def judge_call(spec: Spec, calls: Calls, goals: Sequence[Any], *, is_last_check:
 def _slips_inside(spec: Spec, call: Change) -> Iterator[str]:
     """Each guard that nearly names a key inside an argument, which no signature could show."""
     guards = [(f"The redact pattern {s.pattern!r}", s, [s.keys[3:]]) for s in spec.redacted]
-    for rule in (*spec.rules.forbid, *spec.rules.at_most, *spec.rules.ask):
+    for rule in (*spec.rules.forbid, *spec.rules.only, *spec.rules.at_most, *spec.rules.ask):
         keys = rule.selector.keys[3:]
         fields = _paths_in(rule.to) if isinstance(rule, Ask) else [[]]
         guards.append((f"The rule {rule!r}", rule.selector, [keys + path for path in fields]))
@@ -183,7 +182,9 @@ def _expects(goal: Any, change: Change, spec: Spec) -> bool:
 def refuse_unknown_effects(spec: Spec) -> None:
     """Raise if the spec names an effect that is not listed, or an argument that one lacks."""
     for rule in spec.rules.of_kind(PathRule):
-        _refuse_unknown(f"The rule {rule!r}", rule.selector, fields_in(rule), spec)
+        names_arguments = isinstance(rule, Only) or not rule.selector.keys[3:]
+        fields = fields_in(rule) if names_arguments else []
+        _refuse_unknown(f"The rule {rule!r}", rule.selector, fields, spec)
     for selector in spec.redacted if spec.effects else ():
         _refuse_unknown(f"The redact pattern {selector.pattern!r}", selector, [], spec)
     for name in expected_calls(spec.goal):
@@ -206,7 +207,7 @@ def _refuse_unknown(label: str, selector: Selector, fields: list[Any], spec: Spe
         place = f"{EFFECTS}.{wanted}.*.{rest[0]}"
         raise SetupError(f"{label} can never apply: an argument is named as in {place!r}.")
     known = list(dict.fromkeys(argument for name in names for argument in spec.effects[name]))
-    for field in rest[1:2] or fields:
+    for field in [*rest[1:2], *fields]:
         if ANY_ARGUMENT not in known and not any(fnmatchcase(key, str(field)) for key in known):
             raise SetupError(
                 f"{label} can never apply: {field!r} is no argument. They are {some(known, 30)}."

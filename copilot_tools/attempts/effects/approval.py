@@ -5,8 +5,21 @@ from typing import Any
 
 from langgraph.types import interrupt
 
+from ..._effects import EFFECTS
 from ..._text import shorten
 from ...tasks.records import HeldCall
+from ...verify.diff.values import ABSENT
+from ...verify.plans.requests import (
+    NOT_UNDERSTOOD,
+    PlannedChange,
+    RecordChange,
+    action,
+    for_people,
+    listing,
+    read_answers,
+    request,
+)
+from ...verify.report.redaction import Redactor
 from .calls import names_of
 
 
@@ -24,35 +37,26 @@ def rejection_of(calls: Sequence[HeldCall], sender: str, title: str = "") -> str
     others = [call for call in calls if call not in asked and call["sender"] == sender]
     notes = [f"The task is: {title}"] if title else []
     notes += [f"The calls of {names_of(others)} wait for the same answer."] if others else []
-    decisions = _decisions(interrupt(_request(asked, notes)), len(asked))
-    while decisions is None:
-        advice = (
-            'The last answer was not {"decisions": [{"type": "approve" or "reject"}]}, with one '
-            "decision for each request."
-        )
-        decisions = _decisions(interrupt(_request(asked, [*notes, advice])), len(asked))
-    for call, decision in zip(asked, decisions, strict=True):
-        if decision["type"] == "reject":
-            message = shorten(str(decision.get("message") or ""), 1000)
-            reason = f" Their reason: {message}" if message else ""
+    answers = read_answers(interrupt(_request(asked, notes)), len(asked))
+    while answers is None:
+        answers = read_answers(interrupt(_request(asked, [*notes, NOT_UNDERSTOOD])), len(asked))
+    for call, answer in zip(asked, answers, strict=True):
+        if answer.type == "reject":
+            reason = f" Their reason: {shorten(answer.message, 1000)}" if answer.message else ""
             return f"A person rejected the call of {call['name']}.{reason}"
     return None
 
 
 def _request(asked: Sequence[HeldCall], notes: list[str]) -> dict[str, Any]:
-    """The interrupt's value, in the shape of LangChain's human-in-the-loop middleware."""
-    actions = [
-        {"name": c["name"], "args": c["shown"], "description": "\n".join([c["asked"], *notes])}
-        for c in asked
-    ]
-    allowed = ["approve", "reject"]
-    configs = [{"action_name": call["name"], "allowed_decisions": allowed} for call in asked]
-    return {"action_requests": actions, "review_configs": configs}
+    actions = []
+    for call in asked:
+        lines = [call["asked"], *listing([as_planned(call)]), *notes]
+        actions.append(action(call["name"], call["shown"], lines))
+    return request(*actions)
 
 
-def _decisions(answer: Any, count: int) -> list[dict[str, Any]] | None:
-    given = answer.get("decisions") if isinstance(answer, dict) else None
-    if not isinstance(given, list) or len(given) != count:
-        return None
-    are_valid = all(isinstance(d, dict) and d.get("type") in ("approve", "reject") for d in given)
-    return given if are_valid else None
+def as_planned(call: HeldCall, number: int = 0) -> PlannedChange:
+    """The call, which is the effect's `number`th, as people see it."""
+    args = call["shown"] if isinstance(call["shown"], dict) else {"*": call["shown"]}
+    change = RecordChange((EFFECTS, call["name"], number), ABSENT, args)
+    return for_people([change], Redactor([]))[0]

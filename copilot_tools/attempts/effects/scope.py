@@ -51,6 +51,8 @@ class CallScope:
     held: HeldCalls
     beside: Mapping[Any, HeldCalls] = field(default_factory=dict)
     """The other calls of the same work, where each tool call has a scope of its own."""
+    needs_task: bool = False
+    """Whether its rules are a function of a task, and there is none."""
     parent: "CallScope | None" = field(default_factory=lambda: current_scope.get())
 
     def __getstate__(self) -> dict[str, Any]:
@@ -132,6 +134,8 @@ class CallScope:
         scopes = self._outwards()[::-1]
         if trial := next((scope for scope in scopes if scope.kind is Kind.TRIAL), None):
             return trial
+        if self.needs_task and self._lists(effect):
+            raise Refused(_NO_TASK)
         task = next((scope for scope in scopes if scope.kind is Kind.TASK), None)
         runs = scopes[: scopes.index(task)] if task else scopes
         for scope in [*filter(None, [task]), *runs]:

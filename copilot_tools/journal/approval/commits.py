@@ -16,6 +16,7 @@ from sqlalchemy.util import await_only
 
 from ..._langgraph.interrupts import is_answered, resume_answers
 from ..._langgraph.nodes import running_node, running_tool_call, step_memory
+from ...verify.plans.requests import Answer, read_answers
 from ...verify.spec import Spec
 from ...verify.worlds.recording import node_name
 from ..capture.recorder import Recorder
@@ -29,11 +30,13 @@ from ..sqlite.store import SqliteStore
 from ..store import Store, TableChanged
 from . import notes
 from .notes import Note
-from .proposals import Proposal, read_decision, refusal_text
-from .rule_check import Finding, Guard, forget_all
+from .proposals import Proposal, refusal_text
+from .rule_check import Finding, Guard, RowId, forget_all
 
 _CATALOG_LIFE = 60.0
 """For how many seconds a connection trusts what it has read of the tables."""
+_MOST_APPROVALS = 3
+"""How often a person is asked about a commit that is never the same twice."""
 _ASKED_BEFORE = "This takes the place of a change that needed approval."
 _NOBODY_TO_ASK = (
     f"{REFUSAL_MARK}this transaction, because it needs approval and there is no graph to pause. "
@@ -99,6 +102,7 @@ class GuardedCommit:
             self._place = [running_tool_call(), next(commits[running_tool_call()])]
             if asking := [f for f in findings if f.asked] or self._as_asked_before(entries):
                 mark = self._get_approval(asking, entries)
+                _approved_rows().update(entry.table.identity(entry.row) for entry in entries)
                 store.query(
                     f"update {store.entries_table} set scope = scope || '{mark}'"
                     f" where scope in ({', '.join(map(store.text, paths))})"
@@ -121,7 +125,7 @@ class GuardedCommit:
         guard.catch_up(self._store, self._recorder.mark_of_transaction)
         own = net(entry for path, entry in written if path.startswith(guard.path))
         goals = [s.task_changes for s in self._scopes if s.task_changes is not None]
-        return guard.judge(self._store, own, goals)
+        return guard.judge(self._store, own, goals, _approved_rows())
 
     def _as_asked_before(self, entries: Sequence[Entry]) -> list[Finding]:
         """A transaction that a person was asked about still needs them if it has become smaller."""
@@ -162,16 +166,20 @@ class GuardedCommit:
         is_news = False
         while True:
             heard = self._answered(node)[: memory.get("heard", 0)]
-            for name, question, (decision, reason) in heard:
+            in_vain = 0
+            for name, question, answer in heard:
                 mark = f"{APPROVED}{name.removeprefix('#')}/"
-                if decision == "approve" and question.fingerprint == proposal.fingerprint:
-                    if not self._is_used(mark):
+                if answer and answer.type == "approve":
+                    if proposal.is_shown_by(question) and not self._is_used(mark):
                         return mark
-                elif decision == "reject":
+                    in_vain += question.facts["place"] == self._place
+                elif answer:
                     # It also holds if the change has moved, or a person could never say no to it.
                     is_ours = name == heard[-1][0] and question.facts["place"][0] == self._place[0]
                     if proposal.repeats(question) or (is_news and is_ours):
-                        self._refuse(proposal.rejection(question, reason))
+                        self._refuse(proposal.rejection(question, answer.message))
+            if in_vain >= _MOST_APPROVALS:
+                self._refuse(proposal.never_the_same(heard[-1][1]))
             try:
                 interrupt(proposal.request(*heard[-1][1:]) if heard else proposal.request())
             except GraphInterrupt as pause:
@@ -183,10 +191,10 @@ class GuardedCommit:
             memory["heard"] = memory.get("heard", 0) + 1
             is_news = True
 
-    def _answered(self, node: str) -> list[tuple[str, Note, tuple[str | None, str]]]:
+    def _answered(self, node: str) -> list[tuple[str, Note, Answer | None]]:
         """The running step's questions that have an answer, in order."""
         return [
-            (name, question, read_decision(answer))
+            (name, question, next(iter(read_answers(answer, 1) or ()), None))
             for position, answer in enumerate(resume_answers())
             if (question := notes.named(self._store, name := _question_name(node, position)))
         ]
@@ -224,6 +232,12 @@ class GuardedCommit:
                 f"{REFUSAL_MARK}this transaction. It needs approval, and the step that makes it "
                 f"cannot run again, because that would repeat its earlier writes. {conflict}"
             ) from None
+
+
+def _approved_rows() -> set[RowId]:
+    """The rows of the transactions that a person has approved in the running tool call."""
+    by_call: dict[Any, set[RowId]] = step_memory().setdefault("approved", {})
+    return by_call.setdefault(running_tool_call(), set())
 
 
 def _question_name(node: str, position: int) -> str:

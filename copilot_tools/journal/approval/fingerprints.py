@@ -1,64 +1,91 @@
-"""Say whether two runs of a tool made the same change, apart from new keys and the clock."""
+"""Give written rows in a form that does not depend on which keys were generated for them."""
 
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeAlias
 from uuid import UUID
 
 from ...verify.diff.paths import Path
 from ...verify.diff.values import ABSENT
+from ...verify.plans.requests import RecordChange
+from ...verify.plans.signatures import UUID_TEXT, Fields, Item, Signer, fingerprint
 from ...verify.worlds.tables import quote
-from ..evidence import Written
-from ..goals import fingerprint
-from ..rows import Table
+from ..evidence import Written, as_values
+from ..net import net
+from ..rows import Entry, Table, by_table
 from ..store import Store
 
 CLOCK_TOLERANCE = 60
 """A time within this many seconds of the commit is taken for a reading of the clock."""
-_UUID = re.compile(r"[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}", re.I)
 _NUMBERS = {int, float, Decimal}
-Rows = Sequence[tuple[Table, Written]]
+_DEEPEST = 20
+Rows: TypeAlias = Sequence[tuple[Table, Written]]
+_Summary: TypeAlias = Callable[[Path, Fields], str]
+
+
+def net_rows(store: Store, entries: Sequence[Entry]) -> list[tuple[Table, Written]]:
+    tables = by_table(net(entries)).items()
+    return [(table, row) for table, own in tables for row in as_values(store, table, own)]
+
+
+def record_changes(rows: Rows) -> list[RecordChange]:
+    return [RecordChange((t.label, r.key), r.before, r.after, r.columns) for t, r in rows]
 
 
 class Normaliser:
-    """Gives a transaction's rows in a form that is the same when a tool makes them again."""
+    """Replaces each generated key, and each declared reference to one, by what its row holds."""
 
     def __init__(
-        self, store: Store, rows: Rows, earlier: Rows, is_ignored: Callable[[Path], bool]
+        self,
+        store: Store,
+        rows: Rows,
+        earlier: Rows,
+        is_ignored: Callable[[Path], bool],
+        generated: Mapping[str, Collection[str]] | None = None,
     ) -> None:
-        """`earlier` are the rows that the same step has committed, and so will make again."""
+        """`earlier` are the rows that the same step has committed, and so will make again.
+
+        Rows that are written from their images draw no keys, so they need `generated` as it was.
+        """
         self._store = store
         self._is_ignored = is_ignored
         self._inserted = {(t, str(r.key)) for t, r in (*earlier, *rows) if r.before is ABSENT}
         self._parents = {
-            (key.child, key.columns[0]): parent
+            (key.child, column): (parent, parent_column)
             for parent in store.catalog.values()
             for key in store.foreign_keys_to(parent)
-            if len(key.columns) == 1 and list(key.parent_columns) == list(parent.key)
+            for column, parent_column in zip(key.columns, key.parent_columns, strict=False)
         }
-        self._new: dict[tuple[Table | None, Any], tuple[Table, Written]] = {}
-        """The rows whose key was generated, by table and key. A UUID needs no table."""
+        self._new: dict[tuple[Any, ...], tuple[Table, Written]] = {}
+        """The rows by table, column and generated value. A UUID stands alone."""
+        self.generated: dict[str, list[str]] = {}
+        """For each table with new rows, the columns that the database has filled with keys."""
         for group in (earlier, rows):
-            inserted: dict[Table, list[Written]] = {}
-            for table, row in group:
-                if row.before is ABSENT and len(table.key) == 1:
-                    inserted.setdefault(table, []).append(row)
-            for table, new in inserted.items():
-                if (table, table.key[0]) not in self._parents:
-                    keys = [row.key for row in new] if group is rows else []
-                    self._note_generated(table, new, store.generates_keys(table, keys))
+            for table, new in _inserts_by_table(group).items():
+                if generated is None:
+                    drawn = [row.after for row in new] if group is rows else []
+                    columns = store.generated_columns(table, drawn)
+                else:
+                    columns = list(generated.get(table.label, ()))
+                self.generated[table.label] = columns
+                self._note_generated(table, new, columns)
 
-    def _note_generated(self, table: Table, new: Sequence[Written], by_database: bool) -> None:
-        for row in new:
-            if isinstance(row.key, UUID) or (type(row.key) is str and _UUID.fullmatch(row.key)):
-                if not self._is_key_of_older_row(str(row.key)):
-                    self._new[None, str(row.key)] = table, row
-            elif by_database:
-                self._new[table, row.key] = table, row
+    def _note_generated(self, table: Table, new: Sequence[Written], generated: list[str]) -> None:
+        # A table that is partitioned by time must have that time in its key.
+        identifying = [c for c in table.key if not re.match("timestamp|date", table.types[c], re.I)]
+        own_key = identifying if len(identifying) == 1 else []
+        for column in dict.fromkeys([*own_key, *generated]):
+            for row in () if (table, column) in self._parents else new:
+                key = row.after[column]
+                if isinstance(key, UUID) or (type(key) is str and re.fullmatch(UUID_TEXT, key)):
+                    if not self._is_key_of_older_row(str(key)):
+                        self._new[str(key),] = table, row
+                elif column in generated and _can_be_key(key):
+                    self._new[table, column, key] = table, row
 
     def _is_key_of_older_row(self, uuid: str) -> bool:
         """Then it was looked up and not generated, whether or not a foreign key says so."""
@@ -71,38 +98,88 @@ class Normaliser:
 
     def _new_row(self, table: Table, column: str, value: Any) -> tuple[Table, Written] | None:
         """The new row whose generated key this value is."""
-        if not isinstance(value, int | str | UUID | bytes | Decimal):
+        if not _can_be_key(value):
             return None
-        owner = table if [column] == list(table.key) else None
-        candidates = [(self._parents.get((table, column), owner), value), (None, str(value))]
-        return next((self._new[name] for name in candidates if name in self._new), None)
+        owner = table, column
+        for _ in range(_DEEPEST):  # a row's key may itself refer to another's
+            owner = self._parents.get(owner, owner)
+        return self._new.get((*owner, value)) or self._new.get((str(value),))
 
-    def _value(self, table: Table, column: str, value: Any, seen: tuple[Any, ...]) -> Any:
-        """A generated key is replaced by what its row holds."""
-        if new := self._new_row(table, column, value):
-            name = new[0].label, new[1].key
-            is_circular = name in seen or len(seen) > 20
-            return "<new key>" if is_circular else fingerprint(self.row(*new, (*seen, name)))
-        return "<now>" if is_now(value) else value
+    def _fields(
+        self, table: Table, row: Written, summary: _Summary, seen: tuple[Path, ...] = ()
+    ) -> Fields:
+        path = table.label, row.key
+        seen = seen or ((path,) if row.before is ABSENT else ())
 
-    def row(self, table: Table, row: Written, seen: tuple[Any, ...] = ()) -> dict[str, Any]:
-        """The key's columns and the changed ones, each as `(before, after)`."""
+        def replaced(column: str, value: Any) -> Any:
+            if not (new := self._new_row(table, column, value)):
+                return value
+            other = new[0].label, new[1].key
+            if other in seen or len(seen) > _DEEPEST:
+                return "<new key>"
+            return summary(other, self._fields(*new, summary, (*seen, other)))
+
         fields: dict[str, Any] = {}
-        seen = seen or (((table.label, row.key),) if row.before is ABSENT else ())
         for column in dict.fromkeys([*table.key, *row.columns]):
-            if column in table.key or not self._is_ignored((table.label, row.key, column)):
-                before, after = (s if s is ABSENT else s[column] for s in (row.before, row.after))
-                if column in table.counters and {type(before), type(after)} <= _NUMBERS:
-                    amount = Decimal(str(after)) - Decimal(str(before))
-                    fields[column] = "<counter>", str(amount.normalize())
-                    continue
-                after = self._value(table, column, after, seen)
-                if before is not ABSENT and self._new_row(table, column, before):
-                    before = self._value(table, column, before, seen)
-                # Someone else's write moves a clock too, and that alone is no other change.
-                is_clock = isinstance(after, str) and after == "<now>" and before is not ABSENT
-                fields[column] = (before is None if is_clock else before), after
+            if column not in table.key and self._is_ignored((*path, column)):
+                continue
+            before, after = (s if s is ABSENT else s[column] for s in (row.before, row.after))
+            if column in table.counters and {type(before), type(after)} <= _NUMBERS:
+                amount = Decimal(str(after)) - Decimal(str(before))
+                fields[column] = "<counter>", str(amount.normalize())
+            else:
+                fields[column] = replaced(column, before), replaced(column, after)
         return fields
+
+    def is_ignored(self, table: Table, row: Written) -> bool:
+        """Whether all of the change is."""
+        path = table.label, row.key
+        return self._is_ignored(path) or all(self._is_ignored((*path, c)) for c in row.columns)
+
+    def literal(self, table: Table, row: Written) -> Fields:
+        """The row's fields with the present time left out, by which a question is known again."""
+        fields = self._fields(table, row, lambda _, fields: fingerprint(_without_now(fields)))
+        return _without_now(fields)
+
+    def sign(self, rows: Rows, signer: Signer) -> list[Item]:
+        """An item for each row. The signer learns the new keys, which calls may quote too."""
+
+        def summary(path: Path, fields: Fields) -> str:
+            return f"<key of x{signer.sign(path, fields).outline}>"
+
+        signer.expect_new_keys({table.label for table, _ in self._new.values()})
+        for name, (table, row) in self._new.items():
+            outline = summary((table.label, row.key), self._fields(table, row, summary))
+            signer.add_new_key(table.label, name[-1], outline)
+        return [
+            Item()
+            if self.is_ignored(table, row)
+            else signer.sign((table.label, row.key), self._fields(table, row, summary))
+            for table, row in rows
+        ]
+
+
+def _inserts_by_table(rows: Rows) -> dict[Table, list[Written]]:
+    inserted: dict[Table, list[Written]] = {}
+    for table, row in rows:
+        if row.before is ABSENT:
+            inserted.setdefault(table, []).append(row)
+    return inserted
+
+
+def _can_be_key(value: Any) -> bool:
+    return isinstance(value, int | str | UUID | bytes | Decimal)
+
+
+def _without_now(fields: Fields) -> Fields:
+    def pairs() -> Iterator[tuple[str, tuple[Any, Any]]]:
+        for column, (before, after) in fields.items():
+            if not is_now(after):
+                yield column, (before, after)
+            else:  # someone else's write moves a clock too, and that alone is no other change
+                yield column, (before if before is ABSENT else before is None, "<now>")
+
+    return dict(pairs())
 
 
 def is_now(value: Any) -> bool:

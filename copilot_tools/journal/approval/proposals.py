@@ -1,29 +1,27 @@
 """What a person is shown of a transaction that needs approval, and what the agent is told."""
 
+import time
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..._text import plural, printable, shorten
+from ..._text import printable, shorten
 from ...verify.diff.paths import Path, show_path
 from ...verify.diff.values import ABSENT
 from ...verify.expect.changes import Change
+from ...verify.plans import requests
+from ...verify.plans.clocks import Period
+from ...verify.plans.signatures import Fields, Signature, Signer, fingerprint
 from ...verify.report.redaction import Redactor
-from ...verify.report.render import show_value
-from ...verify.report.result import as_json
 from ...verify.spec import Spec
 from ..errors import REFUSAL_MARK
-from ..evidence import Written, as_values
-from ..goals import fingerprint
-from ..net import net
-from ..rows import Entry, Table, by_table
+from ..evidence import Written
+from ..rows import Entry, Table
 from ..store import Store
-from .fingerprints import Normaliser
+from .fingerprints import CLOCK_TOLERANCE, Normaliser, net_rows, record_changes
 from .notes import Note
 from .rule_check import Finding, changes_in
 
-ACTION = "commit_changes"
-MOST_ROWS_SHOWN = 1000
 _MOST_LINES = 10
 _NEVER_MADE = (
     "A change that needed approval was never made. A tool must let GraphInterrupt through, or "
@@ -35,21 +33,14 @@ def _redactor(findings: Sequence[Finding]) -> Redactor:
     return Redactor(pattern for finding in findings for pattern in finding.guard.spec.redacted)
 
 
-def _lines(changes: Sequence[Change], redactor: Redactor, *, has_values: bool) -> list[str]:
-    """A line for each of the first changes. Those for an agent have no values."""
+def _lines(changes: Sequence[Change], redactor: Redactor) -> list[str]:
+    """For an agent: a line for each of the first changes, with no values."""
     lines = []
     for change in changes[:_MOST_LINES]:
         redactor.learn(change.before, change.path)
         redactor.learn(change.after, change.path)
-        values = _values(change, redactor) if has_values else ""
-        lines.append(f"  {change.op} {shorten(show_path(change.path), 120)}{values}")
+        lines.append(f"  {change.op} {shorten(show_path(change.path), 120)}")
     return lines + [f"  … and {len(changes) - _MOST_LINES} more"] * (len(changes) > _MOST_LINES)
-
-
-def _values(change: Change, redactor: Redactor) -> str:
-    before = show_value(redactor.shown(change.before, change.path))
-    after = show_value(redactor.shown(change.after, change.path))
-    return {"insert": f": {after}", "update": f" from {before} to {after}", "delete": ""}[change.op]
 
 
 def _text(lines: Iterable[str], redactor: Redactor) -> str:
@@ -61,21 +52,8 @@ def refusal_text(findings: Sequence[Finding]) -> str:
     redactor = _redactor(findings)
     lines = [f"{REFUSAL_MARK}this transaction, and stored nothing of it."]
     for rule, changes in {r: c for finding in findings for r, c in finding.broken.items()}.items():
-        lines += [f"Broken rule: {rule}", *_lines(changes, redactor, has_values=False)]
+        lines += [f"Broken rule: {rule}", *_lines(changes, redactor)]
     return _text(lines, redactor)
-
-
-def read_decision(answer: Any) -> tuple[str | None, str]:
-    """`approve`, `reject` or `None`, and the person's message."""
-    match answer:
-        case {"decisions": [{"type": "approve" | "reject" as kind} as decision]}:
-            return kind, str(decision.get("message") or "")
-    return None, ""
-
-
-def _rows(store: Store, entries: Sequence[Entry]) -> list[tuple[Table, Written]]:
-    tables = by_table(net(entries)).items()
-    return [(table, row) for table, own in tables for row in as_values(store, table, own)]
 
 
 class Proposal:
@@ -104,8 +82,11 @@ class Proposal:
                 (table.label, row.key) in asked_rows if table.key else table.label in asked_tables
             )
 
-        rows = _rows(store, entries)
-        normaliser = Normaliser(store, rows, _rows(store, earlier), is_ignored)
+        rows = net_rows(store, entries)
+        normaliser = Normaliser(store, rows, net_rows(store, earlier), is_ignored)
+        now = time.time()
+        period = Period(now - max(CLOCK_TOLERANCE, store.transaction_age()), now)
+        self._signature = Signature(normaliser.sign(rows, Signer(period, is_ignored)), period)
         self._rows = sorted(rows, key=lambda pair: not is_asked(*pair))
         self._parts: list[str] = []
         """A fingerprint of each change that needs approval, whatever value it replaces."""
@@ -114,26 +95,32 @@ class Proposal:
         cells = {path[:3] for path in asked}
         for table, row in self._rows:
             path = table.label, row.key
-            if is_ignored(path) or (
-                row.columns and all(is_ignored((*path, c)) for c in row.columns)
-            ):
+            if normaliser.is_ignored(table, row):
                 continue
-            fields = normaliser.row(table, row)
+            fields = normaliser.literal(table, row)
             whole.append(fingerprint([table.label, fields]))
             for column, values in fields.items():
                 columns[f"{table.label}.*.{column}"].append(fingerprint(values))
             if is_asked(table, row):
                 own = [c for c in row.columns if (*path, c) in cells and c in fields]
-                self._parts += _parts(table, row, fields, own)
+                self._parts += _parts(table, row, _without_clocks(fields, period), own)
         self.fingerprint = fingerprint(sorted(whole))
         self._columns = {name: fingerprint(sorted(found)) for name, found in columns.items()}
+
+    def is_shown_by(self, question: Note) -> bool:
+        """Whether the question showed this change, and no other."""
+        if question.fingerprint in ("", self.fingerprint):
+            return bool(question.fingerprint)
+        shown = question.facts.get("signature")
+        return shown is not None and Signature.load(shown).matches(self._signature)
 
     def repeats(self, note: Note) -> bool:
         """Whether it makes any change that the question, or the rejection, was about."""
         return not set(self._parts).isdisjoint(note.facts["parts"])
 
     def question(self, place: list[Any]) -> Note:
-        facts = {"parts": self._parts, "columns": self._columns, "place": place}
+        facts: dict[str, Any] = {"parts": self._parts, "columns": self._columns, "place": place}
+        facts |= {"signature": self._signature.save()}
         return Note("question", {"text": _NEVER_MADE, **facts}, self.fingerprint)
 
     def rejection(self, question: Note, reason: str) -> Note:
@@ -141,7 +128,7 @@ class Proposal:
             f"{REFUSAL_MARK}this transaction, because a person rejected it. Nothing of it was "
             "stored. Do not try this change again.",
             *([f"Their reason: {shorten(reason, 1000)}"] if reason else []),
-            *_lines(self._changes(), self._redactor, has_values=False),
+            *_lines(self._changes(), self._redactor),
         ]
         parts = [*question.facts["parts"], *self._parts] if not self.repeats(question) else None
         facts = {"text": _text(lines, self._redactor), "parts": parts or question.facts["parts"]}
@@ -151,52 +138,49 @@ class Proposal:
         paths = (((table.label, row.key), row) for table, row in self._rows)
         return [change for path, row in paths for change in changes_in(path, row, Spec())]
 
-    def request(
-        self, last: Note | None = None, decision: tuple[str | None, str] = (None, "")
-    ) -> dict[str, Any]:
-        """The interrupt's value. `last` is the step's latest question, which got `decision`."""
-        shown = self._rows[:MOST_ROWS_SHOWN]
-        redactor = self._redactor
-        for table, row in shown:
-            for side in (row.before, row.after):
-                redactor.learn(side, (table.label, row.key))
-        lines = [*self._rules, *_lines(self._changes(), redactor, has_values=True)]
-        if omitted := len(self._rows) - len(shown):
-            lines.append(f"Approval also covers {plural(omitted, 'row')} too many to list.")
-        if last and decision[0] is None:
-            lines.append(
-                'The last answer was not {"decisions": [{"type": "approve" or "reject"}]}.'
-            )
-        elif last and decision[0] == "approve":
-            lines.append(self._why_again(last.facts["columns"]))
-        args = {"changes": [self._shown(table, row) for table, row in shown]}
-        return {
-            "action_requests": [
-                {"name": ACTION, "args": args, "description": _text(lines, redactor)}
-            ],
-            "review_configs": [{"action_name": ACTION, "allowed_decisions": ["approve", "reject"]}],
-        }
+    def request(self, last: Note | None = None, answer: requests.Answer | None = None) -> Any:
+        """The interrupt's value. `last` is the step's latest question, which got `answer`."""
+        rows = record_changes(self._rows[: requests.MOST_CHANGES_SHOWN])
+        changes = requests.for_people(rows, self._redactor)
+        lines = [*self._rules, *requests.listing(changes, len(self._rows))]
+        if last and answer is None:
+            lines.append(requests.NOT_UNDERSTOOD)
+        elif last and answer and answer.type == "approve":
+            lines.append(self._why_again(last))
+        scrubbed = map(self._redactor.scrub, lines)
+        return requests.request(requests.action(requests.ACTION, {"changes": changes}, scrubbed))
 
-    def _why_again(self, approved: Mapping[str, str]) -> str:
-        names = [
-            n for n in {**approved, **self._columns} if approved.get(n) != self._columns.get(n)
-        ]
-        if not names:
-            return (
-                "The last approval does not cover this, since it was used or may have been stale."
-            )
-        return f"This differs from the change that was approved last, in {', '.join(names[:10])}."
+    def _why_again(self, approved: Note) -> str:
+        if names := self._columns_unlike(approved):
+            return f"This differs from the change that was approved last, in {names}."
+        return "The last approval does not cover this, since it was used or may have been stale."
 
-    def _shown(self, table: Table, row: Written) -> dict[str, Any]:
-        path = table.label, row.key
-        op = "insert" if row.before is ABSENT else "delete" if row.after is ABSENT else "update"
-        before, after = (self._redactor.shown(side, path) for side in (row.before, row.after))
-        keys = [table.label, self._redactor.shown_key(row.key)]
-        shown: dict[str, Any] = as_json({"op": op, "path": keys, "before": before, "after": after})
-        return shown
+    def _columns_unlike(self, question: Note) -> str:
+        shown = question.facts["columns"]
+        names = [n for n in {**shown, **self._columns} if shown.get(n) != self._columns.get(n)]
+        return ", ".join(names[:10])
+
+    def never_the_same(self, question: Note) -> Note:
+        """The refusal of a change that was another one after each approval."""
+        text = (
+            f"{REFUSAL_MARK}this transaction, because it was approved several times, and each "
+            f"time it then differed, in {self._columns_unlike(question) or 'its times'}. Nothing "
+            "of it was stored. A value that is new on each try belongs under `ignore`."
+        )
+        return Note("refusal", {"text": _text([text], self._redactor)}, "")
 
 
-def _parts(table: Table, row: Written, fields: Mapping[str, Any], columns: list[str]) -> list[str]:
+def _without_clocks(fields: Fields, period: Period) -> Fields:
+    """So that a rejection still holds when "now + 30 days" has moved."""
+    moments = {column: period.moment_in(after) for column, (_, after) in fields.items()}
+    moving = [column for column, moment in moments.items() if moment and moment.may_follow_clock]
+    return {
+        **fields,
+        **{c: (fields[c][0], "<now>") for c in moving if fields[c][0] != fields[c][1]},
+    }
+
+
+def _parts(table: Table, row: Written, fields: Fields, columns: list[str]) -> list[str]:
     if row.before is ABSENT:
         return [fingerprint([table.label, fields])]
     key = [fields[column] for column in table.key or fields]

@@ -1,19 +1,20 @@
 """Judge one transaction by the rules of one scope, in the light of what that scope did before."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import count
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 from ...verify.diff.differ import Differ
-from ...verify.diff.paths import Path
+from ...verify.diff.paths import Path, path_text
 from ...verify.diff.values import ABSENT, SCALARS, leaf_identity
 from ...verify.expect.changes import Change
 from ...verify.report.redaction import reveal
 from ...verify.rules.broken import changes_between, the_count
 from ...verify.rules.judge import Judge, change_at, makes
+from ...verify.rules.kinds import RuleSet, fields_in
 from ...verify.spec import Spec
 from ..evidence import Written, as_values
 from ..net import net
@@ -24,6 +25,10 @@ RowId = tuple[Table, tuple[Cell, ...]]
 _up_to_date: WeakValueDictionary[str, "Guard"] = WeakValueDictionary()
 """For each path, the guard whose memory of it can be trusted: the last one that judged it."""
 _numbers = count()
+_BEYOND_APPROVAL = (
+    "A tool call may not alter what a person has approved in it. Asking again would run the call "
+    "again, and repeat what it has done since. Make this change in another call."
+)
 
 
 def forget_all() -> None:
@@ -80,11 +85,11 @@ class Guard:
         self._counts = [Counter() for _ in self.spec.rules.at_most]
         others = f"{store.under(self.path)} and {store.position}(scope, '{own_mark}') = 0"
         earlier = net(entry for _, entry in store.entries_with_scopes(others, strict=False))
-        judge = Judge(self.spec, None)
         rows = {name: _Row(entries, []) for name, entries in _by_row(earlier).items()}
         if self.spec.rules.at_most:
-            for entry, _, changes in self._read(store, earlier, {}):
-                rows[entry.table.identity(entry.row)].counted.extend(self._counted(judge, changes))
+            judge, found = self._read(store, earlier)
+            for name, changes in found:
+                rows[name].counted.extend(self._counted(judge, changes))
         self.remember(rows)
 
     def remember(self, rows: dict[RowId, _Row]) -> None:
@@ -98,11 +103,19 @@ class Guard:
                 self._counts[number][path] += 1
             self._rows[name] = row
 
-    def judge(self, store: Store, own: list[Entry], task_changes: Sequence[Any]) -> Finding:
-        """`own` is the transaction's net entries, and `task_changes` those of the tasks in it."""
+    def judge(
+        self,
+        store: Store,
+        own: list[Entry],
+        task_changes: Sequence[Any],
+        approved: Collection[RowId] = (),
+    ) -> Finding:
+        """`own` is the transaction's net entries, and `task_changes` those of the tasks in it.
+
+        `approved` are the rows of which a person has approved a write in the running tool call.
+        """
         finding = Finding(self)
         rules = self.spec.rules
-        final = dict[str, Any]()
         latest = _by_row(own)
         again = []
         for name, entries in latest.items():
@@ -110,39 +123,52 @@ class Guard:
                 again += entries
                 entries = _one_after_another(earlier, entries)
             finding.rows[name] = _Row(entries, [])
+        # Others saw the earlier writes, so what is done to those is also judged by itself.
+        judge, found = self._read(store, again)
+        later: dict[RowId, list[Change]] = {}
+        for name, changes in found:
+            later.setdefault(name, []).extend(changes)
+        objections = {
+            name: _why_beyond_approval(judge, later[name], rules)
+            for name in later
+            if name in approved
+        }
+        for name, changes in later.items():
+            for change in changes:
+                self._is_stopped(judge, change, finding, objections.get(name))
         whole = [entry for row in finding.rows.values() for entry in row.entries]
-        # Others saw the earlier writes, so `Forbid` and `Ask` also cover what is done to those.
-        alone = list(self._read(store, again, final)) if rules.forbid or rules.ask else []
-        in_all = list(self._read(store, whole, final))
-        judge = Judge(self.spec, final)
-        for _, _, changes in alone:
-            for change in changes:
-                self._is_stopped(judge, change, finding)
-        for entry, _, changes in in_all:
-            name = entry.table.identity(entry.row)
+        judge, found = self._read(store, whole)
+        for name, changes in found:
             finding.rows[name].counted.extend(self._counted(judge, changes))
+            if later.get(name) == []:  # it has changed only what is ignored
+                continue
             for change in changes:
-                if (
-                    again
-                    and len(change.path) > 2
-                    and change.path[2] not in latest[name][0].changed()
-                ):
+                is_of_field = name in later and len(change.path) > 2
+                if is_of_field and change.path[2] not in latest[name][0].changed():
                     continue
-                if self._is_stopped(judge, change, finding) or not rules.allow:
+                if self._is_stopped(judge, change, finding, objections.get(name)):
                     continue
-                if not judge.allows(change) and not self._is_expected(change, task_changes):
+                if not rules.allow or judge.allows(change):
+                    continue
+                if not self._is_expected(change, task_changes):
                     finding.broken.setdefault(rules.not_allowed(), []).append(change)
         self._check_counts(finding)
         return finding
 
-    def _is_stopped(self, judge: Judge, change: Change, finding: Finding) -> bool:
-        if forbid := judge.forbidding(change):
-            changes = finding.broken.setdefault(str(forbid), [])
+    def _is_stopped(
+        self, judge: Judge, change: Change, finding: Finding, objection: str | None
+    ) -> bool:
+        """`objection` is given for a row that must not be asked about again, and may be empty."""
+        broken = str(judge.forbidding(change) or "")
+        if not broken:
+            if not (ask := judge.asking(change)):
+                return False
+            if objection is None:
+                finding.asked[change.path] = str(ask)
+            broken = objection or ""
+        if broken:
+            changes = finding.broken.setdefault(broken, [])
             changes += [change] * (change not in changes[:10])
-        elif ask := judge.asking(change):
-            finding.asked[change.path] = str(ask)
-        else:
-            return False
         return True
 
     def _is_expected(self, change: Change, task_changes: Sequence[Any]) -> bool:
@@ -176,14 +202,40 @@ class Guard:
                 finding.broken[f"{rule} {the_count(paths, 'would be')}"] = []
 
     def _read(
-        self, store: Store, entries: Sequence[Entry], final: dict[str, Any]
-    ) -> Iterator[tuple[Entry, Written, list[Change]]]:
-        """Each entry's changes. The rows as they are left are added to `final`."""
+        self, store: Store, entries: Sequence[Entry]
+    ) -> tuple[Judge, list[tuple[RowId, list[Change]]]]:
+        """A judge that knows these entries' rows, and each entry's changes."""
+        start: dict[str, Any] = {}
+        final: dict[str, Any] = {}
+        found = []
         for table, own in by_table(entries).items():
             for entry, written in zip(own, as_values(store, table, own), strict=True):
                 key = written.key if table.key else f"<row {next(_numbers)}>"
+                start.setdefault(table.label, {})[key] = written.before
                 final.setdefault(table.label, {})[key] = written.after
-                yield entry, written, changes_in((table.label, key), written, self.spec)
+                changes = changes_in((table.label, key), written, self.spec)
+                found.append((table.identity(entry.row), changes))
+        return Judge(self.spec, final, start), found
+
+
+def _why_beyond_approval(judge: Judge, changes: Sequence[Change], rules: RuleSet) -> str:
+    """Why a tool call may not make these changes to a row that was approved in it, or else "".
+
+    A second pause would run the call again, with all that it did on the strength of the first.
+    """
+    for change in changes:
+        if len(change.path) == 2:  # the whole row
+            return _BEYOND_APPROVAL
+        table, _, column, *_ = change.path
+        asks = [ask for ask in rules.ask if ask.selector.leads_on(path_text((table,)))]
+        if any(column in (*fields_in(ask), ask.selector.keys[-1]) for ask in asks):
+            return _BEYOND_APPROVAL
+        if change.before is None:
+            continue
+        ask = judge.asking(change)
+        if (ask and not fields_in(ask)) or (rules.allow and not judge.allows(change)):
+            return _BEYOND_APPROVAL
+    return ""
 
 
 def changes_in(path: Path, row: Written, spec: Spec) -> list[Change]:

@@ -47,6 +47,19 @@ _FOREIGN_KEYS = f"""
 select confrelid::bigint, conrelid::bigint, {_COLUMN_NAMES.format("con")},
   {_COLUMN_NAMES.format("conf")}
 from pg_constraint where contype = 'f' and conparentid = 0"""
+# A transaction keeps a lock on each sequence that it has drawn from.
+_SEQUENCES_DRAWN = """select c.oid::bigint from pg_locks join pg_class c on c.oid = relation
+  where pid = pg_backend_pid() and relkind = 'S'"""
+_DEFAULTS = """
+select attname::text, coalesce(pg_get_expr(adbin, adrelid), ''),
+  coalesce(
+    (select max(refobjid::bigint) from pg_depend join pg_sequence on seqrelid = refobjid
+     where classid = 'pg_attrdef'::regclass and objid = d.oid),
+    (select max(objid::bigint) from pg_depend join pg_sequence on seqrelid = objid
+     where refclassid = 'pg_class'::regclass and refobjid = attrelid and refobjsubid = attnum
+       and deptype = 'i'))
+from pg_attribute left join pg_attrdef d on (adrelid, adnum) = (attrelid, attnum)
+where attrelid = {}::regclass and attgenerated = '' and (atthasdef or attidentity <> '')"""
 _FIELD = re.compile(r'(?:"((?:[^"\\]|""|\\.)*+)"|([^,]*)),', re.S)
 _ESCAPE = re.compile(r'"(")|\\(.)', re.S)
 _SEARCHED_BY: dict[str, tuple[type, ...]] = {
@@ -249,18 +262,23 @@ class PostgresStore(Store):
     def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
         return [key for parent, key in self._foreign_keys if parent == table]
 
-    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
-        # A transaction keeps a lock on each sequence that it has drawn from.
-        has_drawn = """exists (select from pg_locks join pg_class c on c.oid = relation
-          where pid = pg_backend_pid() and relkind = 'S')"""
-        is_possible = has_drawn if any(type(key) is int for key in keys) else "true"
-        return bool(
-            self.query(
-                f"select 1 from pg_attribute where attrelid = {text(table.quoted)}::regclass and"
-                f" attname = {text(table.key[0])} and (atthasdef or attidentity <> '')"
-                f" and {is_possible}"
-            )
-        )
+    def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
+        drawn = {oid for (oid,) in self.query(_SEQUENCES_DRAWN)}
+        columns = []
+        for name, default, sequence in self.query(_DEFAULTS.format(text(table.quoted))):
+            if sequence is not None:
+                is_generated = sequence in drawn or not rows
+            elif [name] == list(table.key):  # a function of the user's, which may draw from any
+                is_generated = bool(drawn) or all(type(row[name]) is not int for row in rows)
+            else:
+                is_generated = bool(re.search(r"uuid\w*\(", default))
+            if is_generated:
+                columns.append(name)
+        return columns
+
+    def transaction_age(self) -> float:
+        ((age,),) = self.query("select extract(epoch from clock_timestamp() - now())::float8")
+        return float(age)
 
     def text(self, value: str | None) -> str:
         return text(value)

@@ -5,7 +5,7 @@ and the value: `i` an integer, `r` a real in hexadecimal, `t` text and `b` a blo
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 from uuid import uuid4
@@ -177,20 +177,30 @@ class SqliteStore(Store):
                     found.append(key._replace(parent_columns=columns or table.key))
         return found
 
-    def generates_keys(self, table: Table, keys: Sequence[Any]) -> bool:
+    def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         listed = self.query(f"pragma {quote(table.schema)}.table_info({quote(table.name)})")
-        if any(is_key and default is not None for *_, default, is_key in listed):
-            return True
+        columns = [
+            name
+            for _, name, _, _, default, _ in listed
+            if default is not None
+            and ([name] == list(table.key) or "randomblob" in default.lower())
+        ]
+        if len(table.key) == 1 and self._has_numbered(table, [row[table.key[0]] for row in rows]):
+            columns.append(table.key[0])
+        return columns
+
+    def _has_numbered(self, table: Table, keys: Sequence[Any]) -> bool:
+        """SQLite counts on from the highest key. Any other key was chosen."""
         if table.types[table.key[0]].lower() != "integer" or not has_rowid(self.query, table):
             return False
         if not keys:
             return True
-        # SQLite counts on from the highest key. Any other key was chosen.
-        below, above = (
+        below, highest = (
             self.query(f"select max(_rowid_) from {table.quoted} where {condition}")[0][0] or 0
             for condition in (f"_rowid_ < {min(keys)}", "1")
         )
-        return sorted(keys) == list(range(below + 1, below + 1 + len(keys))) and above == max(keys)
+        first = max(below, self.last_keys.get(table.name, 0)) + 1
+        return sorted(keys) == list(range(first, first + len(keys))) and highest == max(keys)
 
     def text(self, value: str | None) -> str:
         return text(value)

@@ -52,7 +52,7 @@ def judge_run(
     `approved` holds the rows, and the tables with no key, whose change a person has approved.
     """
     spec = differ.spec
-    judge = Judge(spec, final)
+    judge = Judge(spec, final, start)
     rules = spec.rules
     found = [] if spec.goal is None else differ.differences(start, expected, final)
     if spec.goal is None:

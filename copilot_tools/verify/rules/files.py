@@ -20,6 +20,7 @@ from .kinds import (
     AtMost,
     CountRule,
     Forbid,
+    Only,
     PathRule,
     Require,
     Rule,
@@ -32,6 +33,7 @@ MAX_BYTES = 10_000_000
 _KINDS: dict[str, tuple[Any, set[str]]] = {
     "allow": (Allow, {"ops", "to"}),
     "forbid": (Forbid, {"ops"}),
+    "only": (Only, {"where"}),
     "at_most": (AtMost, {"pattern", "ops"}),
     "at_least": (AtLeast, {"pattern", "ops"}),
     "require": (Require, {"reason"}),
@@ -43,6 +45,11 @@ def rule_set(rules: Rules | None) -> RuleSet:
     """The rules that a user gave, as a list or as the path of a file."""
     if isinstance(rules, str | os.PathLike):
         return RuleSet(tuple(_read_file(Path(rules))))
+    if callable(rules):
+        raise TypeError(
+            "`rules` is a list here. A function of the task is for task_workers, "
+            "TaskQueueMiddleware and make_task_tool."
+        )
     return RuleSet((rules,) if isinstance(rules, Rule) else tuple(rules or ()))
 
 
@@ -88,6 +95,8 @@ def _rule(item: Any, folder: Path | None) -> Rule:
         if folder and options["to"] is None:
             raise ValueError("`to` is empty. To ask for null, write {$one_of: [null]}")
         options["to"] = _value(options["to"])
+    if "where" in options:
+        options["where"] = _value(options["where"])
     arguments = [first, options.pop("pattern")] if "pattern" in options else [first]
     rule: Rule = kind(*arguments[:-1], _tuples(arguments[-1]), **options)
     return rule
@@ -157,6 +166,8 @@ def to_data(rules: Iterable[Rule], *, for_people: bool = False) -> list[dict[str
         if isinstance(rule, ValueRule) and rule.has_condition:
             to = OneOf(None) if rule.to is None else rule.to
             item["to"] = _readable(to) if for_people else encode(to, goal=True)
+        if isinstance(rule, Only):
+            item["where"] = _readable(rule.where) if for_people else encode(rule.where, goal=True)
         items.append(item)
     return items
 

@@ -11,7 +11,7 @@ from ..diff.values import ABSENT, SCALARS
 from ..expect.changes import Change, as_table, overlay, parts_of, with_key
 from ..expect.matchers import NewRecords, OneOf
 from ..spec import Spec
-from .kinds import Ask, Forbid, PathRule, ValueRule
+from .kinds import Ask, Forbid, Only, PathRule, ValueRule, fields_in, options_of
 
 _NO_OPTIONS = Spec()
 
@@ -22,18 +22,18 @@ def change_at(path: Path, before: Any, after: Any) -> Change:
 
 
 class Judge:
-    """Judges changes by a spec's rules. `final` holds at least the records that they are in."""
+    """Judges changes by a spec's rules. The states hold at least the records that they are in."""
 
-    def __init__(self, spec: Spec, final: Any) -> None:
+    def __init__(self, spec: Spec, final: Any, start: Any = ABSENT) -> None:
         self._spec = spec
         self._rules = spec.rules
-        self._final = final
-        self._opened: dict[Path, Any] = {}
+        self._final = _State(final, spec)
+        self._start = _State(start, spec)
         self._differ = Differ(_NO_OPTIONS)  # `ignore` must not switch off a rule's `to`
         self.warnings: dict[str, None] = {}
         """For each matcher that raised."""
 
-    def forbidding(self, change: Change) -> Forbid | None:
+    def forbidding(self, change: Change) -> Forbid | Only | None:
         # A file's mode belongs to the file.
         is_of_a_mode = len(change.path) > 1 and change.path[0] == MODES
         if is_of_a_mode and (rule := self.forbidding(_of_file(change))):
@@ -41,7 +41,37 @@ class Judge:
         for rule in self._rules.forbid:
             if self._parts(rule, change):
                 return rule
+        for only in self._rules.only:
+            if not all(self._keeps_to(only, change, part) for part in self._parts(only, change)):
+                return only
         return None
+
+    def _keeps_to(self, rule: Only, change: Change, part: Change) -> bool:
+        """Whether the record that this part of the change is in matches, before and after."""
+        fields = fields_in(rule)
+        for length in _record_depths(rule, part.path):
+            sides = self._sides(change, part.path[:length])
+            records = [side for side in sides if isinstance(side, dict)]
+            has_fields = any(name in record for record in records for name in fields)
+            if has_fields or (records and not fields):
+                return all(
+                    self._matches(rule.where, side, part.path[:length], in_doubt=False)
+                    for side in sides
+                    if side is not ABSENT
+                )
+        return False
+
+    def _sides(self, change: Change, path: Path) -> list[Any]:
+        """What is at `path` before and after. That is above the change, or inside it."""
+        if len(path) >= len(change.path):
+            values = change.before, change.after
+            return [_State(value, self._spec, change.path).at(path) for value in values]
+        after = self._final.at(path)
+        # A change is named by its final position in a list, where another item may have been.
+        has_moved = any(isinstance(self._final.at(path[:n]), list) for n in range(len(path)))
+        if has_moved:
+            return [_with_value(after, change.path[len(path) :], change.before), after]
+        return [self._start.at(path), after]
 
     def asking(self, change: Change) -> Ask | None:
         for rule in self._rules.ask:
@@ -92,7 +122,7 @@ class Judge:
         """Whether the change meets the rule's `to`. It is `in_doubt` if that cannot be told."""
         if not rule.has_condition:
             return True
-        for to in rule.to.options if isinstance(rule.to, OneOf) else [rule.to]:
+        for to in options_of(rule.to):
             is_record = isinstance(to, Mapping) and to
             value = self._record(rule, change, to) if is_record else change.after
             if self._matches(to, value, change.path, in_doubt):
@@ -122,16 +152,48 @@ class Judge:
     def _record(self, rule: PathRule, change: Change, fields: Mapping[Any, Any]) -> Any:
         """The first thing from the rule's pattern down to the change that has any of `fields`."""
         for length in range(rule.selector.least_depth, len(change.path)):
-            found = self._now(change.path[:length])
+            found = self._final.at(change.path[:length])
             if isinstance(found, dict) and any(field in found for field in fields):
                 return found
         return change.after
 
-    def _now(self, path: Path) -> Any:
+
+class _State:
+    """The value at the path `root`, whose parts are opened once."""
+
+    def __init__(self, value: Any, spec: Spec, root: Path = ()) -> None:
+        self._value = value
+        self._spec = spec
+        self._root = root
+        self._opened: dict[Path, Any] = {}
+
+    def at(self, path: Path) -> Any:
         if path not in self._opened:
-            value = child(self._now(path[:-1]), path[-1]) if path else self._final
+            value = self._value if path == self._root else child(self.at(path[:-1]), path[-1])
             self._opened[path] = as_table(value, self._spec, path)
         return self._opened[path]
+
+
+def _record_depths(rule: Only, path: Path) -> list[int]:
+    """The lengths of `path` at which the record may be, from the likeliest.
+
+    That is at the pattern's last wildcard or below it, unless that wildcard stands for a field.
+    """
+    keys = rule.selector.keys[: rule.selector.least_depth]
+    after_wildcards = (len(keys) - index for index, key in enumerate(keys) if "*" in key)
+    selected = rule.selector.selected_part(path) if rule.selector.depth else path[: len(keys)]
+    # Counted from the end, since a dot in the pattern may be a part of one key.
+    first = max(1, len(selected) + 1 - min(after_wildcards, default=len(selected)))
+    above = [first - 1] if keys[-2:] == ["*", "*"] and len(keys) > 2 else []
+    return [*range(first, len(path) + 1), *above]
+
+
+def _with_value(record: Any, keys: Path, value: Any) -> Any:
+    if not keys:
+        return value
+    if not isinstance(record, dict):
+        return record
+    return {**record, keys[0]: _with_value(record.get(keys[0]), keys[1:], value)}
 
 
 def _of_file(change: Change) -> Change:

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
@@ -12,7 +12,8 @@ from langchain_core.tools import BaseTool
 from ..._errors import SetupError
 from ..._text import plural, shorten
 from ..diff.paths import Path, PathPattern, Selector, as_pattern, path_text
-from ..expect.matchers import Anything, NewRecords
+from ..diff.values import ABSENT
+from ..expect.matchers import Anything, Matcher, NewRecords, OneOf
 
 Subject: TypeAlias = PathPattern | Callable[..., Any] | BaseTool
 """What a rule is about: some paths, or the calls of an effect."""
@@ -70,6 +71,8 @@ class PathRule(Rule):
             arguments.append(f"ops={ops if len(ops) > 1 else ops[0]!r}")
         if isinstance(self, ValueRule) and self.has_condition:
             arguments.append(f"to={self.to!r}")
+        if isinstance(self, Only):
+            arguments.append(f"where={self.where!r}")
         return f"{type(self).__name__}({', '.join(arguments)})"
 
 
@@ -84,8 +87,12 @@ class ValueRule(PathRule):
             raise TypeError(
                 "`to` is a value, a mapping of fields or a matcher. Wrap a function in `Where`."
             )
-        if key := next(_file_matchers(self.to), None):
-            raise ValueError(f"{key!r} is for rules in a file. Here, use a matcher such as Number.")
+        _refuse_file_matchers(self.to)
+        if self.ops == ("delete",) and self.has_condition and self.to is not ABSENT:
+            raise ValueError(
+                f"{self!r} can never apply, because a delete leaves no value for `to`. Leave `to` "
+                "out, and limit the records with Only(pattern, where=…)."
+            )
 
     @property
     def has_condition(self) -> bool:
@@ -97,9 +104,16 @@ class ValueRule(PathRule):
         return f"{super().action()} {'with' if self.effect else 'to'} {shorten(repr(self.to), 200)}"
 
 
-def _file_matchers(to: Any) -> Iterator[str]:
-    for key, value in to.items() if isinstance(to, Mapping) else ():
-        yield from [key] if key in FILE_MATCHERS else _file_matchers(value)
+def _refuse_file_matchers(condition: Any) -> None:
+    for key, value in condition.items() if isinstance(condition, Mapping) else ():
+        if key in FILE_MATCHERS:
+            raise ValueError(f"{key!r} is for rules in a file. Here, use a matcher such as Number.")
+        _refuse_file_matchers(value)
+
+
+def options_of(condition: Any) -> Sequence[Any]:
+    """The alternatives in a `to` or a `where`."""
+    return condition.options if isinstance(condition, OneOf) else [condition]
 
 
 class CountRule(PathRule):
@@ -165,6 +179,47 @@ class Forbid(PathRule):
 
     def __str__(self) -> str:
         return f"It is forbidden to {self.action()}."
+
+
+@dataclass(frozen=True, repr=False)
+class Only(PathRule):
+    """Keeps changes to some records, such as one customer's. It allows nothing by itself.
+
+    Each change under the pattern must be in a record that matches `where`, both before and after.
+    No `Allow`, `Ask` or `changes` lifts that.
+
+    Args:
+        pattern: As in `Allow`. It selects the records, their table, or some of their fields.
+        where: The fields that such a record has, each with a value or a matcher. It may also be a
+            matcher for the whole record, such as a `OneOf` of such mappings.
+
+    >>> print(Only("orders.*", where={"customer": 7}))
+    It is allowed to change orders.* only where {'customer': 7}.
+    """
+
+    pattern: Subject
+    _: KW_ONLY
+    where: Any
+    ops: Iterable[str] = field(default=OPS, init=False)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for option in options_of(self.where):
+            is_condition = isinstance(option, Mapping | Matcher) and option
+            if not is_condition or isinstance(option, Anything):
+                raise ValueError(
+                    "`where` names one or more fields, as in {'customer': 7}, or is a matcher such "
+                    f"as `Where`. It got {self.where!r}."
+                )
+            _refuse_file_matchers(option)
+
+    def for_folder(self) -> PathRule:
+        if not self.selector.is_for_calls:
+            raise SetupError(f"{self!r} is about records, and a folder has none. Use `Forbid`.")
+        return super().for_folder()
+
+    def __str__(self) -> str:
+        return f"It is allowed to {self.action()} only where {shorten(repr(self.where), 200)}."
 
 
 @dataclass(frozen=True, repr=False)
@@ -268,6 +323,19 @@ class Ask(ValueRule):
         return f"It needs approval to {self.action()}."
 
 
+def condition_of(rule: PathRule) -> Any:
+    """The rule's `to` or `where`, if it has one."""
+    if isinstance(rule, Only):
+        return rule.where
+    return rule.to if isinstance(rule, ValueRule) else ANY_VALUE
+
+
+def fields_in(rule: PathRule) -> list[Any]:
+    """The fields that the rule's `to` or `where` names."""
+    options = options_of(condition_of(rule))
+    return [name for option in options if isinstance(option, Mapping) for name in option]
+
+
 def is_about_calls(rule: Rule) -> bool:
     return isinstance(rule, PathRule) and rule.selector.is_for_calls
 
@@ -282,17 +350,20 @@ class RuleSet:
     rules: tuple[Rule, ...] = ()
     allow: list[Allow] = field(init=False)
     forbid: list[Forbid] = field(init=False)
+    only: list[Only] = field(init=False)
     at_most: list[AtMost] = field(init=False)
     ask: list[Ask] = field(init=False)
 
     def __post_init__(self) -> None:
         for rule in self.rules:
-            if not isinstance(rule, Allow | Forbid | AtMost | AtLeast | Require | Ask):
+            if not isinstance(rule, Allow | Forbid | Only | AtMost | AtLeast | Require | Ask):
                 raise TypeError(
-                    f"A rule is an Allow, Forbid, AtMost, AtLeast, Require or Ask, not {rule!r}."
+                    "A rule is an Allow, Forbid, Only, AtMost, AtLeast, Require or Ask, not "
+                    f"{rule!r}."
                 )
         self.allow = self.of_kind(Allow)
         self.forbid = self.of_kind(Forbid)
+        self.only = self.of_kind(Only)
         self.at_most = self.of_kind(AtMost)
         self.ask = self.of_kind(Ask)
 
@@ -328,7 +399,7 @@ class RuleSet:
 
     def before_commit(self) -> "RuleSet":
         """Those that a journal judges before each commit."""
-        return RuleSet((*self.allow, *self.forbid, *self.at_most, *self.ask))
+        return RuleSet((*self.allow, *self.forbid, *self.only, *self.at_most, *self.ask))
 
     def about_world(self) -> "RuleSet":
         """All but those that speak only of the calls of effects."""

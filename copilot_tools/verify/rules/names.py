@@ -11,9 +11,8 @@ from ..diff.details import MODES, SCHEMA, is_folder
 from ..diff.paths import Path, Selector, path_text
 from ..diff.values import ATTRIBUTES, MAX_DEPTH, SCALARS, details_of
 from ..expect.changes import as_table
-from ..expect.matchers import OneOf
 from ..spec import Spec
-from .kinds import Forbid, PathRule, ValueRule
+from .kinds import Forbid, Only, PathRule, fields_in
 from .resemblance import is_misspelling
 
 
@@ -87,25 +86,23 @@ def _problem_in_table(
             len(keys) > 2 and keys[1] not in [*columns.names, "*"] and not columns.has_number_keys
         ):
             keys = keys[1:]  # a key with dots in it
-    if not (rest := keys[1:]):
-        unknown = [field for field in fields_in(rule) if field not in columns.names]
-        return f"`to` names {unknown[0]!r}, which is no column. {listed}" if unknown else None
+    rest = keys[1:]
+    names_columns = isinstance(rule, Only) or not rest
+    unknown = [field for field in fields_in(rule) if field not in columns.names]
+    if unknown and names_columns:
+        option = "where" if isinstance(rule, Only) else "to"
+        return f"`{option}` names {unknown[0]!r}, which is no column. {listed}"
+    if not rest:
+        return None
     found = [(c, left) for c in columns.names for left in _after(c, rest, rule.selector)]
     if keys[0] == "**" and columns.nested:
         return None
     if not found:
         return f"{rest[0]!r} is no column. {listed}"
-    has_parts = bool(fields_in(rule))
+    has_parts = bool(fields_in(rule)) and not names_columns
     if any(c in columns.nested or not (has_parts or set(left) - {"**"}) for c, left in found):
         return None
     return f"the column {found[0][0]!r} is compared as one value, which has no parts."
-
-
-def fields_in(rule: PathRule) -> list[Any]:
-    """The fields that the rule's `to` names."""
-    to = rule.to if isinstance(rule, ValueRule) else None
-    options = to.options if isinstance(to, OneOf) else [to]
-    return [field for option in options if isinstance(option, Mapping) for field in option]
 
 
 def check_against_snapshot(spec: Spec, state: Any) -> bool:

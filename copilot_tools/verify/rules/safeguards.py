@@ -1,4 +1,4 @@
-"""Refuse a `Forbid`, an `AtMost` or a `redact` that protects nothing, where there is no schema.
+"""With no schema: refuse a `Forbid`, an `Only`, an `AtMost` or a `redact` that protects nothing.
 
 A slip in any other pattern makes the check stricter, and so shows in a failed report.
 """
@@ -32,7 +32,7 @@ class Safeguard(NamedTuple):
 def rule_guards(spec: Spec) -> list[Safeguard]:
     guards = []
     rules = spec.rules.about_world()
-    for rule in (*rules.forbid, *rules.at_most):
+    for rule in (*rules.forbid, *rules.only, *rules.at_most):
         peers = [other.selector for other in spec.rules.forbid if set(rule.ops) <= set(other.ops)]
         guards.append(Safeguard(f"The rule {rule!r}", rule.selector, tuple(rule.ops), peers))
     return guards
