@@ -13,9 +13,10 @@ from .runs.node import VerificationNode, VerificationState, verification_node
 from .runs.trials import Trials, pass_hat_k, run_trials
 from .runs.wrapper import with_verification
 from .scheduler.graph import task_workers
-from .tasks.helpers import add_tasks, cancel_tasks, get_current_task, task_table
+from .tasks.helpers import add_tasks, cancel_tasks, get_current_task
 from .tasks.records import Task, TaskRecord
 from .tasks.state import CurrentTask, TaskListState, TaskQueue, TaskState, task_lists
+from .tasks.tables.queue import task_table
 from .tasks.view import TaskLists
 from .verify.compare import assert_state, verify_state
 from .verify.diff.differ import Difference

@@ -20,11 +20,20 @@ class DetachedNode:
     subgraphs keep their checkpoints and from which interrupts take their ids.
     """
 
-    def __init__(self, config: RunnableConfig, namespace: str, *, resumes: bool) -> None:
+    def __init__(
+        self,
+        config: RunnableConfig,
+        namespace: str,
+        *,
+        resumes: bool,
+        has_checkpointer: bool = True,
+    ) -> None:
         self.config = _as_node(config, namespace, namespace.rpartition(":")[2], resumes)
         self._known = self.config["configurable"]
         self._writes: list[tuple[str, Any]] = []
         self._known |= {"__pregel_send": self._writes.extend, "__pregel_call": self._call}
+        if not has_checkpointer:
+            self._known["__pregel_checkpointer"] = None
         self._resumes = resumes
         self.answer((), {})
 

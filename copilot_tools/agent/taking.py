@@ -32,7 +32,7 @@ from ..attempts.stops import veto_ending
 from ..tasks.keys import draw_key
 from ..tasks.records import FINISHED, TaskRecord, digest, revised, with_note, without
 from ..tasks.transitions import Stamp, put_back, take
-from ..verify.worlds.recording import Recording
+from ..verify.worlds.recording import Mode, Recording
 from ..verify.worlds.watch import refuse_recording
 from .arguments import MODES
 from .dropped_steps import recall
@@ -61,7 +61,7 @@ def begin_in_conversation(
         ending = BROKE_OFF
     if checker.records:
         task, recording = yield from begin_recording(
-            checker, task, digest(token, task["id"]), strict=False
+            checker, task, Mode.CONVERSATION, digest(token, task["id"])
         )
     if sent := (yield from resume_sending(task, recording, stamp, checker)):
         return sent

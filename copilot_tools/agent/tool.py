@@ -6,7 +6,7 @@ from uuid import uuid4
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import ensure_config
-from langchain_core.tools import InjectedToolCallId, StructuredTool
+from langchain_core.tools import BaseTool, InjectedToolCallId, StructuredTool
 from langgraph.prebuilt import InjectedState
 from langgraph.types import Command
 from pydantic import ConfigDict, Field, WithJsonSchema, model_validator
@@ -38,6 +38,7 @@ from .positions import CallPosition
 from .replies import next_step
 from .updates import publish, state_update, visible_queue
 
+_WORLD = "task_tool_world"
 _DESCRIPTION = "Keeps the list of tasks, for a job of several steps. It does none of their work."
 _SNAPSHOT_SIZE = 20
 
@@ -133,6 +134,7 @@ def build_task_tool(tool: ToolOptions) -> StructuredTool:
     async def arun(state: Any, tool_call_id: str, **args: Any) -> Command[Any]:
         return await arun_steps(_answer(state, tool_call_id, args, tool))
 
+    vars(run)[_WORLD] = tool.checker.world
     return StructuredTool(
         name=tool.name,
         description=_DESCRIPTION,
@@ -141,6 +143,11 @@ def build_task_tool(tool: ToolOptions) -> StructuredTool:
         coroutine=arun,
         metadata={TASK_TOOL_MARK: True},
     )
+
+
+def world_of(tool: BaseTool) -> Any:
+    """The world of a task tool, or of its middleware. It is `None` for any other tool."""
+    return getattr(getattr(tool, "func", None), _WORLD, None)
 
 
 def _answer(

@@ -8,12 +8,14 @@ from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
 
+from .._errors import SetupError
 from .._langgraph.errors import is_bad_tool_input
 from .._langgraph.nodes import event_namespace
 from .._steps import Steps, run_steps_beside
+from .._text import some
 from ..tasks.context import without_ids
 from .history import is_bookkeeping
-from .log import Entry, Event, Repeatable, entry
+from .log import NOT_REPEATABLE, Entry, Event, Repeatable, entry
 
 
 class GivenUp(BaseException):
@@ -73,6 +75,8 @@ class CallLog(BaseCallbackHandler):
     def _start(self, name: str, run_id: UUID, node: str) -> None:
         call = entry(Event.CALLED, id=run_id.hex, name=name, node=node)
         is_logged = not self._repeatable.covers(name)
+        if is_logged and self._repeatable.is_required:
+            raise GivenUp from SetupError(NOT_REPEATABLE.format(some([name])))
         if is_logged:
             self.entries.append(call)
         # Only now, so that whoever closes the log and then reads it has every call that ran.

@@ -32,6 +32,12 @@ class Event(StrEnum):
     BROKE = "broke"
     # The worker has ended as `detail` says, and its check has yet to run.
     UNCHECKED = "unchecked"
+    # Its work has passed and is set aside, and its plan waits for a person.
+    PLANNED = "planned"
+    # A person has approved that plan.
+    APPROVED = "approved"
+    # A person has rejected it, as `detail` says.
+    REJECTED = "rejected"
     # Its work has passed, and its calls of effects are stored. The worker never runs again.
     ACCEPTED = "accepted"
     # The attempt is over.
@@ -40,6 +46,24 @@ class Event(StrEnum):
     STUCK = "stuck"
     # A person asked for the task to be run again, whatever it has done.
     RETRIED = "retried"
+    # A person has taken back the rows of its accepted work.
+    UNDONE = "undone"
+
+
+AT_REST = (
+    Event.ENDED,
+    Event.RETRIED,
+    Event.UNCHECKED,
+    Event.PLANNED,
+    Event.APPROVED,
+    Event.REJECTED,
+)
+"""After these, no worker is in the middle of the task."""
+NOT_REPEATABLE = (
+    "A dry run or a second opinion runs the tools for real, so it refuses {}. Make what reaches "
+    "outside an `effect`. If the rest only reads, or writes to the journal, say so with "
+    "`repeatable=`."
+)
 
 
 class Action(Enum):
@@ -48,6 +72,9 @@ class Action(Enum):
     START = auto()  # the worker starts from its top
     GO_ON = auto()  # the worker goes on from where it stopped
     CHECK = auto()  # only the check runs
+    WAIT = auto()  # nothing runs until a person has decided on its plan
+    APPLY = auto()  # its plan is written and checked, and no worker runs
+    REJECT = auto()  # its plan is dropped
     SEND = auto()  # only the calls of effects that are left are sent
     FAIL = auto()  # nothing runs
 
@@ -66,6 +93,8 @@ class Repeatable:
 
     everything: bool = False
     names: frozenset[str] = frozenset()
+    is_required: bool = False
+    """Whether no other code may run at all."""
 
     @classmethod
     def of(cls, given: Any) -> Self:
@@ -97,7 +126,15 @@ def logged(task: TaskRecord, *entries: Entry) -> TaskRecord:
 
 
 def was_accepted(task: TaskRecord) -> bool:
-    return bool(_having(task.get("log", ()), Event.ACCEPTED))
+    return _has_accepted_work(task.get("log", ()))
+
+
+def _has_accepted_work(log: Sequence[Entry]) -> bool:
+    return bool(_having(_until(reversed(log), Event.UNDONE), Event.ACCEPTED))
+
+
+def last_event(task: TaskRecord) -> str:
+    return str(task["log"][-1]["event"]) if task.get("log") else Event.ENDED
 
 
 def decide(
@@ -117,9 +154,15 @@ def decide(
     last = newest_first[0]["event"] if newest_first else None
     if last == Event.UNCHECKED:
         return Decision(Action.CHECK, "Its worker has ended, and only its check is left.")
+    if last == Event.PLANNED:
+        return Decision(Action.WAIT, "Its plan waits for a person.")
+    if last == Event.APPROVED:
+        return Decision(Action.APPLY, "Its plan was approved.")
+    if last == Event.REJECTED:
+        return Decision(Action.REJECT, newest_first[0]["detail"])
     if stuck := _having(newest_first, Event.STUCK):
         return Decision(Action.FAIL, f"It was not tried again. {stuck[0]['detail']}")
-    if _having(log, Event.ACCEPTED):
+    if _has_accepted_work(log):
         return Decision(Action.SEND, "Its work was accepted, and only its calls are left.")
     if last == Event.PAUSED:
         return Decision(Action.GO_ON, "Its worker had paused.")

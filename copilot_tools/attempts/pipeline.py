@@ -1,78 +1,31 @@
 """One attempt: ask the log what may run, run the worker, check its work, and settle the task."""
 
-import logging
-from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import BrokenExecutor
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any, NamedTuple
-from uuid import uuid4
+from collections.abc import Collection
+from contextlib import suppress
+from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
-from langgraph.types import RetryPolicy
 
-from .._errors import SetupError
-from .._langgraph.nodes import node_namespace
-from .._provider_errors import is_retryable, provider_failure
-from .._steps import Steps, call, wait_at_most
+from .._provider_errors import provider_failure
+from .._steps import Steps, call
 from ..tasks import context
-from ..tasks.admission import refused
 from ..tasks.records import TaskRecord, digest, revised, without
 from ..tasks.transitions import Stamp
-from ..verify.report.redaction import Redactor
-from ..verify.spec import Spec
-from ..verify.worlds.recording import AttemptLost, Recording, writing_as
-from . import timeouts
-from .calls import GivenUp
-from .checks import TaskChecker, scrubbed
+from ..verify.worlds.recording import AttemptLost, Mode, Recording
+from .checks import scrubbed
 from .effects.approval import to_ask
-from .effects.calls import learn_from_messages
-from .effects.declaration import refuse_namesakes
 from .effects.delivery import Delivery
-from .effects.in_worker import holding_calls
 from .effects.sending import Sender
 from .endings import Ending, Verdict, is_accepted
-from .executors import refuse_unsendable_rules
-from .log import Action, Event, decide, entry, logged, was_accepted
-from .observer import ReplyCutOff
-from .peers import Peers
-from .reruns import Reruns
-from .results import of_value, read_ending
+from .log import Action, Event, entry, logged, was_accepted
+from .plans.decisions import ask_about_plan
+from .plans.planner import Planner
+from .plans.requirements import refuse_writes_that_would_stay
 from .runner import Launch
-from .settlement import (
-    BROKE_OFF,
-    after_conflict,
-    after_loss,
-    after_refusals,
-    begin_recording,
-    recover,
-    withdraw,
-)
-from .team import Team
-from .worker import first_message
+from .settlement import after_conflict, after_loss, begin_recording, recover, withdraw
+from .work import Job, Work
 
-logger = logging.getLogger(__name__)
-
-
-@dataclass
-class Job:
-    """An attempt that is about to be made, and what its run knows."""
-
-    launch: Launch
-    order: int
-    inputs: Sequence[tuple[TaskRecord, Any]]
-    may_retry_freely: bool
-    redactor: Redactor
-    peers: Peers
-    added: list[TaskRecord] = field(default_factory=list)
-    """The tasks that the worker adds."""
-    error: BaseException | None = None
-    """What the worker raised, if it did."""
-    has_timed_out: bool = False
-    has_set_aside: bool = False
-    """Whether it has stopped with rows that it must write again."""
+_REJECTED = "A person rejected its plan."
 
 
 class Attempted(NamedTuple):
@@ -84,66 +37,30 @@ class Attempted(NamedTuple):
     """The idempotency keys of the attempts that must end first."""
 
 
-class ModelCallBroke(GraphBubbleUp):
-    """A call of a model has raised, and the worker will go on from that call after a wait."""
-
-
-@dataclass
 class Pipeline:
     """Makes the attempts of one `task_workers`."""
 
-    team: Team
-    checker: TaskChecker
-    retry_policy: RetryPolicy
-    stop_on: tuple[type[Exception], ...]
-
-    def __post_init__(self) -> None:
-        self._stops_the_run: tuple[type[Exception], ...] = (
-            GraphBubbleUp,
-            SetupError,
-            BrokenExecutor,
-            *self.stop_on,
-        )
-        if self.checker.records and any(r.worker.is_remote for r in self.team.runners.values()):
-            raise SetupError(
-                "A journal cannot follow a RemoteGraph's writes. Run the worker here or on an "
-                "executor, or give the engine itself as the world."
-            )
-        self._refuse_ask_on_executor(self.checker.spec)
-        for runner in self.team.runners.values():
-            if self.checker.effects and runner.worker.is_remote:
-                raise SetupError(
-                    "The calls of a RemoteGraph cannot be held here. Run the worker here or on an "
-                    "executor, or give the effects to the graph on the server."
-                )
-            refuse_namesakes(runner.worker.tools.values(), self.checker.effects)
-            refuse_unsendable_rules(self.checker.spec, runner.executor)
-
-    def require_support(self, task: TaskRecord) -> None:
-        """Raise if the task's `changes` or rules cannot be judged, or no worker may take it."""
-        runner = self.team.runner_for(task)
-        self.checker.require_world(task)
-        if runner.executor and self.checker.has_rules(task):
-            spec = self.checker.spec_of(task)
-            self._refuse_ask_on_executor(spec)
-            refuse_unsendable_rules(spec, runner.executor)
-
-    def _refuse_ask_on_executor(self, spec: Spec) -> None:
-        asks = spec.rules.about_world().ask
-        if asks and any(runner.executor for runner in self.team.runners.values()):
-            raise SetupError(f"{asks[0]!r} cannot pause a worker on an executor.")
+    def __init__(self, work: Work, planner: Planner) -> None:
+        self.work = work
+        self.team = work.team
+        self.checker = work.checker
+        self.retry_policy = work.retry_policy
+        self.planner = planner
+        self.runners = list(work.team.runners.values())
+        """Those of the workers, and of any second opinion."""
+        if planner.second_opinion:
+            self.runners += planner.second_opinion.work.team.runners.values()
 
     def attempt(self, job: Job, config: RunnableConfig) -> Steps[Attempted]:
         """Do what the log has allowed. If this raises, the attempt is still open."""
         launch = job.launch
         task = launch.task
+        if launch.decision.action is Action.WAIT and task["status"] != "cancelled":
+            ask_about_plan(task)
         # A task that an earlier release began on snapshots ends on them too.
         if not self.checker.records or ("baseline" in task and not self.checker.recording(task)):
             return (yield from self._attempt(job, task, None, config))
-        is_atomic = self.team.runner_for(task).is_atomic
-        task, recording = yield from begin_recording(
-            self.checker, task, uuid4().hex[:16], strict=self.checker.is_strict, atomic=is_atomic
-        )
+        task, recording = yield from begin_recording(self.checker, task, self._mode(task))
         launch.task = without(task, "baseline")
         try:
             return (yield from self._attempt(job, task, recording, config))
@@ -168,23 +85,47 @@ class Pipeline:
             return self._attempted(job, delivery, sent)
         if task["status"] == "cancelled":
             return Attempted((yield from withdraw(launch.task, recording, job.redactor)))
-        ending = None
+        if launch.decision.action is Action.REJECT and not _is_done(recording):
+            rejected = Ending("stopped", launch.decision.reason)
+            return (yield from self._settle(job, delivery, rejected, Verdict(stuck=_REJECTED)))
         if recording:
             job.peers.join(task["idempotency_key"], recording)
-            ending = yield from recover(self.checker, task, recording, launch.decision.action)
+        ending = None
         try:
-            if ending is None:
-                ending = yield from self._ending(job, task, recording, config)
+            if launch.decision.action is Action.APPLY:
+                ending = yield from self.planner.apply(job, task, recording)
+                return (yield from self._settle(job, delivery, ending, Verdict(shows_work=True)))
+            ending = yield from self._ending(job, task, recording, config)
             task = {**task, "held": launch.task.get("held", [])}
             verdict = yield from self._verdict(job, task, recording, ending)
             if isinstance(verdict, Attempted):
                 return verdict
-            if recording and recording.has_conflicted and not is_accepted(ending, verdict):
+            has_passed = is_accepted(ending, verdict)
+            if recording and recording.has_conflicted and not has_passed:
                 ending = after_conflict(launch.task, ending)
+            if has_passed and self.planner.covers(task) and not _is_done(recording):
+                may_commit = yield from self.planner.review(job, task, recording, ending, config)
+                if not may_commit:
+                    return Attempted(launch.task)
             return (yield from self._settle(job, delivery, ending, verdict))
         except AttemptLost as loss:
             ending = after_loss(launch.task, ending, loss)
         return (yield from self._settle(job, delivery, ending, Verdict()))
+
+    def _mode(self, task: TaskRecord) -> Mode:
+        if self.planner.covers(task):
+            return Mode.PLAN
+        return Mode.ATOMIC if self.team.runner_for(task).is_atomic else Mode.UNDONE
+
+    def _ending(
+        self, job: Job, task: TaskRecord, recording: Recording | None, config: RunnableConfig
+    ) -> Steps[Ending]:
+        action = job.launch.decision.action
+        if recording and (ending := (yield from recover(self.checker, task, recording, action))):
+            return ending
+        if self.planner.covers(task):
+            refuse_writes_that_would_stay(recording)
+        return (yield from self.work.ending(job, task, recording, config))
 
     def _delivery(self, job: Job, recording: Recording | None, config: RunnableConfig) -> Delivery:
         sender = Sender(
@@ -193,7 +134,7 @@ class Pipeline:
             job.launch.confirm_lease,
             self.retry_policy,
             next(iter(self.team.runners.values())).timeout,
-            self.stop_on,
+            self.work.stop_on,
             stores_success=recording is not None,
         )
         stamp = Stamp(digest(context.branch(config)), job.order)
@@ -207,145 +148,23 @@ class Pipeline:
             return recording.earlier == "done"
         return bool(self.checker.effects) and not launch.is_first
 
-    def _ending(
-        self, job: Job, task: TaskRecord, recording: Recording | None, config: RunnableConfig
-    ) -> Steps[Ending]:
-        decision = job.launch.decision
-        if decision.action is Action.CHECK:
-            return Ending(**task["log"][-1]["detail"])
-        if decision.action is Action.FAIL:
-            if recording:
-                yield call(recording.close)
-            return BROKE_OFF._replace(text=f"{BROKE_OFF.text}\n{decision.reason}")
-        if recording is None:
-            work = self._work(job, task, config)
-            return (yield from holding_calls(work, job.launch, self.checker, job.redactor))
-        scopes = yield call(self.checker.open, task, recording)
-        job.launch.is_waiting = recording.is_waiting if recording.is_atomic else None
-        try:
-            reruns = (yield call(Reruns, recording)) if decision.action is Action.GO_ON else None
-            with writing_as(scopes), reruns.listening() if reruns else nullcontext():
-                work = self._work(job, task, config, reruns)
-                ending = yield from holding_calls(work, job.launch, self.checker, job.redactor)
-        except GeneratorExit:
-            raise
-        except BaseException as error:
-            with suppress(Exception):  # the database may be what is down; a resume closes it too
-                yield call(partial(recording.close, paused=isinstance(error, GraphBubbleUp)))
-            if isinstance(error, GraphInterrupt):  # nobody is asked about an attempt that is lost
-                yield call(recording.suspend)
-            raise
-        yield call(recording.close)  # so that nothing late can commit
-        if ending.kind != "stopped" and not job.has_timed_out:
-            yield call(recording.require_intact)
-        elif recording.is_atomic:  # nothing of it will be kept, and it may be gone already
-            return ending
-        return (yield from after_refusals(self.checker, task, recording, ending))
-
-    def _work(
-        self, job: Job, task: TaskRecord, config: RunnableConfig, reruns: Reruns | None = None
-    ) -> Steps[Ending]:
-        """Run the worker, and say how it ended."""
-        is_checked = self.checker.applies_to(task) or self.checker.records
-        handed: TaskRecord = {
-            **without(task, "depends_on", "claims", "subagent", "log", "tools", "held", "effects"),
-            "assigned": "checked_later" if is_checked else "checked_here",
-            "inputs": {other["id"]: value for other, value in job.inputs},
-        }
-        if len(self.team.runners) > 1:  # so that its tools can refuse a task that nobody takes
-            handed["team"] = list(self.team.runners)
-        context.announce([task], "started")
-        context.note_watched(self.checker.world)
-        try:
-            if reruns:
-                yield call(reruns.before_worker, node_namespace(config))
-            returned = yield from self.team.runner_for(task).run(
-                job.launch, handed, first_message(task, job.inputs), config
-            )
-            if self.checker.effects and isinstance(returned.value, Mapping):
-                learn_from_messages(returned.value.get("messages"), job.redactor)
-            ending, added = read_ending(handed, returned)
-            job.added += map(self._refused_if_nobodys, added)
-        except ParentCommand:
-            return Ending("stopped", "The worker handed off, and there is nobody to take over.")
-        except timeouts.TimedOut as error:
-            job.has_timed_out = True
-            # A journal shuts the worker out at once, and no other world can.
-            yield wait_at_most(error.future, 0 if self.checker.records else timeouts.GRACE)
-            return Ending("unfinished", str(error), raised=True)
-        except GivenUp as error:  # the start of a call could not be stored
-            raise error.__cause__ or error from None
-        except AttemptLost as loss:
-            return Ending("unfinished", str(loss), raised=True)
-        except Exception as error:
-            # A reply that was cut off is one task's trouble, however wide `stop_on` is.
-            if isinstance(error, self._stops_the_run) and not isinstance(error, ReplyCutOff):
-                raise
-            # A traceback could quote a redacted value.
-            logger.info("Task %r raised", task["title"], exc_info=None if job.redactor else error)
-            ending = self._after_error(job, of_value(error), error)
-            if error is job.launch.observer.seen.model_error:
-                yield from self._go_on_if_possible(job, ending, config)
-            return ending
-        seen = returned.seen
-        if ending is seen.stop and ending.raised and seen.model_error:
-            # A middleware has turned the model's error into a message.
-            return self._after_error(job, ending, seen.model_error)
-        return ending
-
-    def _refused_if_nobodys(self, added: TaskRecord) -> TaskRecord:
-        problem = self.team.why_nobody_takes(added)
-        return refused(added, problem) if problem else added
-
-    def _after_error(self, job: Job, ending: Ending, error: Any) -> Ending:
-        """The ending, with what another attempt would cost."""
-        job.error = error
-        failure = provider_failure(error)
-        if not is_retryable(self.retry_policy, error, failure):
-            return ending._replace(raised=True, retry="never")
-        # A request that got no answer may have been carried out, unless it was to a model.
-        is_from_model = error is job.launch.observer.seen.model_error
-        is_providers = failure is not None and (failure.kind != "no answer" or is_from_model)
-        is_free = is_providers and job.may_retry_freely and self.checker.limits.max_attempts > 1
-        return ending._replace(raised=True, retry="free" if is_free else "counted")
-
-    def _go_on_if_possible(self, job: Job, ending: Ending, config: RunnableConfig) -> Steps[None]:
-        """Raise `ModelCallBroke` if the worker can go on from the call that raised."""
-        launch = job.launch
-        attempts = launch.task["attempts"] + (ending.retry != "free")
-        if ending.kind == "stopped" or ending.retry == "never":
-            return
-        if attempts >= self.checker.limits.max_attempts:
-            return
-        unfinished = yield from self.team.runner_for(launch.task).unfinished(
-            node_namespace(config), launch.scratch, config
-        )
-        decision = decide(launch.task["log"], self.checker.limits.repeatable, unfinished=unfinished)
-        if decision.action is Action.GO_ON:
-            launch.task = revised(launch.task, attempts=attempts)
-            raise ModelCallBroke from job.error
-
     def _verdict(
         self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending
     ) -> Steps[Verdict | Attempted]:
         """Check the work. If the check must run again later, give the task to store until then."""
-        if recording and recording.earlier == "done":
+        if _is_done(recording):
             return Verdict()
         is_last_chance = job.launch.decision.action is Action.CHECK
         after: Collection[str] = ()
         status = "pending"
         try:
-            verdict = yield from self._check(job, task, recording, ending)
+            verdict = yield from self.work.verdict(job, task, recording, ending)
         except AttemptLost:
             raise
-        except self._stops_the_run:
+        except self.work.stops_the_run:
             # That the work was done is stored first. The second check may stop the run.
             if is_last_chance:
                 raise
-        except Exception as error:
-            raised = f"Its check raised {type(error).__name__}"
-            reason = job.redactor.scrub(f"{raised}: {error}")
-            return Verdict(False, reason, stuck="The work may have been done.", feedback=raised)
         else:
             # If it wrote nothing, its check may have passed on another task's stray write.
             is_by_check = verdict.shows_work and "changes" not in task and not is_last_chance
@@ -353,7 +172,7 @@ class Pipeline:
             is_unsure = sees_others and is_by_check and job.peers.overlapped(task)
             if recording and is_unsure and not (yield call(recording.has_writes)):
                 after = yield call(job.peers.writing)
-            elif is_last_chance or not _needs_approval(task, ending, verdict):
+            elif is_last_chance or not self._needs_approval(task, ending, verdict):
                 return verdict
             else:  # stored first, so that the pause does not run the worker again
                 status = "current"
@@ -362,19 +181,10 @@ class Pipeline:
         unchecked = entry(Event.UNCHECKED, detail=scrubbed(ending, job.redactor)._asdict())
         return Attempted(revised(logged(job.launch.task, unchecked), status=status), after=after)
 
-    def _check(
-        self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending
-    ) -> Steps[Verdict]:
-        """In an atomic attempt, the checks read through its transaction."""
-        gives_up_on: tuple[type[Exception], ...] = (AttemptLost, *self._stops_the_run)
-        if recording is None or not recording.is_atomic:
-            return (yield from self.checker.verdict(task, ending, job.redactor, gives_up_on))
-        with writing_as((yield call(recording.checking, self.checker.guarding_spec(task)))):
-            if ending.kind == "finished":
-                yield call(recording.require_intact)
-            verdict = yield from self.checker.verdict(task, ending, job.redactor, gives_up_on)
-        yield call(recording.close)
-        return verdict
+    def _needs_approval(self, task: TaskRecord, ending: Ending, verdict: Verdict) -> bool:
+        """Whether it must pause for its calls alone. In a plan, they wait with all the rest."""
+        is_asked = is_accepted(ending, verdict) and to_ask(task["held"], task["idempotency_key"])
+        return bool(is_asked) and not self.planner.covers(task)
 
     def _settle(
         self, job: Job, delivery: Delivery, ending: Ending, verdict: Verdict
@@ -388,6 +198,9 @@ class Pipeline:
         if is_blameless:
             ending = ending._replace(retry="free")
         task = yield from delivery.settle(task, ending, verdict, self.checker.limits)
+        is_settled = task["status"] == "done" or was_accepted(task) or verdict.stuck == _REJECTED
+        if not is_settled:  # the plan that it had is neither applied nor refused
+            task = without(task, "plan", "other_plan")
         attempted = self._attempted(job, delivery, task)
         if strayed and is_blameless:
             return attempted._replace(after=[strayed])
@@ -401,5 +214,6 @@ class Pipeline:
         return Attempted(task)
 
 
-def _needs_approval(task: TaskRecord, ending: Ending, verdict: Verdict) -> bool:
-    return is_accepted(ending, verdict) and bool(to_ask(task["held"], task["idempotency_key"]))
+def _is_done(recording: Recording | None) -> bool:
+    """Whether an earlier run has committed the work, and broke off before its record said so."""
+    return recording is not None and recording.earlier == "done"

@@ -25,7 +25,7 @@ from .calls import CallLog
 from .effects.scope import current_scope
 from .endings import Limits
 from .executors import Shipment, refuse_unsendable, run_on
-from .log import Action, Decision, Entry, Event, decide, entry, logged
+from .log import AT_REST, Action, Decision, Entry, Event, decide, entry, last_event, logged
 from .observer import Observer
 from .results import Returned
 from .store import LogStore
@@ -108,13 +108,13 @@ class Runner:
         # A process that dies leaves its last calls in the store, and not in the record.
         stored = (yield from store.read()) if store else []
         task = logged(task, *(call for call in stored if call not in task.get("log", ())))
-        last = task["log"][-1]["event"] if task.get("log") else Event.ENDED
+        last = last_event(task)
         is_paused = last == Event.PAUSED
         unfinished = None
         if is_resume:
             unfinished = yield from self.unfinished(namespace, scratch, config, is_paused=is_paused)
         # What an open attempt has done is known only to the thread and the checkpoint that it had.
-        is_open = last not in (Event.ENDED, Event.RETRIED, Event.UNCHECKED)
+        is_open = last not in AT_REST
         has_lost_its_pause = self.worker.graph and is_paused and unfinished is None
         has_run_unlogged = unfinished is not None and last == Event.ENDED
         if has_lost_its_pause or has_run_unlogged or (is_open and not is_resume):

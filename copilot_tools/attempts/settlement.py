@@ -1,5 +1,7 @@
 """An attempt on a journal: begin to record it, and then keep its writes or undo them."""
 
+from uuid import uuid4
+
 from langchain_core.runnables import ensure_config
 
 from .._steps import Steps, call
@@ -7,7 +9,7 @@ from ..tasks.keys import unsalted_key
 from ..tasks.records import TaskRecord, digest, revised, with_note
 from ..tasks.transitions import Stamp
 from ..verify.report.redaction import Redactor
-from ..verify.worlds.recording import AttemptLost, Recording, RecordingWorld, Work
+from ..verify.worlds.recording import AttemptLost, Mode, Recording, RecordingWorld, Work
 from ..verify.worlds.watch import save_recording
 from .checks import TaskChecker, scrubbed
 from .endings import Ending, Limits, Verdict, end_attempt
@@ -19,9 +21,9 @@ UNDONE = "All that this attempt wrote to the database was undone."
 
 
 def begin_recording(
-    checker: TaskChecker, task: TaskRecord, token: str, *, strict: bool, atomic: bool | None = None
+    checker: TaskChecker, task: TaskRecord, mode: Mode, token: str = ""
 ) -> Steps[tuple[TaskRecord, Recording]]:
-    """The task with a recording as its `baseline`. If `strict`, no `changes` means no change.
+    """The task with a recording as its `baseline`.
 
     If the same task broke off in a job that has no checkpoint, this one takes it over, key and all.
     """
@@ -30,14 +32,18 @@ def begin_recording(
     spec = checker.world_spec(task)
     kind = "task" if config["configurable"].get("thread_id") else "task without a thread"
     content = digest(task["title"], task.get("data"), task.get("changes"), *task.get("rules", ()))
-    work = Work(kind, content, origin=unsalted_key(task, config), is_atomic=atomic)
-    recording = yield call(
-        checker.world._begin, task["idempotency_key"], token, spec, spec.goals, work
-    )
+    name = task["idempotency_key"]
+    token = token or uuid4().hex[:16]
+    if mode is Mode.SECOND_OPINION:
+        name = f"{name}-second-opinion"
+        work = Work(kind, content, mode=mode)
+    else:
+        work = Work(kind, content, unsalted_key(task, config), mode)
+    recording = yield call(checker.world._begin, name, token, spec, spec.goals, work)
     if recording.is_from_another_job:
         call_there = entry(Event.CALLED, id=token, name="its worker in an earlier job")
         task = logged(revised(task, idempotency_key=recording.name), call_there)
-    return {**task, "baseline": save_recording(recording, strict=strict)}, recording
+    return {**task, "baseline": save_recording(recording, strict=checker.is_strict)}, recording
 
 
 def recover(

@@ -10,7 +10,7 @@ from .rows import Entry, Row, Table, by_table
 from .store import NOWHERE, Store
 
 _MOST_NAMED = 10
-_CHANGED = "was changed by someone else"
+CHANGED = "was changed by someone else"
 REFUSED = "cannot be put back"
 _KEY_TAKEN = "was inserted again by someone else"
 
@@ -50,7 +50,7 @@ def overwritten(store: Store, changes: Sequence[Entry]) -> Iterator[Conflict]:
             rows = [change.new for change in own if change.new]
             places = store.locate_all(table, rows) if rows else []
             gone = (row for row, place in zip(rows, places, strict=True) if place == NOWHERE)
-            yield from (Conflict(table, row, f"has a row that {_CHANGED}") for row in gone)
+            yield from (Conflict(table, row, f"has a row that {CHANGED}") for row in gone)
             continue
         keys = sorted(table.key_of(change.row) for change in own)
         present = store.rows_with_keys(table, keys, store.locking_in(table))
@@ -64,4 +64,4 @@ def overwritten(store: Store, changes: Sequence[Entry]) -> Iterator[Conflict]:
                 for column in dict.fromkeys([*change.changed(), *change.contested]):
                     moved = now is not None and now[column] != change.row[column]
                     if (moved or column in change.contested) and column not in table.generated:
-                        yield Conflict(table, change.row, _CHANGED, column)
+                        yield Conflict(table, change.row, CHANGED, column)

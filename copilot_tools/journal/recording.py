@@ -237,6 +237,7 @@ class JournalRecording(Recording):
             task_changes=spec.changes if guards and attempt.kind != "run" else None,
             counters=self._database.counters,
             access=self._parent.access,
+            is_plan=self._parent.is_plan,
         )
         return {self._database.installation(): scope}
 

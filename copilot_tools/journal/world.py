@@ -2,7 +2,7 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from datetime import timedelta
@@ -19,7 +19,7 @@ from ..verify.rules.kinds import AtLeast, Require
 from ..verify.rules.names import Columns, check_against_schema
 from ..verify.spec import Spec
 from ..verify.worlds.base import World
-from ..verify.worlds.recording import Recording, RecordingWorld, Work, writing_as
+from ..verify.worlds.recording import Mode, Recording, RecordingWorld, Work, writing_as
 from ..verify.worlds.sql import SqlWorld
 from . import attempts
 from .atomic.recording import AtomicRecording
@@ -228,10 +228,7 @@ class Journal(RecordingWorld):
         """
         database = self._database
         senders = database.read(lambda store: attempts.with_outbox(store, _named(store, name)))
-        try:
-            write_undoing(database, lambda store: _named(store, name))
-        except UndoConflict as conflict:
-            raise UndoConflict(str(conflict), conflict.paths) from None
+        self._undo(lambda store: _named(store, name))
         if calls := [call for sender in senders for call in _calls_begun(sender)]:
             warnings.warn(
                 f"The rows are undone, but these calls went out, or may have: {some(calls, 20)}.",
@@ -305,13 +302,30 @@ class Journal(RecordingWorld):
     def _begin(
         self, name: str, token: str, spec: Spec, goals: Sequence[Any], work: Work
     ) -> Recording:
-        kind = JournalRecording if work.is_atomic is None else AtomicRecording
+        kind = JournalRecording if work.mode is Mode.CONVERSATION else AtomicRecording
         recording = kind(self._database, name, token)
         recording.begin(spec, goals, work)
         return recording
 
     def _resume(self, saved: Mapping[str, Any]) -> Recording:
         return JournalRecording(self._database, saved["scope"], saved["token"])
+
+    def _undo_tasks(self, keys: Mapping[str, str]) -> None:
+        def condition(store: Store) -> str:
+            if unknown := [title for key, title in keys.items() if not attempts.find(store, key)]:
+                raise SetupError(
+                    f"The journal has no record of {some(unknown)}. It was pruned, or this is not "
+                    "the database that they ran on. Nothing was changed."
+                )
+            return _any_of([_named(store, key) for key in keys])
+
+        self._undo(condition)
+
+    def _undo(self, condition: Callable[[Store], str]) -> None:
+        try:
+            write_undoing(self._database, condition)
+        except UndoConflict as conflict:  # without the rows, which may hold redacted values
+            raise UndoConflict(str(conflict), conflict.paths) from None
 
     def _check_concurrency(self, concurrency: int) -> None:
         if concurrency > 1 and self._database.has_one_connection:
@@ -343,6 +357,14 @@ def _calls_begun(attempt: attempts.Attempt) -> list[str]:
     for event in (event for write in writes for event in write["events"]):
         requests[event["call"]] += {"sending": 1, "failed": -1}.get(event["status"], 0)
     return [writes[0]["calls"][number]["name"] for number in sorted(+requests)]
+
+
+def _any_of(conditions: Sequence[str]) -> str:
+    """They are joined in halves, since SQLite limits how deep an expression may be."""
+    if len(conditions) == 1:
+        return conditions[0]
+    half = len(conditions) // 2
+    return f"({_any_of(conditions[:half])} or {_any_of(conditions[half:])})"
 
 
 def _segment(name: str) -> str:

@@ -1,10 +1,7 @@
 """Read and change a stored queue from outside its run."""
 
-import logging
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from functools import partial
-from typing import Any
 
 from langchain_core.runnables import RunnableConfig
 
@@ -13,21 +10,15 @@ from .._langgraph.channels import state_channels
 from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.graphs import Graph
 from .._steps import Steps, arun_steps, run_steps
-from .._text import some
-from ..attempts.log import Action, Event, Repeatable, decide, entry, logged, was_accepted
-from ..scheduler.assignments import new_assignment
+from ..attempts.log import Repeatable
 from ..scheduler.lease import Lease
 from ..scheduler.recovery import REPEATABLE
-from ..tasks.admission import admit, changed_while_open
-from ..tasks.records import FAILED, EffectRecord, Task, TaskRecord, copy_of, create
+from ..tasks.records import Task, TaskRecord, copy_of
 from ..tasks.state import is_queue_channel
-from ..tasks.transitions import cancel, reopen
-from ..tasks.view import Queue, titles
+from ..verify.plans.requests import Answer
+from . import queue_changes
+from .decisions import TaskName, answer_in, journal_in, undo_in, undo_rows, warn_of_calls
 from .stored_queue import StoredQueue, workers_in
-
-logger = logging.getLogger(__name__)
-_CANCELLED = "It was cancelled."
-_CANCELLED_MIDWAY = "It was cancelled after it had been handed out, so it may have begun its work."
 
 
 class QueueControl:
@@ -98,7 +89,7 @@ class QueueControl:
         >>> QueueControl(graph, config).add(["tea"])[0]["status"]
         'pending'
         """
-        return run_steps(self._change(partial(_add, tasks, self._graph)))
+        return run_steps(self._change(partial(queue_changes.add_in, tasks, self._graph)))
 
     def retry(self, ids: Iterable[str] | None = None, *, arrived: bool = False) -> list[TaskRecord]:
         """Give failed or cancelled tasks all of their attempts again, and give their records.
@@ -120,7 +111,9 @@ class QueueControl:
         >>> QueueControl(graph, config).retry(["tea"])[0]["status"]
         'pending'
         """
-        return run_steps(self._change(partial(_retry, ids, arrived, self._repeatable)))
+        return run_steps(
+            self._change(partial(queue_changes.retry_in, ids, arrived, self._repeatable))
+        )
 
     def cancel(self, ids: Iterable[str]) -> list[TaskRecord]:
         """Cancel open tasks, and give their records. What depends on them is blocked.
@@ -136,7 +129,81 @@ class QueueControl:
         >>> QueueControl(graph, config).cancel(["tea"])[0]["status"]
         'cancelled'
         """
-        return run_steps(self._change(partial(_cancel, ids)))
+        return run_steps(self._change(partial(queue_changes.cancel_in, ids)))
+
+    def approve(self, ids: Iterable[TaskName], *, by: str) -> list[TaskRecord]:
+        """Approve what these tasks wait with, a plan or an `Ask`, and give their records.
+
+        Args:
+            ids: Their ids or titles. Give a record from `tasks` in place of an id, and it is
+                refused if the task has made another plan since you read that.
+            by: Who decides. It is stored in each task's `decisions`.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import effect, task_workers
+        >>> @effect
+        ... def ship(item: str) -> None:
+        ...     print("Shipped", item)
+        >>> def pack(state):
+        ...     ship(state["current_task"])
+        >>> options = {"effects": [ship], "repeatable": True, "checkpointer": InMemorySaver()}
+        >>> graph = task_workers(pack, dry_run=True, **options)
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> _ = QueueControl(graph, config).approve(["tea"], by="ops")
+        >>> graph.invoke(None, config)["tasks"][0]["status"]
+        Shipped tea
+        'done'
+        """
+        return run_steps(self._change(partial(answer_in, ids, Answer("approve", by, ""))))
+
+    def reject(self, ids: Iterable[TaskName], *, by: str, reason: str = "") -> list[TaskRecord]:
+        """Reject what these tasks wait with, and give their records. The next run fails them.
+
+        Args:
+            ids, by: As in `approve`.
+            reason: It goes into the task's result, and a later attempt is told of it.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import effect, task_workers
+        >>> @effect
+        ... def ship(item: str) -> None:
+        ...     print("Shipped", item)
+        >>> def pack(state):
+        ...     ship(state["current_task"])
+        >>> options = {"effects": [ship], "repeatable": True, "checkpointer": InMemorySaver()}
+        >>> graph = task_workers(pack, dry_run=True, **options)
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> _ = QueueControl(graph, config).reject(["tea"], by="ops", reason="Sold out.")
+        >>> graph.invoke(None, config)["tasks"][0]["status"]
+        'failed'
+        """
+        return run_steps(self._change(partial(answer_in, ids, Answer("reject", by, reason))))
+
+    def undo(self, ids: Iterable[TaskName], *, by: str) -> list[TaskRecord]:
+        """Take back the rows of done tasks now, make the tasks failed, and give their records.
+
+        It needs a journal. If anyone has built on the rows, it raises `UndoConflict` and changes
+        nothing. Calls of effects that were sent stay, and a warning and each result name them.
+
+        Args:
+            ids, by: As in `approve`.
+
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from sqlalchemy import StaticPool, create_engine
+        >>> from copilot_tools import task_workers
+        >>> from copilot_tools.journal import Journal
+        >>> shared = {"poolclass": StaticPool, "connect_args": {"check_same_thread": False}}
+        >>> journal = Journal(create_engine("sqlite://", **shared))
+        >>> journal.install()
+        >>> graph = task_workers(lambda state: "ok", world=journal, checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> QueueControl(graph, config).undo(["tea"], by="ops")[0]["status"]
+        'failed'
+        """
+        return run_steps(self._undo(ids, by))
 
     async def atasks(self) -> list[TaskRecord]:
         """The async form of `tasks`.
@@ -163,7 +230,7 @@ class QueueControl:
         >>> asyncio.run(QueueControl(graph, config).aadd(["tea"]))[0]["status"]
         'pending'
         """
-        return await arun_steps(self._change(partial(_add, tasks, self._graph)))
+        return await arun_steps(self._change(partial(queue_changes.add_in, tasks, self._graph)))
 
     async def aretry(
         self, ids: Iterable[str] | None = None, *, arrived: bool = False
@@ -179,7 +246,9 @@ class QueueControl:
         >>> asyncio.run(QueueControl(graph, config).aretry(["tea"]))[0]["status"]
         'pending'
         """
-        return await arun_steps(self._change(partial(_retry, ids, arrived, self._repeatable)))
+        return await arun_steps(
+            self._change(partial(queue_changes.retry_in, ids, arrived, self._repeatable))
+        )
 
     async def acancel(self, ids: Iterable[str]) -> list[TaskRecord]:
         """The async form of `cancel`, with the same `ids`.
@@ -193,123 +262,99 @@ class QueueControl:
         >>> asyncio.run(QueueControl(graph, config).acancel(["tea"]))[0]["status"]
         'cancelled'
         """
-        return await arun_steps(self._change(partial(_cancel, ids)))
+        return await arun_steps(self._change(partial(queue_changes.cancel_in, ids)))
+
+    async def aapprove(self, ids: Iterable[TaskName], *, by: str) -> list[TaskRecord]:
+        """The async form of `approve`, with the same `ids` and `by`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import effect, task_workers
+        >>> @effect
+        ... def ship(item: str) -> None:
+        ...     print("Shipped", item)
+        >>> def pack(state):
+        ...     ship(state["current_task"])
+        >>> options = {"effects": [ship], "repeatable": True, "checkpointer": InMemorySaver()}
+        >>> graph = task_workers(pack, dry_run=True, **options)
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> (task,) = asyncio.run(QueueControl(graph, config).aapprove(["tea"], by="ops"))
+        >>> task["decisions"][0]["type"]
+        'approve'
+        """
+        return await arun_steps(self._change(partial(answer_in, ids, Answer("approve", by, ""))))
+
+    async def areject(
+        self, ids: Iterable[TaskName], *, by: str, reason: str = ""
+    ) -> list[TaskRecord]:
+        """The async form of `reject`, with the same `ids`, `by` and `reason`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from copilot_tools import effect, task_workers
+        >>> @effect
+        ... def ship(item: str) -> None:
+        ...     print("Shipped", item)
+        >>> def pack(state):
+        ...     ship(state["current_task"])
+        >>> options = {"effects": [ship], "repeatable": True, "checkpointer": InMemorySaver()}
+        >>> graph = task_workers(pack, dry_run=True, **options)
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> (task,) = asyncio.run(QueueControl(graph, config).areject(["tea"], by="ops"))
+        >>> task["decisions"][0]["type"]
+        'reject'
+        """
+        return await arun_steps(self._change(partial(answer_in, ids, Answer("reject", by, reason))))
+
+    async def aundo(self, ids: Iterable[TaskName], *, by: str) -> list[TaskRecord]:
+        """The async form of `undo`, with the same `ids` and `by`.
+
+        >>> import asyncio
+        >>> from langgraph.checkpoint.memory import InMemorySaver
+        >>> from sqlalchemy import StaticPool, create_engine
+        >>> from copilot_tools import task_workers
+        >>> from copilot_tools.journal import Journal
+        >>> shared = {"poolclass": StaticPool, "connect_args": {"check_same_thread": False}}
+        >>> journal = Journal(create_engine("sqlite://", **shared))
+        >>> journal.install()
+        >>> graph = task_workers(lambda state: "ok", world=journal, checkpointer=InMemorySaver())
+        >>> config = {"configurable": {"thread_id": "monday"}}
+        >>> _ = graph.invoke({"tasks": ["tea"]}, config)
+        >>> asyncio.run(QueueControl(graph, config).aundo(["tea"], by="ops"))[0]["status"]
+        'failed'
+        """
+        return await arun_steps(self._undo(ids, by))
+
+    def _undo(self, ids: Iterable[TaskName], by: str) -> Steps[list[TaskRecord]]:
+        take_back = partial(undo_rows, journal_in(self._graph))
+        undone = yield from self._change(partial(undo_in, ids, by), take_back)
+        warn_of_calls(undone)
+        return undone
 
     def _tasks(self) -> Steps[list[TaskRecord]]:
         stored = yield from StoredQueue.read(self._graph, self._saver, self._thread_id)
         return stored.records
 
-    def _change(self, change: Callable[[StoredQueue], list[TaskRecord]]) -> Steps[list[TaskRecord]]:
+    def _change(
+        self,
+        change: Callable[[StoredQueue], list[TaskRecord]],
+        before_storing: Callable[[list[TaskRecord]], Steps[None]] | None = None,
+    ) -> Steps[list[TaskRecord]]:
+        """`before_storing` runs only once it is known that the changed records can be stored."""
         lease = Lease(self._saver, self._thread_id, "change")
         try:
             yield from lease.acquire()
             stored = yield from StoredQueue.read(self._graph, self._saver, self._thread_id)
             if changed := change(stored):
+                write = yield from stored.prepare_write(changed)
                 yield from lease.confirm()
-                yield from stored.write(changed)
+                if before_storing:
+                    yield from before_storing(changed)
+                yield write
         except BaseException:
             yield from lease.release()
             raise
         yield from lease.release()
         return [copy_of(task) for task in changed]
-
-
-def _add(tasks: Iterable[str | Task], graph: Graph, stored: StoredQueue) -> list[TaskRecord]:
-    new = [tasks] if isinstance(tasks, str | Mapping) else tasks
-    records = create(stored.records, new, origin="")
-    admitted = admit(stored.records, records)
-    changed = changed_while_open(records, admitted)
-    if handed_out := [task for task in changed if task["id"] in stored.assignments]:
-        raise ValueError(
-            f"{some(titles(handed_out))} have been handed to workers, and cannot be given other "
-            "fields. Cancel them, and add tasks with new ids. Nothing was changed."
-        )
-    if used := [task for task in admitted if "resent" in task]:
-        raise ValueError(
-            f"The ids of {some(titles(used))} belong to tasks that have finished. Give them new "
-            "ids, or use `retry`. Nothing was changed."
-        )
-    if len(workers := workers_in(graph)) == 1:
-        for task in admitted:
-            workers[0].team.runner_for(task)
-    return admitted
-
-
-def _is_safe_to_retry(task: TaskRecord, repeatable: Repeatable) -> bool:
-    # One with no rank was refused when it was added, and has lost its dependencies.
-    if "finished" not in task:
-        return False
-    decision = decide([*task.get("log", ()), entry(Event.ENDED)], repeatable)
-    logger.info("Task %r: %s. %s", task["title"], decision.action.name, decision.reason)
-    return decision.action in (Action.START, Action.SEND)
-
-
-def _retry(
-    ids: Iterable[str] | None, arrived: bool, repeatable: Repeatable, stored: StoredQueue
-) -> list[TaskRecord]:
-    if ids is None and arrived:
-        raise ValueError("With `arrived`, name the tasks whose calls you have looked into.")
-    if ids is None:
-        failed = [task for task in stored.records if task["status"] == "failed"]
-        safe = {task["id"] for task in failed if _is_safe_to_retry(task, repeatable)}
-        tasks = [task for task in failed if task["id"] in safe]
-        if left := [task for task in failed if task["id"] not in safe]:
-            warnings.warn(
-                f"These tasks stay failed, because a retry could do harm: {some(titles(left))}. "
-                "Read their results, and name them to retry them all the same.",
-                stacklevel=5,
-            )
-    else:
-        tasks = _named(ids, stored, FAILED, "Only a failed or cancelled task can be retried")
-    if arrived:
-        tasks = list(map(_as_arrived, tasks))
-    for task in tasks:
-        stored.assignments.pop(task["id"], None)
-    return [logged(reopen(task), entry(Event.RETRIED)) for task in tasks]
-
-
-def _as_arrived(task: TaskRecord) -> TaskRecord:
-    calls = task.get("effects", [])
-    if not was_accepted(task) or not any(call["status"] == "unknown" for call in calls):
-        raise ValueError(f"{task['title']!r} has no unknown call. Nothing was changed.")
-    effects: list[EffectRecord] = [
-        {**call, "status": "sent", "result": None} if call["status"] == "unknown" else call
-        for call in calls
-    ]
-    return {**task, "effects": effects}
-
-
-def _cancel(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:
-    tasks = _named(
-        ids, stored, ("pending", "current", "cancelled"), "Only an open task can be cancelled"
-    )
-    changed = []
-    for order, task in enumerate(tasks, Queue(stored.records).next_order):
-        if task["status"] == "cancelled":
-            continue
-        assignment = stored.assignments.get(task["id"])
-        if assignment and "key" in assignment:
-            task = {"idempotency_key": assignment["key"], **task}
-        is_midway = assignment or task.keys() & {"baseline", "log"}
-        if is_midway:  # so that the next run undoes what it has written on a journal
-            stored.assignments[task["id"]] = new_assignment(order)
-        changed.append(cancel(task, _CANCELLED_MIDWAY if is_midway else _CANCELLED, order))
-    return changed
-
-
-def _named(ids: Any, stored: StoredQueue, statuses: tuple[str, ...], rule: str) -> list[TaskRecord]:
-    by_id = {task["id"]: task for task in stored.records}
-    found = dict[str, TaskRecord]()
-    for name in ids if isinstance(ids, Iterable) and not isinstance(ids, str) else [ids]:
-        if not isinstance(name, str):
-            raise TypeError(f"A task is named by its id or its title, not by {name!r}.")
-        matches = (
-            [by_id[name]] if name in by_id else [t for t in stored.records if t["title"] == name]
-        )
-        if len(matches) != 1:
-            problem = "is the title of several tasks; use an id" if matches else "is not a task"
-            raise ValueError(f"{name!r} {problem}. Nothing was changed.")
-        if (status := matches[0]["status"]) not in statuses:
-            raise ValueError(f"{rule}, and {name!r} is {status}. Nothing was changed.")
-        found[matches[0]["id"]] = matches[0]
-    return list(found.values())

@@ -12,7 +12,7 @@ from .._langgraph.channels import state_channels
 from .._langgraph.checkpoints import checkpointer_of, stored_run, stored_sends
 from .._langgraph.graphs import Graph, local_graph, only_way_into
 from .._langgraph.intercepted import update_unguarded
-from .._steps import Steps, method
+from .._steps import Step, Steps, method
 from ..attempts.log import was_accepted
 from ..scheduler.assignments import Assignment, whole_queue
 from ..scheduler.guarded_graph import unfinished
@@ -66,8 +66,8 @@ class StoredQueue:
             yield from refuse_pruned(level.config)
         return cls(levels)
 
-    def write(self, changed: list[TaskRecord]) -> Steps[None]:
-        """Store the queue with these records in it. It raises where that could lose work."""
+    def prepare_write(self, changed: list[TaskRecord]) -> Steps[Step]:
+        """The step that stores the queue with these records. It raises if that could lose work."""
         graph, config, state = self._levels[-1]
         if isinstance(graph, WorkersGraph):
             saved = yield method(checkpointer_of(config), "get_tuple", config)
@@ -82,7 +82,7 @@ class StoredQueue:
             updates = yield from self._updates_between_runs(changed)
         if not updates:
             raise unfinished("A change to the queue", self._levels[0].state)
-        yield update_unguarded(graph, config, *updates)
+        return update_unguarded(graph, config, *updates)
 
     def _updates_between_runs(self, changed: list[TaskRecord]) -> Steps[list[tuple[Any, str]]]:
         """How to store a change while no workers are under way. There may be no way."""

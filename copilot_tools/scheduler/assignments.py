@@ -44,6 +44,8 @@ class Assignment(TypedDict):
     graph: NotRequired[str]
     """The namespace of the run that began the attempt, if this run has taken over from that."""
     interrupts: NotRequired[list[Interrupt]]
+    decided: NotRequired[dict[str, Any]]
+    """By interrupt: the approvals and rejections that the worker has yet to be given."""
     answers: NotRequired[list[Any]]
     """What the worker's own calls of `interrupt` have been told so far."""
 

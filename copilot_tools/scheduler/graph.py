@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from concurrent.futures import Executor
+from dataclasses import replace
 from datetime import timedelta
 from math import inf
 from typing import Annotated, Any, NotRequired
@@ -34,9 +35,13 @@ from ..attempts.checks import Check, TaskChecker
 from ..attempts.endings import Limits
 from ..attempts.log import Repeatable
 from ..attempts.pipeline import Pipeline
+from ..attempts.plans.planner import Planner
+from ..attempts.plans.requirements import refuse_what_cannot_be_planned
+from ..attempts.plans.second_opinion import SecondOpinion
 from ..attempts.runner import Runner
 from ..attempts.task_rules import TaskRules, split_rules
 from ..attempts.team import Team
+from ..attempts.work import Work
 from ..attempts.worker import Worker, WorkerLike
 from ..migrations.records import assignment_from_send
 from ..tasks import context
@@ -52,7 +57,16 @@ from . import pacing
 from .assignments import Assignments
 from .guarded_graph import RunContext, with_world
 from .loop import Scheduler, Settings
-from .recovery import HAS_EFFECTS, IS_QUEUE, QUEUE_PATH, REPEATABLE, TEAM, Invocation, WorkersGraph
+from .recovery import (
+    HAS_EFFECTS,
+    IS_QUEUE,
+    QUEUE_PATH,
+    REPEATABLE,
+    TEAM,
+    WORLD,
+    Invocation,
+    WorkersGraph,
+)
 from .strays import StrayCheck
 from .write_ahead import WriteAheadLog
 
@@ -141,7 +155,7 @@ class _Nodes:
             invocation.stored_at = graph_around(config)
         limit = invocation.step_limit
         if limit == _NO_STEP_LIMIT:
-            runners = self._settings.pipeline.team.runners.values()
+            runners = self._settings.pipeline.runners
             limit = max(own_step_limit(local_graph(runner.worker.body)) for runner in runners)
         log = WriteAheadLog(config, graph_namespace(config), node_id(config))
         tasks, handed = yield from log.replay(queue.records, state[UNDER_WAY])
@@ -218,6 +232,8 @@ def task_workers(
     repeatable: bool | Collection[Any] = False,
     effects: Collection[Any] = (),
     atomic: bool = True,
+    dry_run: bool = False,
+    second_opinion: WorkerLike | Mapping[str, WorkerLike] | None = None,
 ) -> Graph:
     """Make a graph over `TaskState` that runs `worker` once for each task.
 
@@ -234,6 +250,11 @@ def task_workers(
             all of its own writes, and nobody sees them until they have been checked.
         atomic: On a `Journal`, an attempt is one transaction, which holds its locks until it has
             been checked. With `False`, each tool commits as it goes, and a failure is undone.
+        dry_run: Work that has passed its checks is rolled back, and waits as its task's `plan`
+            until a person approves it. It needs a `Journal` or `effects`, and `repeatable` code.
+        second_opinion: Another worker, which does each task too and is rolled back. The first
+            worker's plan is applied if the two agree, and else waits for a person. It has the same
+            needs as `dry_run`. For a team it may be a dict with the same names.
         check: A further check on each task, as in `make_task_tool`.
         ignore, unordered, redact: How the world is compared and shown, as in `verify_state`.
         rules: Limits on what each task may change, as in `verify_state`, or a function from the
@@ -271,7 +292,12 @@ def task_workers(
     policy = pacing.checked_policy(retry_policy)
     shared, rules_of = split_rules(rules)
     spec = Spec.of(ignore=ignore, unordered=unordered, redact=redact, rules=shared)
-    limits = Limits(_lower_limit(max_attempts, policy), Repeatable.of(repeatable))
+    for option, value in {"atomic": atomic, "dry_run": dry_run}.items():
+        if not isinstance(value, bool):
+            raise TypeError(f"{option} is True or False, not {value!r}.")
+    makes_plans = dry_run or second_opinion is not None
+    may_repeat = replace(Repeatable.of(repeatable), is_required=makes_plans)
+    limits = Limits(_lower_limit(max_attempts, policy), may_repeat)
     checker = TaskChecker(
         world, check, spec, limits, effects, is_for_workers=True, rules_of=rules_of
     )
@@ -280,11 +306,19 @@ def task_workers(
         checker.world._check_concurrency(concurrency)
     workers = _by_name(worker)
     seconds = _seconds(timeout)
-    if not isinstance(atomic, bool):
-        raise TypeError(f"atomic is True or False, not {atomic!r}.")
-    options = limits, executor, seconds, atomic and checker.records
-    team = Team({name: Runner(Worker(body), *options) for name, body in workers.items()})
-    pipeline = Pipeline(team, checker, policy, stop_on)
+
+    def work_of(bodies: Mapping[str, Any]) -> Work:
+        options = limits, executor, seconds, atomic and checker.records
+        team = Team({name: Runner(Worker(body), *options) for name, body in bodies.items()})
+        return Work(team, checker, policy, stop_on)
+
+    work = work_of(workers)
+    planner = Planner(work, dry_run)
+    if second_opinion is not None:
+        planner.second_opinion = SecondOpinion(work_of(_beside(workers, second_opinion)))
+    pipeline = Pipeline(work, planner)
+    if makes_plans:
+        refuse_what_cannot_be_planned(checker, pipeline.runners)
     nodes = _Nodes(Settings(pipeline, concurrency, rate_limiter, progress, todos))
     context.refuse_shallow(checkpointer)
     builder = _Builder(
@@ -306,7 +340,8 @@ def task_workers(
     defaults = RunnableConfig(max_concurrency=concurrency + 64, recursion_limit=_NO_STEP_LIMIT)
     defaults["configurable"] = {
         REPEATABLE: limits.repeatable,
-        TEAM: team,
+        TEAM: work.team,
+        WORLD: checker.world,
         HAS_EFFECTS: bool(checker.effects),
     }
     builder.workers = list(workers.values())
@@ -321,6 +356,18 @@ def _by_name(worker: Any) -> dict[str, Any]:
         if not isinstance(name, str) or not name:
             raise TypeError(f"A worker's name is a text that is not empty, not {name!r}.")
     return dict(worker)
+
+
+def _beside(workers: Mapping[str, Any], second: Any) -> dict[str, Any]:
+    """The second opinion for each worker's name."""
+    if not isinstance(second, Mapping):
+        return dict.fromkeys(workers, second)
+    if second.keys() != workers.keys():
+        raise ValueError(
+            f"second_opinion is one worker, or a dict with the names {list(workers)}, not "
+            f"{list(second)}."
+        )
+    return dict(second)
 
 
 def _context_schema(workers: Collection[Any]) -> Any:

@@ -23,7 +23,8 @@ from .._provider_errors import backoff, provider_failure
 from .._steps import Steps, is_async, method
 from ..attempts.log import Action, Event, entry, logged
 from ..attempts.peers import Peers
-from ..attempts.pipeline import Attempted, Job, ModelCallBroke, Pipeline
+from ..attempts.pipeline import Attempted, Pipeline
+from ..attempts.work import Job, ModelCallBroke
 from ..tasks import context
 from ..tasks.admission import admit_or_fail, resent_error, resent_with_changes
 from ..tasks.keys import idempotency_key
@@ -31,6 +32,7 @@ from ..tasks.records import FINISHED, TaskRecord, revised, without
 from ..tasks.state import UNDER_WAY
 from ..tasks.todos import as_todos
 from ..verify.report.redaction import Redactor
+from .answers import with_decisions
 from .assignments import Assignment, Prefetcher, attempt_namespace, whole_queue
 from .backlog import Backlog
 from .guarded_graph import RunContext
@@ -127,7 +129,7 @@ class Scheduler:
         records = self.backlog.records
         for task in records.values():
             if task["status"] not in FINISHED:
-                self._pipeline.require_support(task)
+                self._pipeline.work.require_support(task)
         self._width = yield from width_for_waiting(self._pipeline, self._width, config)
         if not self._run.is_verified:  # a verification reports them itself
             for task in resent_with_changes(records.values()):
@@ -161,6 +163,12 @@ class Scheduler:
             bare_answer = take_bare_answer(config)
         if len(asking) == 1 and bare_answer is not None:
             self._answers[asking[0][0].id] = bare_answer
+        for task_id, assignment in list(self._prefetcher.assignments.items()):
+            task = self.backlog.records[task_id]
+            decided, rest = with_decisions(task, assignment, self._answers)
+            if decided is not task:
+                self.backlog.update(decided)
+                self._prefetcher.note(task_id, rest)
 
     def _key_of(self, task: TaskRecord) -> str:
         drawn = self._prefetcher.assignments[task["id"]].get("key")
@@ -390,9 +398,11 @@ class Scheduler:
             resumes=not starts_anew,
         )
         # LangGraph would also give the next question an answer that names the one before it.
-        if asked := [question.id for question in assignment.pop("interrupts", ())]:
+        asked = [question.id for question in assignment.pop("interrupts", ())]
+        answers = assignment.pop("decided", {})
+        if asked or answers:
             prefetcher.note(task_id, assignment)
-        answers = {name: self._answers.pop(name) for name in asked if name in self._answers}
+        answers = answers | {n: self._answers.pop(n) for n in asked if n in self._answers}
         if is_resume:
             node.answer(assignment.get("answers", ()), answers)
         self.backlog.update(launch.task)
@@ -511,7 +521,7 @@ class Scheduler:
         self._prefetcher.look_again()
         try:
             for task in (task for task in admitted if task["status"] not in FINISHED):
-                self._pipeline.require_support(task)
+                self._pipeline.work.require_support(task)
                 if self._generations[task["id"]] >= self._step_limit:
                     raise GraphRecursionError(
                         f"Tasks have added tasks {self._step_limit} levels deep, which is this "

@@ -13,7 +13,8 @@ from langgraph.errors import GraphInterrupt
 from .._langgraph.detached import DetachedNode
 from .._steps import Background, Step, Steps, Threads, wait_at_most
 from .._text import shorten
-from ..attempts.pipeline import Attempted, Job, ModelCallBroke, Pipeline
+from ..attempts.pipeline import Attempted, Pipeline
+from ..attempts.work import Job, ModelCallBroke
 from ..tasks import context
 from ..tasks.records import TaskRecord, Usage
 

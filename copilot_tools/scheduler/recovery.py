@@ -46,6 +46,8 @@ TEAM = "__task_workers_team"
 """The key beside it that holds its `Team`."""
 HAS_EFFECTS = "__task_workers_have_effects"
 """The key beside it that says whether it sends calls."""
+WORLD = "__task_workers_world"
+"""The key beside it that holds its world, if it has one."""
 _INVOCATION = "__task_workers_invocation"
 _ENDLESS = 10**12
 

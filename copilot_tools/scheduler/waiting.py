@@ -20,7 +20,7 @@ _extra_threads: WeakKeyDictionary[ThreadPoolExecutor, int] = WeakKeyDictionary()
 def width_for_waiting(pipeline: Pipeline, width: int, config: RunnableConfig) -> Steps[int]:
     """How many attempts may run at once. It raises if one would wait for itself."""
     world = pipeline.checker.world
-    runners = pipeline.team.runners.values()
+    runners = pipeline.runners
     if not isinstance(world, RecordingWorld) or not any(runner.is_atomic for runner in runners):
         return width
     stores_steps = any(runner.worker.graph for runner in runners) or pipeline.checker.effects

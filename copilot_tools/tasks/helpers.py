@@ -1,8 +1,6 @@
 """The queue, for your own nodes, tools and notebooks."""
 
-from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
 from typing import Any
 
 from langchain_core.runnables import ensure_config
@@ -11,7 +9,6 @@ from .._errors import SetupError
 from .._langgraph.checkpoints import checkpointer_of
 from .._langgraph.nodes import caller_position, read_running_state, running_tool_call
 from .._state import as_dict, has_sibling_calls
-from .._text import html_table, printable, shorten
 from ..verify.worlds.watch import is_recording
 from . import context
 from .admission import admit
@@ -20,8 +17,6 @@ from .records import FINISHED, Task, TaskRecord, copy_of, create, digest, outcom
 from .state import LIST_KEYS, has_lists, no_task, read_queue
 from .transitions import cancel
 from .view import Queue
-
-_HEADER = ("Task", "Status", "Failed attempts", "Effects", "Result")
 
 
 def add_tasks(state: Any, tasks: Iterable[str | Task]) -> dict[str, Any]:
@@ -156,54 +151,3 @@ def as_running(task: TaskRecord, queue: Queue) -> TaskRecord:
             "inputs": {t["id"]: outcome_of(t) for t in queue.records if t["id"] in needs},
         }
     return {**copy_of(without(task, "held")), "idempotency_key": idempotency_key(task)}
-
-
-@dataclass(frozen=True, repr=False)
-class _Table:
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
-
-    def __repr__(self) -> str:
-        rows = (self.header, *self.rows)
-        lines = [[printable(shorten(cell, 48)) for cell in row] for row in rows]
-        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
-
-    def _repr_html_(self) -> str:
-        return html_table(self.header, ([shorten(cell, 200) for cell in row] for row in self.rows))
-
-
-def task_table(state: Any, *, limit: int = 50) -> object:
-    """The queue as a table, to print or to show in a notebook cell.
-
-    Args:
-        state: Graph state in either layout.
-        limit: How many tasks are shown. The rest are counted.
-
-    >>> task_table({"tasks_to_process": ["Refund A17"]})
-    Task        Status   Failed attempts  Result
-    Refund A17  pending  0
-    """
-    queue = read_queue(state)
-    blocked = {task["id"] for task in queue.blocked()}
-    twice = {task["id"] for task in queue.double_claimed()}
-    rows: list[tuple[str, ...]] = []
-    for task in queue.records[:limit]:
-        status = "blocked" if task["id"] in blocked else task["status"]
-        remarks = ", claimed twice" if task["id"] in twice else ""
-        remarks += ", sent again" if task.get("resent") else ""
-        result = " ".join((task["result"] or "").split())
-        rows.append((task["title"], status + remarks, str(task["attempts"]), _calls(task), result))
-    if len(queue.records) > limit:
-        rows.append((f"… and {len(queue.records) - limit} more", "", "", "", ""))
-    if any(row[3] for row in rows):
-        return _Table(_HEADER, rows)
-    header, *rows = ((*row[:3], row[4]) for row in (_HEADER, *rows))
-    return _Table(header, rows)
-
-
-def _calls(task: TaskRecord) -> str:
-    """Such as "mail unknown, pay sent". What needs a person comes first, since a cell is cut."""
-    calls = sorted(task.get("effects", ()), key=lambda call: call["status"] in ("sent", "held"))
-    counts = Counter(f"{call['name']} {call['status']}" for call in calls)
-    return ", ".join(text if count == 1 else f"{text} ×{count}" for text, count in counts.items())

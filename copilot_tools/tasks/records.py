@@ -12,6 +12,7 @@ from typing_extensions import TypedDict
 from .._errors import refuse_newer
 from ..migrations.records import upgrade_record
 from ..verify.expect.encoding import NotStorable, encode
+from ..verify.plans.requests import PlannedChange
 from ..verify.rules.files import Rules, from_data, rule_set, to_data
 
 RECORD_VERSION = 3
@@ -80,6 +81,34 @@ HeldCall = TypedDict(
 """A call of an effect, as it is stored until it is sent."""
 
 
+class PersonsDecision(TypedDict):
+    """What a person decided about a task, and when."""
+
+    type: Literal["approve", "reject", "undo"]
+    by: str | None
+    at: str
+    """The time in UTC, in ISO form."""
+    message: str
+
+
+class Proposal(TypedDict):
+    """What is needed to compare and to apply a task's plan, beside its rows in the journal."""
+
+    version: int
+    ending: dict[str, Any]
+    signature: dict[str, Any]
+    generated: dict[str, list[str]]
+    added: list[Any]
+    """The records of the tasks that its worker has added, which wait with it."""
+    reasons: list[str]
+    """Why it needs a person, apart from being in a dry run."""
+    disputed: NotRequired[list[list[int]]]
+    """The positions in `plan`, and those in `other_plan`, of the changes that the other lacks."""
+    agreed_by: NotRequired[Literal["person", "second opinion"]]
+    stale: NotRequired[str]
+    """Why it could not be applied."""
+
+
 class TaskRecord(TypedDict):
     """One task as `state["tasks"]` holds it. Read these; the tool and the workers write them.
 
@@ -133,7 +162,14 @@ class TaskRecord(TypedDict):
     retries: NotRequired[int]
     held: NotRequired[list[HeldCall]]
     dropped: NotRequired[list[str]]
+    proposal: NotRequired[Proposal]
     # Results.
+    plan: NotRequired[list[PlannedChange]]
+    """In a dry run or with a second opinion: each row and each call, as JSON data, redacted."""
+    other_plan: NotRequired[list[PlannedChange]]
+    """The second worker's, if it differs. It is empty if that worker made none."""
+    decisions: NotRequired[list[PersonsDecision]]
+    """Each approval, rejection and undo, oldest first."""
     effects: NotRequired[list[EffectRecord]]
     """The calls of effects that it has made. Those of an attempt that failed are not listed."""
     output: NotRequired[Any]

@@ -4,7 +4,16 @@ from typing import NamedTuple
 
 from .records import TaskRecord, revised, without
 
-_WHILE_UNDER_WAY = ("baseline", "left", "missing", "rejected", "tools", "held", "dropped")
+_WHILE_UNDER_WAY = (
+    "baseline",
+    "left",
+    "missing",
+    "rejected",
+    "tools",
+    "held",
+    "dropped",
+    "proposal",
+)
 
 
 class Stamp(NamedTuple):
@@ -51,7 +60,7 @@ def reopen(task: TaskRecord) -> TaskRecord:
     """
     result = task["result"] if task["status"] == "failed" else None
     retries = task.get("retries", 0) + 1
-    task = without(task, "resent", "inherited", "baseline")
+    task = without(task, "resent", "inherited", "baseline", "plan", "other_plan")
     return revised(task, status="pending", result=result, attempts=0, retries=retries)
 
 

@@ -97,6 +97,7 @@ def test_it_asks_again_if_the_value_that_is_replaced_has_moved(shop, thread):
     assert again["description"].splitlines() == [
         "It needs approval to change orders.*.status.",
         "  update orders[1].status from 'shipped' to 'void'",
+        "    in the row {'id': 1, 'refunded': 0, 'views': 0, 'note': None}",
         "This differs from the change that was approved last, in orders.*.status.",
     ]
     assert graph.invoke(APPROVE, thread)["verification"]["passed"]

@@ -93,7 +93,10 @@ class GuardedCommit:
         findings = [self._judge(guard, written) for guard in self._guards]
         if any(finding.broken for finding in findings):
             self._refuse(Note("refusal", {"text": refusal_text(findings)}, ""))
-        if any(guard.spec.rules.ask for guard in self._guards):
+        if self._scope.is_plan:
+            if any(finding.asked for finding in findings):
+                self._mark(paths, f"{APPROVED}with-its-plan/")
+        elif any(guard.spec.rules.ask for guard in self._guards):
             # The step will run again, and so would this write.
             if pause := step_memory().get("pause"):
                 raise pause
@@ -101,15 +104,18 @@ class GuardedCommit:
             commits = step_memory().setdefault("commits", defaultdict(count))
             self._place = [running_tool_call(), next(commits[running_tool_call()])]
             if asking := [f for f in findings if f.asked] or self._as_asked_before(entries):
-                mark = self._get_approval(asking, entries)
+                self._mark(paths, self._get_approval(asking, entries))
                 _approved_rows().update(entry.table.identity(entry.row) for entry in entries)
-                store.query(
-                    f"update {store.entries_table} set scope = scope || '{mark}'"
-                    f" where scope in ({', '.join(map(store.text, paths))})"
-                )
         self._has_passed = True
         for finding in findings:
             finding.guard.remember(finding.rows)
+
+    def _mark(self, paths: Sequence[str], mark: str) -> None:
+        store = self._store
+        store.query(
+            f"update {store.entries_table} set scope = scope || '{mark}'"
+            f" where scope in ({', '.join(map(store.text, paths))})"
+        )
 
     def _renew_store(self) -> None:
         recorder = self._recorder

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
 
 from ..._errors import refuse_newer
+from ...verify.spec import Spec
 from ..approval.rule_check import forget_all
 from ..attempts import Attempt
 from ..capture.recorder import Recorder
@@ -14,6 +15,7 @@ from ..net import net
 from ..rows import ROWID, Cell, Entry, Row
 from ..store import ENTRY_COLUMNS, Store, TableChanged
 from .redo import redo
+from .stale_plans import on_present_rows
 
 HELD_ROWS_VERSION = 1
 _ROWS_IN_A_STATEMENT = 100
@@ -67,7 +69,9 @@ class HeldRows:
         recorded = {table.name.lower() for table in store.tables.values()}
         return cls(entries, last_notes, sorted(targets & recorded))
 
-    def write_again(self, store: Store, recorder: Recorder, scope: Scope) -> None:
+    def write_again(
+        self, store: Store, recorder: Recorder, scope: Scope, spec_of_plan: Spec | None
+    ) -> None:
         """Write the rows as an undo does, but forwards. It raises `UndoConflict` if they moved."""
         rows = [[scope.path + path, *rest] for path, *rest in self.entries]
         try:
@@ -76,7 +80,8 @@ class HeldRows:
             raise UndoConflict(str(error)) from None
         for guard in scope.guards:  # the lock by which commits under the same rules take turns
             recorder.read_before_commit([""], guard.path)
-        written = redo(store, recorder, entries, self.targets)
+        wanted = on_present_rows(store, entries, spec_of_plan) if spec_of_plan else entries
+        written = redo(store, recorder, wanted, self.targets)
         _judge(store, scope, written)
         _insert(store, paths, written)
         ((last_entry,),) = store.query(f"select {store.last_entry}")

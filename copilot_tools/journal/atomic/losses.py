@@ -28,6 +28,12 @@ def causes(error: BaseException) -> str:
     )
 
 
+def why_stale(error: Exception, *, is_sqlite: bool) -> str:
+    """Why a plan's rows cannot be written."""
+    is_about_keys = is_sqlite and isinstance(error, Conflicted) and error.is_about_new_keys
+    return causes(error).strip() + "." + _KEYS_ARE_REUSED * is_about_keys
+
+
 def why_not_written_again(error: Exception, *, is_sqlite: bool) -> AttemptLost:
     cause = f"{NOT_WRITTEN_AGAIN}\n{causes(error)}"
     if isinstance(error, Conflicted) and error.is_about_new_keys:

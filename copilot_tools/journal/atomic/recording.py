@@ -7,11 +7,21 @@ from dataclasses import replace
 from typing import Any
 
 from ..._steps import served_loop
+from ...verify.plans.signatures import Signer
 from ...verify.spec import Spec
-from ...verify.worlds.recording import AttemptLost, Refusal, Work, Writer, writing_as
+from ...verify.worlds.recording import (
+    AttemptLost,
+    Mode,
+    PlannedRows,
+    Refusal,
+    Work,
+    Writer,
+    writing_as,
+)
 from .. import attempts
+from ..approval.fingerprints import Normaliser, net_rows, record_changes
 from ..attempts import Attempt
-from ..capture.scopes import Scope
+from ..capture.scopes import APPROVED, Scope
 from ..recording import JournalRecording, guarded
 from ..store import Store
 from .held_rows import HeldRows
@@ -33,7 +43,8 @@ class AtomicRecording(JournalRecording):
     """Whether `suspend` has stored the rows that are set aside."""
 
     def begin(self, spec: Spec, goals: Sequence[Any], work: Work) -> None:
-        self._wants_transaction = work.is_atomic and self._parent.access is None
+        self._wants_transaction = work.mode is not Mode.UNDONE and self._parent.access is None
+        self._is_plan = work.mode.is_plan
         super().begin(spec, goals, work)
         attempt = self._begun
         if not attempt.baseline.get("atomic") or self.earlier == "done":
@@ -44,11 +55,13 @@ class AtomicRecording(JournalRecording):
         self._new_transaction(attempt, HeldRows.load(stored) if stored else HeldRows())
 
     def _facts_of_mode(self) -> dict[str, Any]:
-        return {"atomic": bool(self._wants_transaction)}
+        return {"atomic": self._wants_transaction}
 
     def _new_transaction(self, attempt: Attempt, held: HeldRows) -> None:
         database = self._database
         scope = Scope(attempt.scope, database.exclude, counters=database.counters)
+        self.began = attempt.baseline["began"]
+        scope = replace(scope, is_plan=self._is_plan)
         self._transaction = Transaction(database, scope, held)
         self._turns = Turns(self._transaction, Reads(held.reads))
 
@@ -159,6 +172,28 @@ class AtomicRecording(JournalRecording):
             self._change(store_rows)
         transaction.require_intact()
         self._is_stored = True
+
+    def planned_rows(
+        self, signer: Signer, generated: Mapping[str, Sequence[str]] | None
+    ) -> PlannedRows:
+        if (transaction := self._transaction) is None:
+            return super().planned_rows(signer, generated)
+
+        def read(store: Store) -> PlannedRows:
+            written = list(store.entries_with_scopes(store.under(transaction.scope.path)))
+            rows = net_rows(store, [entry for _, entry in written])
+            normaliser = Normaliser(store, rows, [], signer.is_ignored, generated)
+            items = normaliser.sign(rows, signer)
+            is_asked = any(APPROVED in path for path, _ in written)
+            return PlannedRows(record_changes(rows), items, normaliser.generated, is_asked)
+
+        self.require_intact()
+        planned: PlannedRows = self._read(read)
+        return planned
+
+    def expect_rows_unchanged(self, spec: Spec) -> None:
+        if transaction := self._transaction:
+            transaction.spec_of_plan = spec
 
     def release(self) -> None:
         super().release()

@@ -10,6 +10,8 @@ from typing import NoReturn, TypeVar
 
 from sqlalchemy.exc import DBAPIError
 
+from ..._text import some
+from ...verify.spec import Spec
 from ...verify.worlds.postgres import sqlstate
 from ...verify.worlds.recording import AttemptLost
 from ..approval.rule_check import forget_all
@@ -31,6 +33,7 @@ from .losses import (
     causes,
     is_conflict,
     why_not_written_again,
+    why_stale,
 )
 from .session import Session, driver_error
 
@@ -49,6 +52,8 @@ class Transaction:
         """What has been set aside, and must be written again before anything else."""
         self.comes_first: str | None = None
         """The path of a function that runs again, until it reaches the graph that wrote `held`."""
+        self.spec_of_plan: Spec | None = None
+        """Set if `held` is a plan that was agreed to, and so holds only for rows as they were."""
         self.loss: AttemptLost | None = None
         self.unkeepable: list[tuple[str, str]] = []
         """What it has done that has no row images, each with its path."""
@@ -121,6 +126,8 @@ class Transaction:
         """The session, by default with all that the attempt has written so far."""
         self.require_intact()
         for _, cause in self.held.lost:
+            if self.spec_of_plan:
+                self.lose(cause)
             self.give_up(AttemptLost(f"{NOT_WRITTEN_AGAIN}\n{cause}\n{ADVICE}"))
         if self.connection is None:
             self.connection = AttemptConnection(database or self.database, self.keep_waiting)
@@ -133,11 +140,19 @@ class Transaction:
         session = connection.session
         if self.shares_rules or self.database.is_sqlite:
             connection.become_sole_writer(self.keep_waiting)
-        write = partial(self.held.write_again, recorder=session.recorder, scope=self.scope)
+        write = partial(
+            self.held.write_again,
+            recorder=session.recorder,
+            scope=self.scope,
+            spec_of_plan=self.spec_of_plan,
+        )
         try:
             self.call(lambda: session.write(write, self.scope))
         except (UndoConflict, DBAPIError) as error:
-            self.give_up(why_not_written_again(error, is_sqlite=self.database.is_sqlite))
+            is_sqlite = self.database.is_sqlite
+            if self.spec_of_plan:
+                self.lose(why_stale(error, is_sqlite=is_sqlite))
+            self.give_up(why_not_written_again(error, is_sqlite=is_sqlite))
         session.targets |= set(self.held.targets)
         self.held = HeldRows()
 
@@ -241,10 +256,13 @@ class Transaction:
         self.connect()  # so that the rows which were still held are among them
         read = partial(HeldRows.read, path=self.scope.path, targets=session.targets)
         held = self.read(read, self.database)
-        if session.targets & self.read(_excluded_names, self.database):
+        excluded = sorted(session.targets & self.read(_excluded_names, self.database))
+        if excluded and not self.scope.is_plan:
             self._commit_only_excluded_writes(session)
-        else:
-            self.call(partial(self._roll_back_rows, session))
+            return held
+        if excluded:  # nothing of a plan may commit, so only its worker can make it again
+            held.lost.append(["", f"It wrote to {some(excluded)}, of which no images are kept."])
+        self.call(partial(self._roll_back_rows, session))
         return held
 
     def _roll_back_rows(self, session: Session) -> None:

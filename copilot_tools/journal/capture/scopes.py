@@ -49,6 +49,8 @@ class Scope:
     counters: Counters = field(default_factory=Counters)
     access: Any = None
     """In an atomic attempt, the `Access` to its one transaction."""
+    is_plan: bool = False
+    """Whether its writes wait for someone's agreement, which then stands for an `Ask`'s."""
     refusal: str = ""
     """Why nothing may be written here, if that is so."""
 

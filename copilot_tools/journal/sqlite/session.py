@@ -8,6 +8,7 @@ from ..atomic.clients import Client, Request
 from ..atomic.session import Session
 from ..capture.scopes import Scope
 from ..database import Database, persistently
+from ..store import Store
 from .store import commit_mode
 
 
@@ -17,6 +18,7 @@ class SqliteSession(Session):
     def __init__(self, database: Database, connection: Connection) -> None:
         super().__init__(database, connection)
         self._changes_before = 0
+        self._last_keys: dict[str, int] = {}
         self._cache_spill: int | None = None
 
     def commits_each_statement(self, client: Client) -> bool:
@@ -35,8 +37,23 @@ class SqliteSession(Session):
                 self.recorder.connection.rollback()  # Python 3.12 may always have one open
             # First, so that the triggers are made outside the transaction and outlast it.
             self.recorder.before_statement(request.statement, scope)
+            is_first = self.began_at is None
             self.begin_writing()
+            if is_first and scope.is_plan:
+                self._last_keys = self._read_last_keys()
             self.recorder.mark(scope)
+
+    def _read_last_keys(self) -> dict[str, int]:
+        """They tell a key that `AUTOINCREMENT` goes on to draw from one that is chosen."""
+        query = self.recorder.query
+        if not query("select 1 from sqlite_master where name = 'sqlite_sequence'"):
+            return {}
+        return dict(query("select name, seq from sqlite_sequence"))
+
+    def store(self, scope: Scope) -> Store:
+        store = super().store(scope)
+        store.last_keys = self._last_keys
+        return store
 
     def begin_writing(self) -> None:
         if self.began_at is not None:

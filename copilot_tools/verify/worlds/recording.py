@@ -5,10 +5,14 @@ from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from enum import Enum, auto
+from math import inf
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, Protocol, TypeAlias
 
 from ..diff.paths import Path
+from ..plans.requests import RecordChange
+from ..plans.signatures import Item, Signer
 from ..spec import Spec
 from .base import World
 
@@ -61,6 +65,31 @@ class Refusal(NamedTuple):
     """Whether nothing was committed after it."""
 
 
+class Mode(Enum):
+    """How a new recording's writes take effect."""
+
+    CONVERSATION = auto()  # each commits as it is made, in a run or in the middleware's task
+    UNDONE = auto()  # the same, in a worker's attempt
+    ATOMIC = auto()  # they wait in one transaction
+    PLAN = auto()  # the same, and that commits only once someone has agreed to it
+    SECOND_OPINION = auto()  # the same, and that never commits
+
+    @property
+    def is_plan(self) -> bool:
+        return self in (Mode.PLAN, Mode.SECOND_OPINION)
+
+
+class PlannedRows(NamedTuple):
+    """What an open transaction would change. There is an item for each change."""
+
+    changes: Sequence[RecordChange] = ()
+    items: Sequence[Item] = ()
+    generated: Mapping[str, Sequence[str]] = MappingProxyType({})
+    """The columns of each table that the database has filled with new keys."""
+    is_asked: bool = False
+    """Whether an `Ask` covers some of it."""
+
+
 class Work(NamedTuple):
     """What a recording is of."""
 
@@ -70,8 +99,7 @@ class Work(NamedTuple):
     """A digest of what is to be done."""
     origin: str = ""
     """What a task has in common with the same task in another job with the same thread id."""
-    is_atomic: bool | None = None
-    """For a task of workers, whether a new attempt is to be one transaction."""
+    mode: Mode = Mode.CONVERSATION
 
 
 class Writer(Protocol):
@@ -118,6 +146,8 @@ class Recording(ABC):
     is_from_another_job = False
     """Whether they are those of the same task in a job that broke off, and have its `name`."""
     name: str
+    began: float = inf
+    """When its attempt began, in seconds since 1970, once `RecordingWorld._begin` has said."""
 
     @property
     def is_atomic(self) -> bool:
@@ -149,6 +179,18 @@ class Recording(ABC):
         """Free its locks, and store all that a later run needs in order to go on.
 
         It raises `AttemptLost` if no later run can.
+        """
+
+    def planned_rows(
+        self, signer: Signer, generated: Mapping[str, Sequence[str]] | None
+    ) -> PlannedRows:
+        """What its transaction would change. Rows that were written again need `generated`."""
+        raise AttemptLost("Its writes are not in a transaction.")
+
+    def expect_rows_unchanged(self, spec: Spec) -> None:  # noqa: B027
+        """Lose the rows that are set aside if any value in them has moved, written or not.
+
+        Counters, and what the spec ignores, may move.
         """
 
     def put_first(self, node: str | None) -> None:  # noqa: B027
@@ -244,6 +286,10 @@ class RecordingWorld(World):
     @abstractmethod
     def _refusing_writes(self, reason: str) -> AbstractContextManager[None]:
         """Let a block read, and refuse its writes with this reason."""
+
+    @abstractmethod
+    def _undo_tasks(self, keys: Mapping[str, str]) -> None:
+        """Undo these done tasks, by key and title, all or none. It raises if that cannot be."""
 
     def _check_concurrency(self, concurrency: int) -> None:
         """Raise if that many tasks cannot write at once."""

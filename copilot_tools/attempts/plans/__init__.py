@@ -1,0 +1,1 @@
+"""Plans: work that has passed its checks, and takes effect once someone has agreed to it."""

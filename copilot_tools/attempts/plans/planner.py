@@ -1,0 +1,151 @@
+"""Hold back work that has passed its checks until someone agrees to it, and then apply it."""
+
+from dataclasses import dataclass
+
+from langchain_core.runnables import RunnableConfig
+
+from ..._steps import Steps, call
+from ..._text import shorten
+from ...tasks.records import Proposal, TaskRecord, revised, without
+from ...verify.plans.signatures import Signature
+from ...verify.worlds.recording import AttemptLost, Recording
+from ..checks import scrubbed
+from ..endings import Ending, Verdict, is_accepted
+from ..log import Event, entry, logged
+from ..work import Job, Work
+from .plan import PLAN_VERSION, Plan, PlanReader, proposal_of
+from .second_opinion import Opinion, SecondOpinion
+
+_IS_ASKED = "An `Ask` covers some of it."
+_WAS_STALE = "An approved plan could not be applied, and this one differs from it."
+_DIFFER = "The second worker's plan differs."
+_NOT_SHOWN = "The journal does not show that plan when its rows are written."
+
+
+@dataclass
+class Planner:
+    """That of one `task_workers`. Each has one, since any may be asked to apply a stored plan."""
+
+    work: Work
+    is_dry_run: bool = False
+    second_opinion: SecondOpinion | None = None
+
+    def covers(self, task: TaskRecord) -> bool:
+        """Whether the task's work needs someone's agreement."""
+        return self.is_dry_run or self.second_opinion is not None or "proposal" in task
+
+    def review(
+        self,
+        job: Job,
+        task: TaskRecord,
+        recording: Recording | None,
+        ending: Ending,
+        config: RunnableConfig,
+    ) -> Steps[bool]:
+        """Say whether accepted work may commit now. If not, the job's task waits with its plan."""
+        launch = job.launch
+        plan = yield call(self._reader(job, task, recording).read, task)
+        if self._is_agreed(task, plan):
+            launch.task = revised(without(launch.task, "other_plan"), plan=plan.changes)
+            launch.task = _without_questions(launch.task)
+            return True
+        if recording:
+            yield call(recording.suspend)
+        proposal = _proposal(task, plan, scrubbed(ending, job.redactor))
+        opinion = (yield from self.second_opinion.ask(job, config)) if self.second_opinion else None
+        proposal["added"] = list(job.added)
+        job.added.clear()
+        launch.task = revised(without(launch.task, "other_plan"), plan=plan.changes)
+        launch.task["proposal"] = proposal
+        if opinion:
+            launch.task = _with_opinion(launch.task, plan, opinion)
+        if self.is_dry_run or opinion is None or proposal_of(launch.task)["reasons"]:
+            launch.task = logged(revised(launch.task, status="current"), entry(Event.PLANNED))
+            return False
+        launch.task["proposal"] = {**proposal, "agreed_by": "second opinion"}
+        yield from self.apply(job, task, recording)
+        return True
+
+    def _is_agreed(self, task: TaskRecord, plan: Plan) -> bool:
+        """Whether this is a plan that was agreed to and went stale, made once more."""
+        if "proposal" not in task or not (agreed_by := proposal_of(task).get("agreed_by")):
+            return False
+        if agreed_by != "person" and (self.is_dry_run or plan.is_asked):
+            return False
+        return Signature.load(task["proposal"]["signature"]).matches(plan.signature)
+
+    def apply(self, job: Job, task: TaskRecord, recording: Recording | None) -> Steps[Ending]:
+        """Write the agreed plan's rows, ready to commit. It raises `AttemptLost` if it is stale."""
+        launch = job.launch
+        proposal = proposal_of(launch.task)
+        ending = Ending(**proposal["ending"])
+        if recording is None or recording.earlier != "done":
+            try:
+                yield from self._write_and_check(job, task, recording, ending)
+            except AttemptLost as loss:
+                cause = job.redactor.scrub(str(loss))
+                launch.task = revised(launch.task, proposal={**proposal, "stale": cause})
+                raise AttemptLost(f"Its plan is stale. {cause}", "free") from None
+        job.added += proposal["added"]
+        launch.task = _without_questions(launch.task)
+        return ending
+
+    def _write_and_check(
+        self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending
+    ) -> Steps[None]:
+        proposal = proposal_of(job.launch.task)
+        if recording:
+            yield call(recording.expect_rows_unchanged, self.work.checker.spec_of(task))
+        # Two plans may each pass alone, and not together.
+        verdict: Verdict = yield from self.work.verdict(job, task, recording, ending)
+        if not is_accepted(ending, verdict):
+            raise AttemptLost(f"It no longer passes its checks. {verdict.reason}")
+        reader = self._reader(job, task, recording)
+        written = yield call(reader.read, task, proposal["generated"])
+        if not Signature.load(proposal["signature"]).matches(written.signature):
+            raise AttemptLost(_NOT_SHOWN)
+
+    def _reader(self, job: Job, task: TaskRecord, recording: Recording | None) -> PlanReader:
+        return PlanReader(self.work.checker.spec_of(task), recording, job.redactor, job.began)
+
+
+def _proposal(task: TaskRecord, plan: Plan, ending: Ending) -> Proposal:
+    reasons = [_IS_ASKED] if plan.is_asked else []
+    if "proposal" in task and proposal_of(task).get("agreed_by") == "person":
+        reasons.append(f"{_WAS_STALE} {_one_line(task['proposal'].get('stale', ''))}".strip())
+    return {
+        "version": PLAN_VERSION,
+        "ending": ending._asdict(),
+        "signature": plan.signature.save(),
+        "generated": {table: list(columns) for table, columns in plan.generated.items()},
+        "added": [],
+        "reasons": reasons,
+    }
+
+
+def _with_opinion(task: TaskRecord, plan: Plan, opinion: Opinion) -> TaskRecord:
+    """The task with the second plan and a reason to wait, unless that plan agrees."""
+    proposal = proposal_of(task).copy()
+    if opinion.plan is None:
+        reason = f"The second worker made no plan. {_one_line(opinion.failure)}"
+    elif any(unmatched := plan.signature.unmatched(opinion.plan.signature)):
+        reason = _DIFFER
+        proposal["disputed"] = list(unmatched)
+    else:
+        return task
+    proposal["reasons"] = [*proposal["reasons"], reason]
+    return revised(task, proposal=proposal, other_plan=opinion.plan.changes if opinion.plan else [])
+
+
+def _without_questions(task: TaskRecord) -> TaskRecord:
+    """Whoever has approved a plan has seen its calls, and is not asked about them again."""
+    if proposal_of(task).get("agreed_by") != "person" or "held" not in task:
+        return task
+    calls = [each.copy() for each in task["held"]]
+    for each in calls:
+        each.pop("asked", None)
+    return revised(task, held=calls)
+
+
+def _one_line(text: str) -> str:
+    return shorten(" ".join(text.split()), 500)

@@ -1,0 +1,1 @@
+"""The queue and its waiting plans, for a terminal or a notebook."""
