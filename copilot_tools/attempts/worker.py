@@ -66,6 +66,8 @@ def run_worker(
         # A RemoteGraph would put every task on our thread, and so in one conversation.
         return (yield call(Context().run, body.invoke, state))
     own_task = asyncio.current_task() if (yield is_async()) else None
+    observer_around = current_observer.get()
+    calls_around = current_calls.get()
     current_observer.set(observer)
     current_calls.set(observer.calls)
     enclosing_attempt.set(attempt)
@@ -81,6 +83,9 @@ def run_worker(
         if own_task and own_task.cancelling():
             raise
         raise RuntimeError("Something that the worker waited for was cancelled.") from error
+    finally:  # a check may call a model, which a worker that has ended may not
+        current_observer.set(observer_around)
+        current_calls.set(calls_around)
 
 
 def first_message(task: TaskRecord, inputs: Sequence[tuple[TaskRecord, Any]]) -> str:
