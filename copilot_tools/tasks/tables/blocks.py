@@ -6,7 +6,7 @@ from html import escape
 
 from ..._text import html_table, printable, shorten
 
-MARK = "!"
+_MARK = "!"
 """It starts a line that needs a closer look."""
 _MARKED = "background:#f59e0b40;font-weight:600"
 _NO_MATHEMATICS = 'class="tex2jax_ignore mathjax_ignore"'
@@ -33,7 +33,7 @@ class Line:
 
     def as_text(self) -> str:
         indent = "  " * self.depth
-        return (MARK + indent[1:] if self.is_marked else indent) + printable(self.text)
+        return (_MARK + indent[1:] if self.is_marked else indent) + printable(self.text)
 
     def as_html(self) -> str:
         style = f"padding:1px 6px 1px {self.depth * 12}px;white-space:pre-wrap"
@@ -61,7 +61,7 @@ class Table:
             for row in (self.header, *self.rows)
         ]
         for row, column in self.marked:
-            rows[row + 1][column] += f" {MARK}"
+            rows[row + 1][column] += f" {_MARK}"
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         marked_rows = {row + 1 for row, _ in self.marked}
         lines = ("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from ..._text import plural
 from ...verify.plans.requests import PlannedChange, is_call, lines_of
 from ..records import TaskRecord
-from .blocks import MARK, Block, Heading, Line, Table
+from .blocks import Block, Heading, Line, Table
 from .columns import Cell, cells_of, kind_of, unusual
 
 _FEWEST_FOR_A_TABLE = 3
@@ -76,11 +76,23 @@ def _both_plans(waiting: _Waiting) -> Iterator[Block]:
     task = waiting.task
     yield from _introduction(waiting)
     own, others = task["proposal"].get("disputed", ([], []))
+    if labels := _unlike_values(task, own, others):
+        yield Line(f"Look at: {', '.join(labels)}", 2)
     yield Line("Its plan, which approval applies:", 2)
     yield from _listed(task["plan"], 3, own) or [Line("no change", 3, bool(others))]
     if own or others:
         yield Line("The second worker's:", 2)
         yield from _listed(task["other_plan"], 3, others) or [Line("no change", 3, True)]
+
+
+def _unlike_values(task: TaskRecord, own: Sequence[int], others: Sequence[int]) -> list[str]:
+    """The labels under which the disputed changes of both plans have a value, and not the same."""
+    first = cells_of([task["plan"][position] for position in own])
+    second = cells_of([task["other_plan"][position] for position in others])
+    generated = task["proposal"]["generated"]
+    keys = {f"{table}.{column}" for table in generated for column in generated[table]}
+    shared = (label for label in first if label in second and label not in keys)
+    return [label for label in shared if first[label].text != second[label].text]
 
 
 def _of_one_shape(group: Sequence[_Waiting], limit: int) -> Iterator[Block]:
@@ -92,7 +104,7 @@ def _of_one_shape(group: Sequence[_Waiting], limit: int) -> Iterator[Block]:
     marked = set[int]().union(*odd.values())
     order = sorted(range(len(group)), key=lambda position: position not in marked)[:limit]
     if marked:
-        yield Line(f"{len(marked)} with an unusual value, marked {MARK}, shown first.", 1)
+        yield Line(f"{len(marked)} with an unusual value, marked and shown first.", 1)
     if len(group) < _FEWEST_FOR_A_TABLE or _width(group, varying) > _WIDEST_TABLE:
         for position in order:
             yield from _introduction(group[position], position in marked)

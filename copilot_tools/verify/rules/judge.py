@@ -185,7 +185,7 @@ def _record_depths(rule: Only, path: Path) -> list[int]:
     # Counted from the end, since a dot in the pattern may be a part of one key.
     first = max(1, len(selected) + 1 - min(after_wildcards, default=len(selected)))
     above = [first - 1] if keys[-2:] == ["*", "*"] and len(keys) > 2 else []
-    return [*range(first, len(path) + 1), *above]
+    return [*above, *range(first, len(path) + 1)]
 
 
 def _with_value(record: Any, keys: Path, value: Any) -> Any:

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from itertools import count
 
 from langgraph.checkpoint.postgres import PostgresSaver
-from langgraph.checkpoint.sqlite import SqliteSaver
 
 from copilot_tools import QueueControl, Task, effect, effect_key, get_current_task, task_workers
 from copilot_tools.testing import tool_call
@@ -68,9 +67,7 @@ def desk(url, folder, dies_at=None, kind=None):
         own = [Only("orders.*", where={"id": order}), Only(pay, where={"order": order})]
         return [Allow("orders.*"), Allow("refunds.*"), Allow(pay), AtMost(1, pay), *own]
 
-    saver_class = SqliteSaver if shop.is_sqlite else PostgresSaver
-    address = str(folder / "checkpoints.db") if shop.is_sqlite else shop.address
-    with saver_class.from_conn_string(address) as saver:
+    with PostgresSaver.from_conn_string(shop.address) as saver:
         saver.setup()
         saver.put = around("checkpoint", saver.put)
         yield task_workers(

@@ -3,17 +3,16 @@
 import multiprocessing
 import signal
 
-import pytest
-
 from copilot_tools import QueueControl
 from tests.journal.plans import night
 from tests.journal.plans.desk import THREAD
 from tests.journal.plans.night import APPROVED, REJECTED, STALE, TICKETS
+from tests.journal.shop import on_postgres
 
 DEATHS = [(3, "checkpoint"), (41, "commit"), (30, "request"), (18, "checkpoint"), (106, "commit")]
 
 
-@pytest.mark.slow
+@on_postgres
 def test_exactly_the_approved_plans_that_are_not_stale_are_applied(make_desk, url, tmp_path):
     orders = ", ".join(f"({n}, 'paid')" for n in TICKETS[4:])
     shop = make_desk(f"insert into orders (id, status) values {orders};").shop

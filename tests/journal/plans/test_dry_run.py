@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from langchain.agents.middleware import AgentMiddleware
+from langchain_core.tools import tool
 from langgraph.types import Command, interrupt
 
 from copilot_tools import SetupError, Task, task_table, task_workers, with_verification
@@ -287,8 +288,6 @@ def test_what_could_not_be_taken_back_is_refused_when_the_graph_is_built(
 def test_a_tool_that_comes_at_run_time_is_refused_before_it_runs():
     class Adding(AgentMiddleware):
         def wrap_tool_call(self, request, handler):
-            from langchain_core.tools import tool
-
             return handler(request.override(tool=tool(wire)))
 
     desk = Desk()
