@@ -14,6 +14,7 @@ from ..tasks.transitions import Stamp
 from ..verify.worlds.recording import AttemptLost, Mode, Recording
 from .checks import scrubbed
 from .effects.approval import to_ask
+from .effects.calls import with_held
 from .effects.delivery import Delivery
 from .effects.sending import Sender
 from .endings import Ending, Verdict, is_accepted
@@ -86,6 +87,8 @@ class Pipeline:
         if task["status"] == "cancelled":
             return Attempted((yield from withdraw(launch.task, recording, job.redactor)))
         if launch.decision.action is Action.REJECT and not _is_done(recording):
+            if recording:  # first, or the result would say that something had to be undone
+                yield call(recording.undo)
             rejected = Ending("stopped", launch.decision.reason)
             return (yield from self._settle(job, delivery, rejected, Verdict(stuck=_REJECTED)))
         if recording:
@@ -179,7 +182,8 @@ class Pipeline:
         if recording:
             yield call(recording.suspend)
         unchecked = entry(Event.UNCHECKED, detail=scrubbed(ending, job.redactor)._asdict())
-        return Attempted(revised(logged(job.launch.task, unchecked), status=status), after=after)
+        stored = with_held(job.launch.task, task["held"], job.redactor)
+        return Attempted(revised(logged(stored, unchecked), status=status), after=after)
 
     def _needs_approval(self, task: TaskRecord, ending: Ending, verdict: Verdict) -> bool:
         """Whether it must pause for its calls alone. In a plan, they wait with all the rest."""

@@ -136,7 +136,7 @@ class QueueControl:
 
         Args:
             ids: Their ids or titles. Give a record from `tasks` in place of an id, and it is
-                refused if the task has made another plan since you read that.
+                refused if the task has been answered or worked on since you read that.
             by: Who decides. It is stored in each task's `decisions`.
 
         >>> from langgraph.checkpoint.memory import InMemorySaver

@@ -32,6 +32,7 @@ from ..tasks import context
 from ..tasks.admission import reduce_tasks
 from ..tasks.keys import as_private_queue, end_private_queue
 from ..tasks.records import TaskRecord, as_items, is_record
+from .answers import refuse_late_rejection
 from .lease import Lease, Place
 from .stop import Stop
 
@@ -164,6 +165,7 @@ class GuardedGraph(InterceptedGraph):
             return input
         if isinstance(input, Command):
             self.check_command(input, state)
+            refuse_late_rejection(input.resume, state)
             input = _answering_open_questions(input, state)
         elif is_reentry(config, state):
             return input

@@ -101,7 +101,7 @@ class Proposal(TypedDict):
     added: list[Any]
     """The records of the tasks that its worker has added, which wait with it."""
     reasons: list[str]
-    """Why it needs a person, apart from being in a dry run."""
+    """What a person should know of it, such as why it waits outside a dry run."""
     disputed: NotRequired[list[list[int]]]
     """The positions in `plan`, and those in `other_plan`, of the changes that the other lacks."""
     agreed_by: NotRequired[Literal["person", "second opinion"]]

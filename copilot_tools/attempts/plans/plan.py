@@ -30,6 +30,8 @@ class Plan(NamedTuple):
     """The columns of each table that the database has filled with new keys."""
     is_asked: bool
     """Whether an `Ask` covers some of it."""
+    unshown: Sequence[str]
+    """What else it does, of which there are no row images, in sentences."""
 
 
 class PlanReader(NamedTuple):
@@ -51,7 +53,8 @@ class PlanReader(NamedTuple):
         items = [*rows.items, *(_sign_call(call, signer) for call in calls)]
         changes = for_people([*rows.changes, *calls], self.redactor)
         is_asked = rows.is_asked or bool(to_ask(held, task["idempotency_key"]))
-        return Plan(changes, Signature(items, period), rows.generated, is_asked)
+        signature = Signature(items, period, len(calls))
+        return Plan(changes, signature, rows.generated, is_asked, rows.unshown)
 
 
 def _as_changes(calls: Sequence[HeldCall]) -> list[RecordChange]:

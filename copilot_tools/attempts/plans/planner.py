@@ -10,6 +10,7 @@ from ...tasks.records import Proposal, TaskRecord, revised, without
 from ...verify.plans.signatures import Signature
 from ...verify.worlds.recording import AttemptLost, Recording
 from ..checks import scrubbed
+from ..effects.calls import with_held
 from ..endings import Ending, Verdict, is_accepted
 from ..log import Event, entry, logged
 from ..work import Job, Work
@@ -18,6 +19,8 @@ from .second_opinion import Opinion, SecondOpinion
 
 _IS_ASKED = "An `Ask` covers some of it."
 _WAS_STALE = "An approved plan could not be applied, and this one differs from it."
+_WAS_REFUSED = "A person has rejected or undone earlier work on this task."
+_WORKED_AGAIN = "That cannot be shown, so approval runs its worker again."
 _DIFFER = "The second worker's plan differs."
 _NOT_SHOWN = "The journal does not show that plan when its rows are written."
 
@@ -45,24 +48,29 @@ class Planner:
         """Say whether accepted work may commit now. If not, the job's task waits with its plan."""
         launch = job.launch
         plan = yield call(self._reader(job, task, recording).read, task)
-        if self._is_agreed(task, plan):
-            launch.task = revised(without(launch.task, "other_plan"), plan=plan.changes)
+        is_agreed = self._is_agreed(task, plan)
+        # Only now does the redactor know the rows' values, which a call may quote.
+        launch.task = with_held(launch.task, task["held"], job.redactor)
+        launch.task = revised(without(launch.task, "other_plan"), plan=plan.changes)
+        if is_agreed:
             launch.task = _without_questions(launch.task)
             return True
         if recording:
             yield call(recording.suspend)
-        proposal = _proposal(task, plan, scrubbed(ending, job.redactor))
         opinion = (yield from self.second_opinion.ask(job, config)) if self.second_opinion else None
-        proposal["added"] = list(job.added)
+        proposal = _proposal(task, plan, scrubbed(ending, job.redactor), job.added)
         job.added.clear()
-        launch.task = revised(without(launch.task, "other_plan"), plan=plan.changes)
-        launch.task["proposal"] = proposal
+        launch.task = revised(launch.task, proposal=proposal)
         if opinion:
             launch.task = _with_opinion(launch.task, plan, opinion)
-        if self.is_dry_run or opinion is None or proposal_of(launch.task)["reasons"]:
-            launch.task = logged(revised(launch.task, status="current"), entry(Event.PLANNED))
+        proposal = proposal_of(launch.task)
+        if self.is_dry_run or opinion is None or proposal["reasons"]:
+            notes = [f"{cause} {_WORKED_AGAIN}" for cause in plan.unshown]
+            proposal = {**proposal, "reasons": [*proposal["reasons"], *notes]}
+            waiting = revised(launch.task, status="current", result=None, proposal=proposal)
+            launch.task = logged(without(waiting, "feedback"), entry(Event.PLANNED))
             return False
-        launch.task["proposal"] = {**proposal, "agreed_by": "second opinion"}
+        launch.task = revised(launch.task, proposal={**proposal, "agreed_by": "second opinion"})
         yield from self.apply(job, task, recording)
         return True
 
@@ -109,16 +117,18 @@ class Planner:
         return PlanReader(self.work.checker.spec_of(task), recording, job.redactor, job.began)
 
 
-def _proposal(task: TaskRecord, plan: Plan, ending: Ending) -> Proposal:
+def _proposal(task: TaskRecord, plan: Plan, ending: Ending, added: list[TaskRecord]) -> Proposal:
     reasons = [_IS_ASKED] if plan.is_asked else []
     if "proposal" in task and proposal_of(task).get("agreed_by") == "person":
         reasons.append(f"{_WAS_STALE} {_one_line(task['proposal'].get('stale', ''))}".strip())
+    elif task.get("decisions") and task["decisions"][-1]["type"] != "approve":
+        reasons.append(_WAS_REFUSED)
     return {
         "version": PLAN_VERSION,
         "ending": ending._asdict(),
         "signature": plan.signature.save(),
         "generated": {table: list(columns) for table, columns in plan.generated.items()},
-        "added": [],
+        "added": list(added),
         "reasons": reasons,
     }
 

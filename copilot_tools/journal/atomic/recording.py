@@ -185,7 +185,8 @@ class AtomicRecording(JournalRecording):
             normaliser = Normaliser(store, rows, [], signer.is_ignored, generated)
             items = normaliser.sign(rows, signer)
             is_asked = any(APPROVED in path for path, _ in written)
-            return PlannedRows(record_changes(rows), items, normaliser.generated, is_asked)
+            unshown = transaction.without_images(store)
+            return PlannedRows(record_changes(rows), items, normaliser.generated, is_asked, unshown)
 
         self.require_intact()
         planned: PlannedRows = self._read(read)

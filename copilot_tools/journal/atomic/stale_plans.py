@@ -1,11 +1,13 @@
 """A plan holds only for rows that are as they were, apart from counters and what is ignored."""
 
+import time
 from collections.abc import Iterator, Sequence
 
+from ...verify.plans.clocks import Period
 from ...verify.spec import Spec
 from ..conflicts import CHANGED, Conflict, Conflicted
 from ..net import net
-from ..rows import Cell, Entry, Row, Table, by_table
+from ..rows import Cell, Entry, Row, by_table
 from ..store import Store
 
 
@@ -16,31 +18,44 @@ def on_present_rows(store: Store, entries: Sequence[Entry], spec: Spec) -> list[
     """
     conflicts = []
     moved: dict[object, dict[str, Cell]] = {}
-    for table, was, now in _rows_then_and_now(store, entries):
+    for change, now in _with_present_rows(store, entries):
+        table = change.table
+        was = change.old or {}
         for column in was:
-            if now[column] == was[column] or column in table.generated:
+            if now[column] == was[column] or column in table.generated or column in table.counters:
                 continue
-            if column in table.counters:
-                continue
-            if spec.hides((*store.path_of(table, was), column)):
-                moved.setdefault(table.identity(was), {})[column] = now[column]
-            else:
+            if not spec.hides((*store.path_of(table, was), column)):
                 conflicts.append(Conflict(table, was, CHANGED, column))
+            elif not _would_lose_a_write(store, change, column):
+                moved.setdefault(table.identity(was), {})[column] = now[column]
     if conflicts:
         raise Conflicted(store, conflicts)
     return [_with_moved(entry, moved.get(entry.table.identity(entry.row))) for entry in entries]
 
 
-def _rows_then_and_now(store: Store, entries: Sequence[Entry]) -> Iterator[tuple[Table, Row, Row]]:
+def _would_lose_a_write(store: Store, change: Entry, column: str) -> bool:
+    """The plan's value may be worked out from the old one, unless it is a time.
+
+    Such a column is left for the redo to refuse, which knows if a trigger sets it anyway.
+    """
+    if change.new is None or column not in change.changed():
+        return False
+    (values,) = store.values(change.table, [change.new])
+    return Period(time.time(), time.time()).moment_in(values[column]) is None
+
+
+def _with_present_rows(store: Store, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Row]]:
     """They are locked in one order, so that two plans wait for each other and do not deadlock."""
     tables = by_table(change for change in net(entries) if change.old and change.table.key)
     for table in sorted(tables, key=lambda table: table.label):
-        rows = {table.key_of(change.row): change.old or {} for change in tables[table]}
-        present = store.rows_with_keys(table, sorted(rows, key=ascii), store.locking_in(table))
-        for key, was in rows.items():
+        changes = {table.key_of(change.row): change for change in tables[table]}
+        present = store.rows_with_keys(table, sorted(changes, key=ascii), store.locking_in(table))
+        for key, change in changes.items():
             if key not in present:
-                raise Conflicted(store, [Conflict(table, was, "was deleted by someone else")])
-            yield table, was, present[key]
+                raise Conflicted(
+                    store, [Conflict(table, change.row, "was deleted by someone else")]
+                )
+            yield change, present[key]
 
 
 def _with_moved(entry: Entry, cells: dict[str, Cell] | None) -> Entry:

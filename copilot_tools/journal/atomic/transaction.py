@@ -256,14 +256,24 @@ class Transaction:
         self.connect()  # so that the rows which were still held are among them
         read = partial(HeldRows.read, path=self.scope.path, targets=session.targets)
         held = self.read(read, self.database)
-        excluded = sorted(session.targets & self.read(_excluded_names, self.database))
+        excluded = self.read(self._writes_to_excluded, self.database)
         if excluded and not self.scope.is_plan:
             self._commit_only_excluded_writes(session)
             return held
-        if excluded:  # nothing of a plan may commit, so only its worker can make it again
-            held.lost.append(["", f"It wrote to {some(excluded)}, of which no images are kept."])
+        # Nothing of a plan may commit, so only its worker can make those writes again.
+        held.lost += [["", cause] for cause in excluded]
         self.call(partial(self._roll_back_rows, session))
         return held
+
+    def without_images(self, store: Store) -> list[str]:
+        """What it has done that could not be set aside, in sentences."""
+        return [*self._writes_to_excluded(store), *(cause for _, cause in self.unkeepable)]
+
+    def _writes_to_excluded(self, store: Store) -> list[str]:
+        targets = self.session.targets if self.session else set()
+        excluded = (table for table in store.catalog.values() if table.label not in store.tables)
+        names = [table.label for table in excluded if table.name.lower() in targets]
+        return [f"It writes to {some(names)}, which the journal excludes."] if names else []
 
     def _roll_back_rows(self, session: Session) -> None:
         kept = session.read(partial(KeptAfterRollback.read, path=self.scope.path), self.scope)
@@ -291,7 +301,3 @@ class Transaction:
                 "It had to wait, and its rows cannot be set aside from those in excluded tables."
             )
             self.give_up(AttemptLost(f"{cause}\n{causes(error)}\n{ADVICE}", "never"))
-
-
-def _excluded_names(store: Store) -> set[str]:
-    return {t.name.lower() for t in store.catalog.values() if t.label not in store.tables}

@@ -4,14 +4,21 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
+from ..._langgraph.interrupts import INTERRUPT_KEY
+from ..._state import as_dict
+from ...verify.plans.requests import count_of_requests
 from ..records import TaskRecord
 from ..state import read_queue
 from ..view import Queue
-from .blocks import Block, Page, Table
+from .blocks import Block, Heading, Page, Table
 from .plans import plan_blocks
 
 _HEADER = ("Task", "Status", "Failed attempts", "Effects", "Result")
 _FEWEST_PLANS_SHOWN = 1000
+_PAUSED_INSIDE = (
+    "The run waits for approval. If that is in a subgraph, this state is from before it began: "
+    "show QueueControl(graph, config).tasks()."
+)
 
 
 def task_table(state: Any, *, limit: int = 50) -> object:
@@ -28,10 +35,14 @@ def task_table(state: Any, *, limit: int = 50) -> object:
     Task        Status   Failed attempts  Result
     Refund A17  pending  0
     """
-    queue = read_queue({"tasks": state} if isinstance(state, list) else state)
+    state = {"tasks": state} if isinstance(state, list) else state
+    queue = read_queue(state)
     waiting = [task for task in queue.records if _status(task) == "planned"]
     others = [task for task in queue.records if _status(task) != "planned"]
     blocks: list[Block] = [_table(queue, others, limit)] if others or not waiting else []
+    pauses = as_dict(state).get(INTERRUPT_KEY, ())
+    if not queue.having("current") and any(count_of_requests(pause.value) for pause in pauses):
+        blocks.append(Heading(_PAUSED_INSIDE))
     return Page([*blocks, *plan_blocks(waiting, max(limit, _FEWEST_PLANS_SHOWN))])
 
 

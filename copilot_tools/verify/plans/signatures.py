@@ -19,7 +19,9 @@ from .clocks import TIME_IN_TEXT, Moment, Period
 
 UUID_TEXT = r"[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}"
 _IN_TEXT = re.compile(rf"({TIME_IN_TEXT})|\b({UUID_TEXT})\b|(?<![^\W_])(\d+)(?![^\W_])")
-_ANY_TABLE = {"ref", "reference", "row", "record"}
+_LABEL = re.compile(r"(?i)([a-z]+)(?:(?: is)?[ _](?:number|no\.?|id)(?: is)?)?[-_/:#= ]+$")
+"""The word by which a text names the number that follows, as in "refund no. 12"."""
+_ANY_TABLE = ("ref", "reference", "row", "record")
 _EXACT = Context(prec=1000)
 
 Fields: TypeAlias = Mapping[str, tuple[Any, Any]]
@@ -43,14 +45,17 @@ class Signature(NamedTuple):
 
     items: Sequence[Item]
     period: Period
+    calls: int = 0
+    """How many of the last items are calls, whose order counts."""
 
     @classmethod
     def load(cls, stored: Mapping[str, Any]) -> Self:
-        return cls([Item(*item) for item in stored["items"]], Period(*stored["period"]))
+        items = [Item(*item) for item in stored["items"]]
+        return cls(items, Period(*stored["period"]), stored["calls"])
 
     def save(self) -> dict[str, Any]:
         items = [[item.outline, list(item.details)] for item in self.items]
-        return {"items": items, "period": list(self.period)}
+        return {"items": items, "period": list(self.period), "calls": self.calls}
 
     def matches(self, other: "Signature") -> bool:
         return not any(self.unmatched(other))
@@ -62,14 +67,22 @@ class Signature(NamedTuple):
             theirs[item.outline].append(position)
         theirs.pop("", None)
         own = []
+        twins_of_calls = []
         for position, item in enumerate(self.items):
             alike = theirs[item.outline]
             twins = (n for n in alike if self._has_same_details(item, other, other.items[n]))
             if (twin := next(twins, None)) is not None:
                 alike.remove(twin)
+                twins_of_calls += [twin] if position in self._call_positions() else []
             elif item.outline:
                 own.append(position)
-        return own, sorted(position for left in theirs.values() for position in left)
+        others = sorted(position for left in theirs.values() for position in left)
+        if not own and not others and twins_of_calls != sorted(twins_of_calls):
+            return list(self._call_positions()), list(other._call_positions())
+        return own, others
+
+    def _call_positions(self) -> range:
+        return range(len(self.items) - self.calls, len(self.items))
 
     def _has_same_details(self, item: Item, other: "Signature", twin: Item) -> bool:
         pairs = zip(item.details, twin.details, strict=True)
@@ -89,12 +102,14 @@ class Signer:
     def __init__(self, period: Period, is_ignored: Callable[[Path], bool]) -> None:
         self.period = period
         self.is_ignored = is_ignored
-        self._nouns: dict[str, str] = {}
+        self._nouns: dict[str, set[str]] = {}
         self._new_rows = defaultdict[str, list[tuple[str, str]]](list)
 
     def expect_new_keys(self, tables: Collection[str]) -> None:
         """Name the tables in which keys were generated, before any change is signed."""
-        self._nouns = {table: _noun(table.rpartition(".")[2]) for table in tables}
+        for table in tables:
+            name = table.rpartition(".")[2]
+            self._nouns[table] = set(map(_noun, [name, name.rpartition("_")[2], *_ANY_TABLE]))
 
     def add_new_key(self, table: str, key: Any, outline: str) -> None:
         """Say that this key was generated for the row with this outline."""
@@ -143,14 +158,16 @@ class Signer:
             return ("<key>",)
         if not isinstance(value, str):
             return None
-        is_sentence = " " in value.strip()
-        tables += [t for t, noun in self._nouns.items() if is_sentence or noun in value.lower()]
 
         def blank(found: re.Match[str]) -> str:
             if moment := self.period.moment_in(found[1]):
                 details.append(_of_time(moment))
+            elif found[2]:
+                details.append(self._of_key(found[0], self._nouns))
             else:
-                details.append(self._of_key(found[0], self._nouns if found[2] else tables))
+                label = _LABEL.search(value, max(0, found.start() - 60), found.start())
+                named = self._tables_meant_by(label[1]) if label else []
+                details.append(self._of_key(found[0], [*tables, *named]))
             return "\0"
 
         count = len(details)
@@ -158,8 +175,8 @@ class Signer:
 
     def _tables_meant_by(self, name: str) -> list[str]:
         """A bare number counts as a new key only under a name such as `refund_id`."""
-        meant = _noun(re.sub(r"(?i)_?(ids?|keys?|no|number)$", "", name))
-        return [table for table, noun in self._nouns.items() if meant in (noun, *_ANY_TABLE)]
+        meant = _noun(re.sub(r"_(ids?|keys?|no|number)$|I[Dd]s?$", "", name))
+        return [table for table, nouns in self._nouns.items() if meant in nouns]
 
     def _of_key(self, key: Any, tables: Collection[str]) -> Detail:
         found = self._new_rows.get(_key_text(key), ())

@@ -88,6 +88,8 @@ class PlannedRows(NamedTuple):
     """The columns of each table that the database has filled with new keys."""
     is_asked: bool = False
     """Whether an `Ask` covers some of it."""
+    unshown: Sequence[str] = ()
+    """What else it does, of which there are no row images, in sentences."""
 
 
 class Work(NamedTuple):

@@ -14,7 +14,7 @@ from copilot_tools.verify import Allow, Ask, Forbid
 from tests.helpers import agent, by_turn, stored_text
 from tests.journal.plans.desk import ANYTHING, THREAD, Desk, description, statuses
 from tests.journal.shop import on_postgres, on_sqlite, outcomes, refund_task
-from tests.journal.test_approval import APPROVE
+from tests.journal.test_approval import APPROVE, REJECT
 from tests.run_modes import sync_and_async
 
 VOID = "update orders set status = 'void' where id = 1"
@@ -87,21 +87,50 @@ def test_a_stale_plan_is_worked_again_and_commits_unasked_only_if_it_is_the_same
     assert outcomes(state) == [("done", 0), ("current", 0)] and len(desk.runs) == 2
     assert (desk.shop.refunds(), desk.sent) == ([1], [(1, 10)])
     assert "orders[2].status was changed by someone else" in description(state)
-    with pytest.raises(ValueError, match="another plan since"):
+    with pytest.raises(ValueError, match="worked on since"):
         desk.control.approve([seen], by="late")
     assert statuses(desk.approve(2)) == ["done", "done"] and len(desk.runs) == 2
 
 
 def test_counters_and_ignored_columns_do_not_make_a_plan_stale(make_desk):
-    desk = make_desk(counters=["orders.*.views"])
-    steps = ["update orders set views = views + 1, note = 'a' where id = 1", VOID]
-    steps += ["delete from orders where id = 2"]
-    desk.graph(desk.worker(*steps), ignore={"orders.*.note": "free text"})
+    desk = make_desk("alter table orders add seen timestamp;", counters=["orders.*.views"])
+    touch = "update orders set views = views + 1, seen = current_timestamp where id = 1"
+    ignore = {"orders.*.note": "free text", "orders.*.seen": "a clock"}
+    desk.graph(desk.worker(touch, VOID, "delete from orders where id = 2"), ignore=ignore)
     desk.start()
-    desk.shop.elsewhere("update orders set note = 'b'; update orders set views = 5 where id = 1")
+    desk.shop.elsewhere("update orders set note = 'b', seen = '2020-01-01 00:00:00'")
+    desk.shop.elsewhere("update orders set views = 5 where id = 1")
     assert statuses(desk.approve()) == ["done"] and len(desk.runs) == 1
     rows = desk.shop.read("select status, views, note from orders where id < 3")
-    assert rows == [("void", 6, "a")]
+    assert rows == [("void", 6, "b")]
+
+
+def test_a_write_to_an_ignored_column_does_not_overwrite_anothers(desk):
+    view = "update orders set views = views + 1 where id = 1"
+    desk.graph(desk.worker(view), ignore={"orders.*.views": "not checked"})
+    desk.start(1, 2, 3)
+    assert statuses(desk.approve(1, 2, 3)) == ["done"] * 3
+    assert desk.shop.read("select views from orders where id = 1") == [(3,)]
+
+
+def test_an_answer_that_comes_late_decides_nothing():
+    desk = Desk()
+    graph = desk.graph(desk.agent())
+    (pause,) = desk.start()["__interrupt__"]
+    old = desk.control.tasks()
+    desk.control.reject(old, by="ops")
+    graph.invoke(None, THREAD)
+    desk.control.retry(["1"])
+    (pause,) = graph.invoke(None, THREAD)["__interrupt__"]
+    with pytest.raises(ValueError, match="worked on since"):
+        desk.control.approve(old, by="late")
+    new = desk.control.tasks()
+    graph.invoke(None, THREAD)
+    desk.control.approve(new, by="ops")
+    for resume in (REJECT.resume, {pause.id: REJECT.resume}):
+        with pytest.raises(SetupError, match="has been answered"):
+            graph.invoke(Command(resume=resume), THREAD)
+    assert desk.sent == []
 
 
 def test_two_plans_that_pass_only_alone_are_not_both_applied(desk):
@@ -134,7 +163,7 @@ def test_without_autoincrement_a_plan_whose_key_was_taken_is_made_again(shop):
 def test_a_write_to_an_excluded_table_waits_too(make_desk):
     desk = make_desk("create table audit (line text);", exclude=["audit"])
     desk.graph(desk.worker(desk.refund, "insert into audit values ('refund')"))
-    desk.start()
+    assert 'It writes to "audit"' in repr(task_table(desk.start()))
     assert desk.shop.read("select * from audit") == []
     assert statuses(desk.approve()) == ["done"]
     assert (desk.shop.read("select * from audit"), desk.sent) == ([("refund",)], [(1, 10)])
@@ -186,7 +215,7 @@ def test_failed_work_is_not_put_to_a_person(desk):
 def test_expected_changes_and_a_question_on_the_way(desk):
     graph = desk.graph(desk.worker(desk.shop.refund, lambda _: interrupt("Sure?")), rules=[])
     graph.invoke({"tasks": [refund_task(1, id="1")]}, THREAD)
-    with pytest.raises(ValueError, match="no such request"):
+    with pytest.raises(ValueError, match="no open request"):
         desk.control.approve(["1"], by="ops")
     state = graph.invoke(APPROVE, THREAD)  # that answers the question, and approves no plan
     assert statuses(state) == ["current"] and "decisions" not in state["tasks"][0]
@@ -216,7 +245,7 @@ def test_a_cancelled_or_rejected_plan_is_dropped_and_only_a_named_retry_runs_it(
     desk.start(1, 2)
     desk.control.cancel(["1"])
     desk.control.reject(["2"], by="ops")
-    with pytest.raises(ValueError, match="has been answered"):
+    with pytest.raises(ValueError, match="has been rejected by 'ops'"):
         desk.control.approve(["2"], by="ops")
     assert statuses(graph.invoke(None, THREAD)) == ["cancelled", "failed"]
     with pytest.warns(UserWarning, match="stay failed"):
@@ -243,11 +272,13 @@ def test_rows_that_are_not_the_approved_plan_are_never_committed(desk):
 def test_redacted_values_stay_out_and_their_change_shows(desk):
     desk.shop.elsewhere("update orders set note = 'old-secret'")
     write = "update orders set note = 'new-secret', status = 'is new-secret' where id = 1"
-    desk.graph(desk.worker(write), redact=["orders.*.note"])
+    quote = desk.worker(write, lambda _: desk.pay(1, 1, note="It was old-secret."))
+    desk.graph(quote, redact=["orders.*.note"])
     state = desk.start()
     shown = repr(task_table(state))
     assert "orders[1].note from '[redacted]' to '[redacted]'" in shown
-    assert "-secret" not in shown + stored_text(desk.saver) + description(state)
+    assert "-secret" not in shown + repr(state)
+    assert "new-secret" not in stored_text(desk.saver)
     desk.approve()
     assert desk.shop.read("select note from orders where id = 1") == [("new-secret",)]
 
@@ -256,7 +287,8 @@ def test_it_works_inside_a_verified_run(desk):
     inner = desk.graph(desk.worker(desk.refund))
     rules = [*ANYTHING, Ask("refunds.*")]
     desk.built = with_verification(inner, world=desk.shop.journal, rules=rules, effects=[desk.pay])
-    assert len(desk.start(1, 2)["__interrupt__"]) == 2 and desk.shop.refunds() == []
+    assert "show QueueControl" in repr(task_table(desk.start(1, 2)))
+    assert "2 plans" in repr(task_table(desk.control.tasks())) and desk.shop.refunds() == []
     state = desk.approve(1, 2)
     assert state["verification"]["passed"] and (desk.shop.refunds(), len(desk.sent)) == ([1, 2], 2)
 

@@ -135,6 +135,25 @@ def test_a_number_that_only_happens_to_equal_the_new_key_must_agree(desk):
     assert not agree(desk, [NEW, lambda _: desk.pay(newest(desk), 10)])
 
 
+@pytest.mark.parametrize("text", ["You get {} free months.", "We have refunded {} EUR.", "${}"])
+def test_so_must_such_a_number_in_a_text(desk, text):
+    assert not agree(desk, [NEW, lambda _: desk.pay(1, 10, note=text.format(newest(desk)))])
+
+
+def test_the_order_of_calls_must_agree(desk):
+    calls = [lambda _: desk.pay(1, 10), lambda _: desk.pay(1, -10)]
+    assert not agree(desk, calls, calls[::-1])
+
+
+def test_after_a_rejection_agreement_is_not_enough(desk):
+    amounts = iter([9, 10, 9, 9])
+    assert not agree(desk, [lambda _: desk.pay(1, next(amounts))])
+    desk.control.reject(["1"], by="ops")
+    desk.built.invoke(None, THREAD)
+    desk.control.retry(["1"])
+    assert "has rejected" in description(desk.built.invoke(None, THREAD)) and desk.sent == []
+
+
 def test_a_chosen_key_must_agree(desk):
     insert = "insert into refunds (id, amount) values ({}, 10)"
     assert not agree(desk, [insert.format(500)], [insert.format(600)])

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
-from copilot_tools import QueueControl, SetupError, with_verification
+from copilot_tools import QueueControl, SetupError, Task, with_verification
 from copilot_tools.journal import UndoConflict
 from copilot_tools.middleware import TaskQueueMiddleware
 from tests.helpers import agent, by_turn
@@ -44,6 +44,17 @@ def test_an_applied_plan_is_undone_and_its_retry_waits_again(desk):
     (task, _) = desk.approve(1)["tasks"]
     assert [d["type"] for d in task["decisions"]] == ["approve", "undo", "approve"]
     assert desk.shop.refunds() == [1]
+
+
+def test_what_depends_on_an_undone_task_does_not_go_on(desk):
+    graph = desk.graph(desk.worker(desk.shop.refund))
+    graph.invoke({"tasks": [Task("a", data=1), Task("b", data=2, depends_on=["a"])]}, THREAD)
+    desk.approve("a")
+    with pytest.raises(ValueError, match='"b" would go on'):
+        desk.control.undo(["a"], by="audit")
+    desk.approve("b")
+    assert 'stay done: "b"' in desk.control.undo(["a"], by="audit")[0]["result"]
+    assert desk.shop.refunds() == [2]
 
 
 def test_all_are_undone_or_none(desk):
