@@ -204,7 +204,7 @@ def with_second_opinion(office, runs, kinds=None):
 
     def replay(run):
         """Many pairs make just the same writes, and are replayed once."""
-        own = rules.get(run["kind"], [Allow("**")])
+        own = rules.get(run["kind"], [])
         writes = ([s["writes"] for s in r["steps"] if s["writes"]] for r in (run, run["second"]))
         name = repr([kinds and run["kind"], *writes])
         if name not in results:

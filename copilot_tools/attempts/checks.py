@@ -75,7 +75,8 @@ class TaskChecker:
         self.records = isinstance(self.world, RecordingWorld)
         """Whether the world is a journal."""
         self.is_for_workers = is_for_workers
-        self.is_strict = is_for_workers and world is not None and not (self.records and check)
+        is_limited = is_for_workers or rules_of is not None
+        self.is_strict = is_limited and world is not None and not (self.records and check)
         """Whether a task with no `changes` and no rules must change nothing."""
         if self.world is None and (self._needs_world(spec) or (rules_of and not self.effects)):
             raise SetupError("`rules` need a `world`, in which to see what a task changed.")

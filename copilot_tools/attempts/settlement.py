@@ -43,7 +43,8 @@ def begin_recording(
     if recording.is_from_another_job:
         call_there = entry(Event.CALLED, id=token, name="its worker in an earlier job")
         task = logged(revised(task, idempotency_key=recording.name), call_there)
-    return {**task, "baseline": save_recording(recording, strict=checker.is_strict)}, recording
+    is_strict = checker.is_strict and not mode.is_plan  # an agreed plan stands for its `changes`
+    return {**task, "baseline": save_recording(recording, strict=is_strict)}, recording
 
 
 def recover(

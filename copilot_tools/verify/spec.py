@@ -8,7 +8,7 @@ from .._effects import EFFECTS
 from .._errors import SetupError
 from .diff.paths import Ignore, Path, Redact, Selector, Unordered, path_text, selectors
 from .rules.files import Rules, rule_set
-from .rules.kinds import Allow, PathRule, Rule, RuleSet
+from .rules.kinds import Allow, Only, PathRule, Rule, RuleSet, fields_in
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,19 @@ class Spec:
                     f"The rule {rule!r} can never apply, because {hiding.text!r} is ignored. Use "
                     "an Allow in place of that `ignore`."
                 )
+        for only in rules.about_world().only if self.ignored else ():
+            if hiding := self._hides_field_of(only):
+                raise SetupError(
+                    f"The rule {only!r} would not see a record change hands, because "
+                    f"{hiding.text!r} is ignored. Take that out of `ignore`."
+                )
         return replace(self, rules=rules)
+
+    def _hides_field_of(self, rule: Only) -> Selector | None:
+        keys = rule.selector.keys[: rule.selector.least_depth]
+        records = [keys, [*keys, "*"], *([keys[:-1]] if keys[-2:-1] == ["*"] else [])]
+        paths = ((*record, name) for record in records for name in fields_in(rule))
+        return next(filter(None, map(self.hides, paths)), None)
 
     def for_folder(self) -> "Spec":
         """This spec where the world is a folder, so that a folder's name covers its contents."""

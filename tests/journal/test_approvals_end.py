@@ -13,7 +13,8 @@ from tests.journal.test_approval import APPROVE, JOB, REJECT, request, verified,
 from tests.journal.test_rules import sql
 
 PAYOUTS = """create table payouts (
-  id SERIAL, member bigint, cents integer, state text default 'new', receipt text);"""
+  id SERIAL, member bigint, cents integer, state text default 'new', receipt text,
+  seen timestamp default '2020-01-01 00:00:00');"""
 PAY = "insert into payouts (member, cents) values (7, 9000)"
 LARGE = {"cents": Number(above=5000)}
 ON_INSERT = [Allow("payouts.*"), Ask("payouts.*", ops="insert", to=LARGE)]
@@ -35,7 +36,9 @@ def approve_all(graph, thread):
     [
         (ON_INSERT, "receipt = 'r', state = 'paid'", "done"),
         (ON_ANY, "receipt = 'r', state = 'paid'", "done"),
-        (ALWAYS, "receipt = 'r'", "done"),
+        (ALWAYS, "receipt = 'r', seen = current_timestamp", "done"),
+        ([*ALWAYS, Allow("payouts.*.state")], "state = 'paid'", "done"),
+        (ON_ANY, "member = 8", "failed"),
         (ALWAYS, "member = 8", "failed"),
         (ON_INSERT, "cents = 90000", "failed"),
     ],
@@ -66,6 +69,22 @@ def test_another_call_that_alters_an_approved_row_is_asked_about(make_shop, thre
         shop, sql(PAY), sql(f"update payouts set {change}"), rules=ON_INSERT, ignore=ignore
     )
     assert len(approve_all(graph, thread)[1]) == 1
+
+
+@pytest.mark.parametrize("options", [{}, {"atomic": False}, {"dry_run": True, "repeatable": True}])
+@pytest.mark.parametrize(
+    "moved, is_asked", [("member = 8", True), ("seen = current_timestamp", False)]
+)
+def test_an_approval_is_for_the_whole_row_that_was_shown(
+    make_shop, thread, options, moved, is_asked
+):
+    shop = make_shop(f"{PAYOUTS} {PAY};")
+    release = "update payouts set state = 'released'"
+    graph = workers(shop, lambda _: shop.write(release), [Ask("payouts.*.state")], **options)
+    graph.invoke(JOB, thread)
+    shop.elsewhere(f"update payouts set {moved}")
+    assert ("__interrupt__" in graph.invoke(APPROVE, thread)) is is_asked
+    assert shop.read("select state from payouts") == [("new" if is_asked else "released",)]
 
 
 @on_postgres

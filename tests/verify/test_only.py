@@ -1,6 +1,7 @@
 """`Only`, and a task's `Allow` that only seems to narrow the shared rules."""
 
 from copy import deepcopy
+from uuid import uuid4
 
 import pytest
 
@@ -51,6 +52,19 @@ def test_a_pattern_may_name_a_field_and_where_may_be_a_function():
         assert not passes(rules, 2, {"status": "void"})
 
 
+@pytest.mark.parametrize("pattern", ["orders", "orders.*", "orders.*.*"])
+def test_a_matcher_is_given_the_record_and_never_its_table(pattern):
+    rules = [Only(pattern, where=Where(lambda order: order.get("customer") != 8))]
+    assert [passes(rules, key, {"status": "void"}) for key in (1, 2)] == [True, False]
+
+
+def test_an_id_in_text_matches_a_uuid():
+    own, other = uuid4(), uuid4()
+    start = {1: {"customer": own}, 2: {"customer": other}}
+    rules = [Only("orders", where={"customer": str(own)})]
+    assert [passes(rules, key, {"status": "void"}, start) for key in (1, 2)] == [True, False]
+
+
 def test_it_allows_nothing_and_nothing_lifts_it():
     only = Only("orders.*", where=OWN)
     assert not passes([Allow("orders.*.extra"), only], 1, {"status": "void"})
@@ -86,6 +100,9 @@ def test_a_guard_that_cannot_work_is_refused(tmp_path):
         passes([Only("order.*", where=OWN)], 2, {"status": "void"})
     with pytest.raises(SetupError, match="a folder has none"):
         task_workers(print, world=FolderWorld(tmp_path), rules=[Only("src", where=OWN)])
+    for pattern in ("orders", "orders.*", "orders.*.status"):
+        with pytest.raises(SetupError, match="change hands"):
+            passes([Only(pattern, where=OWN)], 2, OWN, ignore={"orders.*.customer": "a test"})
     for kind in (Allow, Ask):
         with pytest.raises(ValueError, match="Only"):
             kind("orders.*", ops="delete", to=OWN)
@@ -105,6 +122,7 @@ SMALL = Allow("orders.*", to={"customer": Number(at_most=7)})
     [
         ([STATUS], Allow("orders.1.status")),
         ([STATUS], Allow(("orders", 1))),
+        ([STATUS], Allow("orders.1.*")),
         ([STATUS], Allow("orders.*.status", to="void")),
         ([STATUS], Allow("orders.*.status", ops="update")),
         ([STATUS], Allow("orders.*", to=OWN)),

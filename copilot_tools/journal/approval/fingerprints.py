@@ -11,6 +11,7 @@ from uuid import UUID
 
 from ...verify.diff.paths import Path
 from ...verify.diff.values import ABSENT
+from ...verify.plans.clocks import is_time
 from ...verify.plans.requests import RecordChange
 from ...verify.plans.signatures import UUID_TEXT, Fields, Item, Signer, fingerprint
 from ...verify.worlds.tables import quote
@@ -24,6 +25,7 @@ CLOCK_TOLERANCE = 60
 _NUMBERS = {int, float, Decimal}
 _DEEPEST = 20
 Rows: TypeAlias = Sequence[tuple[Table, Written]]
+_RowTest: TypeAlias = Callable[[Table, Written], bool]
 _Summary: TypeAlias = Callable[[Path, Fields], str]
 
 
@@ -141,8 +143,27 @@ class Normaliser:
         fields = self._fields(table, row, lambda _, fields: fingerprint(_without_now(fields)))
         return _without_now(fields)
 
-    def sign(self, rows: Rows, signer: Signer) -> list[Item]:
+    def rest(self, table: Table, row: Written) -> dict[str, Any]:
+        """The other values of an updated row, which say what a change such as "released" means."""
+        if ABSENT in (row.before, row.after) or (table, str(row.key)) in self._inserted:
+            return {}
+        left_out = {*table.key, *row.columns, *table.counters, *table.generated}
+        return {
+            column: value
+            for column, value in row.before.items()
+            if column not in left_out and not is_time(value)
+            if not self._is_ignored((table.label, row.key, column))
+        }
+
+    def sign(self, rows: Rows, signer: Signer, is_asked: _RowTest) -> list[Item]:
         """An item for each row. The signer learns the new keys, which calls may quote too."""
+
+        def item(table: Table, row: Written) -> Item:
+            rest = self.rest(table, row) if is_asked(table, row) else {}
+            fields = {column: (value, value) for column, value in rest.items()}
+            return signer.sign(
+                (table.label, row.key), {**fields, **self._fields(table, row, summary)}
+            )
 
         def summary(path: Path, fields: Fields) -> str:
             return f"<key of x{signer.sign(path, fields).outline}>"
@@ -151,12 +172,7 @@ class Normaliser:
         for name, (table, row) in self._new.items():
             outline = summary((table.label, row.key), self._fields(table, row, summary))
             signer.add_new_key(table.label, name[-1], outline)
-        return [
-            Item()
-            if self.is_ignored(table, row)
-            else signer.sign((table.label, row.key), self._fields(table, row, summary))
-            for table, row in rows
-        ]
+        return [Item() if self.is_ignored(*pair) else item(*pair) for pair in rows]
 
 
 def _inserts_by_table(rows: Rows) -> dict[Table, list[Written]]:

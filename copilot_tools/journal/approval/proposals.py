@@ -10,7 +10,7 @@ from ...verify.diff.paths import Path, show_path
 from ...verify.diff.values import ABSENT
 from ...verify.expect.changes import Change
 from ...verify.plans import requests
-from ...verify.plans.clocks import Period
+from ...verify.plans.clocks import Period, is_round
 from ...verify.plans.signatures import Fields, Signature, Signer, fingerprint
 from ...verify.report.redaction import Redactor
 from ...verify.spec import Spec
@@ -86,11 +86,14 @@ class Proposal:
         normaliser = Normaliser(store, rows, net_rows(store, earlier), is_ignored)
         now = time.time()
         period = Period(now - max(CLOCK_TOLERANCE, store.transaction_age()), now)
-        self._signature = Signature(normaliser.sign(rows, Signer(period, is_ignored)), period)
+        self._signature = Signature(
+            normaliser.sign(rows, Signer(period, is_ignored), is_asked), period
+        )
         self._rows = sorted(rows, key=lambda pair: not is_asked(*pair))
         self._parts: list[str] = []
         """A fingerprint of each change that needs approval, whatever value it replaces."""
         whole = []
+        rests = []
         columns = defaultdict(list)
         cells = {path[:3] for path in asked}
         for table, row in self._rows:
@@ -99,20 +102,24 @@ class Proposal:
                 continue
             fields = normaliser.literal(table, row)
             whole.append(fingerprint([table.label, fields]))
-            for column, values in fields.items():
+            rest = normaliser.rest(table, row) if is_asked(table, row) else {}
+            rests += [fingerprint([path, rest])] if rest else []
+            for column, values in {**rest, **fields}.items():
                 columns[f"{table.label}.*.{column}"].append(fingerprint(values))
             if is_asked(table, row):
                 own = [c for c in row.columns if (*path, c) in cells and c in fields]
                 self._parts += _parts(table, row, _without_clocks(fields, period), own)
-        self.fingerprint = fingerprint(sorted(whole))
+        self._of_changes = fingerprint(sorted(whole))
+        self.fingerprint = fingerprint(sorted(whole + rests))
         self._columns = {name: fingerprint(sorted(found)) for name, found in columns.items()}
 
     def is_shown_by(self, question: Note) -> bool:
         """Whether the question showed this change, and no other."""
         if question.fingerprint in ("", self.fingerprint):
             return bool(question.fingerprint)
-        shown = question.facts.get("signature")
-        return shown is not None and Signature.load(shown).matches(self._signature)
+        if "signature" not in question.facts:  # version 1 of the journal may hold such a question
+            return question.fingerprint == self._of_changes
+        return Signature.load(question.facts["signature"]).matches(self._signature)
 
     def repeats(self, note: Note) -> bool:
         """Whether it makes any change that the question, or the rejection, was about."""
@@ -172,12 +179,12 @@ class Proposal:
 
 def _without_clocks(fields: Fields, period: Period) -> Fields:
     """So that a rejection still holds when "now + 30 days" has moved."""
-    moments = {column: period.moment_in(after) for column, (_, after) in fields.items()}
-    moving = [column for column, moment in moments.items() if moment and moment.may_follow_clock]
-    return {
-        **fields,
-        **{c: (fields[c][0], "<now>") for c in moving if fields[c][0] != fields[c][1]},
-    }
+    result = dict(fields)
+    for column, (before, after) in fields.items():
+        moment = period.moment_in(after)
+        if moment and moment.may_follow_clock and not is_round(moment.seconds) and before != after:
+            result[column] = before, "<now>"
+    return result
 
 
 def _parts(table: Table, row: Written, fields: Fields, columns: list[str]) -> list[str]:

@@ -3,14 +3,17 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from decimal import Decimal
 from itertools import count
 from typing import Any, NamedTuple
+from uuid import UUID
 from weakref import WeakValueDictionary
 
 from ...verify.diff.differ import Differ
 from ...verify.diff.paths import Path, path_text
 from ...verify.diff.values import ABSENT, SCALARS, leaf_identity
 from ...verify.expect.changes import Change
+from ...verify.plans.clocks import is_time
 from ...verify.report.redaction import reveal
 from ...verify.rules.broken import changes_between, the_count
 from ...verify.rules.judge import Judge, change_at, makes
@@ -26,8 +29,8 @@ _up_to_date: WeakValueDictionary[str, "Guard"] = WeakValueDictionary()
 """For each path, the guard whose memory of it can be trusted: the last one that judged it."""
 _numbers = count()
 _BEYOND_APPROVAL = (
-    "A tool call may not alter what a person has approved in it. Asking again would run the call "
-    "again, and repeat what it has done since. Make this change in another call."
+    "A tool call may not alter what a person has approved in it. What was approved is stored, and "
+    "the call may have acted on it, so do not make that call again."
 )
 
 
@@ -223,19 +226,27 @@ def _why_beyond_approval(judge: Judge, changes: Sequence[Change], rules: RuleSet
 
     A second pause would run the call again, with all that it did on the strength of the first.
     """
-    for change in changes:
-        if len(change.path) == 2:  # the whole row
-            return _BEYOND_APPROVAL
-        table, _, column, *_ = change.path
-        asks = [ask for ask in rules.ask if ask.selector.leads_on(path_text((table,)))]
-        if any(column in (*fields_in(ask), ask.selector.keys[-1]) for ask in asks):
-            return _BEYOND_APPROVAL
-        if change.before is None:
-            continue
-        ask = judge.asking(change)
-        if (ask and not fields_in(ask)) or (rules.allow and not judge.allows(change)):
-            return _BEYOND_APPROVAL
-    return ""
+    return (
+        "" if all(_completes_row(judge, change, rules) for change in changes) else _BEYOND_APPROVAL
+    )
+
+
+def _completes_row(judge: Judge, change: Change, rules: RuleSet) -> bool:
+    """Whether the change is like a receipt or a status, and not like an amount or a payee."""
+    if len(change.path) == 2:  # the whole row
+        return False
+    table, _, column, *_ = change.path
+    asks = [ask for ask in rules.ask if ask.selector.leads_on(path_text((table,)))]
+    if any(column in (*fields_in(ask), ask.selector.keys[-1]) for ask in asks):
+        return False
+    if change.before in (None, ABSENT) or is_time(change.after):
+        return True
+    is_flag = (change.before, change.after) == (0, 1)  # SQLite has no booleans
+    if type(change.before) in (int, float, Decimal, UUID) and not is_flag:
+        return False
+    ask = judge.asking(change)
+    is_free = not rules.allow and (ask is None or bool(fields_in(ask)))
+    return is_free or judge.allows(change)
 
 
 def changes_in(path: Path, row: Written, spec: Spec) -> list[Change]:

@@ -183,10 +183,11 @@ class AtomicRecording(JournalRecording):
             written = list(store.entries_with_scopes(store.under(transaction.scope.path)))
             rows = net_rows(store, [entry for _, entry in written])
             normaliser = Normaliser(store, rows, [], signer.is_ignored, generated)
-            items = normaliser.sign(rows, signer)
-            is_asked = any(APPROVED in path for path, _ in written)
+            asked = {entry.table for path, entry in written if APPROVED in path}
+            items = normaliser.sign(rows, signer, lambda table, _: table in asked)
             unshown = transaction.without_images(store)
-            return PlannedRows(record_changes(rows), items, normaliser.generated, is_asked, unshown)
+            changes = record_changes(rows)
+            return PlannedRows(changes, items, normaliser.generated, bool(asked), unshown)
 
         self.require_intact()
         planned: PlannedRows = self._read(read)

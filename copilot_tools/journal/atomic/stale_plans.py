@@ -1,9 +1,8 @@
 """A plan holds only for rows that are as they were, apart from counters and what is ignored."""
 
-import time
 from collections.abc import Iterator, Sequence
 
-from ...verify.plans.clocks import Period
+from ...verify.plans.clocks import is_time
 from ...verify.spec import Spec
 from ..conflicts import CHANGED, Conflict, Conflicted
 from ..net import net
@@ -41,7 +40,7 @@ def _would_lose_a_write(store: Store, change: Entry, column: str) -> bool:
     if change.new is None or column not in change.changed():
         return False
     (values,) = store.values(change.table, [change.new])
-    return Period(time.time(), time.time()).moment_in(values[column]) is None
+    return not is_time(values[column])
 
 
 def _with_present_rows(store: Store, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Row]]:

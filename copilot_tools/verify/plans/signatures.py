@@ -15,7 +15,7 @@ from uuid import UUID
 
 from ..diff.paths import Path
 from ..diff.values import ABSENT
-from .clocks import TIME_IN_TEXT, Moment, Period
+from .clocks import TIME_IN_TEXT, Moment, Period, is_round
 
 UUID_TEXT = r"[0-9a-fA-F]{8}(?:-?[0-9a-fA-F]{4}){3}-?[0-9a-fA-F]{12}"
 _IN_TEXT = re.compile(rf"({TIME_IN_TEXT})|\b({UUID_TEXT})\b|(?<![^\W_])(\d+)(?![^\W_])")
@@ -92,7 +92,8 @@ class Signature(NamedTuple):
         if own["exact"] == theirs["exact"]:
             return True
         if "time" in own and "time" in theirs:
-            return self.period.explains(theirs["time"] - own["time"], period)
+            are_chosen = is_round(own["time"]) and is_round(theirs["time"])
+            return not are_chosen and self.period.explains(theirs["time"] - own["time"], period)
         return not set(own.get("rows", ())).isdisjoint(theirs.get("rows", ()))
 
 

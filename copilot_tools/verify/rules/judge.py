@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from typing import Any
+from uuid import UUID
 
 from ..diff.details import MODES
 from ..diff.differ import Differ
 from ..diff.paths import Path, path_text
-from ..diff.values import ABSENT, SCALARS
+from ..diff.values import ABSENT, SCALARS, opened
 from ..expect.changes import Change, as_table, overlay, parts_of, with_key
 from ..expect.matchers import NewRecords, OneOf
 from ..spec import Spec
@@ -53,7 +54,7 @@ class Judge:
             sides = self._sides(change, part.path[:length])
             records = [side for side in sides if isinstance(side, dict)]
             has_fields = any(name in record for record in records for name in fields)
-            if has_fields or (records and not fields):
+            if has_fields or (not fields and not all(map(_is_table, records))):
                 return all(
                     self._matches(rule.where, side, part.path[:length], in_doubt=False)
                     for side in sides
@@ -132,6 +133,8 @@ class Judge:
     def _matches(self, to: Any, value: Any, path: Path, in_doubt: bool) -> bool:
         if type(to) is str and type(value) is str:
             return to == value
+        if type(to) is str and isinstance(value, UUID) and to.lower() == str(value):
+            return True  # a task's data can hold an id only as text
         if isinstance(to, OneOf):
             return any(self._matches(option, value, path, in_doubt) for option in to.options)
         if isinstance(to, Mapping) and to:
@@ -186,6 +189,11 @@ def _record_depths(rule: Only, path: Path) -> list[int]:
     first = max(1, len(selected) + 1 - min(after_wildcards, default=len(selected)))
     above = [first - 1] if keys[-2:] == ["*", "*"] and len(keys) > 2 else []
     return [*above, *range(first, len(path) + 1)]
+
+
+def _is_table(value: dict[Any, Any]) -> bool:
+    """Whether it holds nothing but records."""
+    return all(item is ABSENT or isinstance(opened(item), dict) for item in value.values())
 
 
 def _with_value(record: Any, keys: Path, value: Any) -> Any:

@@ -29,7 +29,8 @@ def refuse_void_allows(title: str, own: Iterable[Rule], shared: RuleSet) -> None
                 raise SetupError(
                     f"Task {title!r} has {rule!r}, which does not narrow the shared {other!r}: a "
                     "task's Allow only adds to what is allowed. To keep a task to some records, "
-                    "use Only(pattern, where=…). Or give `rules=` a function of the task."
+                    "use Only(pattern, where=…). To allow it more, name the `to` or the `ops` "
+                    "that the shared rule lacks."
                 )
 
 
@@ -54,11 +55,11 @@ def _covers_paths(wide: Allow, narrow: Allow) -> bool:
 def _picks_records(rule: Allow, shared: Allow) -> bool:
     """Whether it singles out some of the shared rule's records, and names no new value for them."""
     pairs = list(zip(rule.selector.keys, shared.selector.keys, strict=False))
-    overlaps = all(own == theirs or theirs == "*" for own, theirs in pairs)
+    overlaps = all(own == theirs or "*" in (own, theirs) for own, theirs in pairs)
     if not overlaps or set(rule.ops).isdisjoint(shared.ops):
         return False
     if not rule.has_condition:
-        return any(own != theirs for own, theirs in pairs)
+        return any(own != theirs == "*" for own, theirs in pairs)
     # Such as `to={"customer": 7}`, where the shared rule is about other fields.
     is_deeper = len(rule.selector.keys) > len(shared.selector.keys)
     about = {*fields_in(shared), shared.selector.keys[-1]}

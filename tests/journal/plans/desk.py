@@ -67,11 +67,12 @@ class Desk:
         defaults = {
             "world": self.shop and self.shop.journal,
             "effects": [self.pay],
-            "rules": ANYTHING if self.shop else [Allow(self.pay)],
             "repeatable": True,
             "checkpointer": self.saver,
             "dry_run": "second_opinion" not in options,
         }
+        if options.get("dry_run") is False and "second_opinion" not in options:
+            defaults["rules"] = ANYTHING
         self.built = task_workers(worker, **defaults | options)
         return self.built
 
