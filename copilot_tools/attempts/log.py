@@ -46,6 +46,8 @@ class Event(StrEnum):
     STUCK = "stuck"
     # A person asked for the task to be run again, whatever it has done.
     RETRIED = "retried"
+    # It was done, and then the verified turn that held its calls of effects dropped them.
+    DROPPED = "dropped"
     # A person has taken back the rows of its accepted work.
     UNDONE = "undone"
 
@@ -57,6 +59,7 @@ AT_REST = (
     Event.PLANNED,
     Event.APPROVED,
     Event.REJECTED,
+    Event.DROPPED,
 )
 """After these, no worker is in the middle of the task."""
 NOT_REPEATABLE = (
@@ -131,6 +134,12 @@ def was_accepted(task: TaskRecord) -> bool:
 
 def _has_accepted_work(log: Sequence[Entry]) -> bool:
     return bool(_having(_until(reversed(log), Event.UNDONE), Event.ACCEPTED))
+
+
+def has_lost_calls(task: TaskRecord) -> bool:
+    """Whether the last work of the task that stands is without the calls that it made."""
+    since = _until(reversed(task.get("log", [])), Event.ACCEPTED, Event.UNDONE)
+    return bool(_having(since, Event.DROPPED))
 
 
 def last_event(task: TaskRecord) -> str:

@@ -97,6 +97,8 @@ class Pipeline:
         try:
             if launch.decision.action is Action.APPLY:
                 ending = yield from self.planner.apply(job, task, recording)
+                if ending is None:
+                    return Attempted(launch.task)
                 return (yield from self._settle(job, delivery, ending, Verdict(shows_work=True)))
             ending = yield from self._ending(job, task, recording, config)
             task = {**task, "held": launch.task.get("held", [])}

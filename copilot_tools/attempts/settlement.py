@@ -13,9 +13,14 @@ from ..verify.worlds.recording import AttemptLost, Mode, Recording, RecordingWor
 from ..verify.worlds.watch import save_recording
 from .checks import TaskChecker, scrubbed
 from .endings import Ending, Limits, Verdict, end_attempt
-from .log import Action, Event, entry, logged
+from .log import Action, Event, entry, has_lost_calls, logged
 
 BROKE_OFF = Ending("unfinished", "The run broke off while the task was under way.", retry="never")
+LOST_CALLS = Ending(
+    "stopped",
+    "Its work stands, but its calls were dropped when the run failed, so it cannot be done. On a "
+    "journal, take it back with QueueControl.undo([id]), and then retry it.",
+)
 _FREE_CONFLICTS = 100
 UNDONE = "All that this attempt wrote to the database was undone."
 
@@ -51,6 +56,8 @@ def recover(
     checker: TaskChecker, task: TaskRecord, recording: Recording, action: Action
 ) -> Steps[Ending | None]:
     """Make the journal ready for the action. If it cannot be, say how the attempt ends."""
+    if recording.earlier == "done" and has_lost_calls(task):
+        return LOST_CALLS
     if recording.earlier == "done":  # but the graph's checkpoint does not know that
         return Ending("finished", recording.result, output=recording.output)
     if action is not Action.START:

@@ -42,6 +42,7 @@ from .team import Team
 from .worker import first_message
 
 logger = logging.getLogger(__name__)
+CHECK_BROKE = "The work may have been done."
 _NOT_FOR_THE_WORKER = (
     *("depends_on", "claims", "subagent", "log", "tools"),
     *("held", "effects", "plan", "other_plan", "proposal"),
@@ -252,7 +253,7 @@ class Work:
                 raise
             raised = f"Its check raised {type(error).__name__}"
             reason = job.redactor.scrub(f"{raised}: {error}")
-            return Verdict(False, reason, stuck="The work may have been done.", feedback=raised)
+            return Verdict(False, reason, stuck=CHECK_BROKE, feedback=raised)
 
     def _check(
         self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending

@@ -9,7 +9,7 @@ from .._langgraph.graphs import Graph, bound_tools
 from .._steps import Steps, call
 from .._text import some
 from ..agent.tool import world_of
-from ..attempts.log import Event, entry, last_event, logged, was_accepted
+from ..attempts.log import Event, entry, has_lost_calls, last_event, logged, was_accepted
 from ..attempts.plans.decisions import answered, is_waiting, with_decision
 from ..scheduler.answers import resumes_for, with_decisions
 from ..scheduler.recovery import WORLD
@@ -101,8 +101,8 @@ def undo_in(ids: Iterable[TaskName], by: str, stored: StoredQueue) -> list[TaskR
     done = [t for t in dependents if t["status"] == "done" and t["id"] not in ids_undone]
     changed = []
     for order, task in enumerate(tasks, Queue(stored.records).next_order):
-        # One whose call could not be sent has failed with its rows in place.
-        if task["status"] != "done" and not was_accepted(task):
+        # One whose calls were dropped, or could not be sent, has failed with its rows in place.
+        if task["status"] != "done" and not was_accepted(task) and not has_lost_calls(task):
             raise ValueError(
                 f"{rule}, and {task['title']!r} is {task['status']}. Nothing was changed."
             )

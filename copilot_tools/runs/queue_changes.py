@@ -8,9 +8,10 @@ from typing import Any
 from .._langgraph.graphs import Graph
 from .._text import some
 from ..attempts.log import Action, Event, Repeatable, decide, entry, logged, was_accepted
+from ..attempts.plans.decisions import is_waiting
 from ..scheduler.assignments import new_assignment
 from ..tasks.admission import admit, changed_while_open
-from ..tasks.records import FAILED, EffectRecord, Task, TaskRecord, create
+from ..tasks.records import FAILED, EffectRecord, Task, TaskRecord, create, without
 from ..tasks.transitions import cancel, reopen
 from ..tasks.view import Queue, titles
 from .stored_queue import StoredQueue, workers_in
@@ -71,6 +72,7 @@ def retry_in(
         tasks = list(map(_as_arrived, tasks))
     for task in tasks:
         stored.assignments.pop(task["id"], None)
+    tasks = [task if was_accepted(task) else without(task, "plan", "other_plan") for task in tasks]
     return [logged(reopen(task), entry(Event.RETRIED)) for task in tasks]
 
 
@@ -99,7 +101,8 @@ def cancel_in(ids: Iterable[str], stored: StoredQueue) -> list[TaskRecord]:
         is_midway = assignment or task.keys() & {"baseline", "log"}
         if is_midway:  # so that the next run undoes what it has written on a journal
             stored.assignments[task["id"]] = new_assignment(order)
-        changed.append(cancel(task, _CANCELLED_MIDWAY if is_midway else _CANCELLED, order))
+        reason = _CANCELLED_MIDWAY if is_midway and not is_waiting(task) else _CANCELLED
+        changed.append(cancel(task, reason, order))
     return changed
 
 

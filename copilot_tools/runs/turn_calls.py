@@ -18,7 +18,7 @@ from ..attempts.effects.calls import dropped_note, lacking_note, with_shown
 from ..attempts.effects.held import HeldCalls
 from ..attempts.effects.scope import CallScope, Kind, current_scope
 from ..attempts.history import attempt_turns
-from ..attempts.log import Repeatable
+from ..attempts.log import Event, Repeatable, entry, logged
 from ..attempts.observer import Observer, Seen, current_observer
 from ..attempts.store import LogStore
 from ..tasks.records import FAILED, EffectRecord, HeldCall, TaskRecord
@@ -159,5 +159,5 @@ def tasks_left_unsent(state: Any, dropped: Sequence[HeldCall]) -> list[TaskRecor
         note = dropped_note([call for call in dropped if call.get("task") == task["id"]])
         task = revoke(task, f"The run did not pass. {note}", queue.next_order + len(failed))
         sent = [call for call in task.get("effects", ()) if call["status"] != "held"]
-        failed.append({**task, "effects": sent})
+        failed.append(logged({**task, "effects": sent}, entry(Event.DROPPED)))
     return failed

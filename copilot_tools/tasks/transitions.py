@@ -60,7 +60,7 @@ def reopen(task: TaskRecord) -> TaskRecord:
     """
     result = task["result"] if task["status"] == "failed" else None
     retries = task.get("retries", 0) + 1
-    task = without(task, "resent", "inherited", "baseline", "plan", "other_plan")
+    task = without(task, "resent", "inherited", "baseline")
     return revised(task, status="pending", result=result, attempts=0, retries=retries)
 
 

@@ -17,8 +17,8 @@ from ...tasks.transitions import Stamp
 from ...verify.worlds.recording import Recording
 from ..checks import TaskChecker, scrubbed
 from ..endings import Ending, Limits, Verdict, end_attempt, is_accepted
-from ..log import Event, entry, logged, was_accepted
-from ..settlement import settle
+from ..log import Event, entry, has_lost_calls, logged, was_accepted
+from ..settlement import LOST_CALLS, settle
 from ..store import LogStore
 from .approval import rejection_of
 from .calls import dropped_note, record_of, with_shown
@@ -52,6 +52,8 @@ class Delivery:
             outbox = yield from self._stored(task)
             if outbox is None or (yield from self._is_of_another_branch(task, outbox)):
                 return (yield from self._without_outbox(task))
+            if has_lost_calls(task) and task["status"] != "cancelled":
+                return end_attempt(task, LOST_CALLS, Verdict(), self.checker.limits, self.stamp)
             if not was_accepted(task):  # the run broke off before the record said so
                 self.added += outbox.work["added"]
             if task["status"] == "cancelled":

@@ -5,15 +5,16 @@ from dataclasses import dataclass
 from langchain_core.runnables import RunnableConfig
 
 from ..._steps import Steps, call
-from ..._text import shorten
+from ..._text import shorten, some
 from ...tasks.records import Proposal, TaskRecord, revised, without
+from ...tasks.view import titles
 from ...verify.plans.signatures import Signature
 from ...verify.worlds.recording import AttemptLost, Recording
 from ..checks import scrubbed
 from ..effects.calls import with_held
 from ..endings import Ending, Verdict, is_accepted
 from ..log import Event, entry, logged
-from ..work import Job, Work
+from ..work import CHECK_BROKE, Job, Work
 from .plan import PLAN_VERSION, Plan, PlanReader, proposal_of
 from .second_opinion import Opinion, SecondOpinion
 
@@ -63,16 +64,15 @@ class Planner:
         launch.task = revised(launch.task, proposal=proposal)
         if opinion:
             launch.task = _with_opinion(launch.task, plan, opinion)
+        if "other_plan" in launch.task and recording and not self.is_dry_run:
+            # Then the two have only seen different rows, which is nothing to ask a person about.
+            yield call(recording.require_rows_unchanged, self.work.checker.spec_of(task))
         proposal = proposal_of(launch.task)
         if self.is_dry_run or opinion is None or proposal["reasons"]:
-            notes = [f"{cause} {_WORKED_AGAIN}" for cause in plan.unshown]
-            proposal = {**proposal, "reasons": [*proposal["reasons"], *notes]}
-            waiting = revised(launch.task, status="current", result=None, proposal=proposal)
-            launch.task = logged(without(waiting, "feedback"), entry(Event.PLANNED))
+            launch.task = _waiting(launch.task, *_beyond_its_changes(plan, proposal))
             return False
         launch.task = revised(launch.task, proposal={**proposal, "agreed_by": "second opinion"})
-        yield from self.apply(job, task, recording)
-        return True
+        return (yield from self.apply(job, task, recording)) is not None
 
     def _is_agreed(self, task: TaskRecord, plan: Plan) -> bool:
         """Whether this is a plan that was agreed to and went stale, made once more."""
@@ -82,36 +82,50 @@ class Planner:
             return False
         return Signature.load(task["proposal"]["signature"]).matches(plan.signature)
 
-    def apply(self, job: Job, task: TaskRecord, recording: Recording | None) -> Steps[Ending]:
-        """Write the agreed plan's rows, ready to commit. It raises `AttemptLost` if it is stale."""
+    def apply(
+        self, job: Job, task: TaskRecord, recording: Recording | None
+    ) -> Steps[Ending | None]:
+        """Write the agreed plan's rows, ready to commit, and say how its worker had ended.
+
+        It raises `AttemptLost` if the plan is stale, and gives `None` if it must wait once more.
+        """
         launch = job.launch
         proposal = proposal_of(launch.task)
         ending = Ending(**proposal["ending"])
-        if recording is None or recording.earlier != "done":
-            try:
-                yield from self._write_and_check(job, task, recording, ending)
-            except AttemptLost as loss:
-                cause = job.redactor.scrub(str(loss))
-                launch.task = revised(launch.task, proposal={**proposal, "stale": cause})
-                raise AttemptLost(f"Its plan is stale. {cause}", "free") from None
+        try:
+            is_done = recording is not None and recording.earlier == "done"
+            problem = None if is_done else (yield from self._write(job, task, recording, ending))
+        except AttemptLost as loss:
+            cause = job.redactor.scrub(str(loss))
+            launch.task = revised(launch.task, proposal={**proposal, "stale": cause})
+            raise AttemptLost(f"Its plan is stale. {cause}", "free") from None
+        if problem:
+            if recording:
+                yield call(recording.suspend)
+            launch.task = _waiting(launch.task, f"It was not applied. {_one_line(problem)}")
+            return None
         job.added += proposal["added"]
         launch.task = _without_questions(launch.task)
         return ending
 
-    def _write_and_check(
+    def _write(
         self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending
-    ) -> Steps[None]:
+    ) -> Steps[str | None]:
+        """Write the rows and check them. If a check breaks, which says nothing of them, say how."""
         proposal = proposal_of(job.launch.task)
         if recording:
             yield call(recording.expect_rows_unchanged, self.work.checker.spec_of(task))
         # Two plans may each pass alone, and not together.
         verdict: Verdict = yield from self.work.verdict(job, task, recording, ending)
+        if verdict.stuck == CHECK_BROKE:
+            return verdict.reason
         if not is_accepted(ending, verdict):
             raise AttemptLost(f"It no longer passes its checks. {verdict.reason}")
         reader = self._reader(job, task, recording)
         written = yield call(reader.read, task, proposal["generated"])
         if not Signature.load(proposal["signature"]).matches(written.signature):
             raise AttemptLost(_NOT_SHOWN)
+        return None
 
     def _reader(self, job: Job, task: TaskRecord, recording: Recording | None) -> PlanReader:
         return PlanReader(self.work.checker.spec_of(task), recording, job.redactor, job.began)
@@ -131,6 +145,22 @@ def _proposal(task: TaskRecord, plan: Plan, ending: Ending, added: list[TaskReco
         "added": list(added),
         "reasons": reasons,
     }
+
+
+def _waiting(task: TaskRecord, *notes: str) -> TaskRecord:
+    """The task with its plan put to a person."""
+    proposal = proposal_of(task).copy()
+    proposal.pop("agreed_by", None)
+    proposal["reasons"] = list(dict.fromkeys([*proposal["reasons"], *notes]))
+    task = revised(without(task, "feedback"), status="current", result=None, proposal=proposal)
+    return logged(task, entry(Event.PLANNED))
+
+
+def _beyond_its_changes(plan: Plan, proposal: Proposal) -> list[str]:
+    notes = [f"{cause} {_WORKED_AGAIN}" for cause in plan.unshown]
+    if added := titles(proposal["added"]):
+        notes.append(f"It also adds these tasks, each with a plan of its own: {some(added, 20)}.")
+    return notes
 
 
 def _with_opinion(task: TaskRecord, plan: Plan, opinion: Opinion) -> TaskRecord:

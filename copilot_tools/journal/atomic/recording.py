@@ -22,9 +22,11 @@ from .. import attempts
 from ..approval.fingerprints import Normaliser, net_rows, record_changes
 from ..attempts import Attempt
 from ..capture.scopes import APPROVED, Scope
+from ..conflicts import Conflicted
 from ..recording import JournalRecording, guarded
 from ..store import Store
 from .held_rows import HeldRows
+from .stale_plans import on_present_rows
 from .stale_reads import Reads
 from .transaction import Transaction
 from .turns import Access, Turns
@@ -196,6 +198,19 @@ class AtomicRecording(JournalRecording):
     def expect_rows_unchanged(self, spec: Spec) -> None:
         if transaction := self._transaction:
             transaction.spec_of_plan = spec
+
+    def require_rows_unchanged(self, spec: Spec) -> None:
+        if (transaction := self._transaction) is None:
+            return
+
+        def compare(store: Store) -> None:
+            rows = store.read_entries(transaction.held.entries, strict=False)
+            on_present_rows(store, [entry for _, entry in rows], spec, locks=False)
+
+        try:
+            self._database.read(compare)
+        except Conflicted as conflict:
+            raise AttemptLost(f"Its plan is stale. {conflict.causes.strip()}.", "free") from None
 
     def release(self) -> None:
         super().release()

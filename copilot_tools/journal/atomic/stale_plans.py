@@ -10,14 +10,16 @@ from ..rows import Cell, Entry, Row, by_table
 from ..store import Store
 
 
-def on_present_rows(store: Store, entries: Sequence[Entry], spec: Spec) -> list[Entry]:
-    """The entries, starting from the ignored values as they are now. It locks their rows.
+def on_present_rows(
+    store: Store, entries: Sequence[Entry], spec: Spec, *, locks: bool = True
+) -> list[Entry]:
+    """The entries, starting from the ignored values as they are now.
 
     It raises `Conflicted` if any other value has moved in a row that they update or delete.
     """
     conflicts = []
     moved: dict[object, dict[str, Cell]] = {}
-    for change, now in _with_present_rows(store, entries):
+    for change, now in _with_present_rows(store, entries, locks):
         table = change.table
         was = change.old or {}
         for column in was:
@@ -43,12 +45,15 @@ def _would_lose_a_write(store: Store, change: Entry, column: str) -> bool:
     return not is_time(values[column])
 
 
-def _with_present_rows(store: Store, entries: Sequence[Entry]) -> Iterator[tuple[Entry, Row]]:
+def _with_present_rows(
+    store: Store, entries: Sequence[Entry], locks: bool
+) -> Iterator[tuple[Entry, Row]]:
     """They are locked in one order, so that two plans wait for each other and do not deadlock."""
     tables = by_table(change for change in net(entries) if change.old and change.table.key)
     for table in sorted(tables, key=lambda table: table.label):
         changes = {table.key_of(change.row): change for change in tables[table]}
-        present = store.rows_with_keys(table, sorted(changes, key=ascii), store.locking_in(table))
+        suffix = store.locking_in(table) if locks else ""
+        present = store.rows_with_keys(table, sorted(changes, key=ascii), suffix)
         for key, change in changes.items():
             if key not in present:
                 raise Conflicted(

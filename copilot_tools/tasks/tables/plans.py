@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from ..._text import plural
 from ...verify.plans.requests import PlannedChange, is_call, lines_of
+from ...verify.report.redaction import REDACTED
 from ..records import TaskRecord
 from .blocks import Block, Heading, Line, Table
 from .columns import Cell, cells_of, kind_of, unusual
@@ -91,8 +92,9 @@ def _unlike_values(task: TaskRecord, own: Sequence[int], others: Sequence[int]) 
     second = cells_of([task["other_plan"][position] for position in others])
     generated = task["proposal"]["generated"]
     keys = {f"{table}.{column}" for table in generated for column in generated[table]}
-    shared = (label for label in first if label in second and label not in keys)
-    return [label for label in shared if first[label].text != second[label].text]
+    shared = [label for label in first if label in second and label not in keys]
+    unlike = [label for label in shared if first[label].text != second[label].text]
+    return unlike or [label for label in shared if REDACTED in first[label].text]
 
 
 def _of_one_shape(group: Sequence[_Waiting], limit: int) -> Iterator[Block]:

@@ -195,6 +195,9 @@ class Recording(ABC):
         Counters, and what the spec ignores, may move.
         """
 
+    def require_rows_unchanged(self, spec: Spec) -> None:  # noqa: B027
+        """Raise `AttemptLost` if such a value has moved by now. It writes and locks nothing."""
+
     def put_first(self, node: str | None) -> None:  # noqa: B027
         """Let this node's writes, or now none, come before the rows that were set aside."""
 

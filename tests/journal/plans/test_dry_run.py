@@ -206,6 +206,26 @@ def test_queue_control_also_answers_an_ask(desk, answer, about):
     assert (task["status"], desk.shop.refunds()) == expected
 
 
+def test_a_check_that_breaks_at_apply_leaves_the_plan_waiting(desk, monkeypatch):
+    monkeypatch.setattr("copilot_tools.attempts.checks._WAITS_BEFORE_CHECKING_AGAIN", ())
+    divisors = iter([1, 0, 1])
+    desk.graph(desk.worker(desk.refund), check=lambda _: bool(1 / next(divisors)))
+    desk.start()
+    assert "Its check raised ZeroDivisionError" in description(desk.approve())
+    assert (desk.shop.refunds(), desk.sent) == ([], [])
+    assert (statuses(desk.approve()), desk.shop.refunds(), len(desk.runs)) == (["done"], [1], 1)
+
+
+def test_a_plan_stays_when_its_call_is_retried(desk):
+    desk.graph(desk.worker(desk.refund))
+    desk.start()
+    desk.sent = None  # so that the effect raises
+    assert statuses(desk.approve()) == ["failed"]
+    desk.control.retry(["1"], arrived=True)
+    (task,) = desk.built.invoke(None, THREAD)["tasks"]
+    assert (task["status"], len(task["plan"]), len(desk.runs)) == ("done", 3, 1)
+
+
 def test_failed_work_is_not_put_to_a_person(desk):
     desk.graph(desk.worker(VOID), rules=[Forbid("orders")])
     state = desk.start()
@@ -228,7 +248,7 @@ def test_added_and_dependent_tasks_wait_for_the_plan(desk):
 
     graph = desk.graph(work)
     state = graph.invoke({"tasks": ["a", Task("b", depends_on=["a"])]}, THREAD)
-    assert statuses(state) == ["current", "pending"]
+    assert statuses(state) == ["current", "pending"] and '"Follow up"' in description(state)
     assert statuses(desk.approve("a")) == ["done", "current", "current"]
 
 

@@ -56,6 +56,19 @@ def test_the_second_sees_nothing_of_the_first_and_has_the_same_key(desk):
     assert seen[2] == seen[0] != seen[1]
 
 
+def test_a_row_that_moves_between_the_two_is_no_disagreement(desk):
+    view = "update orders set views = views + 1 where id = 1"
+    writes = [view]
+
+    def interfere(_):
+        if writes:
+            desk.shop.elsewhere(writes.pop())
+
+    desk.graph(desk.worker(view), second_opinion=desk.worker(interfere, view))
+    assert outcomes(desk.start()) == [("done", 0)]
+    assert desk.shop.read("select views from orders where id = 1") == [(2,)]
+
+
 def fail(_):
     raise RuntimeError("No idea.")
 

@@ -5,7 +5,7 @@ from datetime import timedelta
 import pytest
 from langgraph.checkpoint.memory import InMemorySaver
 
-from copilot_tools import QueueControl, SetupError, Task, with_verification
+from copilot_tools import QueueControl, SetupError, Task, get_current_task, with_verification
 from copilot_tools.journal import UndoConflict
 from copilot_tools.middleware import TaskQueueMiddleware
 from tests.helpers import agent, by_turn
@@ -55,6 +55,26 @@ def test_what_depends_on_an_undone_task_does_not_go_on(desk):
     desk.approve("b")
     assert 'stay done: "b"' in desk.control.undo(["a"], by="audit")[0]["result"]
     assert desk.shop.refunds() == [2]
+
+
+def test_a_task_whose_calls_a_failed_turn_has_dropped_is_not_done_by_a_retry(desk):
+    outcomes = iter([None, False, None, None])
+
+    def work(state):
+        desk.refund(get_current_task()["data"])
+        return next(outcomes)
+
+    inner = desk.graph(work, dry_run=False, effects=[], max_attempts=1)
+    options = {"world": desk.shop.journal, "rules": ANYTHING, "effects": [desk.pay]}
+    desk.built = with_verification(inner, **options)
+    assert (statuses(desk.start(1, 2)), desk.shop.refunds()) == (["failed"] * 2, [1])
+    desk.control.retry(["1"])
+    task = desk.built.invoke(None, THREAD)["tasks"][0]
+    assert task["status"] == "failed" and "QueueControl.undo" in task["result"]
+    desk.control.undo(["1"], by="ops")
+    desk.control.retry(["1", "2"])
+    assert desk.built.invoke(None, THREAD)["verification"]["passed"]
+    assert (desk.shop.refunds(), desk.sent) == ([1, 2], [(1, 10), (2, 10)])
 
 
 def test_all_are_undone_or_none(desk):
