@@ -129,7 +129,7 @@ class Pipeline:
         if recording and (ending := (yield from recover(self.checker, task, recording, action))):
             return ending
         if self.planner.covers(task):
-            refuse_writes_that_would_stay(recording)
+            refuse_writes_that_would_stay(self.checker, recording)
         return (yield from self.work.ending(job, task, recording, config))
 
     def _delivery(self, job: Job, recording: Recording | None, config: RunnableConfig) -> Delivery:

@@ -24,6 +24,7 @@ from .._steps import Steps, is_async, method
 from ..attempts.log import Action, Event, entry, logged
 from ..attempts.peers import Peers
 from ..attempts.pipeline import Attempted, Pipeline
+from ..attempts.plans import decisions
 from ..attempts.work import Job, ModelCallBroke
 from ..tasks import context
 from ..tasks.admission import admit_or_fail, resent_error, resent_with_changes
@@ -316,6 +317,10 @@ class Scheduler:
         prefetcher = self._prefetcher
         limiter = self._settings.rate_limiter
         while prefetcher.next and self._free_workers > 0:
+            # A waiting plan only asks its question again, which no provider hears of.
+            if decisions.is_waiting(self.backlog.records[prefetcher.next[0]]):
+                self._due.append(prefetcher.next.popleft())
+                continue
             if (now := time.monotonic()) < max(self._pacer.next_start, self._ask_limiter_at):
                 return
             if limiter and not (yield method(limiter, "acquire", blocking=False)):

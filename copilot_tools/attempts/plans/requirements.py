@@ -36,15 +36,15 @@ def _not_repeatable(runner: Runner) -> list[str]:
     return [name for name in dict.fromkeys(names) if not runner.limits.repeatable.covers(name)]
 
 
-def refuse_writes_that_would_stay(recording: Recording | None) -> None:
+def refuse_writes_that_would_stay(checker: TaskChecker, recording: Recording | None) -> None:
     """Raise, before a worker starts, if the work around it would keep what it writes."""
-    if recording is None and (writers.get() or context.watched_worlds.get()):
+    if checker.world is None and (writers.get() or context.watched_worlds.get()):
         raise SetupError(
             f"{_PLANS} cannot roll back the world that is watched around it. Give these workers "
             "that journal as their `world`."
         )
-    if recording and not recording.is_atomic:
+    if checker.world is not None and not (recording and recording.is_atomic):
         raise SetupError(
             f"{_PLANS} needs a transaction of its own. This task runs inside another's attempt, "
-            "or was begun with `atomic=False`."
+            "or was begun outside a transaction."
         )

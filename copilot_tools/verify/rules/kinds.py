@@ -54,6 +54,8 @@ class PathRule(Rule):
 
     def for_folder(self) -> "PathRule":
         """This rule as it is read where the world is a folder."""
+        if isinstance(self, Only) and not self.selector.is_for_calls:
+            raise SetupError(f"{self!r} is about records, and a folder has none. Use `Forbid`.")
         rule = copy.copy(self)
         object.__setattr__(rule, "selector", self.selector.for_folder)
         return rule
@@ -212,11 +214,6 @@ class Only(PathRule):
                     f"as `Where`. It got {self.where!r}."
                 )
             _refuse_file_matchers(option)
-
-    def for_folder(self) -> PathRule:
-        if not self.selector.is_for_calls:
-            raise SetupError(f"{self!r} is about records, and a folder has none. Use `Forbid`.")
-        return super().for_folder()
 
     def __str__(self) -> str:
         return f"It is allowed to {self.action()} only where {shorten(repr(self.where), 200)}."

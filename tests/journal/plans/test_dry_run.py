@@ -5,6 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from langchain.agents.middleware import AgentMiddleware
+from langchain_core.rate_limiters import InMemoryRateLimiter
 from langchain_core.tools import tool
 from langgraph.types import Command, interrupt
 
@@ -224,6 +225,19 @@ def test_a_plan_stays_when_its_call_is_retried(desk):
     desk.control.retry(["1"], arrived=True)
     (task,) = desk.built.invoke(None, THREAD)["tasks"]
     assert (task["status"], len(task["plan"]), len(desk.runs)) == ("done", 3, 1)
+
+
+def test_a_waiting_plan_does_not_use_up_the_rate_limit():
+    class Counting(InMemoryRateLimiter):
+        def acquire(self, *, blocking=True):
+            starts.append(blocking)
+            return True
+
+    starts = []
+    desk = Desk()
+    graph = desk.graph(desk.agent(), rate_limiter=Counting())
+    desk.start(1, 2, 3)
+    assert len(graph.invoke(None, THREAD)["__interrupt__"]) == len(starts) == 3
 
 
 def test_failed_work_is_not_put_to_a_person(desk):
