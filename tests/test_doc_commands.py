@@ -76,6 +76,9 @@ def test_the_verify_state_command(status, exit_status):
 def test_the_rules_file(amount, passed):
     Path("rules.yaml").write_text(*blocks("rules.md", "yaml"))
     Path("checks.py").write_text("def adds_up(changes):\n    return True\n")
-    start = {"orders": {1: {"status": "paid"}}, "refunds": {}}
-    final = {"orders": {1: {"status": "refunded"}}, "refunds": {1: {"amount": amount}}}
+    start = {"orders": {1: {"status": "paid", "region": "north"}}, "refunds": {}}
+    final = {
+        "orders": {1: {"status": "refunded", "region": "north"}},
+        "refunds": {1: {"amount": amount}},
+    }
     assert verify_state(start=start, final=final, rules="rules.yaml").passed is passed
