@@ -26,7 +26,7 @@ notebooks: .venv/.notebooks
 	$(BIN)/jupyter lab notebooks
 
 crash-test: .venv/.dev
-	COPILOT_TOOLS_KILLS=20 $(BIN)/pytest -n 2 -k kill_9 tests/graphs/invoice_validation tests/journal
+	COPILOT_TOOLS_KILLS=20 COPILOT_TOOLS_REFUNDS=1000 $(BIN)/pytest -n 2 -k kill_9 tests/graphs/invoice_validation tests/journal
 
 benchmarks: .venv/.dev
 	$(BIN)/python -m pip install --quiet --constraint constraints.txt dbos==3.9.0

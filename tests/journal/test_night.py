@@ -1,4 +1,4 @@
-"""1,000 refunds on 16 workers, with faults, beside another program, and with kills."""
+"""Refunds on 16 workers, with faults, another program and kills. `make crash-test` has 1,000."""
 
 import json
 import os
@@ -55,4 +55,4 @@ def test_each_order_is_refunded_exactly_once(make_shop, tmp_path, kills, atomic)
     if not kills:  # only a task that made a mistake is blamed for one
         blamed = {task["data"] for task in state["tasks"] if task["attempts"]}
         at_fault = {n for n in range(1, ORDERS + 1) if fault(n, 0)}
-        assert len(blamed) > 100 and blamed <= at_fault
+        assert len(blamed) > ORDERS / 10 and blamed <= at_fault
