@@ -59,6 +59,19 @@ def test_a_payment_is_not_repeated_around_its_receipt(
     assert shop.read("select member, cents from payouts") == [(7, 9000)] * (status == "done")
 
 
+def test_nor_is_it_in_a_table_with_no_key(make_shop, thread):
+    shop = make_shop("create table payouts (member integer, cents integer, receipt text);")
+    sent = []
+
+    def pay(state):
+        shop.write(PAY)
+        sent.append(9000)
+        shop.write("update payouts set receipt = 'r'")
+
+    state, _ = approve_all(workers(shop, pay, ON_INSERT), thread)
+    assert sent == [9000] and "may not alter" in state["tasks"][0]["result"]
+
+
 @pytest.mark.parametrize("change", ["member = 8", "receipt = 'r'"])
 def test_another_call_that_alters_an_approved_row_is_asked_about(make_shop, thread, change):
     shop = make_shop(PAYOUTS)

@@ -127,18 +127,12 @@ class Guard:
                 entries = _one_after_another(earlier, entries)
             finding.rows[name] = _Row(entries, [])
         # Others saw the earlier writes, so what is done to those is also judged by itself.
-        judge, found = self._read(store, again)
+        judge_of_later, found = self._read(store, again)
         later: dict[RowId, list[Change]] = {}
         for name, changes in found:
             later.setdefault(name, []).extend(changes)
-        objections = {
-            name: _why_beyond_approval(judge, later[name], rules)
-            for name in later
-            if name in approved
-        }
-        for name, changes in later.items():
             for change in changes:
-                self._is_stopped(judge, change, finding, objections.get(name))
+                self._is_stopped(judge_of_later, change, finding)
         whole = [entry for row in finding.rows.values() for entry in row.entries]
         judge, found = self._read(store, whole)
         for name, changes in found:
@@ -149,30 +143,42 @@ class Guard:
                 is_of_field = name in later and len(change.path) > 2
                 if is_of_field and change.path[2] not in latest[name][0].changed():
                     continue
-                if self._is_stopped(judge, change, finding, objections.get(name)):
+                if self._is_stopped(judge, change, finding):
                     continue
                 if not rules.allow or judge.allows(change):
                     continue
                 if not self._is_expected(change, task_changes):
                     finding.broken.setdefault(rules.not_allowed(), []).append(change)
+        for name in (name for name in later if name in approved):
+            self._never_ask_twice(judge_of_later, name[0], later[name], finding)
         self._check_counts(finding)
         return finding
 
-    def _is_stopped(
-        self, judge: Judge, change: Change, finding: Finding, objection: str | None
-    ) -> bool:
-        """`objection` is given for a row that must not be asked about again, and may be empty."""
-        broken = str(judge.forbidding(change) or "")
-        if not broken:
-            if not (ask := judge.asking(change)):
-                return False
-            if objection is None:
-                finding.asked[change.path] = str(ask)
-            broken = objection or ""
-        if broken:
-            changes = finding.broken.setdefault(broken, [])
+    def _is_stopped(self, judge: Judge, change: Change, finding: Finding) -> bool:
+        if forbidding := judge.forbidding(change):
+            changes = finding.broken.setdefault(str(forbidding), [])
             changes += [change] * (change not in changes[:10])
+        elif ask := judge.asking(change):
+            finding.asked[change.path] = str(ask)
+        else:
+            return False
         return True
+
+    def _never_ask_twice(
+        self, judge: Judge, table: Table, changes: list[Change], finding: Finding
+    ) -> None:
+        """Let through or refuse these changes to a row that was approved in the running tool call.
+
+        A second pause would run the call again, with all that it did on the strength of the first.
+        """
+        if not changes:
+            return
+        row = changes[0].path[: 2 if table.key else 1]  # with no key, it comes back as another row
+        asked = [path for path in finding.asked if path[: len(row)] == row]
+        for path in asked:
+            del finding.asked[path]
+        if asked and not all(_completes_row(judge, each, self.spec.rules) for each in changes):
+            finding.broken.setdefault(_BEYOND_APPROVAL, []).extend(changes)
 
     def _is_expected(self, change: Change, task_changes: Sequence[Any]) -> bool:
         spec = self.spec
@@ -221,16 +227,6 @@ class Guard:
         return Judge(self.spec, final, start), found
 
 
-def _why_beyond_approval(judge: Judge, changes: Sequence[Change], rules: RuleSet) -> str:
-    """Why a tool call may not make these changes to a row that was approved in it, or else "".
-
-    A second pause would run the call again, with all that it did on the strength of the first.
-    """
-    return (
-        "" if all(_completes_row(judge, change, rules) for change in changes) else _BEYOND_APPROVAL
-    )
-
-
 def _completes_row(judge: Judge, change: Change, rules: RuleSet) -> bool:
     """Whether the change is like a receipt or a status, and not like an amount or a payee."""
     if len(change.path) == 2:  # the whole row
@@ -239,7 +235,7 @@ def _completes_row(judge: Judge, change: Change, rules: RuleSet) -> bool:
     asks = [ask for ask in rules.ask if ask.selector.leads_on(path_text((table,)))]
     if any(column in (*fields_in(ask), ask.selector.keys[-1]) for ask in asks):
         return False
-    if change.before in (None, ABSENT) or is_time(change.after):
+    if change.before in (None, ABSENT) or (is_time(change.before) and is_time(change.after)):
         return True
     is_flag = (change.before, change.after) == (0, 1)  # SQLite has no booleans
     if type(change.before) in (int, float, Decimal, UUID) and not is_flag:
