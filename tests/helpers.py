@@ -2,10 +2,13 @@
 
 import base64
 import json
+import os
 import re
+import signal
 import time
 import zlib
 from contextlib import suppress
+from itertools import count
 
 from langchain.agents import create_agent
 from langchain_core.messages import ToolMessage
@@ -127,6 +130,26 @@ def wait_until(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
+
+
+def dying_at(number, kind):
+    """`around(kind, function)`, with a point before and after each call. One kills the process."""
+    points = count(1)
+
+    def around(own_kind, function):
+        def pass_point():
+            if own_kind == kind and next(points) == number:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+        def watched(*args, **kwargs):
+            pass_point()
+            result = function(*args, **kwargs)
+            pass_point()
+            return result
+
+        return watched
+
+    return around
 
 
 def write_files(root, files):

@@ -24,7 +24,7 @@ from .plans.planner import Planner
 from .plans.requirements import refuse_writes_that_would_stay
 from .runner import Launch
 from .settlement import after_conflict, after_loss, begin_recording, recover, withdraw
-from .work import Job, Work
+from .work import CheckedTeam, Job
 
 _REJECTED = "A person rejected its plan."
 
@@ -41,7 +41,7 @@ class Attempted(NamedTuple):
 class Pipeline:
     """Makes the attempts of one `task_workers`."""
 
-    def __init__(self, work: Work, planner: Planner) -> None:
+    def __init__(self, work: CheckedTeam, planner: Planner) -> None:
         self.work = work
         self.team = work.team
         self.checker = work.checker

@@ -75,7 +75,7 @@ class ModelCallBroke(GraphBubbleUp):
 
 
 @dataclass
-class Work:
+class CheckedTeam:
     """The workers of one `task_workers`, with their checks."""
 
     team: Team

@@ -11,6 +11,7 @@ from .store import NOWHERE, Store
 
 _MOST_NAMED = 10
 CHANGED = "was changed by someone else"
+DELETED = "was deleted by someone else"
 REFUSED = "cannot be put back"
 _KEY_TAKEN = "was inserted again by someone else"
 
@@ -59,7 +60,7 @@ def overwritten(store: Store, changes: Sequence[Entry]) -> Iterator[Conflict]:
             if change.new is None and now is not None:
                 yield Conflict(table, now, _KEY_TAKEN)
             elif change.new is not None and now is None:
-                yield Conflict(table, change.new, "was deleted by someone else")
+                yield Conflict(table, change.new, DELETED)
             else:
                 for column in dict.fromkeys([*change.changed(), *change.contested]):
                     moved = now is not None and now[column] != change.row[column]

@@ -41,7 +41,7 @@ from ..attempts.plans.second_opinion import SecondOpinion
 from ..attempts.runner import Runner
 from ..attempts.task_rules import TaskRules, split_rules
 from ..attempts.team import Team
-from ..attempts.work import Work
+from ..attempts.work import CheckedTeam
 from ..attempts.worker import Worker, WorkerLike
 from ..migrations.records import assignment_from_send
 from ..tasks import context
@@ -307,10 +307,10 @@ def task_workers(
     workers = _by_name(worker)
     seconds = _seconds(timeout)
 
-    def work_of(bodies: Mapping[str, Any]) -> Work:
+    def work_of(bodies: Mapping[str, Any]) -> CheckedTeam:
         options = limits, executor, seconds, atomic and checker.records
         team = Team({name: Runner(Worker(body), *options) for name, body in bodies.items()})
-        return Work(team, checker, policy, stop_on)
+        return CheckedTeam(team, checker, policy, stop_on)
 
     work = work_of(workers)
     planner = Planner(work, dry_run)

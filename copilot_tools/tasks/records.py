@@ -91,7 +91,7 @@ class PersonsDecision(TypedDict):
     message: str
 
 
-class Proposal(TypedDict):
+class StoredPlan(TypedDict):
     """What is needed to compare and to apply a task's plan, beside its rows in the journal."""
 
     version: int
@@ -162,7 +162,7 @@ class TaskRecord(TypedDict):
     retries: NotRequired[int]
     held: NotRequired[list[HeldCall]]
     dropped: NotRequired[list[str]]
-    proposal: NotRequired[Proposal]
+    proposal: NotRequired[StoredPlan]
     # Results.
     plan: NotRequired[list[PlannedChange]]
     """In a dry run or with a second opinion: each row and each call, as JSON data, redacted."""

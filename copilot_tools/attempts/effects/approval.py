@@ -6,20 +6,16 @@ from typing import Any
 from langgraph.types import interrupt
 
 from ..._effects import EFFECTS
-from ..._text import shorten
 from ...tasks.records import HeldCall
-from ...verify.diff.values import ABSENT
 from ...verify.plans.requests import (
     NOT_UNDERSTOOD,
     PlannedChange,
-    RecordChange,
     action,
-    for_people,
     listing,
     read_answers,
     request,
+    their_reason,
 )
-from ...verify.report.redaction import Redactor
 from .calls import names_of
 
 
@@ -42,21 +38,19 @@ def rejection_of(calls: Sequence[HeldCall], sender: str, title: str = "") -> str
         answers = read_answers(interrupt(_request(asked, [*notes, NOT_UNDERSTOOD])), len(asked))
     for call, answer in zip(asked, answers, strict=True):
         if answer.type == "reject":
-            reason = f" Their reason: {shorten(answer.message, 1000)}" if answer.message else ""
-            return f"A person rejected the call of {call['name']}.{reason}"
+            return f"A person rejected the call of {call['name']}.{their_reason(answer.message)}"
     return None
 
 
 def _request(asked: Sequence[HeldCall], notes: list[str]) -> dict[str, Any]:
     actions = []
     for call in asked:
-        lines = [call["asked"], *listing([as_planned(call)]), *notes]
+        lines = [call["asked"], *listing([_as_planned(call)]), *notes]
         actions.append(action(call["name"], call["shown"], lines))
     return request(*actions)
 
 
-def as_planned(call: HeldCall, number: int = 0) -> PlannedChange:
-    """The call, which is the effect's `number`th, as people see it."""
-    args = call["shown"] if isinstance(call["shown"], dict) else {"*": call["shown"]}
-    change = RecordChange((EFFECTS, call["name"], number), ABSENT, args)
-    return for_people([change], Redactor([]))[0]
+def _as_planned(call: HeldCall) -> PlannedChange:
+    is_wholly_redacted = not isinstance(call["shown"], dict)
+    args = {"*": call["shown"]} if is_wholly_redacted else call["shown"]
+    return {"op": "insert", "path": [EFFECTS, call["name"], 0], "before": None, "after": args}

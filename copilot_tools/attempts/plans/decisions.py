@@ -6,7 +6,6 @@ from typing import Any, Literal, NoReturn
 
 from langgraph.types import interrupt
 
-from ..._text import shorten
 from ...tasks.records import PersonsDecision, TaskRecord, revised
 from ...verify.plans import requests
 from ...verify.plans.requests import Answer
@@ -61,5 +60,5 @@ def answered(task: TaskRecord, answer: Answer) -> TaskRecord:
         approved = revised(task, proposal={**proposal_of(task), "agreed_by": "person"})
         return logged(approved, entry(Event.APPROVED))
     who = answer.by or "A person"
-    reason = f" Their reason: {shorten(answer.message, 1000)}" if answer.message else ""
+    reason = requests.their_reason(answer.message)
     return logged(task, entry(Event.REJECTED, detail=f"{who} rejected its plan.{reason}"))

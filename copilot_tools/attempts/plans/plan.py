@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from ..._effects import EFFECTS
 from ..._errors import refuse_newer
-from ...tasks.records import HeldCall, Proposal, TaskRecord
+from ...tasks.records import HeldCall, StoredPlan, TaskRecord
 from ...verify.diff.values import ABSENT
 from ...verify.plans.clocks import Period
 from ...verify.plans.requests import PlannedChange, RecordChange, for_people
@@ -45,7 +45,8 @@ class PlanReader(NamedTuple):
     def read(self, task: TaskRecord, generated: Mapping[str, Sequence[str]] | None = None) -> Plan:
         """`generated` is given for rows that have been written again from an earlier plan."""
         recording = self.recording
-        period = Period(min(self.began, recording.began if recording else self.began), time.time())
+        began = min(self.began, recording.began) if recording else self.began
+        period = Period(began, time.time())
         signer = Signer(period, lambda path: bool(self.spec.hides(path)))
         rows = recording.planned_rows(signer, generated) if recording else PlannedRows()
         held = task.get("held", [])
@@ -73,6 +74,6 @@ def _sign_call(call: RecordChange, signer: Signer) -> Item:
     return signer.sign(call.path, {name: (ABSENT, call.after[name]) for name in kept})
 
 
-def proposal_of(task: TaskRecord) -> Proposal:
+def proposal_of(task: TaskRecord) -> StoredPlan:
     refuse_newer("A plan", task["proposal"]["version"], PLAN_VERSION)
     return task["proposal"]

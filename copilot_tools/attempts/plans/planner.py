@@ -6,7 +6,7 @@ from langchain_core.runnables import RunnableConfig
 
 from ..._steps import Steps, call
 from ..._text import shorten, some
-from ...tasks.records import Proposal, TaskRecord, revised, without
+from ...tasks.records import StoredPlan, TaskRecord, revised, without
 from ...tasks.view import titles
 from ...verify.plans.signatures import Signature
 from ...verify.worlds.recording import AttemptLost, Recording
@@ -14,7 +14,7 @@ from ..checks import scrubbed
 from ..effects.calls import with_held
 from ..endings import Ending, Verdict, is_accepted
 from ..log import Event, entry, logged
-from ..work import CHECK_BROKE, Job, Work
+from ..work import CHECK_BROKE, CheckedTeam, Job
 from .plan import PLAN_VERSION, Plan, PlanReader, proposal_of
 from .second_opinion import Opinion, SecondOpinion
 
@@ -30,7 +30,7 @@ _NOT_SHOWN = "The journal does not show that plan when its rows are written."
 class Planner:
     """That of one `task_workers`. Each has one, since any may be asked to apply a stored plan."""
 
-    work: Work
+    work: CheckedTeam
     is_dry_run: bool = False
     second_opinion: SecondOpinion | None = None
 
@@ -131,7 +131,7 @@ class Planner:
         return PlanReader(self.work.checker.spec_of(task), recording, job.redactor, job.began)
 
 
-def _proposal(task: TaskRecord, plan: Plan, ending: Ending, added: list[TaskRecord]) -> Proposal:
+def _proposal(task: TaskRecord, plan: Plan, ending: Ending, added: list[TaskRecord]) -> StoredPlan:
     reasons = [_IS_ASKED] if plan.is_asked else []
     if "proposal" in task and proposal_of(task).get("agreed_by") == "person":
         reasons.append(f"{_WAS_STALE} {_one_line(task['proposal'].get('stale', ''))}".strip())
@@ -156,7 +156,7 @@ def _waiting(task: TaskRecord, *notes: str) -> TaskRecord:
     return logged(task, entry(Event.PLANNED))
 
 
-def _beyond_its_changes(plan: Plan, proposal: Proposal) -> list[str]:
+def _beyond_its_changes(plan: Plan, proposal: StoredPlan) -> list[str]:
     notes = [f"{cause} {_WORKED_AGAIN}" for cause in plan.unshown]
     if added := titles(proposal["added"]):
         notes.append(f"It also adds these tasks, each with a plan of its own: {some(added, 20)}.")

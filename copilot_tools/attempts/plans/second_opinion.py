@@ -20,7 +20,7 @@ from ..endings import Ending, Verdict, end_attempt, is_accepted
 from ..log import Action, Decision
 from ..runner import Prospect
 from ..settlement import after_conflict, after_loss, begin_recording, recover
-from ..work import Job, Work
+from ..work import CheckedTeam, Job
 from .plan import Plan, PlanReader
 
 _START = Decision(Action.START, "A second opinion always starts from its top.")
@@ -37,7 +37,7 @@ class Opinion(NamedTuple):
 class SecondOpinion:
     """The second worker has the task's checks and as many attempts, and stores no step."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: CheckedTeam) -> None:
         self.work = work
 
     def ask(self, first: Job, config: RunnableConfig) -> Steps[Opinion]:

@@ -131,7 +131,8 @@ class GuardedCommit:
         guard.catch_up(self._store, self._recorder.mark_of_transaction)
         own = net(entry for path, entry in written if path.startswith(guard.path))
         goals = [s.task_changes for s in self._scopes if s.task_changes is not None]
-        return guard.judge(self._store, own, goals, _approved_rows())
+        approved = _approved_rows() if guard.spec.rules.ask else ()
+        return guard.judge(self._store, own, goals, approved)
 
     def _as_asked_before(self, entries: Sequence[Entry]) -> list[Finding]:
         """A transaction that a person was asked about still needs them if it has become smaller."""

@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from decimal import Decimal
@@ -104,7 +104,9 @@ class Normaliser:
             return None
         owner = table, column
         for _ in range(_DEEPEST):  # a row's key may itself refer to another's
-            owner = self._parents.get(owner, owner)
+            if owner not in self._parents:
+                break
+            owner = self._parents[owner]
         return self._new.get((*owner, value)) or self._new.get((str(value),))
 
     def _fields(
@@ -188,14 +190,11 @@ def _can_be_key(value: Any) -> bool:
 
 
 def _without_now(fields: Fields) -> Fields:
-    def pairs() -> Iterator[tuple[str, tuple[Any, Any]]]:
-        for column, (before, after) in fields.items():
-            if not is_now(after):
-                yield column, (before, after)
-            else:  # someone else's write moves a clock too, and that alone is no other change
-                yield column, (before if before is ABSENT else before is None, "<now>")
-
-    return dict(pairs())
+    result = dict(fields)
+    for column, (before, after) in fields.items():
+        if is_now(after):  # someone else's write moves a clock too, which is no other change
+            result[column] = (before if before is ABSENT else before is None), "<now>"
+    return result
 
 
 def is_now(value: Any) -> bool:

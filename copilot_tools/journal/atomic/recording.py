@@ -61,9 +61,10 @@ class AtomicRecording(JournalRecording):
 
     def _new_transaction(self, attempt: Attempt, held: HeldRows) -> None:
         database = self._database
-        scope = Scope(attempt.scope, database.exclude, counters=database.counters)
+        scope = Scope(
+            attempt.scope, database.exclude, counters=database.counters, is_plan=self._is_plan
+        )
         self.began = attempt.baseline["began"]
-        scope = replace(scope, is_plan=self._is_plan)
         self._transaction = Transaction(database, scope, held)
         self._turns = Turns(self._transaction, Reads(held.reads))
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...verify.plans.clocks import is_time
 from ...verify.spec import Spec
-from ..conflicts import CHANGED, Conflict, Conflicted
+from ..conflicts import CHANGED, DELETED, Conflict, Conflicted
 from ..net import net
 from ..rows import Cell, Entry, Row, by_table
 from ..store import Store
@@ -56,9 +56,7 @@ def _with_present_rows(
         present = store.rows_with_keys(table, sorted(changes, key=ascii), suffix)
         for key, change in changes.items():
             if key not in present:
-                raise Conflicted(
-                    store, [Conflict(table, change.row, "was deleted by someone else")]
-                )
+                raise Conflicted(store, [Conflict(table, change.row, DELETED)])
             yield change, present[key]
 
 

@@ -31,9 +31,14 @@ def kind_of(change: PlannedChange) -> str:
     return f"{kind} ({', '.join(changed_fields(change))})" if change["op"] == "update" else kind
 
 
+def in_order(plan: Sequence[PlannedChange]) -> list[PlannedChange]:
+    """The rows by kind, and then the calls by kind, so that plans of one shape line up."""
+    return sorted(plan, key=lambda change: (is_call(change), kind_of(change)))
+
+
 def cells_of(plan: Sequence[PlannedChange]) -> dict[str, Cell]:
     """Each value of the plan, under a label that is the same in all plans of its shape."""
-    ordered = sorted(plan, key=lambda change: (is_call(change), kind_of(change)))
+    ordered = in_order(plan)
     names = [change["path"][1 if is_call(change) else 0] for change in ordered]
     counts = Counter(names)
     numbers = Counter[str]()

@@ -5,11 +5,11 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ..._text import plural
-from ...verify.plans.requests import PlannedChange, is_call, lines_of
+from ...verify.plans.requests import PlannedChange, lines_of
 from ...verify.report.redaction import REDACTED
 from ..records import TaskRecord
 from .blocks import Block, Heading, Line, Table
-from .columns import Cell, cells_of, kind_of, unusual
+from .columns import Cell, cells_of, in_order, kind_of, unusual
 
 _FEWEST_FOR_A_TABLE = 3
 _WIDEST_TABLE = 160
@@ -48,8 +48,7 @@ def plan_blocks(tasks: Sequence[TaskRecord], limit: int) -> Iterator[Block]:
 
 
 def _shape(plan: Sequence[PlannedChange]) -> str:
-    ordered = sorted(plan, key=lambda change: (is_call(change), kind_of(change)))
-    counts = Counter(map(kind_of, ordered))
+    counts = Counter(map(kind_of, in_order(plan)))
     kinds = (kind if count == 1 else f"{kind} ×{count}" for kind, count in counts.items())
     return ", ".join(kinds) or "no change"
 

@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple, NotRequired
 from typing_extensions import TypedDict
 
 from ..._effects import EFFECTS
-from ..._text import plural, printable
+from ..._text import plural, printable, shorten
 from ..diff.paths import Path, show_path
 from ..diff.values import ABSENT
 from ..report.redaction import Redactor
@@ -49,6 +49,11 @@ class Answer(NamedTuple):
     type: Literal["approve", "reject"]
     by: str | None
     message: str
+
+
+def their_reason(message: str) -> str:
+    """A person's message, as a sentence to follow the news of their rejection."""
+    return f" Their reason: {shorten(message, 1000)}" if message else ""
 
 
 def for_people(changes: Sequence[RecordChange], redactor: Redactor) -> list[PlannedChange]:

@@ -167,7 +167,7 @@ def to_data(rules: Iterable[Rule], *, for_people: bool = False) -> list[dict[str
             to = OneOf(None) if rule.to is None else rule.to
             item["to"] = _readable(to) if for_people else encode(to, goal=True)
         if isinstance(rule, Only):
-            item["where"] = _readable(rule.where) if for_people else encode(rule.where, goal=True)
+            item["where"] = encode(rule.where, goal=True)
         items.append(item)
     return items
 

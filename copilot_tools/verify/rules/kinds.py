@@ -320,16 +320,11 @@ class Ask(ValueRule):
         return f"It needs approval to {self.action()}."
 
 
-def condition_of(rule: PathRule) -> Any:
-    """The rule's `to` or `where`, if it has one."""
-    if isinstance(rule, Only):
-        return rule.where
-    return rule.to if isinstance(rule, ValueRule) else ANY_VALUE
-
-
 def fields_in(rule: PathRule) -> list[Any]:
     """The fields that the rule's `to` or `where` names."""
-    options = options_of(condition_of(rule))
+    if not isinstance(rule, Only | ValueRule):
+        return []
+    options = options_of(rule.where if isinstance(rule, Only) else rule.to)
     return [name for option in options if isinstance(option, Mapping) for name in option]
 
 

@@ -1,10 +1,7 @@
 """200 refunds that each pay, mail and may write rows, by a faulty agent that is killed."""
 
 import json
-import os
 import random
-import signal
-from itertools import count
 
 import httpx
 from langchain.agents import create_agent
@@ -15,6 +12,7 @@ from langgraph.types import RetryPolicy
 from copilot_tools import Task, effect, effect_key, get_current_task, task_workers
 from copilot_tools.testing import ScriptedModel, tool_call
 from copilot_tools.verify import NewRecords
+from tests.helpers import dying_at
 from tests.journal.shop import Shop
 
 ORDERS = range(1, 201)
@@ -66,21 +64,7 @@ def changes_for(order, has_rows):
 
 def run(saver_url, shop_url, server, output, dies_at=None, kind=None):
     """Work the queue, and die at the `dies_at`-th point of this `kind`."""
-    points = count(1)
-
-    def around(own_kind, function):
-        def pass_point():
-            if own_kind == kind and next(points) == dies_at:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        def watched(*args, **kwargs):
-            pass_point()
-            result = function(*args, **kwargs)
-            pass_point()
-            return result
-
-        return watched
-
+    around = dying_at(dies_at, kind)
     client = httpx.Client(base_url=server, verify=False)
     post = around("request", client.post)
 

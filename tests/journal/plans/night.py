@@ -1,16 +1,13 @@
 """A night's tickets in a dry run. Each function is run in a process of its own."""
 
-import os
-import signal
 from contextlib import contextmanager
-from itertools import count
 
 from langgraph.checkpoint.postgres import PostgresSaver
 
 from copilot_tools import QueueControl, Task, effect, effect_key, get_current_task, task_workers
 from copilot_tools.testing import tool_call
 from copilot_tools.verify import Allow, AtMost, Only
-from tests.helpers import agent
+from tests.helpers import agent, dying_at
 from tests.journal.plans.desk import THREAD
 from tests.journal.shop import Shop
 
@@ -28,21 +25,7 @@ def append(file, line):
 @contextmanager
 def desk(url, folder, dies_at=None, kind=None):
     """It dies at the `dies_at`-th point of this `kind`. Calls and model calls are put in files."""
-    points = count(1)
-
-    def around(own_kind, function):
-        def pass_point():
-            if own_kind == kind and next(points) == dies_at:
-                os.kill(os.getpid(), signal.SIGKILL)
-
-        def watched(*args, **kwargs):
-            pass_point()
-            result = function(*args, **kwargs)
-            pass_point()
-            return result
-
-        return watched
-
+    around = dying_at(dies_at, kind)
     shop = Shop(url, installs=False)
     shop.engine.dialect.do_commit = around("commit", shop.engine.dialect.do_commit)
 
