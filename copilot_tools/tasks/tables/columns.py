@@ -32,8 +32,9 @@ def kind_of(change: PlannedChange) -> str:
 
 
 def in_order(plan: Sequence[PlannedChange]) -> list[PlannedChange]:
-    """The rows by kind, and then the calls by kind, so that plans of one shape line up."""
-    return sorted(plan, key=lambda change: (is_call(change), kind_of(change)))
+    """The rows by kind, so that plans of one shape line up, and the calls as they are sent."""
+    rows = sorted((change for change in plan if not is_call(change)), key=kind_of)
+    return [*rows, *filter(is_call, plan)]
 
 
 def cells_of(plan: Sequence[PlannedChange]) -> dict[str, Cell]:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 from ..._text import plural
@@ -48,8 +49,8 @@ def plan_blocks(tasks: Sequence[TaskRecord], limit: int) -> Iterator[Block]:
 
 
 def _shape(plan: Sequence[PlannedChange]) -> str:
-    counts = Counter(map(kind_of, in_order(plan)))
-    kinds = (kind if count == 1 else f"{kind} ×{count}" for kind, count in counts.items())
+    counts = ((kind, len(list(run))) for kind, run in groupby(in_order(plan), kind_of))
+    kinds = (kind if count == 1 else f"{kind} ×{count}" for kind, count in counts)
     return ", ".join(kinds) or "no change"
 
 

@@ -4,7 +4,7 @@ from html import escape
 
 import pytest
 
-from copilot_tools import Task, task_table
+from copilot_tools import Task, effect, task_table
 from tests.journal.plans.desk import THREAD, Desk
 
 
@@ -39,6 +39,22 @@ def test_values_stay_text(is_shared):
     table = table_of(lambda n: [(n, 1, 0, note if is_shared or n == 3 else "")])
     assert "\x1b" not in repr(table) and "\n! Ticket 99" not in repr(table)
     assert "<script>" not in table._repr_html_() and escape("<script>x") in table._repr_html_()
+
+
+def test_the_same_calls_in_another_order_are_another_shape():
+    @effect
+    def mail() -> None:
+        """Mail."""
+
+    def work(number):
+        calls = [lambda: desk.pay(number, 10), mail]
+        for call in reversed(calls) if number == 3 else calls:
+            call()
+
+    desk = Desk()
+    desk.graph(desk.worker(work), effects=[desk.pay, mail])
+    text = repr(task_table(desk.start(1, 2, 3, 4)))
+    assert text.index("1 plan: call mail, call pay") < text.index("3 plans: call pay, call mail")
 
 
 def test_it_names_the_values_in_which_two_plans_differ():
