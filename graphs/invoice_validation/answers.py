@@ -12,7 +12,6 @@ from .ledger import Ledger
 from .output.text import printable
 from .readers.options import ReadOptions
 from .reference import read_rows
-from .result import to_pay
 from .review import Answers, Reviewer, shown, waiting
 
 _NAMES = {name: name for name in ("id", "source", "supplier", "number", "total", "decision")}
@@ -54,8 +53,10 @@ def file_reviewer(path: Path, ledger: Ledger) -> Reviewer:
                 continue
             is_by_number = row.get("number") and not row.get("id")
             among = by_number[_plain(row["number"])] if is_by_number else rows
+            if row.get("id") and row["id"] not in rows:  # it may have been replaced
+                among = ledger.rows_of([row["id"]])
             found = _invoices_for(row, among, asked)
-            if not is_signed and any(rows[e]["decision"] == row["decision"] for e in found):
+            if not is_signed and any(among[e]["decision"] == row["decision"] for e in found):
                 continue
             name = " ".join(filter(None, map(row.get, ("source", "number")))) or row.get("id")
             if len(found) != 1:
@@ -87,7 +88,7 @@ def _invoices_for(answer: dict[str, Any], rows: dict[str, Any], asked: Answers) 
 
     def agrees(entry: str, *names: str) -> bool:
         row = shown(entry, rows[entry])
-        sums = {"total": row["total"], "amount_due": money(to_pay(row))}
+        sums = {"total": row["total"], "amount_due": row["to_pay"]}
         return all(money(answer.get(name)) in (None, sums[name]) for name in sums) and all(
             _plain(answer[name]) == _plain(row[name]) for name in names if answer.get(name)
         )

@@ -6,9 +6,11 @@ from decimal import Decimal
 
 from stdnum import iban, vatin
 
-from .context import Context, Earlier, supplier_key
+from .context import Context, Earlier
 from .errors import CannotRun
-from .invoice import Finding, Invoice, lines_fit, money, squash
+from .evidence import doubts, has_doubts
+from .invoice import Finding, Invoice, lines_fit, money, reject, review, squash
+from .keys import account_key, supplier_key
 from .official_rules import failed_rules
 from .readers.einvoice import xml_of
 
@@ -16,6 +18,7 @@ Check = Callable[[Invoice, Context], Iterable[Finding]]
 Findings = Iterator[Finding]
 CHECKS: list[Check] = []
 _ZERO = Decimal(0)
+_SMALL_CHANGE = Decimal(1)
 
 
 def check(function: Check) -> Check:
@@ -23,16 +26,8 @@ def check(function: Check) -> Check:
     return function
 
 
-def reject(rule: str, message: str) -> Finding:
-    return Finding(rule=rule, severity="reject", message=message)
-
-
-def review(rule: str, message: str) -> Finding:
-    return Finding(rule=rule, severity="review", message=message)
-
-
 def run_checks(invoice: Invoice, context: Context, *, official: bool = True) -> list[Finding]:
-    findings = list(invoice.problems)
+    findings = doubts(invoice, context.policy)
     if not any(problem.rule == "unreadable" for problem in findings):
         if official and invoice.document:
             findings += failed_rules(xml_of(invoice))
@@ -42,18 +37,7 @@ def run_checks(invoice: Invoice, context: Context, *, official: bool = True) -> 
             except Exception as error:
                 name = function.__name__
                 raise CannotRun(f"The check {name} broke on {invoice.source}: {error!r}") from error
-    chosen = {squash(rule): severity for rule, severity in context.policy.severity.items()}
-    return [
-        f.model_copy(update={"severity": chosen.get(squash(f.rule), f.severity)}) for f in findings
-    ]
-
-
-@check
-def required_fields(invoice: Invoice, context: Context) -> Findings:
-    for name in invoice.required:
-        already_reported = any(p.message.startswith(f"The {name} ") for p in invoice.problems)
-        if getattr(invoice, name) is None and not already_reported:
-            yield reject("missing_field", f"The {name} is missing.")
+    return context.policy.with_severities(findings)
 
 
 @check
@@ -68,8 +52,12 @@ def totals(invoice: Invoice, context: Context) -> Findings:
     extra = invoice.adjustment
     if net is not None and tax is not None and abs(net + tax - total) > tolerance:
         sums = f"Net {money(net + extra)} + tax {money(tax)} is {money(net + extra + tax)}"
-        if abs(net + extra + tax - total) > tolerance:
-            yield reject("totals", f"{sums}, but the total is {money(total)}.")
+        gap = abs(net + extra + tax - total)
+        if gap > tolerance:
+            # Rounding, or something that was not understood, may explain the gap.
+            is_certain = gap > _SMALL_CHANGE and not has_doubts(invoice, context.policy)
+            verdict = reject if is_certain else review
+            yield verdict("totals", f"{sums}, but the total is {money(total)}.")
     amounts = [line.amount for line in invoice.lines if line.amount is not None]
     summed = sum(amounts, Decimal(0))
     slack = tolerance * len(amounts)
@@ -82,11 +70,14 @@ def totals(invoice: Invoice, context: Context) -> Findings:
 def amount_due(invoice: Invoice, context: Context) -> Findings:
     due = invoice.amount_due
     total = invoice.total or _ZERO
-    if due is not None:
-        message = f"It asks for {money(due)}, and its total is {money(total)}."
-        # Rounding is for small change. Less is due when part was paid in advance.
-        is_sound = min(total, _ZERO) - 1 <= due <= max(total, _ZERO) + 1
-        yield Finding(rule="amount_due", severity="note" if is_sound else "review", message=message)
+    if due is None:
+        return
+    if not due:
+        yield review("amount_due", f"Nothing is due of its total of {money(total)}.")
+        return
+    message = f"It asks for {money(due)}, and its total is {money(total)}."
+    is_sound = min(total, _ZERO) - _SMALL_CHANGE <= due <= max(total, _ZERO) + _SMALL_CHANGE
+    yield Finding(rule="amount_due", severity="note" if is_sound else "review", message=message)
 
 
 @check
@@ -132,8 +123,13 @@ def duplicates(invoice: Invoice, context: Context) -> Findings:
         other = f"{part.source}, whose total is {money(part.total)}"
         yield review("duplicate", f"Same number and date as {other}. Is it one invoice, split?")
     elif same and is_copy:
-        verdict = review if same.decision == "rejected" else reject
-        yield verdict("duplicate", f"Same supplier, number and total as {_where(same)}.")
+        message = f"Same supplier, number and total as {_where(same)}."
+        if same.differs_in:
+            message += f" It differs in: {', '.join(same.differs_in)}."
+        # Until the first is approved, this copy may be the one that says what is true of both.
+        adds_nothing = same.decision == "approved" or not has_doubts(invoice, context.policy)
+        is_certain = adds_nothing and not same.differs_in and same.decision != "rejected"
+        yield (reject if is_certain else review)("duplicate", message)
     elif same:  # an instalment, a correction or a mistake: only a person can tell
         other = f"{_where(same)}, whose total is {money(same.total)}"
         yield review("duplicate", f"Same number as {other}.")
@@ -143,21 +139,27 @@ def duplicates(invoice: Invoice, context: Context) -> Findings:
 
 
 @check
+def related_invoices(invoice: Invoice, context: Context) -> Findings:
+    if later := context.referred_to_by:
+        yield review("related", f"{_where(later)} refers to it, and may cover it.")
+    if advance := context.open_prepayment:
+        asked = f"{_where(advance)} asked for {money(advance.total)} in advance"
+        yield review("prepayment", f"{asked}, and this invoice does not deduct all that was.")
+
+
+@check
 def known_vendor(invoice: Invoice, context: Context) -> Findings:
     if context.has_vendors and invoice.supplier and context.vendor is None:
         yield review("unknown_vendor", f"{invoice.supplier} is not in the vendor list.")
-
-
-def _account_key(account: str) -> str:
-    """A UK IBAN ends with its sort code and account number."""
-    return re.sub(r"^gb\d\d[a-z]{4}(?=\d{14}$)", "", squash(account))
 
 
 @check
 def bank_account(invoice: Invoice, context: Context) -> Findings:
     known = " or ".join(context.known_ibans)
     for account in invoice.accounts:
-        if known and _account_key(account) not in map(_account_key, context.known_ibans):
+        is_known = account_key(account) in map(account_key, context.known_ibans)
+        # The account on a credit note is where a refund goes, so it is the buyer's.
+        if known and not is_known and not invoice.is_credit:
             yield review("bank_account_changed", f"It asks for payment to {account}, not {known}.")
         # Domestic account numbers have no check digits of this kind.
         plain = squash(account)

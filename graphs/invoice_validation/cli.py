@@ -37,6 +37,13 @@ def _column(text: str) -> tuple[str, str]:
     return field.strip().lower(), header
 
 
+def _accepted(text: str) -> tuple[str, str]:
+    field, _, word = text.partition("=")
+    if field.strip().lower() not in ("type", "status", "means") or not word.strip():
+        raise argparse.ArgumentTypeError("must be type=WORD, status=WORD or means=WORD")
+    return field.strip().lower(), word.strip()
+
+
 def _encoding(text: str) -> str:
     try:
         return codecs.lookup(text).name
@@ -53,7 +60,11 @@ def _parser() -> argparse.ArgumentParser:
     file: dict[str, Any] = {"type": Path, "metavar": "FILE"}
     add = parser.add_argument
     add(
-        "paths", nargs="*", type=Path, metavar="PATH", help="tables, e-invoices, or folders of them"
+        "paths",
+        nargs="*",
+        type=Path,
+        metavar="PATH",
+        help="tables, e-invoices, mails, ZIP files or folders",
     )
     add(
         "--sample",
@@ -72,6 +83,13 @@ def _parser() -> argparse.ArgumentParser:
         metavar="FIELD=HEADER",
         help="name a column",
     )
+    add(
+        "--ignore-column",
+        action="append",
+        default=[],
+        metavar="HEADER",
+        help="a column that does not change what is due",
+    )
     add("--decimal", choices=".,", metavar="MARK", help="the decimal mark: . or ,")
     add("--date-order", choices=["dmy", "mdy", "ymd"], help="the order of day, month and year")
     add("--rows", choices=["invoices", "lines"], help="what one row is")
@@ -81,6 +99,14 @@ def _parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("checks").add_argument
     add("--policy", help="limits and tolerances, in TOML", **file)
+    add(
+        "--accept",
+        type=_accepted,
+        action="append",
+        default=[],
+        metavar="FIELD=WORD",
+        help="a type, status or means of payment that means 'pay this by transfer'",
+    )
     add("--vendors", help="known vendors and their bank accounts", **file)
     add("--orders", help="purchase orders, for a two-way match", **file)
     add("--receipts", help="goods receipts, for a three-way match", **file)

@@ -1,13 +1,14 @@
 """Turn the command's arguments into a run, and show its result."""
 
 import gc
-import json
 import logging
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -16,16 +17,15 @@ from .answers import file_reviewer, read_decisions, refuse_to_overwrite
 from .errors import CannotRun
 from .invoice import squash
 from .ledger import Ledger
-from .output import export, page, terminal
-from .policy import read_policy
+from .output import delivery, terminal
+from .policy import Policy, read_policy
 from .readers import read_invoices
 from .readers.options import ReadOptions
 from .reference import read_reference
-from .result import Result, conclude
+from .result import Result
 from .review import Reviewer
-from .run import validate
-from .storage import exclusive
-from .workers import ModelWorker, load_model
+from .run import Output, review_only, validate
+from .workers import load_model
 
 
 def execute(args: Namespace) -> int:
@@ -41,24 +41,25 @@ def execute(args: Namespace) -> int:
         ledger = Ledger(args.db or "invoices.db")
         if args.out and args.out.exists() and args.out != args.answers:
             refuse_to_overwrite(args.out, ledger)
-        result = _validate(args, ledger, stack) if args.paths else _review(args, ledger)
-    if args.report:
-        args.report.write_text(page.render(result), encoding="utf-8")
-    if args.out:
-        export.write(result, args.out)
-    if args.json:
-        print(json.dumps(result.to_dict(), indent=2))
-    else:
-        terminal.show(result)
+        output = partial(delivery.prepare, report=args.report, out=args.out, as_json=args.json)
+        if args.paths:
+            result = _validate(args, ledger, stack, output)
+        else:
+            result = _review(args, ledger, output)
     return 0 if result.report.passed else 1
 
 
-def _validate(args: Namespace, ledger: Ledger, stack: ExitStack) -> Result:
+def _validate(args: Namespace, ledger: Ledger, stack: ExitStack, output: Output) -> Result:
     if args.model:
         load_model(args.model)
     names = ("decimal", "date_order", "rows", "currency", "encoding", "sign")
-    options = ReadOptions(dict(args.column), **{name: getattr(args, name) for name in names})
-    policy = read_policy(args.policy)
+    options = ReadOptions(
+        dict(args.column),
+        ignore=args.ignore_column,
+        skip=_own_files(args, ledger),
+        **{name: getattr(args, name) for name in names},
+    )
+    policy = _policy(args)
     reference = read_reference(args.vendors, args.orders, args.receipts, options)
     batch = read_invoices(args.paths, options)
     batch.columns += reference.columns
@@ -66,8 +67,13 @@ def _validate(args: Namespace, ledger: Ledger, stack: ExitStack) -> Result:
         for problem in invoice.problems:
             if problem.rule == "sign" and not invoice.document:
                 raise CannotRun(f"{invoice.source}: {problem.message}")
+
+    def with_policy_notices(result: Result) -> Callable[[], None]:
+        result.notices[:0] = _misspelt_rules(policy, result)
+        return output(result)
+
     with terminal.progress(len(batch.invoices)) as on_progress:
-        result = validate(
+        return validate(
             batch,
             ledger,
             reviewer=_reviewer(args, ledger),
@@ -75,24 +81,42 @@ def _validate(args: Namespace, ledger: Ledger, stack: ExitStack) -> Result:
             expected=read_decisions(args.expected) if args.expected else [],
             policy=policy,
             reference=reference,
-            worker=ModelWorker(ledger, policy, args.model) if args.model else None,
+            model=args.model,
+            output=with_policy_notices,
             # The rules never wait, so in one process more threads only slow them.
             concurrency=args.concurrency or (8 if args.model or args.scheduler else 1),
             executor=_cluster(args.scheduler, stack) if args.scheduler else None,
         )
+
+
+def _policy(args: Namespace) -> Policy:
+    policy = read_policy(args.policy)
+    accepted = {field: list(words) for field, words in policy.accept.items()}
+    for field, word in args.accept:
+        accepted.setdefault(field, []).append(word)
+    return policy.model_copy(update={"accept": accepted})
+
+
+def _misspelt_rules(policy: Policy, result: Result) -> Iterator[str]:
     found = {squash(rule): rule for rule, _ in result.findings()}
     for rule in policy.severity:
         if squash(rule) not in found and (close := get_close_matches(squash(rule), found, 1, 0.9)):
-            result.notices.insert(0, f"The policy names {rule}. Is {found[close[0]]} meant?")
-    return result
+            yield f"The policy names {rule}. Is {found[close[0]]} meant?"
 
 
-def _review(args: Namespace, ledger: Ledger) -> Result:
+def _own_files(args: Namespace, ledger: Ledger) -> set[Path]:
+    """The files that the command itself uses, which are no invoices wherever they lie."""
+    named = (args.policy, args.vendors, args.orders, args.receipts, args.expected, args.answers)
+    files = [*filter(None, (*named, args.report)), Path(f"{ledger.name}.lock")]
+    for database in (ledger.name, f"{ledger.name}.checkpoints"):
+        files += [Path(database + suffix) for suffix in ("", "-wal", "-shm", "-journal")]
+    return {file.resolve() for file in files}
+
+
+def _review(args: Namespace, ledger: Ledger, output: Output) -> Result:
     if ledger.is_sqlite and not Path(ledger.name).exists():
         raise CannotRun(f"There is no ledger {ledger.name}. Name yours with --db.")
-    with exclusive(ledger):
-        report = ledger.confirm(ledger.rows(), {}, 0)
-        return conclude(ledger, None, report, [], _reviewer(args, ledger))
+    return review_only(ledger, _reviewer(args, ledger), output)
 
 
 def _use_sample(args: Namespace, stack: ExitStack) -> None:
@@ -111,6 +135,8 @@ def _check_outputs(args: Namespace) -> None:
     for output in filter(None, (args.out, args.report)):
         if not output.parent.is_dir():
             raise CannotRun(f"{output}: there is no folder {output.parent}.")
+        if output.is_dir():
+            raise CannotRun(f"{output} is a folder.")
         if output.resolve() in inputs:
             raise CannotRun(f"{output} is an input, and would be overwritten.")
     if args.out and any(args.out.resolve().is_relative_to(path) for path in inputs):

@@ -5,25 +5,33 @@ the decisions depend neither on the order of the input nor on how many workers t
 """
 
 import datetime
-import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
 from pydantic import BaseModel
 
+from .bills import have_other_accounts
+from .identity import file_of
 from .invoice import Decision, Invoice, squash
-from .ledger import invoice_of
+from .keys import (
+    key,
+    left_keys,
+    like_keys,
+    names_of,
+    numbers_of,
+    referring_keys,
+    same_keys,
+    size_of,
+    supplier_key,
+)
+from .lookup import concerns_a_prepayment
 from .policy import Policy
 from .reference import Order, Reference, Vendor
+from .terms import meaning
 
-_LEGAL_FORMS = re.compile(
-    r"^the\s+|([\s,&]+(and|co|company|corp|corporation|inc|incorporated|ltd|limited|plc|llp|llc|lp"
-    r"|pty|gmbh|mbh|ag|kg|ohg|ug|se|ek|sarl|sas|sa|slu?|srl|spa|bv|nv|ab|oy))+$"
-)
-# What is added to a number to send it again: "INV-42A", "INV-42 copy", "INV-42/1", "INV-42-R2".
-_SUFFIX = re.compile(r"(?<=\d)(\D+|\D+\d{1,2}\W*)$")
+_ZERO = Decimal(0)
 
 
 class Earlier(BaseModel):
@@ -34,6 +42,8 @@ class Earlier(BaseModel):
     total: Decimal | None
     decision: Decision | None = None
     """`None` if it is in this batch."""
+    differs_in: list[str] = []
+    """The fields that both invoices fill, and fill differently."""
 
 
 class Context(BaseModel):
@@ -44,6 +54,10 @@ class Context(BaseModel):
     """One in this batch with this number and date, and another total or cost centre."""
     similar: Earlier | None = None
     """One with nearly this number, or with this date and total."""
+    referred_to_by: Earlier | None = None
+    """One that came first, and yet refers to this one."""
+    open_prepayment: Earlier | None = None
+    """One that asked for money in advance, which this invoice should deduct and does not."""
     has_vendors: bool = False
     vendor: Vendor | None = None
     known_ibans: list[str] = []
@@ -53,137 +67,158 @@ class Context(BaseModel):
     """The net billed against the order so far, this invoice included."""
 
 
-def supplier_key(name: str | None) -> str:
-    plain = re.sub(r"[.()]", "", (name or "").casefold().strip())
-    return squash(_LEGAL_FORMS.sub("", plain).replace("&", "and")) or squash(name)
+_Seen = tuple[Invoice, Decision | None]
 
 
-def _loose(number: str) -> str:
-    """INV-0042 and inv 42 are one number."""
-    return squash(re.sub(r"(?<!\d)0+(?=\d)", "", number))
-
-
-def _keys(invoice: Invoice, vendor: Vendor | None) -> tuple[list[Hashable], ...]:
-    """Its keys: those that a duplicate shares, those of like invoices, and all that it leaves."""
-    number = (invoice.number or "").casefold()
-    total = invoice.total and abs(invoice.total)
-    loose = _loose(number)
-    stem = _loose(_SUFFIX.sub("", number))
-    same = [("number", number or None, total), ("number", number or None)]
-    shared: list[tuple[Any, ...]] = [
-        ("loose", loose or None),
-        ("loose", squash(number) or None),
-        ("digits", _loose(re.sub(r"^\D+|\D+$", "", number)) or None, total),
-        (
-            "reference",
-            squash(invoice.reference) if re.search(r"\d", invoice.reference or "") else None,
-            total,
-        ),
-        ("day", invoice.date or (None if number else ""), total, invoice.currency or ""),
-    ]
-    # Two numbers that share a stem are alike only if one of them is that stem.
-    like = [*shared, ("loose", stem or None), ("stem", loose or None)]
-    name = supplier_key(invoice.supplier)
-    suppliers = (
-        name,
-        *filter(None, [squash(invoice.vat_id), vendor and supplier_key(vendor.name)]),
+def _earlier(seen: _Seen | None, invoice: Invoice) -> Earlier | None:
+    if seen is None:
+        return None
+    other, decision = seen
+    names = ["date", "currency", "net", "tax"]
+    if decision is None and file_of(other.source) == file_of(invoice.source):
+        names += ["description", "other_columns"]  # these may tell two lines of one invoice apart
+    pairs = {name: (getattr(other, name), getattr(invoice, name)) for name in names}
+    differs = [name for name, (a, b) in pairs.items() if a and b and a != b]
+    if have_other_accounts(invoice, other):
+        differs.append("account")
+    return Earlier(
+        source=other.source,
+        number=other.number,
+        total=other.total,
+        decision=decision,
+        differs_in=[name.replace("_", " ") for name in differs],
     )
-
-    def keys(ways: list[Any], owners: Iterable[Any] = suppliers) -> list[Hashable]:
-        # A credit note often repeats its invoice's number, and is no duplicate of it.
-        return [(o, invoice.is_credit, *way) for way in ways if None not in way for o in owners]
-
-    # With one number, date and total, a supplier may be misspelt, given by its code, or left out.
-    exact = [("exact", loose or None, invoice.date, total)]
-    is_named = name.isalpha()
-    seeks = keys(exact, [("initial", name[:1]), ("unnamed" if is_named else "anyone",)])
-    leaves = keys(exact, [("initial", name[:1]), ("anyone",), *[("unnamed",)] * (not is_named)])
-    return keys(same), keys(like) + seeks, keys([*same, *shared, ("stem", stem or None)]) + leaves
 
 
 class _History:
+    """The invoices before the one that is being judged."""
+
     def __init__(self) -> None:
-        self._seen: dict[Hashable, Earlier] = {}
+        self._seen: dict[tuple[bool, str], _Seen] = {}
         self.accounts: dict[str, list[str]] = {}
-        self.invoiced: defaultdict[str, Decimal] = defaultdict(Decimal)
+        self._billed = defaultdict[str, Decimal](Decimal)
+        self._in_advance = defaultdict[str, Decimal](Decimal)
+        self._prepayments = defaultdict[str, list[_Seen]](list)
 
-    def find(self, keys: list[Hashable]) -> Earlier | None:
+    def find(self, keys: Iterable[str], is_credit: bool) -> _Seen | None:
         """The first match, preferring one that was not rejected."""
-        found = [self._seen[key] for key in keys if key in self._seen]
-        return min(found, key=lambda earlier: earlier.decision == "rejected", default=None)
+        found = filter(None, (self._seen.get((is_credit, sought)) for sought in keys))
+        return min(found, key=lambda seen: seen[1] == "rejected", default=None)
 
-    def add(
-        self, invoice: Invoice, keys: list[Hashable], decision: Decision | None, *, counts: bool
-    ) -> None:
-        earlier = _earlier(invoice, decision)
-        for key in keys:
-            if key not in self._seen or self._seen[key].decision == "rejected":
-                self._seen[key] = earlier
-        if invoice.iban and decision == "approved":
-            self.accounts[supplier_key(invoice.supplier)] = invoice.accounts
-        elif invoice.iban and decision is None:
+    def add(self, invoice: Invoice, decision: Decision | None) -> None:
+        for left in (*same_keys(invoice, names_of(invoice)), *left_keys(invoice)):
+            # A credit note often repeats its invoice's number, and is no duplicate of it.
+            place = (invoice.is_credit, left)
+            if place not in self._seen or self._seen[place][1] == "rejected":
+                self._seen[place] = (invoice, decision)
+        if invoice.iban and not invoice.is_credit and decision is None:
             self.accounts.setdefault(supplier_key(invoice.supplier), invoice.accounts)
-        if counts and invoice.order:
-            amount = abs((invoice.total if invoice.net is None else invoice.net) or Decimal(0))
-            self.invoiced[squash(invoice.order)] += -amount if invoice.is_credit else amount
 
+    def count(self, invoice: Invoice) -> None:
+        """Add the invoice to its order. What it deducts was counted when that was billed."""
+        order = squash(invoice.order)
+        net = abs((invoice.total if invoice.net is None else invoice.net) or _ZERO)
+        if invoice.prepaid and invoice.total:
+            self._in_advance[order] -= abs(net * invoice.prepaid / invoice.total)
+        if meaning("type", invoice.document_type) in ("prepayment", "instalment"):
+            self._in_advance[order] += net
+        else:
+            self._billed[order] += -net if invoice.is_credit else net
 
-def _earlier(invoice: Invoice, decision: Decision | None = None) -> Earlier:
-    return Earlier(**invoice.model_dump(include={"source", "number", "total"}), decision=decision)
+    def invoiced(self, order: str) -> Decimal:
+        return self._billed[order] + round(max(self._in_advance[order], _ZERO), 2)
+
+    def settle_prepayments(self, invoice: Invoice, decision: Decision | None) -> _Seen | None:
+        """Note a prepayment, or end those that this invoice completes. It gives one undeducted."""
+        waiting = self._prepayments[supplier_key(invoice.supplier)]
+        if meaning("type", invoice.document_type) == "prepayment" and not invoice.is_credit:
+            waiting.append((invoice, decision))
+            return None
+        if invoice.is_credit:
+            return None
+        order = squash(invoice.order)
+        own = [seen for seen in waiting if not order or squash(seen[0].order) in ("", order)]
+        asked = sum((advance.total or _ZERO for advance, _ in own), _ZERO)
+        is_deducted = (invoice.prepaid or 0) >= asked
+        for seen in own:
+            # A bill that names no order may be for something else, and the final one may follow.
+            if is_deducted or order or not seen[0].order:
+                waiting.remove(seen)
+        return None if is_deducted else own[0]
 
 
 def _age(item: tuple[str, Invoice]) -> tuple[Any, ...]:
     entry, invoice = item
     number = invoice.number or ""
-    return invoice.date or datetime.date.max, len(number), number, len(invoice.problems), entry
+    is_prepayment = meaning("type", invoice.document_type) == "prepayment"
+    return invoice.date or datetime.date.max, not is_prepayment, len(number), number, entry
 
 
 def build_contexts(
-    invoices: Mapping[str, Invoice], rows: Mapping[str, Mapping[str, Any]], reference: Reference
+    new: Mapping[str, Invoice],
+    recorded: Iterable[tuple[Mapping[str, Any], Invoice]],
+    accounts: Mapping[str, list[str]],
+    reference: Reference,
 ) -> dict[str, Context]:
-    """A context for each invoice that is not among the ledger's `rows` yet."""
-    new = sorted((item for item in invoices.items() if item[0] not in rows), key=_age)
+    """A context for each new invoice.
+
+    Args:
+        recorded: The ledger's rows that bear on them, oldest first, each with its invoice.
+        accounts: For each supplier's key, the accounts of its last approved bill.
+    """
     history = _History()
-    today = datetime.date.today()
-    vendors = reference.vendors or {}
-    vendors = {supplier_key(vendor.name): vendor for vendor in vendors.values()} | vendors
-
-    def vendor_of(invoice: Invoice) -> Vendor | None:
-        names = (squash(invoice.supplier), supplier_key(invoice.supplier), squash(invoice.vat_id))
-        return next((vendors[name] for name in names if name and name in vendors), None)
-
-    for row in rows.values() if new else ():
-        invoice = invoice_of(row)
-        decision = row["decision"]
-        keys = _keys(invoice, vendor_of(invoice))[2]
-        history.add(invoice, keys, decision, counts=decision != "rejected")
-    bills = {e: (supplier_key(i.supplier), i.number, i.date, i.is_credit) for e, i in new}
-    parts = defaultdict[Any, dict[Any, Invoice]](dict)
-    for entry, invoice in new:
+    history.accounts |= accounts
+    for row, invoice in recorded:
+        history.add(invoice, row["decision"])
+        if row["decision"] != "rejected":
+            history.count(invoice)
+            if concerns_a_prepayment(row, invoice):
+                history.settle_prepayments(invoice, row["decision"])
+    parts = defaultdict[str, dict[Any, Invoice]](dict)
+    in_order = sorted(new.items(), key=_age)
+    for _, invoice in in_order:
         if invoice.number and invoice.total is not None:
-            parts[bills[entry]].setdefault((invoice.total, invoice.coding), invoice)
-    contexts = {}
-    for entry, invoice in new:
-        name = bills[entry][0]
-        own = (invoice.total, invoice.coding)
-        same_keys, like_keys, own_keys = _keys(invoice, vendor := vendor_of(invoice))
-        same = history.find(same_keys)
-        similar = history.find(like_keys)
-        others = (_earlier(other) for key, other in parts[bills[entry]].items() if key != own)
-        last_used = history.accounts.get(name, [])
-        is_repeat = same is not None and same.total == invoice.total and same.decision != "rejected"
-        history.add(invoice, own_keys, None, counts=not is_repeat)
-        order = (reference.orders or {}).get(squash(invoice.order)) if invoice.order else None
-        contexts[entry] = Context(
-            today=today,
-            same_number=same,
-            other_part=next(others, None),
-            similar=None if same else similar,
-            has_vendors=reference.vendors is not None,
-            vendor=vendor,
-            known_ibans=(vendor.ibans if vendor else []) or last_used,
-            has_orders=reference.orders is not None,
-            order=order,
-            invoiced=history.invoiced[squash(invoice.order)] if order else None,
-        )
-    return contexts
+            parts[_bill(invoice)].setdefault((invoice.total, invoice.coding), invoice)
+    return {
+        entry: _next_context(invoice, history, parts[_bill(invoice)], reference)
+        for entry, invoice in in_order
+    }
+
+
+def _bill(invoice: Invoice) -> str:
+    return key(supplier_key(invoice.supplier), invoice.number, invoice.date, invoice.is_credit)
+
+
+def _next_context(
+    invoice: Invoice, history: _History, parts: Mapping[Any, Invoice], reference: Reference
+) -> Context:
+    """The invoice's context. It then joins the history."""
+    names = reference.names_of(invoice)
+    vendor = reference.vendor_of(invoice)
+    same = history.find(same_keys(invoice, names), invoice.is_credit)
+    similar = None if same else history.find(like_keys(invoice, names), invoice.is_credit)
+    referring = history.find(referring_keys(numbers_of(invoice), names), False)
+    own_part = (invoice.total, invoice.coding)
+    other_part = next(((other, None) for part, other in parts.items() if part != own_part), None)
+    last_used = history.accounts.get(supplier_key(invoice.supplier), [])
+    is_repeat = bool(same and size_of(same[0]) == size_of(invoice) and same[1] != "rejected")
+    history.add(invoice, None)
+    prepayment = None
+    if not is_repeat:
+        history.count(invoice)
+        prepayment = history.settle_prepayments(invoice, None)
+    order = (reference.orders or {}).get(squash(invoice.order)) if invoice.order else None
+    return Context(
+        today=datetime.date.today(),
+        same_number=_earlier(same, invoice),
+        other_part=_earlier(other_part, invoice),
+        similar=_earlier(similar, invoice),
+        referred_to_by=None if invoice.is_credit else _earlier(referring, invoice),
+        open_prepayment=_earlier(prepayment, invoice),
+        has_vendors=reference.vendors is not None,
+        vendor=vendor,
+        known_ibans=(vendor.ibans if vendor else []) or last_used,
+        has_orders=reference.orders is not None,
+        order=order,
+        invoiced=history.invoiced(squash(invoice.order)) if order else None,
+    )

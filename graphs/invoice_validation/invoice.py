@@ -1,6 +1,7 @@
 """An invoice, whatever file it came from, and what can be found wrong with it."""
 
 import datetime
+import hashlib
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -21,6 +22,14 @@ class Finding(BaseModel, frozen=True):
     message: str
 
 
+def reject(rule: str, message: str) -> Finding:
+    return Finding(rule=rule, severity="reject", message=message)
+
+
+def review(rule: str, message: str) -> Finding:
+    return Finding(rule=rule, severity="review", message=message)
+
+
 class Line(BaseModel):
     item: str | None = None
     quantity: Decimal | None = None
@@ -30,7 +39,20 @@ class Line(BaseModel):
     amount: Decimal | None = None
 
 
-class Invoice(BaseModel):
+class Origin(BaseModel):
+    """Hashes that show whether an invoice which turns up again says anything new."""
+
+    layout: str | None = None
+    """Of its table's headers."""
+    cells: str | None = None
+    """Of its rows as they are written, whatever options they were read with."""
+    reading: str | None = None
+    """Of what is due on it, and of what was not understood."""
+    earlier_cells: list[str] = []
+    """The `cells` of the versions that it has replaced."""
+
+
+class Invoice(BaseModel, extra="forbid"):
     source: str
     """The file, and for a table the row, as people would name it."""
     supplier: str | None = None
@@ -48,7 +70,15 @@ class Invoice(BaseModel):
     """With tax. A credit note's may have either sign."""
     amount_due: Decimal | None = None
     """What is left to pay, if that is not its total."""
+    prepaid: Decimal | None = None
+    """What it deducts as paid in advance. `amount_due` is without that."""
     is_credit: bool = False
+    document_type: str | None = None
+    status: str | None = None
+    payment_means: str | None = None
+    """These three are as the file states them. Several are separated by ` / `."""
+    refers_to: list[str] = []
+    """The numbers of the earlier invoices that it corrects, credits or completes."""
     vat_id: str | None = None
     iban: str | None = None
     """Every bank account that it names, separated by commas. UK ones are `991147 31926819`."""
@@ -57,14 +87,25 @@ class Invoice(BaseModel):
     coding: str | None = None
     """The cost centres or ledger accounts that its rows are charged to."""
     lines: list[Line] = []
-    required: list[str] = []
-    """The fields that this kind of file has a place for, and so must fill."""
+    other_columns: dict[str, str] = {}
+    """By header, the text in each column that was not taken for a field."""
+    unread: list[str] | None = None
+    """The columns that could change what is due. With `None`, `other_columns` is judged."""
     problems: list[Finding] = []
     """What went wrong in reading it."""
     document: str | None = None
     """For an e-invoice, its XML, compressed, so that a worker needs no access to the file."""
     digest: str | None = None
     """For an e-invoice or an unreadable file, a hash of its content."""
+    origin: Origin = Origin()
+    replaces: str | None = None
+    """The entry in the ledger of the version whose place it takes."""
+
+    @property
+    def to_pay(self) -> Decimal:
+        """The amount due, which is negative for a credit note."""
+        amount = (self.total if self.amount_due is None else self.amount_due) or Decimal(0)
+        return -abs(amount) if self.is_credit else amount
 
     @property
     def accounts(self) -> list[str]:
@@ -109,6 +150,10 @@ def money(amount: Decimal | None) -> str | None:
         return None
     whole, _, places = f"{amount or Decimal(0):f}".partition(".")
     return f"{whole}.{places.rstrip('0').ljust(2, '0')}"
+
+
+def digest_of(*parts: object) -> str:
+    return hashlib.sha256(repr(parts).encode()).hexdigest()[:16]
 
 
 def squash(text: str | None) -> str:

@@ -8,8 +8,8 @@ from copilot_tools.verify import Allow, AtLeast, OneOf
 from .checks import run_checks
 from .context import Context
 from .invoice import Invoice, at_least, decide
-from .ledger import facts
 from .policy import Policy
+from .schema import facts
 
 _TASKS = 32
 _MOST_IN_A_TASK = 100
@@ -29,12 +29,15 @@ def plan(
         data = {}
         rules = list[Allow | AtLeast]([AtLeast(len(part), "decisions.*", ops="insert")])
         for entry in part:
-            invoice, context = both = invoices[entry], contexts[entry]
+            invoice = invoices[entry]
+            context = contexts[entry]
             with_policy = context.model_copy(update={"policy": policy})
             findings = run_checks(invoice, with_policy, official=not trusted)
             row = facts(invoice) | {"decision": OneOf(*at_least(decide(findings)))}
             rules.append(Allow(f"decisions.{entry}", ops="insert", to=row))
-            data[entry] = [model.model_dump(mode="json", exclude_defaults=True) for model in both]
+            data[entry] = [
+                model.model_dump(mode="json", exclude_defaults=True) for model in (invoice, context)
+            ]
         more = f" and {len(part) - 1} more" if part[1:] else ""
         yield Task(f"Validate {invoices[part[0]].source}{more}", data=data, rules=rules)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from lxml import etree
 
-from .invoice import Finding
+from .invoice import Finding, reject, review
 
 _UBL = "ubl-2.1/EN16931-UBL-validation.xslt"
 _CII = "facturx-en16931/FACTUR-X_EN16931.xslt"
@@ -21,6 +21,7 @@ _CII_PROFILES = {
     ":extended": "facturx-extended/FACTUR-X_EXTENDED.xslt",
 }
 _PROFILE = re.compile(r"GuidelineSpecifiedDocumentContextParameter>\s*<[^>]+>([^<]*)<")
+_EXTENSION = re.compile(r"CustomizationID>[^<]*#conformant#")
 
 _IMPORTED_BY = os.getpid()
 _saxon_thread = ThreadPoolExecutor(1, "saxon")
@@ -66,7 +67,10 @@ def _failed_rules(xml: str) -> list[Finding]:
         result = rules.transform_to_string(xdm_node=document)
     except PySaxonApiError as error:
         message = f"The official rules could not run on it: {' '.join(str(error).split())[:300]}"
-        return [Finding(rule="unreadable", severity="review", message=message)]
+        return [review("unreadable", message)]
+    # An extension, such as XRechnung's, may allow what the standard does not.
+    is_extended = not is_cii and _EXTENSION.search(xml)
+    verdict = review if is_extended else reject
     findings = {}
     for failure in etree.fromstring(result.encode()).iter("{*}failed-assert"):
         text = " ".join(etree.tostring(failure, method="text", encoding="unicode").split())
@@ -75,5 +79,5 @@ def _failed_rules(xml: str) -> list[Finding]:
         # Factur-X's other rules are its own, and would reject valid XRechnung and Peppol files.
         if failure.get("flag") != "warning" and (not is_cii or rule.startswith("BR-")):
             message = labelled[2] if labelled else text
-            findings[rule] = Finding(rule=rule, severity="reject", message=message)
+            findings[rule] = verdict(rule, message)
     return list(findings.values())

@@ -2,17 +2,17 @@
 
 import re
 import tomllib
-import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
 from .errors import CannotRun, Unreadable
-from .invoice import Severity
-from .readers import read_bytes
-from .readers.grid import decode
+from .invoice import Finding, Severity, squash
+from .readers.files import read_bytes
+from .readers.grid import decode, signs_of_pasting
 
 _Amount = Annotated[Decimal, Field(ge=0)]
 
@@ -29,6 +29,24 @@ class Policy(BaseModel, frozen=True, extra="forbid"):
     max_age_days: Annotated[int, Field(ge=0)] | None = None
     severity: dict[str, Severity] = {}
     """Another severity for the findings of a rule."""
+    accept: dict[Literal["type", "status", "means"], list[str]] = {}
+    """More document types, statuses and means of payment that mean "pay this by transfer"."""
+
+    def accepts(self, field: Literal["type", "status", "means"], text: str) -> bool:
+        return any(
+            (squash(word) or word) == (squash(text) or text) for word in self.accept.get(field, ())
+        )
+
+    def with_severities(self, findings: Iterable[Finding]) -> list[Finding]:
+        """Each finding once, with the severity that this policy gives its rule."""
+        chosen = {squash(rule): severity for rule, severity in self.severity.items()}
+        adjusted = (
+            finding.model_copy(
+                update={"severity": chosen.get(squash(finding.rule), finding.severity)}
+            )
+            for finding in findings
+        )
+        return list(dict.fromkeys(adjusted))
 
 
 def _plain(value: Any) -> Any:
@@ -47,12 +65,10 @@ def read_policy(path: Path | None) -> Policy:
     try:
         if not (text := decode(read_bytes(path), None)).strip():
             raise Unreadable("the file is empty")
-        # As it is after a trip through an email or a word processor.
-        text = unicodedata.normalize("NFKC", text).translate(
-            str.maketrans("“”„‘’", '"""\'\'', "\u200b")
-        )
         settings = tomllib.loads("\n".join(text.splitlines()), parse_float=Decimal)
         return Policy(**_plain(settings))
+    except tomllib.TOMLDecodeError as error:
+        raise CannotRun(f"{path}: {error}.{signs_of_pasting(text)}") from None
     except ValidationError as error:
         problem = error.errors()[0]
         known = f" The settings are {', '.join(Policy.model_fields)}."

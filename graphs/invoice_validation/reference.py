@@ -1,10 +1,10 @@
 """The files that invoices are checked against: vendors, purchase orders and goods receipts."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from decimal import Decimal
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -12,9 +12,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from .errors import CannotRun, Unreadable
-from .invoice import accounts_in, squash
-from .readers import read_bytes
+from .invoice import Invoice, accounts_in, squash
+from .keys import names_of, supplier_key
 from .readers.columns import INVOICE_NAMES, Headers, Names
+from .readers.files import read_bytes
 from .readers.options import ReadOptions
 from .readers.table import read_tables
 
@@ -57,6 +58,28 @@ class Reference:
     columns: list[str] = field(default_factory=list)
     """For each file, which column was taken for what."""
 
+    @cached_property
+    def _by_name(self) -> dict[str, Vendor]:
+        vendors = self.vendors or {}
+        return {supplier_key(vendor.name): vendor for vendor in vendors.values()} | vendors
+
+    @cached_property
+    def _other_names(self) -> dict[str, list[str]]:
+        names = defaultdict(list)
+        for name, vendor in self._by_name.items():
+            names[vendor.name].append(name)
+        return names
+
+    def vendor_of(self, invoice: Invoice) -> Vendor | None:
+        names = (squash(invoice.supplier), *names_of(invoice)) if self.vendors else ()
+        return next((self._by_name[name] for name in names if name and name in self._by_name), None)
+
+    def names_of(self, invoice: Invoice) -> list[str]:
+        """The keys of its supplier: its own, and the vendor's name, code and VAT number."""
+        vendor = self.vendor_of(invoice)
+        others = self._other_names[vendor.name] if vendor else []
+        return list(dict.fromkeys([*names_of(invoice), *others]))
+
 
 def read_reference(
     vendors: Path | None = None,
@@ -87,16 +110,17 @@ def read_rows(
     """Each row with its place. One bad cell stops the run: every decision may depend on it."""
     try:
         headers = Headers(names, {})
-        plain = replace(options, columns={})
-        tables = read_tables(read_bytes(path), path.name, headers, is_enough, plain, [])
+        plain = replace(options, columns={}, ignore=())
+        tables, _ = read_tables(read_bytes(path), path.name, headers, is_enough, plain, [])
     except (OSError, Unreadable) as error:
         raise CannotRun(f"{path}: {error}. It needs the columns {needs}.") from None
     if layouts is not None:
         layouts += [f"{path.name}: {layout}" for layout in headers.layouts]
     records = [record for table in tables for record in table.records]
     for record in records:
-        if record.problems:
-            raise CannotRun(f"{path}:{record.line}: {record.problems[0].message}")
+        # A filter hides rows, and a list is no less true for that.
+        if faults := [problem for problem in record.problems if problem.rule != "hidden_row"]:
+            raise CannotRun(f"{path}:{record.line}: {faults[0].message}")
     return [(f"{path}:{record.line}", record.values) for record in records]
 
 

@@ -1,14 +1,17 @@
 """A person decides what the checks sent to review. All that it takes is in the ledger."""
 
 import json
-from collections import Counter
 from collections.abc import Callable, Mapping
+from decimal import Decimal
 from typing import Any
 
 from langgraph.types import interrupt
 
 from .errors import CannotRun
-from .ledger import DETAILS, Ledger
+from .invoice import money
+from .keys import names_of, numbered_keys, numbers_of
+from .ledger import Ledger, Rows
+from .schema import DETAILS, invoice_of
 
 Answers = list[dict[str, Any]]
 Reviewer = Callable[[Answers], Answers]
@@ -19,24 +22,38 @@ _SHOWN_TOO = ("findings", "decided_by", "review", "net", "vat_id", "iban", "purc
 
 def shown(entry: str, row: Mapping[str, Any]) -> dict[str, Any]:
     """A row of the ledger as people and programs are given it."""
-    view = {name: row.get(name) for name in (*_SHOWN, *_SHOWN_TOO, *sorted(DETAILS))}
-    return {**view, **json.loads(row["details"] or "{}"), "id": entry}
+    details = json.loads(row.get("details") or "{}")
+    view = {name: row.get(name) for name in (*_SHOWN, *_SHOWN_TOO)}
+    view |= {name: details.get(name) for name in sorted(DETAILS)}
+    amount = Decimal(view["amount_due"] or view["total"] or 0)
+    to_pay = -abs(amount) if view["kind"] == "credit_note" else amount
+    return view | {"findings": view["findings"] or [], "to_pay": money(to_pay), "id": entry}
+
+
+def is_waiting(row: Mapping[str, Any]) -> bool:
+    return row["decision"] == "review" and not row["replaced_by"]
 
 
 def waiting(ledger: Ledger, entries: Entries | None = None) -> dict[str, dict[str, Any]]:
     """The invoices that wait for a person: all of them, or those among a batch's `entries`."""
-    rows = ledger.rows()
+    if entries is None:
+        return {entry: shown(entry, row) for entry, row in ledger.rows(decision="review").items()}
+    rows = ledger.rows_of(entries)
     return {
-        entry: shown(entry, rows[entry]) | dict((entries or {}).get(entry, {}))
-        for entry in (rows if entries is None else entries)
-        if entry in rows and rows[entry]["decision"] == "review"
+        entry: shown(entry, rows[entry]) | {"source": seen["source"]}
+        for entry, seen in entries.items()
+        if entry in rows and is_waiting(rows[entry])
     }
 
 
-def _as_reviews(answers: Any, asked: Entries, known: Entries) -> list[dict[str, str]]:
-    """An answer names any `known` invoice by its `id`, or one that was `asked` by its `source`."""
+def _as_reviews(answers: Any, asked: Entries, ledger: Ledger | None = None) -> list[dict[str, str]]:
+    """An answer names an invoice that was `asked`, by its `id` or its `source`.
+
+    With a `ledger`, an `id` may name any invoice in that.
+    """
     if not isinstance(answers, list) or not all(isinstance(a, Mapping) for a in answers):
         raise CannotRun("Resume with a list of answers: each an id, decision, reviewer and reason.")
+    known = ledger.rows_of({*asked, *(str(a.get("id")) for a in answers)}) if ledger else asked
     by_source = {row["source"]: entry for entry, row in asked.items()}
     reviews = {}
     for answer in answers:
@@ -59,32 +76,50 @@ def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
     problem = dict[str, str]()
     while asked:
         try:
-            return _as_reviews(interrupt({"review": list(asked.values()), **problem}), asked, asked)
+            return _as_reviews(interrupt({"review": list(asked.values()), **problem}), asked)
         except CannotRun as error:
             problem = {"problem": str(error)}
     return []
 
 
-def settle(ledger: Ledger, entries: Entries | None, reviewer: Reviewer) -> list[str]:
-    """Record the reviewer's answers. It gives a notice for each that could not be applied."""
-    asked = waiting(ledger, entries)
-    rows = ledger.rows()
+def record(ledger: Ledger, reviews: list[dict[str, str]]) -> tuple[Rows, list[str]]:
+    """Record the answers to invoices that still wait. It gives their rows, and notices."""
+    rows = ledger.rows_of(review["entry"] for review in reviews)
+    applied = [review for review in reviews if is_waiting(rows[review["entry"]])]
+    ledger.begin_writing("review")
+    ledger.record_reviews(applied)
     notices = []
-    reviews = _as_reviews(reviewer(list(asked.values())), asked, rows)
-    ledger.record_reviews([r for r in reviews if rows[r["entry"]]["decision"] == "review"])
     for review in reviews:
         row = rows[review["entry"]]
-        if row["decision"] not in ("review", review["decision"]):
-            by = row["review"]["reviewer"] if row["review"] else "the checks"
-            notices.append(
-                f"An answer was not applied: {row['supplier']} {row['number']} ({row['source']}) "
-                f"was {row['decision']} by {by}, and that stands."
-                + " Send it again, corrected, to have it reviewed."
-                * (row["decision"] == "rejected")
-            )
-    approved = [row for row in ledger.rows().values() if row["decision"] == "approved"]
-    counts = Counter((row["supplier"], row["number"], row["kind"]) for row in approved)
-    for row in (rows[review["entry"]] for review in reviews if review["decision"] == "approved"):
-        if row["number"] and counts.pop((row["supplier"], row["number"], row["kind"]), 0) > 1:
-            notices.append(f"{row['supplier']} {row['number']} is now approved more than once.")
-    return notices
+        name = f"{row['supplier']} {row['number']}"
+        if row["replaced_by"] or row["decision"] not in ("review", review["decision"]):
+            notices.append(f"An answer was not applied: {name} ({row['source']}) {_why_not(row)}")
+        elif row["decision"] == "review" and _is_approved_twice(ledger, row):
+            notices.append(f"{name} is now approved more than once.")
+    return {review["entry"]: rows[review["entry"]] for review in applied}, [*dict.fromkeys(notices)]
+
+
+def _why_not(row: Mapping[str, Any]) -> str:
+    if row["replaced_by"]:
+        return "has changed since it was listed. List it again with --waiting."
+    by = row["review"]["reviewer"] if row["review"] else "the checks"
+    advice = " Send it again, corrected, to have it reviewed." * (row["decision"] == "rejected")
+    return f"was {row['decision']} by {by}, and that stands.{advice}"
+
+
+def _is_approved_twice(ledger: Ledger, row: Mapping[str, Any]) -> bool:
+    invoice = invoice_of(row)
+    related = ledger.related(numbered_keys(numbers_of(invoice), names_of(invoice)))
+    approved = [
+        entry
+        for entry, other in related.items()
+        if (other["decision"], other["kind"]) == ("approved", row["kind"])
+        and not other["replaced_by"]
+    ]
+    return row["entry"] in approved and len(approved) > 1
+
+
+def settle(ledger: Ledger, entries: Entries, reviewer: Reviewer) -> tuple[Rows, list[str]]:
+    """Ask the reviewer about those of the entries that wait, and `record` the answers."""
+    asked = waiting(ledger, entries)
+    return record(ledger, _as_reviews(reviewer(list(asked.values())), asked, ledger))

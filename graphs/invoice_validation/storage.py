@@ -1,9 +1,10 @@
-"""Open a ledger for one run: hold its lock, and give the checkpointer that lives beside it."""
+"""One batch at a time has a ledger: its lock, and the checkpointer that lives beside it."""
 
 import sqlite3
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import filelock
@@ -15,14 +16,17 @@ from .errors import CannotRun
 from .ledger import Ledger, limit_lock_waits
 
 _ADVISORY_LOCK = 0x1_4EDCE4
+POLL_SECONDS = 0.05
+
+
+class InUse(CannotRun):
+    """Another batch has the ledger."""
 
 
 @contextmanager
-def exclusive(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
-    """The operating system or the server holds the lock, so it goes when a process is killed."""
+def _as_unavailable(ledger: Ledger) -> Iterator[None]:
     try:
-        with _sqlite(ledger) if ledger.is_sqlite else _postgres(ledger) as checkpointer:
-            yield checkpointer
+        yield
     except Exception as error:
         psycopg = sys.modules.get("psycopg")
         database_errors = (
@@ -33,45 +37,72 @@ def exclusive(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
         if isinstance(error, database_errors):
             raise ledger.unavailable(error) from error
         raise
-    finally:
-        ledger.close()
 
 
-def _in_use(ledger: Ledger) -> CannotRun:
-    return CannotRun(f"Another run is using the ledger {ledger.name}. Try again when it has ended.")
-
-
-@contextmanager
-def _sqlite(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
-    try:
-        held = filelock.FileLock(f"{ledger.name}.lock").acquire(timeout=0)
-    except filelock.Timeout:
-        raise _in_use(ledger) from None
-    except OSError as error:
-        raise ledger.unavailable(error) from error
-    with held:
-        ledger.prepare()
-        with SqliteSaver.from_conn_string(f"{ledger.name}.checkpoints") as checkpointer:
-            checkpointer.setup()
-            # A power cut may then lose the last checkpoints. The journal still knows their work.
-            checkpointer.conn.execute("pragma synchronous = normal")
-            yield checkpointer
-
-
-@contextmanager
-def _postgres(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
+def _connect(ledger: Ledger) -> Any:
     import psycopg
-    from langgraph.checkpoint.postgres import PostgresSaver
 
     url = ledger.url.set(drivername="postgresql").render_as_string(hide_password=False)
     options: dict[str, Any] = {"prepare_threshold": 0, "row_factory": psycopg.rows.dict_row}
-    with psycopg.connect(url, autocommit=True, connect_timeout=10, **options) as connection:
-        limit_lock_waits(connection)
-        try:  # a short wait, since the server takes a moment to notice a client that was killed
-            connection.execute("select pg_advisory_lock(%s)", [_ADVISORY_LOCK])
-        except psycopg.errors.LockNotAvailable:
-            raise _in_use(ledger) from None
+    connection = psycopg.connect(url, autocommit=True, connect_timeout=10, **options)
+    limit_lock_waits(connection)
+    return connection
+
+
+def try_lock(ledger: Ledger) -> ExitStack:
+    """Take the ledger's lock until the result is closed, or raise `InUse`.
+
+    The operating system or the server holds the lock, so it goes when a process is killed.
+    """
+    in_use = InUse(f"Another run is using the ledger {ledger.name}. Try again when it has ended.")
+    with ExitStack() as held, _as_unavailable(ledger):
+        if ledger.is_sqlite:
+            try:
+                lock = filelock.FileLock(f"{ledger.name}.lock", thread_local=False)
+                held.enter_context(lock.acquire(timeout=0))
+            except filelock.Timeout:
+                raise in_use from None
+            except OSError as error:
+                raise ledger.unavailable(error) from error
+        else:
+            connection = held.enter_context(_connect(ledger))
+            query = "select pg_try_advisory_lock(%s) as is_ours"
+            if not connection.execute(query, [_ADVISORY_LOCK]).fetchone()["is_ours"]:
+                raise in_use
+        return held.pop_all()
+
+
+def lock(ledger: Ledger, seconds: float) -> ExitStack:
+    """As `try_lock`, after waiting up to this long."""
+    deadline = time.monotonic() + seconds
+    while True:
+        try:
+            return try_lock(ledger)
+        except InUse:
+            if time.monotonic() > deadline:
+                raise
+        time.sleep(POLL_SECONDS)
+
+
+@contextmanager
+def exclusive(ledger: Ledger) -> Iterator[BaseCheckpointSaver[Any]]:
+    """Hold the ledger for a whole command, and give its checkpointer."""
+    # A server takes a moment to notice a client that was killed.
+    with lock(ledger, 0 if ledger.is_sqlite else 3), _as_unavailable(ledger), ExitStack() as stack:
+        stack.callback(ledger.close)
         ledger.prepare()
-        checkpointer = PostgresSaver(connection)
-        checkpointer.setup()
-        yield checkpointer
+        yield _checkpointer(ledger, stack)
+
+
+def _checkpointer(ledger: Ledger, stack: ExitStack) -> BaseCheckpointSaver[Any]:
+    if ledger.is_sqlite:
+        saver = stack.enter_context(SqliteSaver.from_conn_string(f"{ledger.name}.checkpoints"))
+        saver.setup()
+        # A power cut may then lose the last checkpoints. The journal still knows their work.
+        saver.conn.execute("pragma synchronous = normal")
+        return saver
+    from langgraph.checkpoint.postgres import PostgresSaver
+
+    postgres = PostgresSaver(stack.enter_context(_connect(ledger)))
+    postgres.setup()
+    return postgres

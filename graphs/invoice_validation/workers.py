@@ -92,7 +92,9 @@ class ModelWorker:
         def read_invoice(state: _State) -> Outcome:
             """Read your invoice."""
             ((_, invoice, _),) = unpack(get_current_task(state), policy)
-            fields = invoice.model_dump(exclude={"document", "digest", "required", "problems"})
+            fields = invoice.model_dump(
+                exclude={"document", "digest", "problems", "origin", "replaces"}
+            )
             return Outcome("done", "Read the invoice.", fields | {"lines": fields["lines"][:50]})
 
         @outcome_tool

@@ -1,16 +1,16 @@
 """The decisions as CSV or XLSX. Text stays text: a supplier called `=1+1` is not a formula."""
 
 import csv
+import io
 from datetime import date
 from decimal import Decimal
-from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
 
 import openpyxl
 from openpyxl.cell import WriteOnlyCell
 
-from ..result import Result, to_pay
+from ..result import Result
 from .text import lines, printable
 
 # The width of each column. A reviewer edits `decision`, `reviewer` and `reason`, for --answers.
@@ -21,13 +21,12 @@ _COLUMNS |= {"vat_id": 16, "purchase_order": 15, "coding": 20, "description": 30
 _COLUMNS |= {"id": 24}
 
 
-def _row(invoice: dict[str, Any], action: str) -> list[Any]:
+def _row(invoice: dict[str, Any]) -> list[Any]:
     values = invoice | (invoice["review"] or {})
     values |= {n: values[n] and date.fromisoformat(values[n]) for n in ("date", "due_date")}
     values |= {n: values[n] and Decimal(values[n]) for n in ("total", "net", "tax")}
     values |= {
-        "action": action,
-        "amount_due": to_pay(invoice),
+        "amount_due": Decimal(invoice["to_pay"]),
         "findings": " | ".join(f"{f['rule']}: {f['message']}" for f in invoice["findings"]),
         "lines": " | ".join(lines(invoice)),
     }
@@ -35,21 +34,21 @@ def _row(invoice: dict[str, Any], action: str) -> list[Any]:
     return [printable(cell)[:30_000] if isinstance(cell, str) else cell for cell in cells]
 
 
-def write(result: Result, path: Path) -> None:
-    rows = [list(_COLUMNS), *(_row(invoice, result.action(invoice)) for invoice in result.invoices)]
-    (_write_xlsx if path.suffix.lower() == ".xlsx" else _write_csv)(rows, path)
+def render(result: Result, suffix: str) -> bytes:
+    rows = [list(_COLUMNS), *map(_row, result.invoices)]
+    return _as_xlsx(rows) if suffix.lower() == ".xlsx" else _as_csv(rows)
 
 
-def _write_csv(rows: list[list[Any]], path: Path) -> None:
+def _as_csv(rows: list[list[Any]]) -> bytes:
     def guarded(cell: Any) -> Any:
         return f"'{cell}" if isinstance(cell, str) and cell.lstrip()[:1] in tuple("=+-@") else cell
 
-    # Excel needs the byte-order mark to read UTF-8.
-    with path.open("w", newline="", encoding="utf-8-sig") as file:
-        csv.writer(file).writerows([guarded(cell) for cell in row] for row in rows)
+    text = io.StringIO()
+    csv.writer(text).writerows([guarded(cell) for cell in row] for row in rows)
+    return text.getvalue().encode("utf-8-sig")  # Excel needs the byte-order mark to read UTF-8
 
 
-def _write_xlsx(rows: list[list[Any]], path: Path) -> None:
+def _as_xlsx(rows: list[list[Any]]) -> bytes:
     book = openpyxl.Workbook(write_only=True)
     sheet = book.create_sheet("Decisions")
     sheet.freeze_panes = "D2"
@@ -63,4 +62,6 @@ def _write_xlsx(rows: list[list[Any]], path: Path) -> None:
             elif isinstance(value, Decimal):
                 cell.number_format = "#,##0.00"
         sheet.append(cells)
-    book.save(path)
+    file = io.BytesIO()
+    book.save(file)
+    return file.getvalue()

@@ -4,6 +4,7 @@ import getpass
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from decimal import Decimal
 from typing import Any
 
 from rich import box
@@ -13,11 +14,12 @@ from rich.prompt import Prompt
 from rich.table import Column, Table
 from rich.text import Text
 
-from ..result import VERIFIED, Result, to_pay
+from ..result import VERIFIED, Result
 from ..review import Answers
 from .text import details, printable
 
 _COLOURS = {"pay": "green", "hold": "yellow", "reject": "red", "undecided": "red"}
+_COLOURS["unverified"] = "red"
 _MOST_ROWS = 40
 
 
@@ -27,7 +29,8 @@ def _text(value: Any, style: str = "") -> Text:
 
 
 def _amount(invoice: dict[str, Any]) -> str:
-    return f"{to_pay(invoice):,} {invoice['currency'] or ''}".strip() if invoice["total"] else ""
+    amount = Decimal(invoice["to_pay"])
+    return f"{amount:,} {invoice['currency'] or ''}".strip() if invoice["total"] else ""
 
 
 @contextmanager
@@ -78,7 +81,7 @@ def show(result: Result) -> None:
             table.add_row(
                 Text("\n").join(filter(None, (name, _text(invoice["source"], "dim")))),
                 _text(_amount(invoice)),
-                _text(result.action(invoice), _COLOURS[result.action(invoice)]),
+                _text(invoice["action"], _COLOURS.get(invoice["action"], "")),
                 Text("\n").join(_reasons(invoice)[:4]),
             )
         console.print(table)

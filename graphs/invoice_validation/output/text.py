@@ -1,14 +1,18 @@
 """An invoice's text, as it is safe and useful to show."""
 
+import re
 from typing import Any
 
+# Control characters, line separators, overrides of the text's direction, and what XML forbids.
+_UNSAFE = re.compile("[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 _DETAILS = {"net": "Net", "tax": "Tax", "due_date": "Due", "purchase_order": "Order"}
 _DETAILS |= {"iban": "Account", "vat_id": "VAT ID", "coding": "Charged to", "description": "For"}
+_DETAILS |= {"status": "Status", "prepaid": "Prepaid"}
 
 
 def printable(text: str) -> str:
-    """Keep the text from acting on a terminal."""
-    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+    """Escape what would act on a terminal or reverse the text around it. Spelling is kept."""
+    return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text)
 
 
 def details(invoice: dict[str, Any]) -> str:

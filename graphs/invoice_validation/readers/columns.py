@@ -3,8 +3,7 @@
 import re
 import tomllib
 from collections import Counter
-from collections.abc import Callable, Mapping
-from decimal import Decimal
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +20,11 @@ INVOICE_NAMES: Names = tomllib.loads(Path(__file__).with_name("headers.toml").re
 _EXTRAS = ("freight", "discount", "debit", "credit", "amount_due", "paid")
 AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity", *_EXTRAS)
 _Cells = Callable[[int], list[str]]
-SEVERAL = ("coding", "status", "block")
+SEVERAL = ("coding", "status", "means", "block", "settled")
 """The fields that are read from every column that has one of their headers."""
 _RATE = re.compile(r"\d[\d.,]*\s?%")
 _WITH_RATE = 1000
 _FILLER = re.compile("del?|du?|la|of|[ie]n|at|the|sterling|euros?")
-_MONEY = re.compile("(?i)amount|total|gross|net|vat|tax|pay|due|disc|betrag|summe|import|montant")
 
 
 def _key(header: Any) -> str:
@@ -41,23 +39,35 @@ def _key(header: Any) -> str:
 
 
 class Headers:
-    def __init__(self, names: Names, chosen: Mapping[str, str]) -> None:
+    def __init__(
+        self, names: Names, chosen: Mapping[str, str], ignored: Collection[str] = ()
+    ) -> None:
         self._names = names
+        self._ignored = {squash(header) or header for header in ignored}
         self._chosen = {squash(header) or header: field for field, header in chosen.items()}
         self.used: set[str] = set()
         """The fields that were found under the header that the user chose."""
         self.layouts: dict[str, list[str]] = {}
-        """In words, which columns were taken and left, and the files of which that is true."""
+        """In words, which columns were taken, and the files of which that is true."""
         self._known = {
             _key(name): (field, rank)
             for field, listed in names.items()
             for rank, name in reversed(list(enumerate(listed.split(","))))
         }
 
+    def is_ignored(self, header: str) -> bool:
+        return (squash(header) or header) in self._ignored
+
+    def field_of(self, header: str) -> str | None:
+        found = self._field(header)
+        return found[0] if found else None
+
     def _field(self, cell: Any) -> tuple[str, int] | None:
-        if isinstance(cell, str) and (field := self._chosen.get(squash(cell) or cell)):
+        if not isinstance(cell, str) or len(cell) > 200 or self.is_ignored(cell):
+            return None
+        if field := self._chosen.get(squash(cell) or cell):
             return field, -1
-        if isinstance(cell, str) and (plain := _RATE.sub("", cell)) != cell:  # as in "VAT @ 20%"
+        if (plain := _RATE.sub("", cell)) != cell:  # as in "VAT @ 20%"
             field, _ = self._known.get(_key(plain), ("", 0))
             return (field, _WITH_RATE) if field in ("tax", "total") else None
         return self._known.get(key) if (key := _key(cell)) else None
@@ -98,6 +108,11 @@ class Headers:
         self.used |= {field for field, (rank, _) in best.items() if rank < 0}
         columns = {field: index for field, (_, index) in best.items()}
         _settle_amounts(columns, cells)
+        columns.pop("balance", None)  # it may be this invoice's, or the whole account's
+        # A list of payments to make has only the day on which they are to be made.
+        settled = header[columns["settled"]] if "settled" in columns else None
+        if "date" not in columns and _key(settled) == "paymentdate":
+            columns["date"] = columns.pop("settled")
         self._settle_identifiers(columns, header, cells)
         return columns
 
@@ -121,6 +136,8 @@ class Headers:
             columns["reference"] = references[0]
         # No account may go unchecked just because its header is unusual.
         for index in range(len(header)) if "iban" in self._names.keys() - columns.keys() else ():
+            if self.is_ignored(header[index]):
+                continue
             if index not in columns.values() and any(map(_is_account, cells(index)[:500])):
                 columns.setdefault("iban", index)
 
@@ -134,7 +151,8 @@ def _settle_amounts(columns: dict[str, int], cells: _Cells) -> None:
         columns["total"] = columns.pop("amount_due")
     elif "total" not in columns and "paid" in columns and not has_parts:
         columns["total"] = columns.pop("paid")
-    for field in columns.keys() & _EXTRAS:  # such as "Shipping: by air", or "Discount: 5%"
+    # Such as "Shipping: by air", or "Discount: 5%".
+    for field in columns.keys() & {"freight", "discount", "debit", "credit"}:
         if not all(amount_readings(text) or len(text) < 2 for text in cells(columns[field])):
             del columns[field]
     if len(sides := columns.keys() & {"debit", "credit"}) == 1:
@@ -143,15 +161,3 @@ def _settle_amounts(columns: dict[str, int], cells: _Cells) -> None:
 
 def _is_account(text: str) -> bool:
     return bool(re.fullmatch(r"\d\d-\d\d-\d\d\W+\d{8}", text) or iban.is_valid(text, False))
-
-
-def money_in(header: str, cells: list[Any]) -> list[Decimal | None]:
-    """The amounts in a column that no field took, if it is one of money."""
-    texts = [text for text in map(text_of, cells) if text and text != "-"]
-    has_cents = any(re.search(r"[.,]\d\d?\D*$|[£$€]", text) for text in texts[:200])
-    is_rate = re.search(r"(?i)(?<![\d ]) ?%|rate|kurs|date", header)
-    if is_rate or not (has_cents or _MONEY.search(header)):
-        return []
-    readings = (amount_readings(c.rstrip("% ") if isinstance(c, str) else c) for c in cells)
-    amounts = [max(found.values(), key=abs, default=None) for found in readings]
-    return amounts if 2 * (len(cells) - amounts.count(None)) > len(texts) else []

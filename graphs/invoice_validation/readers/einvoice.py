@@ -12,12 +12,22 @@ import facturx
 from lxml import etree
 
 from ..errors import Unreadable
-from ..invoice import Finding, Invoice, Line
+from ..invoice import Invoice, Line, review, squash
+from ..terms import SEPARATOR, meaning
+from .grid import signs_of_pasting
 from .values import text_of
 
 MAX_XML_BYTES = 30_000_000
 _ACCOUNTS = ("{*}PayeeFinancialAccount", "{*}PayeePartyCreditorFinancialAccount")
-_CII_MEANS = ".//{*}SpecifiedTradeSettlementPaymentMeans/{*}TypeCode"
+_MEANS = (".//{*}PaymentMeansCode", ".//{*}SpecifiedTradeSettlementPaymentMeans/{*}TypeCode")
+# These show a means of payment, whichever code stands beside them.
+_SIGNS_OF_MEANS = {
+    "direct debit": ("{*}PaymentMandate", "{*}DirectDebitMandateID"),
+    "card": ("{*}CardAccount", "{*}ApplicableTradeSettlementFinancialCard"),
+}
+_FLAGS = {"test": "{*}TestIndicator", "copy": "{*}CopyIndicator"}
+# UBL and CII allow these amounts. EN 16931 does not, so they are not in the amount that is due.
+_OTHER_MONEY = ("{*}WithholdingTaxTotal", "{*}PrepaidPayment", "{*}SpecifiedAdvancePayment")
 _ACCOUNT_NUMBER = "*[contains(local-name(), 'ID')]/text()"
 
 # It reports every blemish of a PDF that it goes on to read perfectly well.
@@ -33,21 +43,30 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
     terms, has_currency = _terms(root)
     seller = terms.get("BG-4") or {}
     total = _amount(terms.get("BT-112"))
-    is_credit = root.tag.endswith("CreditNote") or (
-        "BT-3" in terms and facturx.is_credit_note(terms)
-    )
+    type_code = text_of(terms.get("BT-3"))
+    is_credit = root.tag.endswith("CreditNote") or meaning("type", type_code) == "credit"
+    is_credit |= bool(type_code and facturx.is_credit_note(terms))
     due = _amount(terms.get("BT-115"))
-    means = [*root.iter("{*}PaymentMeansCode"), *root.iterfind(_CII_MEANS)]
-    is_collected = not is_credit and any(text_of(code.text) in ("49", "59") for code in means)
-    doubts = {
-        ("sign", "It is a credit note with a negative total."): is_credit and (total or 0) < 0,
-        ("document_type", "It is a pro forma invoice."): str(terms.get("BT-3")) == "325",
-        ("direct_debit", "The supplier collects it by direct debit."): is_collected,
+    prepaid = _amount(terms.get("BT-113")) or None
+    supplier = text_of(seller.get("name") or seller.get("biz_name"))
+    accounts = dict.fromkeys(filter(None, map(_account, root.iter(*_ACCOUNTS))))
+    problems = []
+    if is_credit and (total or 0) < 0:
+        problems.append(review("sign", "It is a credit note with a negative total."))
+    other_money = {
+        etree.QName(element).localname: text_of(" ".join(element.itertext())) or ""
+        for element in root.iter(*_OTHER_MONEY)
     }
+    for name in () if prepaid and "WithholdingTaxTotal" not in other_money else other_money:
+        problems.append(review("unread_column", f"Its {name} could change what is due."))
+    payee = text_of((terms.get("BG-10") or {}).get("name"))
+    if payee and squash(payee) != squash(supplier) and not (accounts or is_credit):
+        problems.append(review("payment_means", f"It is to be paid to {payee}, at no account."))
+    flags = [name for name, tag in _FLAGS.items() if any(map(_is_true, root.iter(tag)))]
     content = [(e.tag, sorted(e.items()), (e.text or "").split()) for e in root.iter("{*}*")]
     return Invoice(
         source=label,
-        supplier=text_of(seller.get("name") or seller.get("biz_name")),
+        supplier=supplier,
         number=text_of(terms.get("BT-1")),
         date=terms.get("BT-2"),
         due_date=terms.get("BT-9"),
@@ -56,21 +75,42 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
         tax=_amount(terms.get("BT-110")),
         total=total,
         amount_due=None if due == total else due,
+        prepaid=prepaid,
         is_credit=is_credit or (total or 0) < 0,
+        document_type=type_code or "(empty)",
+        status=SEPARATOR.join(flags) or None,
+        payment_means=SEPARATOR.join(_means(root)) or None,
+        refers_to=[n for cited in terms.get("BG-3") or () if (n := text_of(cited.get("BT-25")))],
         vat_id=text_of(seller.get("vat_identifier")),
-        iban=", ".join(dict.fromkeys(filter(None, map(_account, root.iter(*_ACCOUNTS))))) or None,
+        iban=", ".join(accounts) or None,
         order=text_of(terms.get("BT-13")),
         description=text_of(
             " ".join(note.get("BT-22", "") for note in terms.get("BG-1", ()))[:2000]
         ),
         lines=[_line(line) for line in terms.get("BG-25", ())],
-        required=["supplier", "number", "date", "total"],
-        problems=[
-            Finding(rule=r, severity="review", message=m) for (r, m), so in doubts.items() if so
-        ],
+        other_columns={
+            name: text
+            for name, text in {"Payee": payee, "Terms": text_of(terms.get("BT-20"))}.items()
+            if text
+        },
+        unread=[],
+        problems=problems,
         document=document,
         digest=hashlib.sha256(repr(content).encode()).hexdigest(),
     )
+
+
+def _is_true(indicator: Any) -> bool:
+    return "".join(indicator.itertext()).strip().lower() not in ("false", "0")
+
+
+def _means(root: Any) -> list[str]:
+    codes = [text_of(code.text) for path in _MEANS for code in root.iterfind(path)]
+    # Code 1 says that the means is not defined, which is as much as to state none.
+    found = [code for code in dict.fromkeys(codes) if code and code != "1"]
+    if all(meaning("means", code) == "transfer" for code in found):
+        found += [means for means, tags in _SIGNS_OF_MEANS.items() if [*root.iter(*tags)]]
+    return found
 
 
 def _account(element: Any) -> str | None:
@@ -101,7 +141,7 @@ def _parse(xml: bytes) -> Any:
     try:
         root: Any = etree.fromstring(xml.lstrip(), parser)
     except etree.XMLSyntaxError as error:
-        raise Unreadable(f"it is not well-formed XML: {error}") from None
+        raise Unreadable(f"it is not well-formed XML: {error}.{_signs_of_pasting(xml)}") from None
     if root.getroottree().docinfo.doctype:
         raise Unreadable("its XML has a DOCTYPE, which may declare entities; e-invoices have none")
     if etree.QName(root).localname == "StandardBusinessDocument" and len(root):  # Peppol's envelope
@@ -111,6 +151,11 @@ def _parse(xml: bytes) -> Any:
     if not is_ubl and name.localname != "CrossIndustryInvoice":
         raise Unreadable(f"<{name.localname}> is not a UBL or CII invoice (ZUGFeRD 1 is not read)")
     return root
+
+
+def _signs_of_pasting(xml: bytes) -> str:
+    start = xml[:200].decode(errors="ignore")
+    return " It has a code fence (```)." if "```" in start else signs_of_pasting(start)
 
 
 def _terms(root: Any) -> tuple[dict[str, Any], bool]:

@@ -1,31 +1,45 @@
-"""Turn the bytes of a CSV, XLSX or JSON file into rows of cells."""
+"""Turn the bytes of a CSV or JSON file into rows of cells."""
 
 import codecs
 import csv
 import io
 import json
 import re
-import warnings
-import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
+from datetime import date
 from decimal import Decimal
 from itertools import islice
 from typing import Any
-
-import openpyxl
 
 from ..errors import Unreadable
 
 MAX_ROWS = 200_000
 MAX_COLUMNS = 500
-MAX_UNZIPPED_BYTES = 500_000_000
 HEADER_SEARCH_ROWS = 50
-
-_UNCALCULATED = re.compile(rb'(?<!t="str")><f>[^<]*</f>(<v ?/>|<v></v>)?</c>')
+NO_VALUE = "#NOVALUE!"
+"""It stands in a cell for a formula whose value was not saved."""
+EPOCH = date(1899, 12, 30)
 
 Row = tuple[int, list[Any]]
 """The row's number in the file, and its cells."""
+
+
+@dataclass(frozen=True)
+class Shown:
+    """A number cell whose format adds something: leading zeros, or a currency."""
+
+    value: Decimal
+    number_format: str
+
+
+@dataclass(frozen=True)
+class Merged:
+    """One cell that covers several rows of a column."""
+
+    column: int
+    top: int
+    bottom: int
 
 
 @dataclass(frozen=True)
@@ -34,6 +48,22 @@ class Grid:
     sheet: str | None = None
     has_lines: bool = False
     """Whether the file itself says that each row is a line of an invoice."""
+    hidden: Collection[int] = ()
+    """The rows that are hidden or struck out."""
+    merged: Sequence[Merged] = ()
+    epoch: date = EPOCH
+    """The day from which a workbook counts its dates."""
+    understood: Collection[int] = ()
+    """The columns of which the file's format says that they change nothing."""
+
+
+def signs_of_pasting(text: str) -> str:
+    """For an error's message, what a word processor or a chat has left in the text."""
+    if re.search("[“”„‘’]", text):
+        return " It has curly quotes; type plain ones."
+    if re.search("[\xa0\u200b\u202f]", text):
+        return " It has non-breaking or invisible spaces; type plain ones."
+    return ""
 
 
 def decode(data: bytes, encoding: str | None) -> str:
@@ -50,7 +80,11 @@ def decode(data: bytes, encoding: str | None) -> str:
             if "\0" in text:
                 line = text.count("\n", 0, text.index("\0")) + 1
                 raise Unreadable(f"line {line} has a NUL byte, so it is damaged or is not text")
-            return re.sub(r"\A\s*```\w*(?=\s)|(?<=\s)```\s*\Z", "", text)  # as pasted from a chat
+            if text.lstrip().startswith("```"):
+                raise Unreadable(
+                    "it starts with a code fence (```), as if pasted; delete the fences"
+                )
+            return text
     raise Unreadable("it is not text in UTF-8, UTF-16 or Windows-1252; try --encoding")
 
 
@@ -92,54 +126,9 @@ def _limited(rows: Iterator[Row]) -> list[Row]:
     kept = list(
         islice((row for row in rows if any(c not in (None, "") for c in row[1])), MAX_ROWS + 1)
     )
-    if len(kept) > MAX_ROWS:
-        raise Unreadable(f"it has more than {MAX_ROWS:,} rows; split it")
+    if len(kept) > MAX_ROWS or any(any(cells[MAX_COLUMNS:]) for _, cells in kept):
+        raise Unreadable(f"it has more than {MAX_ROWS:,} rows or {MAX_COLUMNS} columns; split it")
     return kept
-
-
-def from_workbook(data: bytes, notices: list[str]) -> list[Grid]:
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            if sum(member.file_size for member in archive.infolist()) > MAX_UNZIPPED_BYTES:
-                raise Unreadable(f"it unpacks to more than {MAX_UNZIPPED_BYTES:,} bytes")
-            sheets = (name for name in archive.namelist() if name.startswith("xl/worksheets/"))
-            if any(_UNCALCULATED.search(archive.read(name)) for name in sheets):
-                notices.append("some formulas have no saved value; open and save it to get them")
-        with warnings.catch_warnings(action="ignore"):  # about styles, which we do not read
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            grids = []
-            for sheet in book.worksheets:
-                if sheet.sheet_state != "visible":
-                    notices.append(f"the hidden sheet {sheet.title!r} was not read")
-                    continue
-                grids.append(Grid(_limited(_sheet_rows(sheet)), sheet.title))
-            return grids
-    except Unreadable:
-        raise
-    except Exception as error:
-        raise Unreadable(f"it is not a readable XLSX workbook: {error}") from None
-
-
-def _sheet_rows(sheet: Any) -> Iterator[Row]:
-    sheet.reset_dimensions()  # some programs write a wrong size, which would cut rows off
-    for number, cells in enumerate(sheet.iter_rows(), 1):
-        yield number, [_cell(cell) for cell in cells[:MAX_COLUMNS]]
-
-
-@dataclass(frozen=True)
-class Shown:
-    """A number cell whose format adds something: leading zeros, or a currency."""
-
-    value: Decimal
-    number_format: str
-
-
-def _cell(cell: Any) -> Any:
-    if type(cell.value) not in (int, float):
-        return cell.value
-    # A spreadsheet keeps 15 digits; the rest of a float is noise.
-    value = Decimal(cell.value if isinstance(cell.value, int) else f"{cell.value:.15g}")
-    return value if cell.number_format == "General" else Shown(value, cell.number_format)
 
 
 def from_json(text: str) -> Grid:
@@ -158,7 +147,7 @@ def from_json(text: str) -> Grid:
             documents = list(enumerate(_records(documents[0][1]), 1))
         flat = [(number, row) for number, record in documents for row in _flatten(record, number)]
     except ValueError as error:
-        raise Unreadable(f"it is not valid JSON: {error}") from None
+        raise Unreadable(f"it is not valid JSON: {error}.{signs_of_pasting(text)}") from None
     except RecursionError:
         raise Unreadable("its JSON is nested too deeply") from None
     header = list(dict.fromkeys(key for _, row in flat for key in row))
@@ -199,6 +188,7 @@ def _records(document: Any) -> list[Any]:
 def _flatten(record: Any, number: int) -> list[dict[str, Any]]:
     if not isinstance(record, dict):
         raise Unreadable(f"item {number} is not a JSON object")
+    lines_key = _lines_key(record)
 
     def fields(value: dict[str, Any], prefix: str) -> dict[str, Any]:
         flat: dict[str, Any] = {}
@@ -207,8 +197,9 @@ def _flatten(record: Any, number: int) -> list[dict[str, Any]]:
                 flat |= fields(item, f"{prefix}{key} ")
             elif not isinstance(item, list):
                 flat[prefix + key] = item
+            elif prefix or key != lines_key:  # such as its payments, which must not go unseen
+                flat |= fields(dict(zip("12345", item, strict=False)), f"{prefix}{key} ")
         return flat
 
-    key = _lines_key(record)
-    lines = [line for line in record[key] if isinstance(line, dict)] if key else []
+    lines = [line for line in record[lines_key] if isinstance(line, dict)] if lines_key else []
     return [fields(record, "") | fields(line, "line ") for line in lines or [{}]]

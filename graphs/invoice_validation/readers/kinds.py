@@ -2,68 +2,101 @@
 
 import re
 from collections import Counter
+from dataclasses import dataclass, field
 
-from ..invoice import Finding, Invoice, squash
+from ..invoice import Invoice, review, squash
+from ..terms import meaning
 from .options import ReadOptions
 from .table import Table
 
-# In words, and in the codes of Sage, SAP, Xero and Odoo. The first that fits counts.
-_KINDS = {
-    "unclear": r"ka|.*(cancel|revers|storn|void).*",
-    "other": r"p[padr]|s[icrap]|b[pr]|j[cd]|kz|zp|.*(payment|zahlung|pmt|paiement|pago).*|bacs|"
-    r"directdebit|standingorder|che(que|ck)|.*transfer|lastschrift|"
-    r"(accrec|outinv|outref|sales|customer|ausgangs|purchaseorder|quot|proforma|journal|remit).*",
-    "credit": r"pc|kg|cr?n|381|.*(credit(?!card|or)|gutschrift|avoir|abono|rectificativa|refund).*",
-    "invoice": r"pi|k[rn]|re|inv|380|accpay|(vendor|supplier)?bill|.*(invoice|rechnung|factur).*",
+_BILLS = ("bill", "prepayment", "instalment", "correction")
+# A type that is not known is held. If a person approves it, it must still have the right sign.
+_CREDIT_WORDS = re.compile("credit(?!card|or)|gutschrift|avoir|abono|refund")
+# How Odoo, Xero and others number their own documents.
+_OWN_NUMBERS = {
+    "BILL/": "bill",
+    "RBILL/": "credit note",
+    "INV/": "sales invoice",
+    "RINV/": "sales credit note",
+    "PO-": "purchase order",
+    "QU-": "quote",
 }
-_ODOO_NUMBERS = {"BILL": "invoice", "RBILL": "credit"}
 
 
-def _kind(stated: str | None, number: str | None) -> str | None:
-    kinds = (kind for kind, words in _KINDS.items() if re.fullmatch(words, squash(stated)))
-    return next(kinds, None) or _ODOO_NUMBERS.get((number or "").partition("/")[0])
+@dataclass
+class Documents:
+    invoices: list[Invoice] = field(default_factory=list)
+    payments: list[Invoice] = field(default_factory=list)
 
 
-def payable(
-    typed: list[tuple[str | None, Invoice]], table: Table, options: ReadOptions, notices: list[str]
-) -> list[Invoice]:
-    """The invoices and credit notes, each told from the other by its type and its sign."""
-    found = [(_kind(stated, invoice.number), stated, invoice) for stated, invoice in typed]
-    signs = Counter((kind, invoice.total > 0) for kind, _, invoice in found if invoice.total)
-    has_types = any(kind in ("invoice", "credit") for kind, _, _ in found)
-    has_bills = any(squash(stated) == "bill" for stated, _ in typed)
-    has_sides = "side" in table.fields or {"debit", "credit"} <= {*table.fields}
-    is_negative = signs["invoice", False] > signs["invoice", True]
-    is_negative |= not has_types and "signed" in squash(table.headers.get("total"))
-    is_negative = options.sign == "negative" if options.sign else is_negative
-    is_unsure = signs[None, False] > max(signs[None, True] - has_sides, not has_sides)
-    is_unsure &= not (options.sign or is_negative or has_types)
-    invoices = []
+def sort_documents(
+    documents: list[Invoice], table: Table, options: ReadOptions, notices: list[str]
+) -> Documents:
+    """The invoices, credit notes and payments, each told from the others by type and sign."""
+    kinds = [meaning("type", document.document_type) for document in documents]
+    has_bills = any(kind in (*_BILLS, "credit") for kind in kinds)
+    # Where QuickBooks says "Bill" for a purchase, it says "Invoice" for a sale.
+    says_bill = any(squash(document.document_type) == "bill" for document in documents)
+    found = Documents()
     passed_over = []
-    for kind, stated, invoice in found:
-        if kind == "other" and has_types:
-            passed_over.append(f"{invoice.source} ({stated})")
+    for document, kind in zip(documents, kinds, strict=True):
+        # With no bill beside them, the word may mean something else in this table.
+        if kind in ("payment", "unrelated") and has_bills:
+            passed_over.append(f"{document.source} ({document.document_type})")
+            if kind == "payment" and "amount_due" not in table.fields:
+                found.payments.append(document)
             continue
-        if invoice.total and (is_negative or has_sides):
-            total = invoice.total = -invoice.total if is_negative else invoice.total
-            for name in ("net", "tax", "amount_due"):
-                setattr(invoice, name, (part := getattr(invoice, name)) and part.copy_sign(total))
-        invoice.is_credit = kind == "credit" or (invoice.total or 0) < 0
-        rule = "document_type"
-        doubt = None
-        is_sale = has_bills and squash(stated) in ("invoice", "creditmemo")  # as in QuickBooks
-        if is_unsure:
-            rule = "sign"
-            doubt = "Most totals are negative or debits, so invoices may be too."
-            doubt += " Say which sign an invoice has with --sign negative or --sign positive."
-        elif kind in ("other", "unclear") or (stated and has_types and not kind) or is_sale:
-            doubt = f"Its type is {stated}, so it may not be a bill to pay."
-        elif invoice.is_credit and kind != "credit" and (kind or has_sides):
-            doubt = "Its sign or its debit column says that it is a credit note or a payment."
-        if doubt:
-            invoice.problems.append(Finding(rule=rule, severity="review", message=doubt))
-        invoices.append(invoice)
+        if says_bill and squash(document.document_type) in ("invoice", "creditmemo"):
+            message = f"Beside bills, the type {document.document_type} may mean a sale."
+            document.problems.append(review("document_type", message))
+        document.document_type = document.document_type or _implied_type(document, table, has_bills)
+        found.invoices.append(document)
+    _settle_signs(found.invoices, table, options)
     if passed_over:
         listed = ", ".join(passed_over[:5]) + ", …" * (len(passed_over) > 5)
         notices.append(f"Not read, as no invoice or credit note ({len(passed_over)}): {listed}")
-    return invoices
+    return found
+
+
+def _implied_type(document: Invoice, table: Table, others_have_one: bool) -> str | None:
+    """What else says which type it has, where no cell does."""
+    if others_have_one:
+        return "(empty)"
+    for title in table.titles:
+        if len(title) > 3 and meaning("type", title) == "unrelated":
+            return title
+    if "number" in table.chosen or table.has_invoice_numbers:
+        return None
+    number = document.number or ""
+    by_number = (kind for start, kind in _OWN_NUMBERS.items() if number.startswith(start))
+    return next(by_number, "purchase order" if "order" in table.fields else None)
+
+
+def _settle_signs(documents: list[Invoice], table: Table, options: ReadOptions) -> None:
+    """Give bills a positive total, and mark the credit notes."""
+    kinds = [meaning("type", document.document_type) for document in documents]
+    signs = Counter((k, d.total > 0) for k, d in zip(kinds, documents, strict=True) if d.total)
+    has_types = any(kind in (*_BILLS, "credit") for kind in kinds)
+    if options.sign:
+        is_negative = options.sign == "negative"
+    elif has_types:
+        is_negative = signs["bill", False] > signs["bill", True]
+    else:
+        is_negative = "signed" in squash(table.headers.get("total"))
+    most_credit_notes = max(signs[None, True] - table.has_sides, not table.has_sides)
+    is_settled = bool(options.sign) or is_negative or has_types or "type" in table.fields
+    is_unsure = not is_settled and signs[None, False] > most_credit_notes
+    for document, kind in zip(documents, kinds, strict=True):
+        if document.total and (is_negative or table.has_sides):
+            total = document.total = -document.total if is_negative else document.total
+            for name in ("net", "tax", "amount_due"):
+                setattr(document, name, (part := getattr(document, name)) and part.copy_sign(total))
+        is_called_credit = bool(_CREDIT_WORDS.search(squash(document.document_type)))
+        document.is_credit = kind == "credit" or is_called_credit or (document.total or 0) < 0
+        if is_unsure:
+            message = "Most totals are negative or debits, so invoices may be too."
+            message += " Say which sign an invoice has with --sign negative or --sign positive."
+            document.problems.append(review("sign", message))
+        elif document.is_credit and kind != "credit" and (kind or table.has_sides):
+            message = "Its sign or its debit column says that it is a credit note or a payment."
+            document.problems.append(review("document_type", message))

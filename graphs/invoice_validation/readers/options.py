@@ -1,7 +1,8 @@
 """What the user can say about a file when the file does not say it."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Literal
 
 
@@ -16,3 +17,7 @@ class ReadOptions:
     encoding: str | None = None
     sign: Literal["positive", "negative"] | None = None
     """The sign of an invoice's total, as against a credit note's."""
+    ignore: Collection[str] = ()
+    """The headers of columns that do not change what is due."""
+    skip: Collection[Path] = ()
+    """Files that are no invoices, though they lie in a folder of them."""

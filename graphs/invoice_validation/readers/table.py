@@ -1,26 +1,30 @@
 """Find the table in a grid, and give each row as typed fields."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from decimal import Decimal
+from functools import partial
 from typing import Any
 
 from ..errors import Unreadable
-from ..invoice import Finding, squash
+from ..invoice import Finding, digest_of, review, squash
+from ..terms import SEPARATOR
 from . import grid as grids
 from .asides import without_asides
-from .columns import AMOUNTS, SEVERAL, Headers, money_in
+from .columns import AMOUNTS, SEVERAL, Headers
 from .conventions import Convention
 from .datev import as_documents
-from .grid import HEADER_SEARCH_ROWS, Grid
+from .grid import HEADER_SEARCH_ROWS, NO_VALUE, Grid, Row
 from .options import ReadOptions
-from .values import amount_readings, currency_in, date_readings, text_of
+from .values import amount_readings, currency_in, date_readings, is_error, is_placeholder, text_of
+from .workbook import from_workbook
 
 _JSON = (".json", ".jsonl", ".ndjson")
 _DATES = ("date", "due_date")
+_CREDIT_SIDE = ("c", "cr", "credit", "h", "haben", "haber")
 _UK_ACCOUNT = ("sort_code", "account_number")
-_PLACEHOLDERS = {"", "na", "none", "null", "nil", "tbc", "tba", "unknown", "keine", "notapplicable"}
 
 
 class NoHeader(Unreadable):
@@ -30,8 +34,11 @@ class NoHeader(Unreadable):
 @dataclass
 class Record:
     line: int
-    values: dict[str, Any]
-    """A key for each column that the table has. An empty or unreadable cell is `None`."""
+    cells: list[Any]
+    """As they are written, with one for each of the header's."""
+    digest: str
+    values: dict[str, Any] = field(default_factory=dict)
+    """A key for each field that the table has. An empty or unreadable cell is `None`."""
     problems: list[Finding] = field(default_factory=list)
 
 
@@ -40,12 +47,25 @@ class Table:
     records: list[Record]
     fields: Collection[str]
     grid: Grid
+    header: list[str]
     headers: dict[str, str]
     """The header that was taken for each field."""
     chosen: set[str]
     """The fields whose column the user named."""
-    unused: dict[str, list[Decimal | None]]
-    """The amounts in each column of money that was not taken."""
+    spare: list[int]
+    """The columns that no field took."""
+    titles: list[str]
+    """The sheet's name, and the text above the header."""
+
+    @property
+    def has_sides(self) -> bool:
+        """Whether debit and credit give each amount its sign."""
+        return "side" in self.fields or {"debit", "credit"} <= {*self.fields}
+
+    @property
+    def has_invoice_numbers(self) -> bool:
+        """Whether the header of the numbers says that they are the numbers of invoices."""
+        return bool(re.search("inv|bill|rech|fact", self.headers.get("number", ""), re.I))
 
 
 def read_tables(
@@ -55,11 +75,11 @@ def read_tables(
     is_enough: Callable[[Collection[str]], bool],
     options: ReadOptions,
     notices: list[str],
-) -> list[Table]:
-    """The file's tables: one, or one for each sheet. Its content decides its format."""
+) -> tuple[list[Table], list[tuple[Grid, NoHeader]]]:
+    """The file's tables, and the sheets in which there is none. Its content decides its format."""
     remarks: list[str] = []
     if data.startswith(b"PK\x03\x04"):
-        found = grids.from_workbook(data, remarks)
+        found = from_workbook(data, remarks)
     elif data.startswith(b"\xd0\xcf\x11\xe0"):
         raise Unreadable("it is an old XLS or a password-protected workbook; save it as plain XLSX")
     else:
@@ -75,12 +95,12 @@ def read_tables(
         try:
             tables.append(_table(grid, label, headers, is_enough, options, remarks))
         except NoHeader as failure:
-            failures.append(failure)
+            failures.append((grid, failure))
             remarks.append(f"the sheet {grid.sheet!r} was not read: {failure}")
     if not tables:
-        raise failures[0]
+        raise failures[0][1]
     notices += [f"{label}: {remark}" for remark in remarks]
-    return tables
+    return tables, failures
 
 
 def _table(
@@ -93,71 +113,136 @@ def _table(
 ) -> Table:
     top = grid.rows[:HEADER_SEARCH_ROWS]
     at = max(range(len(top)), key=lambda i: (headers.score(top[i][1]), len(top[i][1]) > 1))
-    header = top[at][1]
-    body = [row for row in grid.rows[at + 1 :] if row[1] != header and any(map(text_of, row[1]))]
+    header = [text_of(cell) or "" for cell in top[at][1]]
+    body = [
+        row for row in grid.rows[at + 1 :] if row[1] != top[at][1] and any(map(text_of, row[1]))
+    ]
     columns = headers.locate(header, [cells for _, cells in body], label)
-    taken = {name: text_of(header[index]) or "" for name, index in columns.items()}
     body, groups = without_asides(body, columns, remarks)
-    if not is_enough({*columns, *["supplier"] * bool(groups)}):
-        seen = [name[:40] for cell in header[:20] if (name := text_of(cell))]
+    fields = {*columns, *["supplier"] * bool(groups)}
+    if not is_enough(fields):
+        seen = [name[:40] for name in header[:20] if name]
         raise NoHeader(f"of its headers, {seen}, only {sorted(columns)} are recognised")
 
-    def cell(cells: list[Any], name: str) -> Any:
-        return cells[columns[name]] if columns[name] < len(cells) else None
-
-    records = [
-        Record(n, {name: text_of(cell(cells, name)) for name in columns}) for n, cells in body
-    ]
-    sound = []
-    for record, (_, cells) in zip(records, body, strict=True):
-        if any(map(text_of, cells[len(header) :])) and grid.sheet is None:
-            # Most likely an unquoted separator, and then no value is sure to be in its column.
-            message = "The row has more cells than the header. Is a separator not quoted?"
-            record.problems.append(Finding(rule="unreadable", severity="review", message=message))
+    records = [_record(row, len(header), groups.get(row[0]), grid) for row in body]
+    _fill_merged_cells(records, grid, columns)
+    several = {name: headers.columns_of(name, header) for name in SEVERAL if name in columns}
+    taken = {*columns.values(), *(index for indexes in several.values() for index in indexes)}
+    sound = [record for record in records if not _has_too_many_cells(record)]
+    for record in records:
+        _drop_errors(record, taken, header)
+        record.values = {name: text_of(record.cells[index]) for name, index in columns.items()}
+        if _has_too_many_cells(record):
             record.values |= dict.fromkeys(columns.keys() & {*AMOUNTS, *_DATES})
-        else:
-            sound.append((record, cells))
+    _read_amounts_and_dates(sound, columns, header, grid, label, options)
+    priced = [columns[name] for name in (*AMOUNTS[:4], "debit", "credit") if name in columns]
+    for record in sound:
+        places = [place for index in priced for place in (record.cells[index], header[index])]
+        _set_currency(record, places, options.currency)
+        for name, indexes in several.items():
+            texts = (text_of(record.cells[index]) for index in indexes)
+            record.values[name] = SEPARATOR.join(filter(None, texts)) or None
+        if groups and not record.values.get("supplier"):
+            record.values["supplier"] = groups.get(record.line)
+        _tidy(record.values)
 
-    for names, read, convention in (
-        (AMOUNTS, amount_readings, Convention(".,", options.decimal, "--decimal")),
-        (_DATES, date_readings, Convention(("dmy", "mdy"), options.date_order, "--date-order")),
-    ):
+    in_order = sorted(columns, key=columns.__getitem__)
+    layout = "took " + ", ".join(f"{name} from {header[columns[name]]!r}" for name in in_order)
+    headers.layouts.setdefault(f"{layout}.", []).append(label)
+    above = (text_of(cell) for _, cells in top[:at] for cell in cells)
+    return Table(
+        records,
+        fields | {*["total"] * ("credit" in columns)},
+        grid,
+        header,
+        headers={name: header[index] for name, index in columns.items()},
+        chosen={name for name in columns if headers.columns_of(name, header, chosen=True)},
+        spare=[index for index in range(len(header)) if index not in taken],
+        titles=list(filter(None, (grid.sheet, *above))),
+    )
+
+
+def _record(row: Row, width: int, heading: str | None, grid: Grid) -> Record:
+    line, cells = row
+    is_hidden = line in grid.hidden
+    digest = digest_of([text_of(cell) for cell in cells], heading, is_hidden)
+    record = Record(line, [*cells[:width], *[None] * (width - len(cells))], digest)
+    if any(map(text_of, cells[width:])):
+        # Most likely an unquoted separator, and then no value is sure to be in its column.
+        message = "The row has more cells than the header. Is a separator not quoted?"
+        record.problems.append(review("unreadable", message + grids.signs_of_pasting(str(cells))))
+    if is_hidden:
+        message = "Its row is hidden or struck out. If it is to be paid, show it and run again."
+        record.problems.append(review("hidden_row", message))
+    return record
+
+
+def _has_too_many_cells(record: Record) -> bool:
+    return any(problem.rule == "unreadable" for problem in record.problems)
+
+
+def _fill_merged_cells(records: list[Record], grid: Grid, columns: dict[str, int]) -> None:
+    """Text that is merged down several rows is true of each. An amount is there only once."""
+    amounts = {columns[name] for name in AMOUNTS if name in columns}
+    lines = [record.line for record in records]
+    position = {line: index for index, line in enumerate(lines)}
+    covered = dict[int, int]()
+    sharing = []
+    for merged in sorted(grid.merged, key=lambda merged: merged.top):
+        overlaps = merged.top <= covered.get(merged.column, 0)
+        if merged.top not in position or overlaps or merged.column >= len(records[0].cells):
+            continue
+        covered[merged.column] = merged.bottom
+        first = position[merged.top]
+        rows = records[first : bisect_right(lines, merged.bottom)]
+        if merged.column in amounts:
+            sharing.append(rows)
+            continue
+        for record in rows:
+            record.cells[merged.column] = rows[0].cells[merged.column]
+    for rows in sharing if "number" in columns else ():
+        if len({text_of(record.cells[columns["number"]]) for record in rows} - {None}) > 1:
+            for record in rows:
+                message = "It shares an amount with another invoice, in merged cells. Split them."
+                record.problems.append(review("merged_cell", message))
+
+
+def _drop_errors(record: Record, taken: Collection[int], header: list[str]) -> None:
+    """A spreadsheet's error is no supplier, no amount and no empty cell."""
+    for index in sorted(taken):
+        if isinstance(cell := record.cells[index], str) and is_error(cell):
+            what = "a formula with no saved value" if cell == NO_VALUE else f"the error {cell}"
+            message = f"{header[index]!r} has {what}. Open the file, put that right, and save it."
+            record.problems.append(review("error_cell", message))
+            record.cells[index] = None
+
+
+def _read_amounts_and_dates(
+    records: list[Record],
+    columns: dict[str, int],
+    header: list[str],
+    grid: Grid,
+    label: str,
+    options: ReadOptions,
+) -> None:
+    decimal_mark = Convention(".,", options.decimal, "--decimal")
+    date_order = Convention(("dmy", "mdy"), options.date_order, "--date-order")
+    kinds: list[tuple[Any, Callable[[Any], dict[str, Any]], Convention]] = [
+        (AMOUNTS, amount_readings, decimal_mark),
+        (_DATES, partial(date_readings, epoch=grid.epoch), date_order),
+    ]
+    for names, read, convention in kinds:
         cells_of = {
-            name: [(r, cell(cells, name)) for r, cells in sound if r.values[name] is not None]
+            name: [(r, r.cells[columns[name]]) for r in records if r.values[name] is not None]
             for name in names
             if name in columns
         }
         readings = {n: [(r.line, c, read(c)) for r, c in found] for n, found in cells_of.items()}
         for name, column in readings.items():
-            where = f"{label}, column {text_of(header[columns[name]])!r}"
+            where = f"{label}, column {header[columns[name]]!r}"
             choice = convention.choose(column, readings, where)
             for (record, raw), (_, _, reading) in zip(cells_of[name], column, strict=True):
                 _set(record, name, raw, reading.get(choice))
-
-    priced = [name for name in (*AMOUNTS[:4], "debit", "credit") if name in columns]
-    several = {name: headers.columns_of(name, header) for name in SEVERAL}
-    for record, cells in sound:
-        places = [place for name in priced for place in (cell(cells, name), header[columns[name]])]
-        _set_currency(record, places, options.currency)
-        for name, indexes in several.items():
-            texts = (text_of(cells[index]) for index in indexes if cells[index:])
-            record.values[name] = " / ".join(filter(None, texts)) or None
-        if groups and not record.values.get("supplier"):
-            record.values["supplier"] = groups.get(record.line)
-        _tidy(record.values)
-    spare = {
-        text_of(name) or "": [cells[index] if cells[index:] else None for _, cells in body]
-        for index, name in enumerate(header)
-        if index not in columns.values()
-    }
-    unused = {name: found for name, cells in spare.items() if (found := money_in(name, cells))}
-    in_order = sorted(taken, key=columns.__getitem__)
-    layout = "took " + ", ".join(f"{name} from {taken[name]!r}" for name in in_order)
-    layout += f". Money columns not used: {', '.join(map(repr, unused))}." if unused else "."
-    headers.layouts.setdefault(layout, []).append(label)
-    chosen = {name for name in columns if headers.columns_of(name, header, chosen=True)}
-    fields = {*columns, *["supplier"] * bool(groups), *["total"] * ("credit" in columns)}
-    return Table(records, fields, grid, taken, chosen, unused)
 
 
 def _set_currency(record: Record, places: list[Any], given: str | None) -> None:
@@ -170,7 +255,7 @@ def _set_currency(record: Record, places: list[Any], given: str | None) -> None:
         implied = "dollars"
     if implied not in (None, code):
         message = f"Its currency is {code or given}, but its amounts are in {implied}."
-        record.problems.append(Finding(rule="currency", severity="review", message=message))
+        record.problems.append(review("currency", message))
 
 
 def _tidy(values: dict[str, Any]) -> None:
@@ -178,7 +263,7 @@ def _tidy(values: dict[str, Any]) -> None:
     for name in values.keys() & {"vat_id", "iban", "order", "number", "supplier"}:
         # Neither "see invoice" nor "GB000000000" is anyone's number.
         is_filler = name in ("vat_id", "iban") and len({*re.findall(r"\d", values[name] or "")}) < 2
-        if is_filler or squash(values[name]) in _PLACEHOLDERS:
+        if is_filler or is_placeholder(values[name] or ""):
             values[name] = None
     code, number = (re.sub(r"\D", "", values.get(name) or "") for name in _UK_ACCOUNT)
     if code and not number and re.fullmatch(r"\d{6,8}", values.get("iban") or ""):
@@ -190,8 +275,9 @@ def _tidy(values: dict[str, Any]) -> None:
     if values.get("debit") or values.get("credit"):
         balance = Decimal(abs(values["credit"] or 0) - abs(values["debit"] or 0))
         values["total"] = (values.get("total") or balance).copy_sign(balance)
-    elif values.get("total") and values.get("side"):
-        values["total"] = values["total"].copy_sign(-1 if values["side"][0] in "DdSs" else 1)
+    elif values.get("total") and "side" in values:
+        side = squash(values["side"])
+        values["total"] = values["total"].copy_sign(1 if side in _CREDIT_SIDE else -1)
 
 
 def _set(record: Record, name: str, raw: Any, value: Any) -> None:
@@ -200,4 +286,4 @@ def _set(record: Record, name: str, raw: Any, value: Any) -> None:
     if value is None and (name in ("total", "date") or squash(text) not in ("", "na")):
         kind = "date" if name in _DATES else "amount"
         message = f"The {name.replace('_', ' ')} {text[:60]!r} is not a valid {kind}."
-        record.problems.append(Finding(rule=f"invalid_{kind}", severity="reject", message=message))
+        record.problems.append(review(f"invalid_{kind}", message))

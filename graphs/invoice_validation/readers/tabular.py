@@ -1,21 +1,24 @@
 """Invoices from a table, with one row for each invoice, or for each line or cost centre of one."""
 
-import re
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from decimal import Decimal
 from itertools import product
 from math import gcd
 from typing import Any
 
 from ..errors import CannotRun
-from ..invoice import Finding, Invoice, Line, lines_fit, squash
+from ..invoice import Invoice, Line, Origin, digest_of, lines_fit, review, squash
+from ..terms import SEPARATOR, each_of, meaning
 from .asides import TOTAL_LABEL
 from .columns import Headers
-from .kinds import payable
+from .grid import Grid
+from .kinds import Documents, sort_documents
 from .options import ReadOptions
+from .spare import Spare, spare_cells
 from .table import Record, Table, read_tables
-from .totals import line_value, refuse_doubtful_total
+from .totals import doubtful_total, line_value, stated, still_due
+from .values import NO, amount_readings, text_of
 
 _SUMS = ("net", "tax", "total")
 _KEY = ("supplier", "number", "date")
@@ -25,42 +28,79 @@ _MAY_REPEAT = (
     "One may repeat another, or the whole. If rows that share a number are always the parts of one "
     "invoice, use --rows lines."
 )
-_NOT_OWED = re.compile(r"(?i)void|cancel|delet|revers|storn|draft|in.payment|^(fully )?paid|/ paid")
 _CENT = Decimal("0.01")
 
 
-def read_table_invoices(
+def read_table_documents(
     data: bytes, label: str, headers: Headers, options: ReadOptions, notices: list[str]
-) -> list[Invoice]:
-    tables = read_tables(data, label, headers, _is_enough, options, notices)
-    invoices = []
+) -> Documents:
+    tables, failures = read_tables(data, label, headers, _is_enough, options, notices)
+    found = Documents()
     for table in tables:
         prefix = f"{label}:{table.grid.sheet}!" if len(tables) > 1 else f"{label}:"
-        if absent := [name for name in _KEY if name not in table.fields]:
-            notices.append(
-                f"{label}: no column for the {' or '.join(absent)}, so checks that need it were "
-                f"skipped; name one with --column {absent[0]}=HEADER"
-            )
-        refuse_doubtful_total(table, label)
+        spare = spare_cells(table, headers)
         groups = _groups(table, options)
         is_told = bool(options.rows or table.grid.has_lines)
         if not is_told and len(groups) < len(table.records):
-            groups = [copy for rows in groups for copy in _copies(rows, label)]
-        typed = [
-            (rows[0].values.get("type"), _invoice(rows, prefix, table, options, is_told))
-            for rows in sorted(groups, key=lambda rows: rows[0].line)
-        ]
-        invoices += payable(typed, table, options, notices)
-    return invoices
+            groups = [copy for rows in groups for copy in _copies(rows, spare, label)]
+        _mark_empty_statuses(groups)
+        layout = digest_of(sorted(map(squash, table.header)))
+        doubts = doubtful_total(table)
+        documents = []
+        for rows in sorted(groups, key=lambda rows: rows[0].line):
+            document = _invoice(rows, prefix, table, options, is_told)
+            document.problems += doubts
+            _add_spare_cells(document, [spare[row.line] for row in rows])
+            document.origin = Origin(layout=layout, cells=digest_of(sorted(r.digest for r in rows)))
+            documents.append(document)
+        of_table = sort_documents(documents, table, options, notices)
+        found.invoices += of_table.invoices
+        found.payments += of_table.payments
+    found.invoices += [_unread_sheet(g, label, cause) for g, cause in failures if _has_amounts(g)]
+    return found
+
+
+def _has_amounts(grid: Grid) -> bool:
+    return any(amount_readings(cell) for _, cells in grid.rows for cell in cells)
+
+
+def _unread_sheet(grid: Grid, label: str, cause: Exception) -> Invoice:
+    advice = "Name its columns with --column FIELD=HEADER, or hide the sheet."
+    problem = review("unreadable", f"The sheet has figures, and {cause}. {advice}")
+    digest = digest_of([[text_of(cell) for cell in cells] for _, cells in grid.rows])
+    return Invoice(source=f"{label}:{grid.sheet}!1", problems=[problem], digest=digest)
+
+
+def _add_spare_cells(document: Invoice, rows: list[Spare]) -> None:
+    texts = defaultdict[str, dict[str, None]](dict)
+    for row in rows:
+        for name, text in row.texts.items():
+            texts[name][text] = None
+    document.other_columns = {name: SEPARATOR.join(found)[:500] for name, found in texts.items()}
+    document.unread = list(dict.fromkeys(name for row in rows for name in row.unread))
+
+
+def _mark_empty_statuses(groups: list[list[Record]]) -> None:
+    """Where other invoices are marked as open or approved, one with no mark is not."""
+    statuses = {s for rows in groups for text in stated(rows, "status") for s in each_of(text)}
+    if any(meaning("status", status) not in ("closed", "stopped") for status in statuses):
+        for rows in groups:
+            if not stated(rows, "status"):
+                rows[0].values["status"] = "(empty)"
+
+
+def _is_marked(rows: list[Record], name: str) -> bool:
+    marks = (mark for text in stated(rows, name) for mark in each_of(text))
+    return any(mark not in ("0", "-") and squash(mark) not in (*NO, "na", "none") for mark in marks)
+
+
+def _all_of(rows: list[Record], name: str) -> list[str]:
+    return sorted({each for text in stated(rows, name) for each in each_of(text)})
 
 
 def _is_enough(fields: Collection[str]) -> bool:
     has_amount = any(name in fields for name in ("total", "net", "line_amount", "price", "credit"))
     return has_amount and ("supplier" in fields or "number" in fields)
-
-
-def _stated(rows: list[Record], name: str) -> list[Any]:
-    return [row.values[name] for row in rows if row.values.get(name) is not None]
 
 
 def _groups(table: Table, options: ReadOptions) -> list[list[Record]]:
@@ -87,14 +127,14 @@ def _what(row: Record, *amounts: str) -> str:
     return str([row.values.get(name) for name in ("coding", "item", *sorted(_LINE), *amounts)])
 
 
-def _copies(rows: list[Record], label: str) -> Iterator[list[Record]]:
+def _copies(rows: list[Record], spare: Mapping[int, Spare], label: str) -> Iterator[list[Record]]:
     """If every row of an invoice is there twice, so is the invoice, unless its total covers all."""
     alike = defaultdict(list)
     for row in rows:
-        alike[_what(row, "description", *_SUMS)].append(row)
+        alike[_what(row, "description", *_SUMS), str(spare[row.line].texts)].append(row)
     count = gcd(*map(len, alike.values()))
     lines = [line_value(row) for row in rows]
-    totals = {abs(total) for total in _stated(rows, "total")}
+    totals = {abs(total) for total in stated(rows, "total")}
     is_covered = len(totals) == 1 and all(lines) and min(totals) >= abs(sum(filter(None, lines)))
     if count < 2 or is_covered:
         yield rows
@@ -122,7 +162,7 @@ def _sums(rows: list[Record], table: Table, extra: Decimal) -> list[tuple[Any, .
     """Each net, tax and total that adds up. Equal figures may be shares, or the whole repeated."""
 
     def readings(name: str) -> list[Any]:
-        found = _stated(rows, name)
+        found = stated(rows, name)
         once = [found[0]] if len(set(found)) == 1 else []
         return once if once and table.grid.has_lines else [*once, sum(found)] if found else [None]
 
@@ -140,34 +180,23 @@ def _sums(rows: list[Record], table: Table, extra: Decimal) -> list[tuple[Any, .
     return sound or ways[:1]
 
 
-def _still_due(rows: list[Record], total: Decimal | None) -> Decimal | None:
-    """What is left to pay, where the table says that this is not the total."""
-    name = "amount_due" if _stated(rows, "amount_due") else "paid"
-    if not total or not (found := _stated(rows, name)):
-        return None
-    is_repeated = len(set(found)) == 1 and (total in _stated(rows, "total") or found[0] == total)
-    figure = abs(Decimal(found[0] if is_repeated else sum(found)))
-    due: Decimal = abs(total) - figure if name == "paid" else figure
-    return None if due == abs(total) else max(due, Decimal(0)).copy_sign(total)
-
-
 def _invoice(
     rows: list[Record], prefix: str, table: Table, options: ReadOptions, is_told: bool
 ) -> Invoice:
     problems = [problem for row in rows for problem in row.problems]
-    head: dict[str, Any] = {name: next(iter(_stated(rows, name)), None) for name in _HEAD}
+    head: dict[str, Any] = {name: next(iter(stated(rows, name)), None) for name in _HEAD}
     head["currency"] = head["currency"] or options.currency
     lines = [_line(row) for row in rows] if _LINE & {*table.fields} else []
 
     def doubt(rule: str, message: str) -> None:
-        problems.append(Finding(rule=rule, severity="review", message=message))
+        problems.append(review(rule, message))
 
     for name in ("currency", "order"):
-        if len(found := sorted(set(_stated(rows, name)))) > 1:
+        if len(found := sorted(set(stated(rows, name)))) > 1:
             doubt("rows_disagree", f"Its rows disagree on the {name}: {', '.join(found)}.")
-    extra = sum(set(_stated(rows, "freight")), Decimal(0))
+    extra = sum(set(stated(rows, "freight")), Decimal(0))
     if not any(line.adjustment for line in lines):
-        extra -= sum(map(abs, set(_stated(rows, "discount"))))
+        extra -= sum(map(abs, set(stated(rows, "discount"))))
     *others, (net, tax, total) = _sums(rows, table, extra)
     values = [line_value(row) for row in rows]
     if "total" not in table.fields:
@@ -177,22 +206,21 @@ def _invoice(
     elif lines and None not in values and len(rows) > 1:
         for line, value in zip(lines, values, strict=True):
             line.amount = value  # so that the checks add them up
-    if rows[1:] and not is_told and total not in _stated(rows, "total"):
+    if rows[1:] and not is_told and total not in stated(rows, "total"):
         purposes = {_what(row, *["description"] * bool(lines)) for row in rows}
         filled = ({name for name, value in row.values.items() if value} for row in rows)
         # A row with little more than an amount, or with "Total" in it, may be a subtotal.
         is_bare = any(
             names <= {*_SUMS, "line_amount", "description", "currency"} for names in filled
         )
-        texts = _stated(rows, "description") + _stated(rows, "item")
+        texts = stated(rows, "description") + stated(rows, "item")
         is_bare |= any(map(TOTAL_LABEL.match, texts))
         if others or is_bare or len(purposes) < len(rows):
             doubt("split_invoice", f"Its {len(rows)} rows were added up. {_MAY_REPEAT}")
-    for status in sorted({*_stated(rows, "status")}):
-        if _NOT_OWED.search(status):
-            doubt("status", f"Its status is {status}, so it may not be owed.")
-    if {squash(text) for text in _stated(rows, "block")} - {"", "0", "n", "no", "false"}:
-        doubt("status", "It is marked as blocked, cleared or reversed.")
+    statuses = _all_of(rows, "status")
+    statuses += ["blocked"] * _is_marked(rows, "block") + ["settled"] * _is_marked(rows, "settled")
+    status = SEPARATOR.join(statuses) or None
+    amount_due, doubts = still_due(rows, total, status, table)
     return Invoice(
         source=f"{prefix}{rows[0].line}",
         **head,
@@ -200,10 +228,12 @@ def _invoice(
         tax=tax,
         adjustment=extra,
         total=total,
-        amount_due=_still_due(rows, total),
-        iban=", ".join(sorted(set(_stated(rows, "iban")))) or None,
-        coding=", ".join(sorted(set(_stated(rows, "coding"))))[:500] or None,
+        amount_due=amount_due,
+        document_type=rows[0].values.get("type"),
+        status=status,
+        payment_means=SEPARATOR.join(_all_of(rows, "means")) or None,
+        iban=", ".join(sorted(set(stated(rows, "iban")))) or None,
+        coding=", ".join(sorted(set(stated(rows, "coding"))))[:500] or None,
         lines=lines,
-        required=[*(name for name in _KEY if name in table.fields), "total"],
-        problems=problems,
+        problems=problems + doubts,
     )

@@ -1,15 +1,19 @@
-"""Stop a run in which the wrong column may have been taken for the total."""
+"""Whether the column that was taken for the total is the total, and what is still due of it."""
 
 import re
 from decimal import Decimal
+from typing import Any
 
-from ..errors import CannotRun
+from ..invoice import Finding, review, squash
+from ..terms import each_of, meaning
 from .table import Record, Table
 
-_TOTAL = re.compile("total|gross|incl|payable|to pay|due|brut|gesamt|summe|ttc", re.I)
-_TAX = re.compile(r"vat|tax|\b[ghpqu]st\b|steuer|mwst|iva|tva", re.I)
-_EXTRA = re.compile(r"\b([pq]st|cis|irpf)\b|%|disc|rabatt|reten|withh|charge|fee", re.I)
-_NO_TOTAL = re.compile("balance|saldo|limit|ytd|cumul|running|budget|order|local|hausw|basis", re.I)
+_SAYS_TOTAL = re.compile("total|gross|incl|payable|to pay|due|brut|gesamt|summe|ttc", re.I)
+_ZERO = Decimal(0)
+
+
+def stated(rows: list[Record], name: str) -> list[Any]:
+    return [row.values[name] for row in rows if row.values.get(name) is not None]
 
 
 def line_value(record: Record) -> Decimal | None:
@@ -18,41 +22,50 @@ def line_value(record: Record) -> Decimal | None:
     return round(quantity * price, 2) if amount is None and quantity and price else value
 
 
-def _taken(record: Record) -> Decimal:
-    total, net, tax = map(record.values.get, ("total", "net", "tax"))
-    return abs(Decimal(total or (net or line_value(record) or 0) + (tax or 0)))
-
-
-def refuse_doubtful_total(table: Table, label: str) -> None:
-    """A total is sure if the user named its column, or if net and tax columns can confirm it."""
-    fields = set(table.fields)
+def doubtful_total(table: Table) -> list[Finding]:
+    """A plain `Amount` beside a tax may be the net. It is the total only if the tax shows that."""
     header = table.headers.get("total")
-    if table.chosen & {"total", "net", "line_amount"} or {"net", "tax", "total"} <= fields:
-        return
-    for name, amounts in table.unused.items():
-        pairs = zip(amounts, map(_taken, table.records), strict=True)
-        ratios = [abs(amount) / taken for amount, taken in pairs if amount and taken]
-        is_larger = sum(r > 1 for r in ratios) > sum(r < 1 for r in ratios)
-        if header:  # a larger column may be this one with its tax
-            could_be = is_larger and bool(_TOTAL.search(name) or max(ratios) < Decimal("1.35"))
-        else:
-            is_tax = _TAX.search(name) and "tax" not in fields
-            is_named = is_tax or _TOTAL.search(name) or _EXTRA.search(name)
-            could_be = is_larger or bool(is_named and set(ratios) - {1})
-        if could_be and not _NO_TOTAL.search(name):
-            raise CannotRun(
-                f"{label}: the column {name!r} is not used, and could be the total or part of it. "
-                "Name the right one with --column total=HEADER or --column tax=HEADER. If the "
-                "table has no total, say so with --column net=HEADER."
-            )
-    if header and not _TOTAL.search(header) and not fields & {"net", "line_amount", "price"}:
-        rates = [
-            abs(r.values["tax"]) * 100 / _taken(r)
-            for r in table.records
-            if r.values.get("tax") and _taken(r)
-        ]
-        if rates and all(abs(rate - round(rate)) < Decimal("0.05") for rate in rates):
-            raise CannotRun(
-                f"{label}: the tax is a round share of {header!r}, which may be the net. Say which "
-                f"with --column 'net={header}' or --column 'total={header}'."
-            )
+    is_confirmed = "total" in table.chosen or {"net", "line_amount", "price"} & {*table.fields}
+    if not header or is_confirmed or _SAYS_TOTAL.search(header):
+        return []
+    pairs = ((record.values.get("tax"), record.values["total"]) for record in table.records)
+    rates = [abs(tax * 100 / total) for tax, total in pairs if tax and total]
+    if not any(abs(rate - round(rate)) < Decimal("0.02") for rate in rates):
+        return []
+    options = f"--column 'net={header}' or --column 'total={header}'"
+    message = f"The tax is a round share of {header!r}, which may be the net."
+    return [review("doubtful_total", f"{message} Say which with {options}.")]
+
+
+def still_due(
+    rows: list[Record], total: Decimal | None, status: str | None, table: Table
+) -> tuple[Decimal | None, list[Finding]]:
+    """What is left to pay, where the table says that this is not the total, and any doubts."""
+    if not total:
+        return None, []
+
+    def figure(name: str) -> Decimal | None:
+        if not (found := stated(rows, name)):
+            return None
+        is_repeated = len(set(found)) == 1 and total in (found[0], *stated(rows, "total"))
+        return found[0] if is_repeated else sum(found, _ZERO)
+
+    due = figure("amount_due")
+    paid = figure("paid")
+    problems = []
+    if "amount_due" in table.fields and due is None:
+        option = f"--ignore-column '{table.headers['amount_due']}'"
+        message = (
+            f"Its amount due is empty, so it may be paid. If that means nothing, use {option}."
+        )
+        problems.append(review("missing_field", message))
+    has_own_sign = table.has_sides or "signed" in squash(table.headers.get("amount_due"))
+    if due and due * total < 0 and not has_own_sign:
+        problems.append(review("amount_due", f"Its total is {total}, and its amount due is {due}."))
+    left = [] if due is None else [abs(due)]
+    if paid:
+        left.append(max(abs(total) - abs(paid), _ZERO))
+    if any(meaning("status", each) == "closed" for each in each_of(status)):
+        left.append(_ZERO)
+    least = min(left, default=abs(total))
+    return None if least == abs(total) else least.copy_sign(total) or _ZERO, problems

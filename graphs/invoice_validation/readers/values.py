@@ -9,11 +9,19 @@ from typing import Any
 from iso4217 import Currency
 
 from ..invoice import squash
-from .grid import Shown
+from .grid import EPOCH, Shown
 
+MAX_CELL_LENGTH = 2000
+YES = {"yes", "y", "true", "x", "ja", "j", "wahr", "oui", "vrai", "si", "verdadero"}
+NO = {"no", "n", "false", "nein", "falsch", "non", "faux", "falso"}
+_PLACEHOLDERS = {"", "na", "none", "null", "nil", "tbc", "tba", "unknown", "keine", "notapplicable"}
+# Such as #REF!, #NAME?, #N/A and #####, in any of a spreadsheet's languages.
+_ERROR = re.compile(r"#[¡¿]?[A-ZÜ/0_]+[!?]|#N/?[ADV]|#{3,}|Err:\d+")
 _CODES = frozenset(currency.code for currency in Currency)
 # Not `$` or `¥`: several currencies share each.
 _SYMBOLS = {"£": "GBP", "€": "EUR", "US$": "USD", "₹": "INR"}
+# Between the letters of Thai or Khmer, a space of no width is part of the spelling.
+_INVISIBLE = re.compile("\ufeff|(?<![^\0-\u024f])\u200b|\u200b(?![^\0-\u024f])")
 _AMOUNT = re.compile(
     r"(?P<before>[^\d.,]*(?:(?<=Fr|kr)\.)?)\s*"
     r"(?P<digits>[\d.,' ]*\d)(?:[.,]-{1,2}|\.)?(?P<after>\D*)"
@@ -53,11 +61,27 @@ def text_of(cell: Any) -> str | None:
         return (text_of(cell.value) or "").zfill(width)
     if isinstance(cell, Decimal) and abs(cell.adjusted()) < 40:
         return f"{cell.to_integral() if cell == cell.to_integral() else cell:f}"
-    text = "" if cell is None else str(cell).encode(errors="replace").decode()
-    text = " ".join(re.sub("[\u200b\ufeff]", "", unicodedata.normalize("NFC", text)).split())
+    if cell is None:
+        return None
+    # A long cell is cut, so that no pattern stalls on it.
+    text = str(cell).strip()[:MAX_CELL_LENGTH]
+    if not text.isascii():
+        text = text.encode(errors="replace").decode()
+        # Accents are joined to their letters. Nothing else is respelt.
+        text = min(text, unicodedata.normalize("NFC", text), key=len)
+        text = _INVISIBLE.sub("", text)
+    text = re.sub(r"[^\S\u3000]+", " ", text.replace("\0", "")).strip()
     # The two ways of telling a spreadsheet that digits are text.
     guarded = re.fullmatch(r'="(.*)"|\'(\d+)', text)
     return (guarded[guarded.lastindex or 0] if guarded else text) or None
+
+
+def is_placeholder(text: str) -> bool:
+    return squash(text) in _PLACEHOLDERS
+
+
+def is_error(text: str) -> bool:
+    return bool(_ERROR.fullmatch(text.strip()))
 
 
 def currency_in(cell: Any) -> str | None:
@@ -97,14 +121,14 @@ def amount_readings(cell: Any) -> dict[str, Decimal]:
     return {mark: value for mark, value in readings.items() if -18 < value.adjusted() < 18}
 
 
-def date_readings(cell: Any) -> dict[str, date]:
+def date_readings(cell: Any, epoch: date = EPOCH) -> dict[str, date]:
     """The cell's date under each order of day, month and year that can explain it."""
     orders = ("dmy", "mdy", "ymd")
     if isinstance(cell, date):
         return dict.fromkeys(orders, cell.date() if isinstance(cell, datetime) else cell)
     text = _WEEKDAY.sub("", _TIME.sub("", (text_of(cell) or "")[:80]))
     if re.fullmatch(r"[2-7]\d{4}(\.\d+)?", text):  # a spreadsheet's count of days
-        return dict.fromkeys(orders, date(1899, 12, 30) + timedelta(int(float(text))))
+        return date_readings(epoch + timedelta(int(float(text))))
     if compact := re.fullmatch(r"((?:19|20)\d\d)(\d\d)(\d\d)", text):
         text = "-".join(compact.groups())
     if numeric := _NUMERIC_DATE.fullmatch(text):

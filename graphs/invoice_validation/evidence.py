@@ -1,0 +1,109 @@
+"""What an invoice must show before it can be approved. Whatever is not understood holds it."""
+
+import shlex
+from collections.abc import Iterator
+
+from .invoice import Finding, Invoice, money, review
+from .policy import Policy
+from .readers.unread import could_matter
+from .readers.values import is_error, is_placeholder
+from .terms import PAYABLE, Field, each_of, meaning
+
+MAX_NAME_LENGTH = 500
+
+
+def doubts(invoice: Invoice, policy: Policy) -> list[Finding]:
+    """What keeps the invoice itself from being understood, whatever other invoices there are."""
+    findings = list(invoice.problems)
+    if not any(problem.rule == "unreadable" for problem in findings):
+        findings += _missing_fields(invoice)
+        findings += _unknown_type(invoice, policy)
+        findings += _unknown_status(invoice, policy)
+        findings += _unknown_means(invoice, policy)
+        findings += _unread_columns(invoice)
+    return policy.with_severities(findings) if findings else []
+
+
+def has_doubts(invoice: Invoice, policy: Policy) -> bool:
+    return any(finding.severity != "note" for finding in doubts(invoice, policy))
+
+
+def _missing_fields(invoice: Invoice) -> Iterator[Finding]:
+    missing = []
+    for name in ("supplier", "number"):
+        text = getattr(invoice, name) or ""
+        if is_placeholder(text) or is_error(text):
+            missing.append(name)
+        elif len(text) > MAX_NAME_LENGTH:
+            yield review("invalid_text", f"The {name} is over {MAX_NAME_LENGTH} characters long.")
+    missing += [name for name in ("date", "total") if getattr(invoice, name) is None]
+    for name in missing:
+        if not any(problem.message.startswith(f"The {name} ") for problem in invoice.problems):
+            advice = f" If a column has it, use --column {name}=HEADER."
+            is_from_table = bool(invoice.origin.layout)
+            yield review("missing_field", f"The {name} is missing.{advice * is_from_table}")
+    if invoice.total == 0:
+        yield review("missing_field", "The total is zero.")
+
+
+def _not_known(rule: str, field: Field, label: str, text: str, wanted: str) -> Finding:
+    option = f"--accept {shlex.quote(f'{field}={text[:80]}')}"
+    problem = f"Its {label} is {text[:80]}, which is not known to mean {wanted}."
+    return review(rule, f"{problem} If it does, use {option}.")
+
+
+def _unknown_type(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
+    stated = invoice.document_type or ""
+    kind = meaning("type", stated)
+    if kind == "correction":
+        yield review("correction", "It corrects an invoice, which may have been paid.")
+    elif stated and kind not in PAYABLE["type"] and not policy.accepts("type", stated):
+        yield _not_known("document_type", "type", "type", stated, "a bill to pay")
+    elif invoice.refers_to and not invoice.is_credit and not invoice.prepaid:
+        earlier = ", ".join(invoice.refers_to)[:200]
+        yield review(
+            "correction", f"It refers to {earlier} and deducts nothing. Does it repeat it?"
+        )
+    if not invoice.is_credit and (kind == "credit" or (invoice.total or 0) < 0):
+        message = f"Its type or its total of {money(invoice.total)} makes it a credit note."
+        yield review("sign", f"{message} If it is one, set is_credit.")
+
+
+def _unknown_status(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
+    for status in each_of(invoice.status):
+        state = meaning("status", status)
+        if state in PAYABLE["status"] or policy.accepts("status", status):
+            continue
+        if state == "closed":
+            yield review("status", f"Its status is {status}, so it is not owed.")
+        elif state != "part_paid":
+            yield _not_known("status", "status", "status", status, "that it is to be paid")
+        elif invoice.amount_due is None:
+            advice = "If a column says how much is left, use --column amount_due=HEADER."
+            yield review("status", f"Its status is {status}. {advice}")
+
+
+def _unknown_means(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
+    for means in each_of(invoice.payment_means):
+        way = meaning("means", means)
+        if way in PAYABLE["means"] or policy.accepts("means", means):
+            continue
+        if way == "direct_debit":
+            yield review("direct_debit", "The supplier collects it by direct debit.")
+        else:
+            yield _not_known("payment_means", "means", "means of payment", means, "a transfer")
+
+
+def _unread_columns(invoice: Invoice) -> Iterator[Finding]:
+    unread = invoice.unread
+    if unread is None:
+        unread = [name for name, text in invoice.other_columns.items() if could_matter(name, text)]
+    for header in unread:
+        text = invoice.other_columns.get(header, "")
+        shown = f"{header!r} ({text[:60] or 'empty'})"
+        yield review(
+            "unread_column",
+            f"The column {shown} was not read, and could change what is due. Say what it is "
+            f"with --column {shlex.quote(f'FIELD={header}')}, or use "
+            f"--ignore-column {shlex.quote(header)}.",
+        )

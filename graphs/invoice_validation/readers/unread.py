@@ -1,0 +1,112 @@
+"""Which of the columns that no field took could change what is due.
+
+A number, a flag or a word about payment could, unless the header shows that it is something else.
+Other text is left to the checks and the model.
+"""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from functools import lru_cache
+
+from ..invoice import squash
+from ..terms import PAYABLE, meaning
+from .values import NO, YES, amount_readings, is_error, is_placeholder
+
+
+def _words(pattern: str) -> re.Pattern[str]:
+    return re.compile("|".join(rf"\b(?:{word})\b" for word in pattern.split()))
+
+
+# These patterns are for a header's words, in lower case and without accents.
+_ABOUT_PAYMENT = _words(
+    r"""\w*(status|statut|estado|stato)\w* state stage workflow approval approved authori[sz]ed
+    (pre|un)?paid payments payable owed? owing hold held stop\w* block\w* disput\w* revers\w*
+    cancel\w* void\w* delet\w* clear(ed|ing) settle\w* reconciled refund\w* retention retain\w*
+    withh\w* deduct\w* method mode means mandate card cheque check debit autopay test duplicate
+    \w*(bezahlt|sperre|storn|mandat|freigabe|freigegeben|zahlweise|zahlweg|zahlart|ausgleich)\w*
+    zahlungs(art|weise|weg|methode|mittel) pay[ea]e?s? pagad[ao] reglement forma customer client
+    kunde debitor cliente"""
+)
+_KIND = _words(r"\w*(type|typ|tipo) kind (beleg|dokument|rechnungs|vorgangs)?art nature")
+_KIND_OF_SOMETHING_ELSE = _words(
+    "tax vat expense cost account item line product service supplier vendor entity address file"
+)
+_NO_MONEY = _words(
+    r"""no nr num number id ids code ref reference key line row seq page \w*(nummer|nr) numero year
+    quarter period month week days? age date time terms created modified updated phone fax mobile
+    zip postcode postal plz address\w* street account centre center qty quantity weight hours
+    (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs steuersatz"""
+)
+_RATE = _words("rate percent percentage pct")
+_TAX = _words("tax vat gst mwst ust tva iva")
+_MONEY = _words(
+    r"""amount amt total balance sum value due open outstanding remaining left credit fees?
+    charges? \w*(betrag|summe) saldo montant importe"""
+)
+
+
+@lru_cache(maxsize=1024)
+def _plain(header: str) -> str:
+    """`TaxType`, `tax_type` and `Tax type` are the same two words."""
+    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", header[:200]).replace("%", " percent ")
+    letters = unicodedata.normalize("NFKD", spaced.replace("#", " no ").casefold())
+    return " ".join(re.findall(r"[^\W_]+", re.sub("[\u0300-\u036f]", "", letters)))
+
+
+def _asks_to_be_paid(text: str) -> bool:
+    return any(meaning(field, text) in meanings[:1] for field, meanings in PAYABLE.items())
+
+
+def _is_about_payment(words: str) -> bool:
+    # Who approved it, or our number as the supplier's customer, changes nothing.
+    if re.search(r"\bapproved by\b|\b(customer|client) (no|number|id|ref\w*|account)\b", words):
+        return False
+    is_kind = _KIND.search(words) and not _KIND_OF_SOMETHING_ELSE.search(words)
+    return bool(is_kind or _ABOUT_PAYMENT.search(words))
+
+
+def _may_be_money(words: str) -> bool:
+    if words == "rate" or (_RATE.search(words) and _TAX.search(words)):
+        return False
+    is_days = re.search(r"\b(days|date)\b", words)
+    return bool(_MONEY.search(words) and not is_days) or not _NO_MONEY.search(words)
+
+
+def could_matter(header: str, text: str) -> bool:
+    """Whether this text, under this header, could change what is due."""
+    words = _plain(header)
+    if is_error(text):
+        return True
+    if _is_about_payment(words):
+        return not is_placeholder(text) and (text.isdecimal() or not _asks_to_be_paid(text))
+    if amount_readings(text.rstrip("% ")):
+        return _may_be_money(words)
+    is_mark = len(text) == 1 and not text.isalnum() and text not in "-–—."
+    is_stopped = meaning("status", text) not in (None, *PAYABLE["status"])
+    is_paid_otherwise = meaning("means", text) not in (None, *PAYABLE["means"])
+    is_no_bill = len(text) > 3 and meaning("type", text) in ("payment", "credit", "correction")
+    is_flag = is_mark or squash(text) in YES | NO
+    has_amount = bool(_MONEY.search(words) and _may_be_money(words) and re.search(r"\d", text))
+    return is_flag or is_stopped or is_paid_otherwise or is_no_bill or has_amount
+
+
+def rows_in_doubt(header: str, texts: Sequence[str | None]) -> list[bool]:
+    """For each cell of a column, whether its row must be held.
+
+    In a column of money or flags an empty cell says something too, such as "not approved".
+    """
+    stated = list(filter(None, texts))
+    if not header.strip() and stated == [str(n) for n in _counting_from(stated)]:
+        return [False] * len(texts)  # the numbers of the rows
+    verdicts = {text: could_matter(header, text) for text in set(stated)}
+    figures = [text for text in stated if squash(text) in YES | NO or amount_readings(text)]
+    is_column_of_them = 2 * sum(verdicts[text] for text in figures) > len(stated)
+    says_something = _is_about_payment(_plain(header)) or all(verdicts.values())
+    is_empty_in_doubt = bool(stated) and says_something
+    return [is_column_of_them or verdicts.get(text or "", is_empty_in_doubt) for text in texts]
+
+
+def _counting_from(texts: Sequence[str]) -> range:
+    start = int(texts[0] == "1") if texts else 0
+    return range(start, start + len(texts))
