@@ -191,8 +191,8 @@ def test_data_from_a_newer_release_is_refused(stored):
     with pytest.raises(ValueError, match=r"version 2.*Upgrade"):
         Report.from_dict({"version": 2})
     with closing(sqlite3.connect(stored / "ledger.db")) as database, database:
-        database.execute("update ledger_state set value = '3' where name = 'version'")
-    with pytest.raises(CannotRun, match=r"version 3.*Upgrade"):
+        database.execute("update ledger_state set value = '4' where name = 'version'")
+    with pytest.raises(CannotRun, match=r"version 4.*Upgrade"):
         Ledger(stored / "ledger.db").prepare()
 
 

@@ -73,7 +73,8 @@ def amount_due(invoice: Invoice, context: Context) -> Findings:
     if due is None:
         return
     if not due:
-        yield review("amount_due", f"Nothing is due of its total of {money(total)}.")
+        if not has_doubts(invoice, context.policy):  # or else one of those says why
+            yield review("amount_due", f"Nothing is due of its total of {money(total)}.")
         return
     message = f"It asks for {money(due)}, and its total is {money(total)}."
     is_sound = min(total, _ZERO) - _SMALL_CHANGE <= due <= max(total, _ZERO) + _SMALL_CHANGE

@@ -144,7 +144,7 @@ class _History:
             # A bill that names no order may be for something else, and the final one may follow.
             if is_deducted or order or not seen[0].order:
                 waiting.remove(seen)
-        return None if is_deducted else own[0]
+        return own[0] if own and not is_deducted else None
 
 
 def _age(item: tuple[str, Invoice]) -> tuple[Any, ...]:

@@ -19,6 +19,7 @@ from copilot_tools import (
     task_workers,
     with_verification,
 )
+from copilot_tools.verify import Allow
 
 from . import job, loading, migrations, review
 from .errors import LedgerUnavailable
@@ -117,9 +118,7 @@ def build_graph(
             "other_rows": ledger.count() - len(loaded.invoices) + len(loaded.contexts),
         }
 
-    verified = with_verification(
-        _workers(ledger, policy, worker, on_recorded, options), world=ledger.journal
-    )
+    verified = _verified_workers(ledger, policy, worker, on_recorded, options)
 
     def work(state: InvoiceState) -> Any:
         if migrations.is_from_earlier_release(state) or not _is_still_true(state, ledger):
@@ -152,10 +151,11 @@ def build_graph(
     def hand_over(state: InvoiceState) -> dict[str, Any]:
         if caller_has_ledger:
             return {}
-        passed = (state["verification"] or {})["passed"]
-        ledger.begin_writing("handover")
-        to_pay = ledger.hand_over(state["entries"], state.get("batch", "resumed")) if passed else ()
-        ledger.count_run()
+        to_pay = set[str]()
+        if (state["verification"] or {})["passed"]:
+            ledger.begin_writing("handover")
+            to_pay = ledger.hand_over(state["entries"], state.get("batch") or uuid4().hex)
+            ledger.count_run()
         return {"invoices": listed(ledger, state["entries"], to_pay)}
 
     def locked(node: Callable[[Any], Any]) -> Runnable[Any, Any]:
@@ -178,7 +178,7 @@ def _is_still_true(state: InvoiceState, ledger: Ledger) -> bool:
     return writer == state["last_writer"] or (writer or "").startswith(state["batch"])
 
 
-def _workers(
+def _verified_workers(
     ledger: Ledger,
     policy: Policy,
     worker: Callable[[TaskState], Any] | None,
@@ -198,4 +198,7 @@ def _workers(
         "atomic": options.get("executor") is None,
     }
     chosen = worker or RulesWorker(ledger, policy)
-    return task_workers(chosen, world=ledger.journal, **(defaults | dict(options)))
+    workers = task_workers(chosen, world=ledger.journal, **(defaults | dict(options)))
+    # Each task's own rules name its rows. The run also answers for those of one that broke off.
+    rules = [Allow("decisions.*", ops="insert")]
+    return with_verification(workers, world=ledger.journal, rules=rules)

@@ -63,9 +63,8 @@ def listed(ledger: Ledger, entries: Entries, to_pay: Collection[str]) -> list[di
     invoices = []
     for entry, seen in entries.items():
         row = rows.get(entry)
-        place = {"source": seen["source"]}
         action = "pay" if entry in to_pay else _other_action(row)
-        invoices.append(shown(entry, row or seen) | place | {"action": action})
+        invoices.append(shown(entry, row or seen, seen) | {"action": action})
     return invoices
 
 

@@ -20,11 +20,14 @@ _SHOWN = ("source", "supplier", "number", "date", "currency", "total", "kind", "
 _SHOWN_TOO = ("findings", "decided_by", "review", "net", "vat_id", "iban", "purchase_order")
 
 
-def shown(entry: str, row: Mapping[str, Any]) -> dict[str, Any]:
-    """A row of the ledger as people and programs are given it."""
+def shown(
+    entry: str, row: Mapping[str, Any], seen: Mapping[str, Any] | None = None
+) -> dict[str, Any]:
+    """A row as people and programs are given it, with the `source` where it was last `seen`."""
     details = json.loads(row.get("details") or "{}")
     view = {name: row.get(name) for name in (*_SHOWN, *_SHOWN_TOO)}
     view |= {name: details.get(name) for name in sorted(DETAILS)}
+    view["source"] = (seen or {}).get("source", view["source"])
     amount = Decimal(view["amount_due"] or view["total"] or 0)
     to_pay = -abs(amount) if view["kind"] == "credit_note" else amount
     return view | {"findings": view["findings"] or [], "to_pay": money(to_pay), "id": entry}
@@ -40,7 +43,7 @@ def waiting(ledger: Ledger, entries: Entries | None = None) -> dict[str, dict[st
         return {entry: shown(entry, row) for entry, row in ledger.rows(decision="review").items()}
     rows = ledger.rows_of(entries)
     return {
-        entry: shown(entry, rows[entry]) | {"source": seen["source"]}
+        entry: shown(entry, rows[entry], seen)
         for entry, seen in entries.items()
         if entry in rows and is_waiting(rows[entry])
     }

@@ -99,10 +99,10 @@ def _conclude(
     reviewer: Reviewer | None,
     output: Output | None,
 ) -> Result:
+    unapplied: list[str] = []
     if reviewer and report.passed:
         answered, unapplied = settle(ledger, entries, reviewer)
         entries = {**entries, **{e: row for e, row in answered.items() if e not in entries}}
-        notices = unapplied + notices
     unsent = ledger.not_handed_over()
     to_pay = unsent & entries.keys() if report.passed else set()
     invoices = listed(ledger, entries, to_pay)
@@ -115,7 +115,7 @@ def _conclude(
             *notices,
         ]
     paused = bool(reviewer) and any(invoice["action"] == "hold" for invoice in invoices)
-    result = Result(report, invoices, notices, paused)
+    result = Result(report, invoices, unapplied + notices, paused)
 
     # The ledger goes first: to be told twice to pay is worse than to be told "approved earlier".
     send = output(result) if output else lambda: None

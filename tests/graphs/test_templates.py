@@ -109,7 +109,8 @@ def test_under_langgraph_server(server):
         assert len(task_lists(final)["done_tasks"]) == tasks
         assert client.threads.get_state(thread)["values"]["tasks"] == final["tasks"]
         assistant = client.assistants.search(graph_id=name)[0]["assistant_id"]
-        assert "tasks" in client.assistants.get_schemas(assistant)["input_schema"]["properties"]
+        schemas = client.assistants.get_schemas(assistant)
+        assert ("paths" if "paths" in given else "tasks") in schemas["input_schema"]["properties"]
     with pytest.raises(Exception, match=r"CannotRun"):
         client.runs.wait(None, "invoice_validation", input={"paths": ["../vendors.csv"]})
 

@@ -55,7 +55,8 @@ def _in_doubt(
     header = table.header[index]
     is_part = known_as in _WITHIN_A_TOTAL and "total" in table.fields
     is_converted = known_as == "total" and "local" in header.lower()
-    if is_part or is_converted:
+    is_overruled = known_as == "total" and "total" in table.chosen
+    if is_part or is_converted or is_overruled:
         return (False for _ in texts)
     if known_as in ("total", "balance"):
         return (

@@ -1,7 +1,7 @@
 """Invoices from a table, with one row for each invoice, or for each line or cost centre of one."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator
 from decimal import Decimal
 from itertools import product
 from math import gcd
@@ -42,7 +42,7 @@ def read_table_documents(
         groups = _groups(table, options)
         is_told = bool(options.rows or table.grid.has_lines)
         if not is_told and len(groups) < len(table.records):
-            groups = [copy for rows in groups for copy in _copies(rows, spare, label)]
+            groups = [copy for rows in groups for copy in _copies(rows, label)]
         _mark_empty_statuses(groups)
         layout = digest_of(sorted(map(squash, table.header)))
         doubts = doubtful_total(table)
@@ -127,11 +127,11 @@ def _what(row: Record, *amounts: str) -> str:
     return str([row.values.get(name) for name in ("coding", "item", *sorted(_LINE), *amounts)])
 
 
-def _copies(rows: list[Record], spare: Mapping[int, Spare], label: str) -> Iterator[list[Record]]:
+def _copies(rows: list[Record], label: str) -> Iterator[list[Record]]:
     """If every row of an invoice is there twice, so is the invoice, unless its total covers all."""
     alike = defaultdict(list)
     for row in rows:
-        alike[_what(row, "description", *_SUMS), str(spare[row.line].texts)].append(row)
+        alike[_what(row, "description", *_SUMS)].append(row)
     count = gcd(*map(len, alike.values()))
     lines = [line_value(row) for row in rows]
     totals = {abs(total) for total in stated(rows, "total")}

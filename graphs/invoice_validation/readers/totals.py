@@ -30,7 +30,7 @@ def doubtful_total(table: Table) -> list[Finding]:
         return []
     pairs = ((record.values.get("tax"), record.values["total"]) for record in table.records)
     rates = [abs(tax * 100 / total) for tax, total in pairs if tax and total]
-    if not any(abs(rate - round(rate)) < Decimal("0.02") for rate in rates):
+    if 2 * sum(abs(rate - round(rate)) < Decimal("0.02") for rate in rates) <= len(rates):
         return []
     options = f"--column 'net={header}' or --column 'total={header}'"
     message = f"The tax is a round share of {header!r}, which may be the net."
@@ -53,7 +53,7 @@ def still_due(
     due = figure("amount_due")
     paid = figure("paid")
     problems = []
-    if "amount_due" in table.fields and due is None:
+    if "amount_due" in table.fields and due is None and not any(row.problems for row in rows):
         option = f"--ignore-column '{table.headers['amount_due']}'"
         message = (
             f"Its amount due is empty, so it may be paid. If that means nothing, use {option}."

@@ -50,7 +50,7 @@ class _Outline:
     merged: list[Merged] = field(default_factory=list)
 
     def add_row(self, number: int, row: Any) -> None:
-        if row.get("hidden") in ("1", "true") or float(row.get("ht", 1)) == 0:
+        if row.get("hidden") in ("1", "true") or float(row.get("ht", 15)) < 2:
             self.hidden.add(number)
         column = 0
         for cell in row:

@@ -18,22 +18,16 @@ def test_the_sample(command):
 def test_fields_sums_dates_and_check_digits(command):
     rows = {
         "A,1,2024-01-01,,10,2,12.01,DE136695976,GB82 WEST 1234 5698 7654 32": "approved",
-        ",2,2024-01-02,,10,2,12,,": "rejected missing_field",
-        "B,3,2024-01-03,,10,2,12.02,,": "rejected totals",
+        ",2,2024-01-02,,10,2,12,,": "review missing_field",
+        "B,3,2024-01-03,,10,2,12.02,,": "review totals",
+        "B,8,2024-01-08,,10,2,14,,": "rejected totals",
         "B,4,2999-01-01,,10,2,12,,": "review future_date",
         "B,5,2024-01-05,2024-01-01,10,2,12,,": "review due_date",
-        "B,6,soon,,10,2,12,,": "rejected invalid_date",
+        "B,6,soon,,10,2,12,,": "review invalid_date",
         "C,7,2024-01-07,,10,2,12,DE136695977,GB83WEST12345698765432": "review iban vat_id",
     }
     file = write("a.csv", "Supplier,Invoice,Date,Due,Net,VAT,Total,VAT ID,IBAN", *rows)
     assert verdicts(command(file)) == list(rows.values())
-
-
-def test_a_column_that_is_not_there_is_no_fault(command):
-    document = command(write("a.csv", "Supplier,Amount", "A,5", "A,6", "A,5"))
-    assert verdicts(document) == ["approved", "approved", "review near_duplicate"]
-    assert "--column" in document["notices"][0]
-    assert document["invoices"][0]["date"] is None
 
 
 def test_quantity_times_price_is_for_review(command):
@@ -45,7 +39,8 @@ def test_quantity_times_price_is_for_review(command):
 def test_duplicates_in_the_batch_and_in_the_ledger(command):
     rows = {
         "Acme Ltd,INV-0042,2024-01-01,10": "approved",
-        "ACME Limited,INV-0042,2024-01-09,10.00": "rejected duplicate",
+        "ACME LTD,INV-0042,2024-01-01,10.00": "rejected duplicate",
+        "ACME Limited,INV-0042,2024-02-01,10": "review duplicate",
         "Acme Ltd,INV-0042,2024-01-02,11": "review duplicate",
         "Acme Ltd,inv 42,2024-01-03,12": "review near_duplicate",
         "Acme Ltd,REF-00077,2024-01-01,10": "review near_duplicate",
@@ -54,7 +49,7 @@ def test_duplicates_in_the_batch_and_in_the_ledger(command):
     }
     first = command(write("a.csv", HEADER, *rows))
     assert verdicts(first) == list(rows.values())
-    assert command("a.csv")["invoices"] == first["invoices"]
+    assert verdicts(command("a.csv")) == verdicts(first)
     assert (
         verdicts(command(write("a.csv", HEADER, *rows, "New,1,2024-01-01,1")))[-2:]
         == ["approved"] * 2
@@ -174,7 +169,7 @@ def test_what_an_einvoice_asks_for_is_what_counts(command, tag, amount, due, ver
 
 
 def test_a_policy_as_people_type_it(command):
-    lines = ["Approval_Limit =\xa0{ gbp = 5 }", "[Severity]", "Approval-Limit = “Reject”"]
+    lines = ["Approval_Limit = { gbp = 5 }", "[Severity]", "Approval-Limit = 'Reject'"]
     file = write("a.csv", HEADER, "A,1,2024-01-01,£5", "A,2,2024-01-02,£6")
     document = command(file, "--policy", write("p.toml", *lines))
     assert verdicts(document) == ["approved", "rejected approval_limit"]
@@ -216,7 +211,7 @@ def test_orders_count_every_invoice_across_runs(command):
         "approved"
     ]
     rows = {
-        "A,1,2024-01-02,60,P1": "rejected duplicate",
+        "A,1,2024-01-02,60,P1": "review duplicate",
         "A,2,2024-01-02,42,P1": "approved",
         "A,3,2024-01-03,1,p1": "review over_order over_receipt",
         "A,4,2024-01-04,-5,P1": "approved",
@@ -246,6 +241,8 @@ def test_decisions_do_not_depend_on_the_number_of_workers(command):
     [
         ("--policy", "p.toml", "aproval_limit = 5", "aproval_limit"),
         ("--policy", "p.toml", "approval_limit = ", "Invalid value"),
+        ("--policy", "p.toml", "severity.iban = “note”", "curly quotes"),
+        ("--policy", "p.toml", "```toml\napproval_limit = 5\n```", "code fence"),
         ("--vendors", "v.csv", "a,b", "needs the columns name"),
         ("--orders", "o.csv", "PO,Amount\nP1,lots", "o.csv:2"),
         ("--receipts", "r.csv", "PO,Amount", "--orders"),

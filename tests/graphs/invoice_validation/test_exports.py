@@ -35,13 +35,13 @@ TOTAL,,,,,$590.00,""",
 1,PI,A001,A,14/03/2024,1,,576.00
 2,PI,B001,B,14/03/2024,1,,120.00
 3,PC,A001,A,18/03/2024,C1,96.00,
-4,PP,A001,A,28/03/2024,BACS,480.00,""",
+4,PP,A001,A,01/03/2024,BACS,480.00,""",
     "sap": """St;Vendor;Name 1;Reference;Document Type;Document Date;Amount in doc. curr.
 ;100234;A;1;KR;14.03.2024;576,00-
 *;100234;;;;;576,00-
 ;100377;B;1;RE;15.03.2024;120,00-
 ;100234;A;C1;KG;18.03.2024;96,00
-;100234;A;;KZ;19.03.2024;480,00""",
+;100234;A;;KZ;01.03.2024;480,00""",
     "odoo": """Reference,Vendor,Invoice Date,Invoice lines/Label,Invoice lines/Subtotal,\
 Untaxed Amount Signed,Tax Signed,Total Signed
 1,A,2024-03-14,Door,400,-480,-96,-576
@@ -59,7 +59,7 @@ A,1,2024-03-14,South,76""",
 76,00;H;EUR;70001;4940;1403;1;Bücher
 120,00;S;EUR;4930;70002;503;1;Papier
 96,00;S;EUR;70001;4930;1803;C1;Retoure
-480,00;S;EUR;70001;1200;2803;1;Zahlung
+480,00;S;EUR;70001;1200;0103;7;Zahlung
 50,00;S;EUR;10001;8400;2803;9;Verkauf""",
 }
 
@@ -89,7 +89,7 @@ def test_an_export_gives_its_bills_and_nothing_else(command, system):
         ("Net,Freight,VAT", ["400,25,85"], ["510.00 approved"]),
         ("Shipping,Total", ["by air,5"], ["5.00 approved"]),
         ("Qty,Price,Discount,Line amount", ["2,50,10,90"], ["90.00 approved"]),
-        ("Type,Total", ["Credit card,5"], ["5.00 approved"]),
+        ("Type,Total", ["Credit card,5"], ["5.00 review document_type"]),
         ("Type,Total", ["Payment,5"], ["5.00 review document_type"]),
         ("Type,Total", ["Direct Debit,5"], ["5.00 review document_type"]),
         ("Type,Total", ["Stornorechnung,5"], ["5.00 review document_type"]),
@@ -133,8 +133,10 @@ def test_only_what_is_still_due_is_to_pay(command, column, cell):
 @pytest.mark.parametrize("columns", ["MwSt 7%,MwSt 19%", "GST,PST", "IVA,IRPF", "VAT,Discount"])
 def test_a_total_is_not_worked_out_without_one_of_its_parts(command, columns):
     last = "10%" if "Discount" in columns else "19.00"
-    file = write("a.csv", f"Supplier,Invoice,Net,{columns}", f"A,1,200.00,7.00,{last}")
-    assert "is not used" in command(file, status=2)
+    file = write(
+        "a.csv", f"Supplier,Invoice,Date,Net,{columns}", f"A,1,2024-01-01,200.00,7.00,{last}"
+    )
+    assert set(verdicts(command(file))[0].split()) == {"review", "unread_column"}
 
 
 def test_an_amount_in_local_currency_is_in_that_currency(command):
@@ -170,17 +172,21 @@ def test_the_limit_is_for_the_whole_invoice(command):
         ("Amount,VAT", "900,180", "net=Amount"),
     ],
 )
-def test_a_column_that_could_be_the_total_stops_the_run(command, columns, cells, choice):
-    file = write("a.csv", f"Supplier,Invoice,{columns}", f"A,1,{cells}")
-    assert repr(choice.partition("=")[2]) in command(file, status=2)
-    assert command(file, "--column", choice)["invoices"][0]["total"] == "1080.00"
+def test_a_column_that_could_be_the_total_holds_until_it_is_named(command, columns, cells, choice):
+    file = write("a.csv", f"Supplier,Invoice,Date,{columns}", f"A,1,2024-01-01,{cells}")
+    (held,) = command(file)["invoices"]
+    assert held["action"] == "hold"
+    assert repr(choice.partition("=")[2]) in held["findings"][0]["message"]
+    (settled,) = command(file, "--column", choice)["invoices"]
+    assert (settled["action"], settled["to_pay"]) == ("pay", "1080.00")
+    assert command("--waiting")["invoices"] == []
 
 
-def test_each_run_says_which_columns_it_took_and_left(command):
-    document = command(write("a.csv", f"{HEADER},Balance,Note", "A,1,2024-01-01,5,905.00,x"))
+def test_each_run_says_which_columns_it_took(command):
+    document = command(write("a.csv", f"{HEADER},Note", "A,1,2024-01-01,5,by the gate"))
     assert document["notices"] == [
         "a.csv: took supplier from 'Supplier', number from 'Invoice number', date from 'Date', "
-        "total from 'Total'. Money columns not used: 'Balance'."
+        "total from 'Total'."
     ]
 
 
@@ -194,4 +200,4 @@ def test_negative_totals_with_no_type_need_the_users_word(command):
 def test_a_debit_with_no_type_may_be_a_payment(command):
     rows = ["A,1,2024-01-01,,5", "A,2,2024-01-02,,6", "A,BACS,2024-01-03,11,"]
     document = command(write("a.csv", "Supplier,Ref,Date,Debit,Credit", *rows))
-    assert verdicts(document) == ["approved", "approved", "review document_type"]
+    assert verdicts(document) == ["review open_credit"] * 2 + ["review document_type"]

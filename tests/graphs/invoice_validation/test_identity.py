@@ -62,7 +62,7 @@ def test_another_account_or_a_correction_is_another_entry(command):
     command(write("a.csv", header, row.format(1, 1, 2, one), row.format(2, 2, 3, one)))
     edited = write("a.csv", header, row.format(1, 1, 2, other), row.format(2, 2, 2, one))
     assert verdicts(command(edited)) == [
-        "rejected duplicate bank_account_changed",
+        "review duplicate bank_account_changed",
         "review duplicate",
     ]
 

@@ -125,7 +125,7 @@ def test_an_answer_never_passes_to_the_invoice_that_took_its_row(command, answer
 
 
 def test_an_answer_that_cannot_be_applied_says_so(command):
-    file = write("a.csv", *ROWS, "D,4,soon,1")
+    file = write("a.csv", f"{HEADER},Net,VAT", *ROWS[1:], "D,4,2024-01-01,9,1,1")
     for edit in ({"total": "2"}, {"amount_due": "2"}, {"iban": "GB12"}, {"reason": ""}):
         command(file, "--out", "out.csv")
         error = command("--answers", fill_in("out.csv", "2", **edit), status=2)

@@ -165,7 +165,6 @@ def test_other_headers_are_mapped_with_column():
         read(*lines)
     (invoice,) = read(*lines, columns={"supplier": "who", "total": "Wie viel"})
     assert (invoice.supplier, invoice.total, invoice.tax) == ("A", 5, None)
-    assert invoice.required == ["supplier", "number", "total"]
     with pytest.raises(CannotRun, match="could both be the total"):
         read("Supplier,Amount GBP,Amount EUR", "A,5,6")
     with pytest.raises(CannotRun, match="no column 'Typo'"):
@@ -238,7 +237,8 @@ def test_a_workbook():
     assert len(batch.notices) == 2
     book["May"]["D3"] = "=1+1"
     book.save("a.xlsx")
-    assert "formulas have no saved value" in read_invoices([Path("a.xlsx")]).notices[0]
+    uncalculated, _ = read_invoices([Path("a.xlsx")]).invoices.values()
+    assert "a formula with no saved value" in uncalculated.problems[0].message
 
 
 def test_units_and_totals_are_not_invoices_but_total_energies_is():

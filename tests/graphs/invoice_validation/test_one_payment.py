@@ -1,0 +1,227 @@
+"""One bill is paid once, for what is due by the latest that is known."""
+
+from pathlib import Path
+
+import pytest
+
+from graphs.invoice_validation.cli import main
+from graphs.invoice_validation.ledger import Ledger
+from tests.graphs.invoice_validation.files import (
+    HEADER,
+    actions,
+    answers,
+    einvoice,
+    to_pay,
+    verdicts,
+    write,
+)
+
+SELLER = "Beispiel Bürobedarf GmbH"
+BILL = "A,1,2024-01-01,900"
+ONE, OTHER = "GB82WEST12345698765432", "GB33BUKB20201555555555"
+
+
+@pytest.fixture
+def limit():
+    return "--policy", write("p.toml", "approval_limit = 100")
+
+
+def approve_all(command):
+    return command("--answers", answers(*command("--waiting")["invoices"]))
+
+
+@pytest.mark.parametrize(
+    "booking",
+    [
+        ["Number,Partner,Reference,Date,Total", f"BILL/2024/7,{SELLER},R-1,2024-05-09,476"],
+        ["Number,Partner,Reference,Date,Total", f"BILL/2024/7,{SELLER},R-1,2024-05-09,400"],
+        [HEADER, "70001,R-1,2024-05-09,476"],
+        [HEADER, "Beispiel Nord,R1,2024-05-09,476"],
+    ],
+    ids=["by reference", "booked net", "by creditor", "under another name"],
+)
+def test_an_einvoice_and_its_booking_in_either_order(command, booking):
+    files = [einvoice("R-1", "2024-05-01"), write("books.csv", *booking)]
+    for database, (first, second) in {"a.db": files, "b.db": files[::-1]}.items():
+        assert to_pay(command(first, "--db", database)) > 0
+        assert to_pay(command(second, "--db", database)) == 0
+
+
+@pytest.mark.parametrize(
+    ("column", "cell", "due"),
+    [("Status", "Paid", 0), ("Amount due", "76", 76), ("Status", "Disputed", 476)],
+)
+def test_what_the_books_say_is_true_of_the_einvoice(command, column, cell, due):
+    books = write("books.csv", f"{HEADER},{column}", f"{SELLER},R-1,2024-05-01,476,{cell}")
+    xml = einvoice("R-1", "2024-05-01")
+    document = command(xml, books)
+    assert actions(document)[0] == f"hold {due}.00" and to_pay(document) <= due % 476
+    assert command(xml, books)["invoices"][0]["id"] == document["invoices"][0]["id"]
+    assert to_pay(command(xml)) == 0
+
+
+@pytest.mark.parametrize(
+    ("name", "later", "due"),
+    [
+        ("a.csv", [f"{HEADER},Amount due", f"{BILL},300"], 300),
+        ("b.csv", [f"{HEADER},Amount paid", f"{BILL},600", "Z,9,2024-01-01,1,1"], 300),
+        ("a.csv", [f"{HEADER},Status", f"{BILL},Paid"], 0),
+        ("b.csv", ["Supplier,Number,Reference,Date,Total,Status", "A,77,1,2024-01-05,900,Paid"], 0),
+        ("b.csv", [f"{HEADER},Type", "A,1,2024-02-01,600,Payment", "Z,9,2024-01-01,1,Bill"], 300),
+    ],
+    ids=["less due", "in another file", "paid", "booked and paid", "a payment"],
+)
+def test_a_waiting_bill_follows_the_latest(command, limit, name, later, due):
+    first = write("monday/a.csv", HEADER, BILL, "Y,8,2024-01-01,2")
+    stale, _ = command(first, *limit)["invoices"]
+    for _ in range(2):
+        command(write(name, *later), *limit)
+    command(first, *limit)  # the older export takes nothing back
+    refused = command("--answers", answers(stale))
+    assert to_pay(refused) == 0 and "has changed since" in refused["notices"][0]
+    assert to_pay(approve_all(command)) == due
+
+
+def test_a_dispute_that_has_ended_frees_the_bill_and_a_payment_does_not(command):
+    header = f"{HEADER},Status"
+    command(write("a.csv", header, f"{BILL},Disputed", "B,2,2024-01-01,5,Paid"))
+    document = command(write("a.csv", header, f"{BILL},Open", "B,2,2024-01-01,5,Open"))
+    assert actions(document) == ["pay 900.00", "hold 5.00"]
+
+
+def test_an_export_without_the_column_does_not_end_a_dispute(command):
+    command(write("a.csv", f"{HEADER},Status", f"{BILL},Disputed"))
+    for _ in range(2):
+        assert verdicts(command(write("a.csv", HEADER, BILL))) == ["review held_earlier"]
+
+
+def test_a_payment_in_the_same_table(command):
+    rows = {
+        "A,1,2024-01-01,900,Bill": "hold 300.00",
+        "A,2,2024-01-02,50,Bill": "pay 50.00",
+        "B,3,2024-01-01,70,Bill": "hold 70.00",
+        "B,4,2024-03-01,80,Bill": "pay 80.00",
+    }
+    payments = ["A,1,2024-02-01,600,Payment", "B,BACS,2024-02-01,70,Payment"]
+    assert actions(command(write("a.csv", f"{HEADER},Type", *rows, *payments))) == [*rows.values()]
+
+
+def test_a_correction_adds_only_its_difference(command):
+    assert to_pay(command(einvoice("R-1", "2024-05-01"))) == 476
+    command(einvoice("R-2", "2024-05-02", 15, code=384, refers_to="R-1"))
+    assert to_pay(approve_all(command)) == 238
+    command(einvoice("R-3", "2024-05-03", 20, code=384, refers_to="R-2"))
+    assert to_pay(approve_all(command)) == 238
+
+
+@pytest.mark.parametrize("number", ["R-2", "R-1"])
+def test_a_correction_takes_the_place_of_a_bill_that_was_not_paid(command, limit, number):
+    original = einvoice("R-1", "2024-05-01").rename("original.xml")
+    correction = einvoice(number, "2024-05-02", 5, code=384, refers_to="R-1")
+    assert actions(command(original, correction, "--db", "both.db")) == ["hold 0.00", "hold 238.00"]
+    command(original, *limit)
+    assert "now has the id" in command(correction)["notices"][0]
+    assert to_pay(approve_all(command)) == 238
+
+
+def test_an_original_that_comes_after_its_correction_is_held(command):
+    command(einvoice("R-2", "2024-05-02", 5, code=384, refers_to="R-1"))
+    assert to_pay(approve_all(command)) == 238
+    assert verdicts(command(einvoice("R-1", "2024-05-01"))) == ["review related"]
+
+
+@pytest.mark.parametrize(
+    ("final", "wanted"),
+    [
+        ({"prepaid": 238}, "pay 238.00"),
+        ({"prepaid": 238, "refers_to": "V-1"}, "pay 238.00"),
+        ({"prepaid": 100}, "hold 376.00"),
+        ({}, "hold 476.00"),
+    ],
+)
+def test_a_final_invoice_must_deduct_its_prepayment(command, final, wanted):
+    orders = "--orders", write("o.csv", "Order,Amount", "PO-103,400")
+    assert to_pay(command(einvoice("V-1", "2024-05-01", 5, code=386), *orders)) == 238
+    document = command(einvoice("R-9", "2024-05-20", **final), *orders)
+    assert actions(document) == [wanted]
+    assert ("prepayment" in verdicts(document)[0]) == wanted.startswith("hold")
+    assert verdicts(command(einvoice("R-10", "2024-05-21", 1))) == ["approved"]
+
+
+def test_two_copies_with_two_accounts_are_both_held_and_neither_is_lost(command):
+    file = write("a.csv", f"{HEADER},IBAN", f"{BILL},{ONE}", f"{BILL},{OTHER}")
+    document = command(file)
+    assert actions(document) == ["hold 900.00"] * 2
+    assert to_pay(command("--answers", answers(document["invoices"][1]))) == 900
+
+
+def test_the_account_of_a_credit_note_is_not_the_suppliers(command):
+    header = f"{HEADER},IBAN"
+    command(write("a.csv", header, f"{BILL},{ONE}"))
+    rows = [f"A,2,2024-01-02,-5,{OTHER}", f"A,3,2024-01-03,6,{ONE}"]
+    assert verdicts(command(write("b.csv", header, *rows))) == ["approved"] * 2
+    later = write("c.csv", header, f"A,4,2024-01-04,7,{OTHER}")
+    assert verdicts(command(later)) == ["review bank_account_changed"]
+
+
+def test_a_vendors_code_and_its_name_are_one_supplier(command):
+    vendors = "--vendors", write("v.csv", "Name,Code", "Alder Ltd,V100")
+    command(write("a.csv", HEADER, "V100,1,2024-01-01,5"), *vendors)
+    again = write("b.csv", HEADER, "Alder,1,2024-02-01,6")
+    assert verdicts(command(again, *vendors)) == ["review duplicate"]
+
+
+@pytest.fixture
+def full_disk():
+    if not Path("/dev/full").exists():
+        pytest.skip("This system has no /dev/full.")
+    Path("full.csv").symlink_to("/dev/full")
+    return "--out", "full.csv"
+
+
+def test_output_that_cannot_be_written_loses_no_bill(command, full_disk):
+    file = write("a.csv", HEADER, BILL)
+    assert "No space" in command(file, "--report", "r.html", *full_disk, status=2)
+    assert not Path("r.html").read_text()
+    other = command(write("b.csv", HEADER, "B,2,2024-01-01,5"))
+    assert to_pay(other) == 5 and "approved 1 more" in other["notices"][0]
+    assert [to_pay(command(file)) for _ in range(2)] == [900, 0]
+
+
+def test_nor_does_it_lose_a_reviewers_approval(command, limit, full_disk):
+    signed = answers(*command(write("a.csv", HEADER, BILL), *limit)["invoices"])
+    command("--answers", signed, *full_disk, status=2)
+    assert to_pay(command("--waiting")) == 0
+    assert [to_pay(command("--answers", signed)) for _ in range(2)] == [900, 0]
+
+
+def test_a_bill_that_nobody_was_told_to_pay_still_follows_the_latest(command, full_disk):
+    command(write("a.csv", f"{HEADER},Status", f"{BILL},Open"), *full_disk, status=2)
+    assert actions(command(write("a.csv", f"{HEADER},Status", f"{BILL},Paid"))) == ["hold 0.00"]
+
+
+@pytest.mark.parametrize("options", [[], ["--out", "pay.csv"]])
+def test_a_terminal_that_has_gone_gives_the_bill_back_unless_a_file_has_it(monkeypatch, options):
+    def closed(_):
+        raise BrokenPipeError
+
+    monkeypatch.setattr("graphs.invoice_validation.output.terminal.show", closed)
+    assert main([str(write("a.csv", HEADER, BILL)), *options]) == (0 if options else 2)
+    assert len(Ledger("invoices.db").not_handed_over()) == (0 if options else 1)
+
+
+def test_a_batch_reads_only_the_rows_that_bear_on_it(command, monkeypatch):
+    rows = [f"A,{n}00,2024-01-01,{n},{ONE}" for n in range(1, 100)]
+    command(write("a.csv", f"{HEADER},IBAN", *rows))
+    read = set()
+    select = Ledger._select
+
+    def counting(ledger, queries):
+        found = select(ledger, queries)
+        read.update(row["number"] for row in found.values())
+        return found
+
+    monkeypatch.setattr(Ledger, "_select", counting)
+    later = write("b.csv", f"{HEADER},IBAN", f"A,0700,2024-03-01,1000,{OTHER}")
+    assert verdicts(command(later)) == ["review near_duplicate bank_account_changed"]
+    assert read == {"700", "0700"}
