@@ -2,7 +2,9 @@
 
 import gc
 import operator
+import os
 import resource
+import shutil
 import sqlite3
 import sys
 import threading
@@ -11,6 +13,7 @@ from contextlib import closing, nullcontext
 from importlib.resources import files
 from multiprocessing import get_context
 from pathlib import Path
+from statistics import median
 from tempfile import TemporaryDirectory
 from typing import Annotated
 
@@ -22,7 +25,7 @@ from typing_extensions import TypedDict
 
 from graphs.invoice_validation.ledger import Ledger
 from graphs.invoice_validation.policy import Policy
-from graphs.invoice_validation.readers import read_invoices
+from graphs.invoice_validation.readers import Batch, read_invoices
 from graphs.invoice_validation.run import validate
 from graphs.invoice_validation.workers import RulesWorker
 
@@ -77,11 +80,41 @@ def send_loop(rows):
         return seconds(lambda: graph.invoke({}, THREAD | {"max_concurrency": 4}))
 
 
+def export(path, numbers, suppliers=500):
+    """Write a table of invoices, and give its rows."""
+    rows = [f"Supplier {n % suppliers},INV-{n},2024-01-{n % 28 + 1:02},{n}.50" for n in numbers]
+    path.write_text("\n".join(["Supplier,Invoice number,Date,Total", *rows]))
+    return rows
+
+
+def ten_more(suppliers, earlier=20_000):
+    """Ten invoices on an empty ledger and on a full one, in turns. Both have their tables."""
+    with TemporaryDirectory() as name:
+        folder = Path(name)
+        export(folder / "old.csv", range(earlier), suppliers)
+        export(folder / "new.csv", range(earlier, earlier + 10), suppliers)
+        validate(read_invoices([folder / "old.csv"]), Ledger(folder / "full.db"))
+        validate(Batch(), Ledger(folder / "empty.db"))
+
+        def run(original, turn):
+            copy = shutil.copy(folder / f"{original}.db", folder / f"{original}_{turn}.db")
+            os.sync()  # or the run's first commit would wait for the copy
+
+            def ten():
+                result = validate(read_invoices([folder / "new.csv"]), Ledger(copy))
+                assert len(result.ids("pay")) == 10
+
+            return seconds(ten)
+
+        turns = [(run("empty", turn), run("full", turn)) for turn in range(9)]
+    empty, full = map(median, zip(*turns, strict=True))
+    return suppliers, f"{empty * 1e3:.0f}", f"{full * 1e3:.0f}", f"{full / empty:.2f}×"
+
+
 def table(count, one_each=False):
-    rows = [f"Supplier {n % 500},INV-{n},2024-01-{n % 28 + 1:02},{n}.50" for n in range(count)]
     with TemporaryDirectory() as folder:
         path = Path(folder, "a.csv")
-        path.write_text("\n".join(["Supplier,Invoice number,Date,Total", *rows]))
+        rows = export(path, range(count))
         runs = [(*ours(path, one_each=one_each), send_loop(rows)) for _ in range(3)]
     took, size, bare = map(min, zip(*runs, strict=True))
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
@@ -123,6 +156,9 @@ def fresh(function, *args):
 
 
 if __name__ == "__main__":
+    header("Suppliers", "Ten invoices on an empty ledger, ms", "On one of 20,000, ms", "Ratio")
+    for suppliers in (500, 1):
+        row(*fresh(ten_more, suppliers))
     header(
         "Rows", "ms a row", "Checkpoint kB a row", "Peak MB", "Bare `Send` loop, ms a row", "Ratio"
     )

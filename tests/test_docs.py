@@ -11,6 +11,9 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from copilot_tools.testing import ScriptedModel, tool_call
+from tests.helpers import DONE, by_turn
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 INVOICES = ROOT / "docs/invoices.md"
@@ -37,12 +40,28 @@ def test_a_pages_examples_print_what_it_shows(page, tmp_path):
 @pytest.mark.slow
 def test_a_copy_of_the_invoice_template_takes_the_documented_check(tmp_path):
     shutil.copytree(ROOT / "graphs/invoice_validation", tmp_path / "payables")
-    ((check, _),) = EXAMPLE.findall(text(INVOICES))
+    _, (check, _) = EXAMPLE.findall(text(INVOICES))
     with (tmp_path / "payables/checks.py").open("a", encoding="utf-8") as file:
         file.write(check)
     command = [sys.executable, "-m", "payables", "--sample", "--json"]
     invoices = json.loads(subprocess.check_output(command, cwd=tmp_path))["invoices"]
     assert [i["total"] for i in invoices if "round_sum" in str(i["findings"])] == ["16800.00"]
+
+
+def test_the_invoice_graph_in_a_graph_of_ones_own(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "inbox").mkdir()
+    (tmp_path / "inbox/a.csv").write_text("Supplier,Invoice,Date,Total\nA,1,2024-01-01,5")
+    (example, _), _ = EXAMPLE.findall(text(INVOICES))
+    record = tool_call("record_decision", decision="approved", reason="It is sound.")
+    paid = []
+    yours = {
+        "model": ScriptedModel(script=by_turn(record, DONE, "Done.")),
+        "pay_supplier": lambda supplier, amount, idempotency_key: paid.append((supplier, amount)),
+    }
+    for _ in range(2):
+        exec(example, yours)
+    assert paid == [("A", "5.00")]
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
