@@ -1,7 +1,8 @@
 """A run that an earlier release left unfinished goes on, and repeats nothing.
 
 `fixtures/jobs.py` has the jobs. Each `fixtures/unfinished_N` was stored with version N of the
-task record, and version 3 also has version 1 of the attempt log.
+task record, and version 3 also has version 1 of the attempt log. `unfinished_invoices_2` has a
+graph and a command that broke off on version 2 of the ledger.
 """
 
 import json
@@ -19,6 +20,7 @@ from copilot_tools.testing import tool_call
 from graphs.invoice_validation.graph import build_graph
 from graphs.invoice_validation.ledger import Ledger
 from graphs.invoice_validation.readers import read_invoices
+from graphs.invoice_validation.run import validate
 from tests.fixtures import jobs
 from tests.helpers import found, lists, statuses, write_files
 from tests.servers import execute
@@ -105,6 +107,26 @@ def test_a_version_1_invoice_run_goes_on_from_where_it_broke_off(saver, node):
     assert final["verification"]["passed"] and earlier.items() <= rows.items()
     assert sorted(row["number"] for row in rows.values()) == ["1", "2", "3"]
     assert final["entries"].keys() == rows.keys()
+
+
+@pytest.mark.parametrize("saver", ["invoices_2"], indirect=True)
+def test_a_version_2_invoice_run_goes_on_under_todays_checks(saver):
+    with closing(Ledger("graph.db")) as ledger:
+        final = build_graph(ledger, checkpointer=saver).invoke(None, named("invoices"))
+    assert final["verification"]["passed"]
+    assert [bill["action"] for bill in final["invoices"]] == ["approved earlier", "pay", "hold"]
+
+
+@pytest.mark.parametrize("saver", ["invoices_2"], indirect=True)
+def test_what_a_version_2_command_approved_before_it_broke_off_is_still_to_pay(saver):
+    result = validate(read_invoices(["earlier.csv", "a.csv"]), Ledger("command.db"))
+    assert result.report.passed
+    assert [bill["action"] for bill in result.invoices] == [
+        "approved earlier",
+        "pay",
+        "pay",
+        "hold",
+    ]
 
 
 @pytest.mark.parametrize("version", [2, 3])

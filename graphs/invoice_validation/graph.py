@@ -87,7 +87,7 @@ def build_graph(
         model: A chat model that looks at each invoice. It may be stricter than the checks.
         worker: Instead, a worker of your own, which records each invoice in the ledger.
         known_decisions: By source, decisions that the verification must find.
-        caller_has_ledger: The caller holds the lock, and hands over what is to be paid.
+        caller_has_ledger: The caller has locked and prepared the ledger, and does the handing over.
         options: For `task_workers`.
     """
     if model and worker:
@@ -96,7 +96,8 @@ def build_graph(
     worker = ModelWorker(ledger, policy, model) if model else worker
 
     def load(state: InvoiceState) -> dict[str, Any]:
-        ledger.prepare()
+        if not caller_has_ledger:
+            ledger.prepare()
         batch = read(state.get("paths", []))
         loaded = loading.load(batch, ledger, policy, reference or Reference())
         if loaded.revised:

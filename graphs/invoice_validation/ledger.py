@@ -141,12 +141,7 @@ class Ledger:
             connection.execute(sql.update(decisions).where(sql.false()).values(run=None))
             self._set(connection, "version", str(LEDGER_VERSION))
             self._set(connection, "run", self._get(connection, "run") or "1")
-            # An earlier release, or another program, has written these rows.
-            is_indexed = sql.exists().where(
-                lookup.c.key == hashed(EVERY_ROW), lookup.c.entry == decisions.c.entry
-            )
-            others = connection.execute(sql.select(decisions).where(~is_indexed)).mappings()
-            self._index(connection, [(dict(row), invoice_of(dict(row))) for row in others])
+            self._index_other_rows(connection)
         self.journal.install()
         self._is_current = True
 
@@ -161,6 +156,14 @@ class Ledger:
                 self._is_current = self._version(connection) == LEDGER_VERSION
         if not self._is_current:
             self.prepare()
+
+    def _index_other_rows(self, connection: sql.Connection) -> None:
+        """Index the rows that an earlier release, or another program, has written."""
+        indexed = sql.select(lookup.c.entry).where(lookup.c.key == hashed(EVERY_ROW))
+        missing = sql.select(decisions.c.entry).except_(indexed)
+        found = connection.execute(sql.select(decisions).where(decisions.c.entry.in_(missing)))
+        rows = [dict(row) for row in found.mappings()]
+        self._index(connection, [(row, invoice_of(row)) for row in rows])
 
     def _index(self, connection: sql.Connection, rows: Iterable[tuple[Any, Invoice]]) -> None:
         keys = [
@@ -252,13 +255,18 @@ class Ledger:
 
     def not_handed_over(self) -> set[str]:
         """The approved invoices that nobody has been told to pay."""
-        query = _ENTRIES.where(handovers.c.entry.is_(None), _DECISION == "approved", _IS_CURRENT)
+        others = sql.select(decisions.c.entry).except_(sql.select(handovers.c.entry))
+        query = _ENTRIES.where(decisions.c.entry.in_(others), _DECISION == "approved", _IS_CURRENT)
         with self._transaction() as connection:
             return set(connection.scalars(query))
 
     def hand_over(self, entries: Collection[str], batch: str) -> set[str]:
         """Give a batch those of the entries that it is to pay. Asked again, it gives the same."""
-        claims = [{"entry": e, "batch": batch} for e in self.not_handed_over() if e in entries]
+        claims = [
+            {"entry": entry, "batch": batch}
+            for entry, row in self.rows_of(entries).items()
+            if row["decision"] == "approved" and not row["replaced_by"]
+        ]
         with self._transaction() as connection:
             if claims:
                 connection.execute(self._insert(handovers).on_conflict_do_nothing(), claims)
