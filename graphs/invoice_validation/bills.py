@@ -23,7 +23,7 @@ from .keys import (
     size_of,
 )
 from .policy import Policy
-from .terms import meaning
+from .terms import each_of, meaning
 
 Names = Callable[[Invoice], list[str]]
 """All the names under which an invoice's supplier is known."""
@@ -60,6 +60,12 @@ def _add(invoice: Invoice, finding: Finding) -> bool:
 def own_doubts(invoice: Invoice, policy: Policy) -> list[Finding]:
     found = doubts(invoice, policy)
     return [f for f in found if f.severity != "note" and f.rule not in _FROM_OTHERS]
+
+
+def apply_status(invoice: Invoice) -> None:
+    """Nothing is due on an invoice that is paid or void."""
+    if invoice.total and any(meaning("status", s) == "closed" for s in each_of(invoice.status)):
+        invoice.amount_due = Decimal(0)
 
 
 def compare_copies(documents: Sequence[Invoice], policy: Policy, names: Names) -> None:

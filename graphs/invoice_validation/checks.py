@@ -54,9 +54,11 @@ def totals(invoice: Invoice, context: Context) -> Findings:
         sums = f"Net {money(net + extra)} + tax {money(tax)} is {money(net + extra + tax)}"
         gap = abs(net + extra + tax - total)
         if gap > tolerance:
-            # Rounding, or something that was not understood, may explain the gap.
-            is_certain = gap > _SMALL_CHANGE and not has_doubts(invoice, context.policy)
-            verdict = reject if is_certain else review
+            # A lower total may be less a deposit or a tax. A tax may be a rate.
+            is_too_high = abs(total) - abs(net) - abs(tax) - abs(extra) > _SMALL_CHANGE
+            fits_as_rate = abs(abs(net) * (1 + abs(tax) / 100) - abs(total)) <= _SMALL_CHANGE
+            is_certain = is_too_high and not fits_as_rate
+            verdict = reject if is_certain and not has_doubts(invoice, context.policy) else review
             yield verdict("totals", f"{sums}, but the total is {money(total)}.")
     amounts = [line.amount for line in invoice.lines if line.amount is not None]
     summed = sum(amounts, Decimal(0))

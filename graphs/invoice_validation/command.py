@@ -52,6 +52,8 @@ def execute(args: Namespace) -> int:
 def _validate(args: Namespace, ledger: Ledger, stack: ExitStack, output: Output) -> Result:
     if args.model:
         load_model(args.model)
+    if len(dict(args.column)) < len(args.column):
+        raise CannotRun("--column names one field twice. Each field has one column.")
     names = ("decimal", "date_order", "rows", "currency", "encoding", "sign")
     options = ReadOptions(
         dict(args.column),

@@ -74,7 +74,7 @@ def _earlier(seen: _Seen | None, invoice: Invoice) -> Earlier | None:
     if seen is None:
         return None
     other, decision = seen
-    names = ["date", "currency", "net", "tax"]
+    names = ["date", "due_date", "currency", "net", "tax", "order"]
     if decision is None and file_of(other.source) == file_of(invoice.source):
         names += ["description", "other_columns"]  # these may tell two lines of one invoice apart
     pairs = {name: (getattr(other, name), getattr(invoice, name)) for name in names}

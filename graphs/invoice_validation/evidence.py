@@ -1,13 +1,14 @@
 """What an invoice must show before it can be approved. Whatever is not understood holds it."""
 
+import re
 import shlex
 from collections.abc import Iterator
 
 from .invoice import Finding, Invoice, money, review
 from .policy import Policy
 from .readers.unread import could_matter
-from .readers.values import is_error, is_placeholder
-from .terms import PAYABLE, Field, each_of, meaning
+from .readers.values import currency_in, is_error, is_placeholder
+from .terms import PAYABLE, Field, each_of, has_warning, meaning
 
 MAX_NAME_LENGTH = 500
 
@@ -17,9 +18,11 @@ def doubts(invoice: Invoice, policy: Policy) -> list[Finding]:
     findings = list(invoice.problems)
     if not any(problem.rule == "unreadable" for problem in findings):
         findings += _missing_fields(invoice)
+        findings += _unknown_currency(invoice)
         findings += _unknown_type(invoice, policy)
         findings += _unknown_status(invoice, policy)
         findings += _unknown_means(invoice, policy)
+        findings += _remarks(invoice)
         findings += _unread_columns(invoice)
     return policy.with_severities(findings) if findings else []
 
@@ -36,6 +39,8 @@ def _missing_fields(invoice: Invoice) -> Iterator[Finding]:
             missing.append(name)
         elif len(text) > MAX_NAME_LENGTH:
             yield review("invalid_text", f"The {name} is over {MAX_NAME_LENGTH} characters long.")
+        elif re.fullmatch(r"\d[.,]\d+E\+\d+", text):
+            yield review("invalid_text", f"A spreadsheet has rounded the {name} to {text}.")
     missing += [name for name in ("date", "total") if getattr(invoice, name) is None]
     for name in missing:
         if not any(problem.message.startswith(f"The {name} ") for problem in invoice.problems):
@@ -44,6 +49,13 @@ def _missing_fields(invoice: Invoice) -> Iterator[Finding]:
             yield review("missing_field", f"The {name} is missing.{advice * is_from_table}")
     if invoice.total == 0:
         yield review("missing_field", "The total is zero.")
+
+
+def _unknown_currency(invoice: Invoice) -> Iterator[Finding]:
+    stated = invoice.currency
+    if stated and stated != "$" and not currency_in(stated.upper()):
+        message = f"Its currency is {stated[:40]}, which is not known."
+        yield review("currency", f"{message} Say which it is with --currency CODE.")
 
 
 def _not_known(rule: str, field: Field, label: str, text: str, wanted: str) -> Finding:
@@ -94,6 +106,21 @@ def _unknown_means(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
             yield _not_known("payment_means", "means", "means of payment", means, "a transfer")
 
 
+def _remarks(invoice: Invoice) -> Iterator[Finding]:
+    texts = {name: getattr(invoice, name) for name in ("number", "description", "coding")}
+    texts["supplier"] = (invoice.supplier or "").partition("(")[2]
+    if invoice.document:  # where its codes say how to pay, its notes are the small print
+        terms = f"{invoice.other_columns.get('Terms', '')} {invoice.description}"
+        texts["description"] = None if invoice.payment_means else terms
+    for name, text in texts.items():
+        # An unquoted "1,200.00" spills its end into the next cell.
+        is_spilt = name == "description" and re.fullmatch(r"\d{3}\.\d\d", text or "")
+        if is_spilt or has_warning(text):
+            yield review(
+                "remark", f"Its {name} says {text[:200]!r}, so it may not be due as it is."
+            )
+
+
 def _unread_columns(invoice: Invoice) -> Iterator[Finding]:
     unread = invoice.unread
     if unread is None:
@@ -103,7 +130,7 @@ def _unread_columns(invoice: Invoice) -> Iterator[Finding]:
         shown = f"{header!r} ({text[:60] or 'empty'})"
         yield review(
             "unread_column",
-            f"The column {shown} was not read, and could change what is due. Say what it is "
-            f"with --column {shlex.quote(f'FIELD={header}')}, or use "
-            f"--ignore-column {shlex.quote(header)}.",
+            f"The column {shown} was not read, and could change what is due. Name its field "
+            f"with --column, such as {shlex.quote(f'amount_due={header}')}. If it changes nothing, "
+            f"use --ignore-column {shlex.quote(header)}.",
         )

@@ -53,6 +53,8 @@ def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> 
 
     waiting = [invoice for entry, invoice in others.items() if is_open(related.rows[entry])]
     names = reference.names_of
+    for invoice in invoices:
+        bills.apply_status(invoice)
     bills.apply_payments(batch.payments, invoices, list(others.values()), names)
     for invoice in undecided:
         if bills.corrected_numbers(invoice):

@@ -21,7 +21,7 @@ _CII_PROFILES = {
     ":extended": "facturx-extended/FACTUR-X_EXTENDED.xslt",
 }
 _PROFILE = re.compile(r"GuidelineSpecifiedDocumentContextParameter>\s*<[^>]+>([^<]*)<")
-_EXTENSION = re.compile(r"CustomizationID>[^<]*#conformant#")
+_CLAIMS_THE_STANDARD = re.compile(r"CustomizationID>\s*urn:cen.eu:en16931(?![^<]*#conformant#)")
 
 _IMPORTED_BY = os.getpid()
 _saxon_thread = ThreadPoolExecutor(1, "saxon")
@@ -68,9 +68,8 @@ def _failed_rules(xml: str) -> list[Finding]:
     except PySaxonApiError as error:
         message = f"The official rules could not run on it: {' '.join(str(error).split())[:300]}"
         return [review("unreadable", message)]
-    # An extension, such as XRechnung's, may allow what the standard does not.
-    is_extended = not is_cii and _EXTENSION.search(xml)
-    verdict = review if is_extended else reject
+    # Other UBL, or an extension such as XRechnung's, may allow what the standard does not.
+    verdict = reject if is_cii or _CLAIMS_THE_STANDARD.search(xml) else review
     findings = {}
     for failure in etree.fromstring(result.encode()).iter("{*}failed-assert"):
         text = " ".join(etree.tostring(failure, method="text", encoding="unicode").split())

@@ -16,11 +16,12 @@ READING_RULES = {
     *("unreadable", "missing_field", "invalid_amount", "invalid_date", "invalid_text"),
     *("document_type", "sign", "status", "payment_means", "direct_debit", "correction"),
     *("unread_column", "error_cell", "hidden_row", "merged_cell", "doubtful_total", "currency"),
-    *("rows_disagree", "split_invoice", "related", "open_credit"),
+    *("rows_disagree", "split_invoice", "related", "open_credit", "remark"),
 }
 """The rules that say what was not understood."""
 # These need no policy, no vendor list and no model, so any run finds them again if they still hold.
 _FOUND_AGAIN = {"duplicate", "near_duplicate", "totals", "line_sum", "line_amount", "amount_due"}
+_LOWERS_WHAT_IS_DUE = ("related", "payment", "corrected", "held_earlier")
 
 
 def is_open(row: Mapping[str, Any]) -> bool:
@@ -62,7 +63,11 @@ def succeed(invoice: Invoice, old: Invoice, row: Mapping[str, Any]) -> None:
             kept.append(finding)
         elif not is_same_layout and finding not in invoice.problems:
             kept.append(review("held_earlier", f"In {old.source}: {finding.message}"))
-    if invoice.total == old.total and abs(invoice.to_pay) > abs(old.to_pay):
+    # The same cells under another option only correct our own reading of them.
+    is_reread = is_same_layout and invoice.origin.cells and not has_changed
+    was_told = any(finding.rule in _LOWERS_WHAT_IS_DUE for finding in findings_of(row))
+    has_risen = invoice.total == old.total and abs(invoice.to_pay) > abs(old.to_pay)
+    if has_risen and (was_told or not is_reread):
         message = f"In {old.source}, {money(old.to_pay)} was due."
         kept.append(review("held_earlier", message))
         if not (is_same_layout and has_changed):

@@ -1,6 +1,9 @@
 """What a document type, a status or a means of payment is known to mean."""
 
+import re
 import tomllib
+import unicodedata
+from functools import lru_cache
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -16,12 +19,38 @@ PAYABLE: dict[Field, tuple[str, ...]] = {
 """The meanings under which an invoice may be approved."""
 
 _LISTED = tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8"))
+_IN_TEXT = _LISTED.pop("text")
 _MEANINGS = {
     (field, squash(word)): meaning
     for field, meanings in _LISTED.items()
     for meaning, words in meanings.items()
     for word in words.split(",")
 }
+
+
+def words_of(text: str) -> str:
+    """Its words, in lower case and without accents. `TaxType` and `tax_type` are `tax type`."""
+    letters = unicodedata.normalize(
+        "NFKD", re.sub("(?<=[a-z])(?=[A-Z][a-z])", " ", text).casefold()
+    )
+    return " ".join(re.findall(r"[^\W_]+", re.sub("[\u0300-\u036f]", "", letters)))
+
+
+def _phrases(heading: str) -> str:
+    phrases = (words_of(phrase).replace(" ", " ?") for phrase in _IN_TEXT[heading].split(","))
+    return rf"\b(?:{'|'.join(phrases)})\b"
+
+
+_HARMLESS = re.compile(_phrases("harmless"))
+_WARNING = re.compile(f"{_phrases('anywhere')}|^{_phrases('at_start')}")
+_WARNING_IN_TITLE = re.compile(f"{_WARNING.pattern}|{_phrases('in_titles')}")
+
+
+@lru_cache(maxsize=4096)
+def has_warning(text: str | None, *, is_title: bool = False) -> bool:
+    """Whether free text has a word which suggests that the invoice is not to be paid."""
+    words = words_of((text or "")[:2000]).replace("pay pal", "paypal")
+    return bool((_WARNING_IN_TITLE if is_title else _WARNING).search(_HARMLESS.sub("-", words)))
 
 
 def meaning(field: Field, text: str | None) -> str | None:

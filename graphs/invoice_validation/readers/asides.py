@@ -3,6 +3,7 @@
 import re
 
 from ..invoice import squash
+from ..terms import has_warning, meaning
 from .columns import AMOUNTS
 from .grid import Row
 from .values import date_readings, text_of
@@ -13,6 +14,27 @@ TOTAL_LABEL = re.compile(
     re.I,
 )
 _TOTAL_OF = re.compile(r"^(sub)?total( for)? | total$", re.I)
+
+
+def warning_titles(sheet: str | None, above: list[Row], body: list[Row]) -> dict[int, list[str]]:
+    """For each row, the titles and the heading above it which suggest that it is not to be paid."""
+
+    def warnings(cells: list[object]) -> list[str]:
+        texts = filter(None, map(text_of, cells))
+        return [text for text in texts if has_warning(text, is_title=True) or _is_other_type(text)]
+
+    of_table = warnings([sheet, *(cell for _, cells in above for cell in cells)])
+    titles = {}
+    current = of_table
+    for line, cells in body:
+        if sum(cell not in (None, "") for cell in cells) == 1:
+            current = of_table + warnings(cells)
+        titles[line] = current
+    return titles
+
+
+def _is_other_type(text: str) -> bool:
+    return len(text) > 3 and meaning("type", text) == "unrelated"
 
 
 def without_asides(

@@ -143,6 +143,10 @@ class Headers:
 
 
 def _settle_amounts(columns: dict[str, int], cells: _Cells) -> None:
+    if "paid" in columns:
+        texts = {*cells(columns["paid"])} - {"-"}
+        if not any(map(amount_readings, texts - {"0", "1"})) and texts - {"0"}:
+            columns["settled"] = columns.pop("paid")
     has_parts = bool(columns.keys() & {"net", "line_amount", "price"})
     if "total" in columns and has_parts and not cells(columns["total"]):
         del columns["total"]

@@ -1,6 +1,7 @@
 """UBL, CII and Factur-X/ZUGFeRD, read by the `factur-x` package."""
 
 import base64
+import copy
 import hashlib
 import logging
 import re
@@ -63,6 +64,8 @@ def read_einvoice(data: bytes, label: str) -> Invoice:
     if payee and squash(payee) != squash(supplier) and not (accounts or is_credit):
         problems.append(review("payment_means", f"It is to be paid to {payee}, at no account."))
     flags = [name for name, tag in _FLAGS.items() if any(map(_is_true, root.iter(tag)))]
+    if terms.get("BT-23") in ("B2", "S2", "M2"):  # France's codes for an invoice that is paid
+        flags.append("already paid")
     content = [(e.tag, sorted(e.items()), (e.text or "").split()) for e in root.iter("{*}*")]
     return Invoice(
         source=label,
@@ -105,9 +108,10 @@ def _is_true(indicator: Any) -> bool:
 
 
 def _means(root: Any) -> list[str]:
-    codes = [text_of(code.text) for path in _MEANS for code in root.iterfind(path)]
-    # Code 1 says that the means is not defined, which is as much as to state none.
-    found = [code for code in dict.fromkeys(codes) if code and code != "1"]
+    elements = [element for path in _MEANS for element in root.iterfind(path)]
+    # Code 1 says that the means is not defined, so only a name beside it can state one.
+    stated = (e.get("name") if text_of(e.text) == "1" else e.text for e in elements)
+    found = list(dict.fromkeys(filter(None, map(text_of, stated))))
     if all(meaning("means", code) == "transfer" for code in found):
         found += [means for means, tags in _SIGNS_OF_MEANS.items() if [*root.iter(*tags)]]
     return found
@@ -145,7 +149,7 @@ def _parse(xml: bytes) -> Any:
     if root.getroottree().docinfo.doctype:
         raise Unreadable("its XML has a DOCTYPE, which may declare entities; e-invoices have none")
     if etree.QName(root).localname == "StandardBusinessDocument" and len(root):  # Peppol's envelope
-        root = root[-1]
+        root = copy.deepcopy(root[-1])  # as a document of its own
     name = etree.QName(root)
     is_ubl = name.localname in ("Invoice", "CreditNote") and ":ubl:" in (name.namespace or "")
     if not is_ubl and name.localname != "CrossIndustryInvoice":

@@ -143,7 +143,9 @@ def from_json(text: str) -> Grid:
             document, position = decoder.raw_decode(text, gap.end())
             documents.append((line, document))
             line += text.count("\n", gap.end(), position)
+        name = None
         if len(documents) == 1:
+            name = _name_of_list(documents[0][1])
             documents = list(enumerate(_records(documents[0][1]), 1))
         flat = [(number, row) for number, record in documents for row in _flatten(record, number)]
     except ValueError as error:
@@ -154,7 +156,13 @@ def from_json(text: str) -> Grid:
     if len(header) > MAX_COLUMNS:
         raise Unreadable(f"it has more than {MAX_COLUMNS} different keys")
     rows = _limited((number, [row.get(key) for key in header]) for number, row in flat)
-    return Grid([(0, header), *rows], has_lines=any(_lines_key(r) for _, r in documents))
+    return Grid([(0, header), *rows], name, has_lines=any(_lines_key(r) for _, r in documents))
+
+
+def _name_of_list(document: Any) -> str | None:
+    """The key of the only list in an object, which is to that list as a sheet's name."""
+    lists = [k for k, v in document.items() if type(v) is list] if type(document) is dict else []
+    return lists[0] if len(lists) == 1 else None
 
 
 def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

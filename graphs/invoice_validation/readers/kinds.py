@@ -11,7 +11,7 @@ from .table import Table
 
 _BILLS = ("bill", "prepayment", "instalment", "correction")
 # A type that is not known is held. If a person approves it, it must still have the right sign.
-_CREDIT_WORDS = re.compile("credit(?!card|or)|gutschrift|avoir|abono|refund")
+_CREDIT_WORDS = re.compile("credit(?!card|or|ed)|gutschrift|avoir|abono|refund")
 # How Odoo, Xero and others number their own documents.
 _OWN_NUMBERS = {
     "BILL/": "bill",
@@ -62,9 +62,6 @@ def _implied_type(document: Invoice, table: Table, others_have_one: bool) -> str
     """What else says which type it has, where no cell does."""
     if others_have_one:
         return "(empty)"
-    for title in table.titles:
-        if len(title) > 3 and meaning("type", title) == "unrelated":
-            return title
     if "number" in table.chosen or table.has_invoice_numbers:
         return None
     number = document.number or ""
@@ -91,7 +88,8 @@ def _settle_signs(documents: list[Invoice], table: Table, options: ReadOptions) 
             total = document.total = -document.total if is_negative else document.total
             for name in ("net", "tax", "amount_due"):
                 setattr(document, name, (part := getattr(document, name)) and part.copy_sign(total))
-        is_called_credit = bool(_CREDIT_WORDS.search(squash(document.document_type)))
+        called = squash(f"{document.document_type} {document.status}")
+        is_called_credit = bool(_CREDIT_WORDS.search(called))
         document.is_credit = kind == "credit" or is_called_credit or (document.total or 0) < 0
         if is_unsure:
             message = "Most totals are negative or debits, so invoices may be too."

@@ -7,10 +7,11 @@ from decimal import Decimal
 
 from openpyxl.utils import get_column_letter
 
+from ..invoice import squash
 from .columns import Headers
 from .table import Record, Table
 from .totals import line_value
-from .unread import rows_in_doubt
+from .unread import is_about_tax, rows_in_doubt
 from .values import amount_readings, is_error, text_of
 
 # Beside a total, a second column for one of these fields is a part of it, or is no money.
@@ -65,7 +66,16 @@ def _in_doubt(
         )
     if known_as in _NO_MONEY:  # a number is no amount here, and a word may still be a warning
         return iter(rows_in_doubt("reference", [None if is_error(t or "") else t for t in texts]))
-    return iter(rows_in_doubt(header, texts))
+    in_doubt = rows_in_doubt(header, texts)
+    if "total" not in table.fields and is_about_tax(header):
+        rows = zip(in_doubt, texts, table.records, strict=True)
+        return (is_unread or _changes_the_tax(text, record) for is_unread, text, record in rows)
+    return iter(in_doubt)
+
+
+def _changes_the_tax(text: str | None, record: Record) -> bool:
+    """Where the total is worked out, a rate or a code may add a tax, or take one away."""
+    return bool(text) and (record.values.get("tax") is None or "reverse" in squash(text))
 
 
 def _repeats_the_total(record: Record, cell: object, known_as: str) -> bool:

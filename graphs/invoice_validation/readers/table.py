@@ -9,10 +9,10 @@ from functools import partial
 from typing import Any
 
 from ..errors import Unreadable
-from ..invoice import Finding, digest_of, review, squash
-from ..terms import SEPARATOR
+from ..invoice import Finding, Severity, digest_of, review, squash
+from ..terms import SEPARATOR, has_warning
 from . import grid as grids
-from .asides import without_asides
+from .asides import warning_titles, without_asides
 from .columns import AMOUNTS, SEVERAL, Headers
 from .conventions import Convention
 from .datev import as_documents
@@ -40,6 +40,8 @@ class Record:
     values: dict[str, Any] = field(default_factory=dict)
     """A key for each field that the table has. An empty or unreadable cell is `None`."""
     problems: list[Finding] = field(default_factory=list)
+    titles: list[str] = field(default_factory=list)
+    """Those of the sheet's name, the table's titles and the heading above it that warn."""
 
 
 @dataclass(frozen=True)
@@ -54,8 +56,6 @@ class Table:
     """The fields whose column the user named."""
     spare: list[int]
     """The columns that no field took."""
-    titles: list[str]
-    """The sheet's name, and the text above the header."""
 
     @property
     def has_sides(self) -> bool:
@@ -118,15 +118,20 @@ def _table(
         row for row in grid.rows[at + 1 :] if row[1] != top[at][1] and any(map(text_of, row[1]))
     ]
     columns = headers.locate(header, [cells for _, cells in body], label)
+    titles = warning_titles(grid.sheet, top[:at], body)
     body, groups = without_asides(body, columns, remarks)
     fields = {*columns, *["supplier"] * bool(groups)}
     if not is_enough(fields):
         seen = [name[:40] for name in header[:20] if name]
         raise NoHeader(f"of its headers, {seen}, only {sorted(columns)} are recognised")
 
-    records = [_record(row, len(header), groups.get(row[0]), grid) for row in body]
+    records = [_record(row, len(header), groups.get(row[0]), titles[row[0]], grid) for row in body]
     _fill_merged_cells(records, grid, columns)
-    several = {name: headers.columns_of(name, header) for name in SEVERAL if name in columns}
+    several = {
+        name: sorted({columns[name], *headers.columns_of(name, header)})
+        for name in SEVERAL
+        if name in columns
+    }
     taken = {*columns.values(), *(index for indexes in several.values() for index in indexes)}
     sound = [record for record in records if not _has_too_many_cells(record)]
     for record in records:
@@ -144,12 +149,13 @@ def _table(
             record.values[name] = SEPARATOR.join(filter(None, texts)) or None
         if groups and not record.values.get("supplier"):
             record.values["supplier"] = groups.get(record.line)
+        if has_warning(record.values.get("iban")):  # such as "direct debit"
+            record.values["means"] = record.values["iban"]
         _tidy(record.values)
 
     in_order = sorted(columns, key=columns.__getitem__)
     layout = "took " + ", ".join(f"{name} from {header[columns[name]]!r}" for name in in_order)
     headers.layouts.setdefault(f"{layout}.", []).append(label)
-    above = (text_of(cell) for _, cells in top[:at] for cell in cells)
     return Table(
         records,
         fields | {*["total"] * ("credit" in columns)},
@@ -158,15 +164,14 @@ def _table(
         headers={name: header[index] for name, index in columns.items()},
         chosen={name for name in columns if headers.columns_of(name, header, chosen=True)},
         spare=[index for index in range(len(header)) if index not in taken],
-        titles=list(filter(None, (grid.sheet, *above))),
     )
 
 
-def _record(row: Row, width: int, heading: str | None, grid: Grid) -> Record:
+def _record(row: Row, width: int, heading: str | None, titles: list[str], grid: Grid) -> Record:
     line, cells = row
     is_hidden = line in grid.hidden
-    digest = digest_of([text_of(cell) for cell in cells], heading, is_hidden)
-    record = Record(line, [*cells[:width], *[None] * (width - len(cells))], digest)
+    digest = digest_of([text_of(cell) for cell in cells], heading, titles, is_hidden)
+    record = Record(line, [*cells[:width], *[None] * (width - len(cells))], digest, titles=titles)
     if any(map(text_of, cells[width:])):
         # Most likely an unquoted separator, and then no value is sure to be in its column.
         message = "The row has more cells than the header. Is a separator not quoted?"
@@ -249,7 +254,7 @@ def _set_currency(record: Record, places: list[Any], given: str | None) -> None:
     """The currency column's, or else what the amounts and their headers in `places` show."""
     stated = record.values.get("currency")
     implied = next(filter(None, map(currency_in, places)), None)
-    code = (currency_in(stated.upper()) or stated) if stated else implied
+    code = (currency_in(stated.upper()) or given or stated) if stated else implied
     record.values["currency"] = code
     if (code or given) in ("GBP", "EUR") and any(re.match(r"\W*\$", str(p)) for p in places):
         implied = "dollars"
@@ -286,4 +291,6 @@ def _set(record: Record, name: str, raw: Any, value: Any) -> None:
     if value is None and (name in ("total", "date") or squash(text) not in ("", "na")):
         kind = "date" if name in _DATES else "amount"
         message = f"The {name.replace('_', ' ')} {text[:60]!r} is not a valid {kind}."
-        record.problems.append(review(f"invalid_{kind}", message))
+        is_in_words = name == "due_date" and text[:1].isalpha() and not has_warning(text)
+        severity: Severity = "note" if is_in_words else "review"  # as for "On receipt"
+        record.problems.append(Finding(rule=f"invalid_{kind}", severity=severity, message=message))

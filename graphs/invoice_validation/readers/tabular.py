@@ -217,10 +217,9 @@ def _invoice(
         is_bare |= any(map(TOTAL_LABEL.match, texts))
         if others or is_bare or len(purposes) < len(rows):
             doubt("split_invoice", f"Its {len(rows)} rows were added up. {_MAY_REPEAT}")
-    statuses = _all_of(rows, "status")
+    statuses = _all_of(rows, "status") + [title.replace(SEPARATOR, " ") for title in rows[0].titles]
     statuses += ["blocked"] * _is_marked(rows, "block") + ["settled"] * _is_marked(rows, "settled")
-    status = SEPARATOR.join(statuses) or None
-    amount_due, doubts = still_due(rows, total, status, table)
+    amount_due, doubts = still_due(rows, total, table)
     return Invoice(
         source=f"{prefix}{rows[0].line}",
         **head,
@@ -230,7 +229,7 @@ def _invoice(
         total=total,
         amount_due=amount_due,
         document_type=rows[0].values.get("type"),
-        status=status,
+        status=SEPARATOR.join(statuses) or None,
         payment_means=SEPARATOR.join(_all_of(rows, "means")) or None,
         iban=", ".join(sorted(set(stated(rows, "iban")))) or None,
         coding=", ".join(sorted(set(stated(rows, "coding"))))[:500] or None,

@@ -5,12 +5,11 @@ Other text is left to the checks and the model.
 """
 
 import re
-import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
 from ..invoice import squash
-from ..terms import PAYABLE, meaning
+from ..terms import PAYABLE, has_warning, meaning, words_of
 from .values import NO, YES, amount_readings, is_error, is_placeholder
 
 
@@ -20,24 +19,25 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 # These patterns are for a header's words, in lower case and without accents.
 _ABOUT_PAYMENT = _words(
-    r"""\w*(status|statut|estado|stato)\w* state stage workflow approval approved authori[sz]ed
+    r"""\w*(status|statut|estado|stato|статус|状态)\w* situacao stan state stage workflow approval approved authori[sz]ed
     (pre|un)?paid payments payable owed? owing hold held stop\w* block\w* disput\w* revers\w*
     cancel\w* void\w* delet\w* clear(ed|ing) settle\w* reconciled refund\w* retention retain\w*
-    withh\w* deduct\w* method mode means mandate card cheque check debit autopay test duplicate
+    withh\w* deduct\w* method mode means mandate card\w* quot\w* valid betaal\w* cheque check debit autopay test duplicate
     \w*(bezahlt|sperre|storn|mandat|freigabe|freigegeben|zahlweise|zahlweg|zahlart|ausgleich)\w*
     zahlungs(art|weise|weg|methode|mittel) pay[ea]e?s? pagad[ao] reglement forma customer client
     kunde debitor cliente"""
 )
-_KIND = _words(r"\w*(type|typ|tipo) kind (beleg|dokument|rechnungs|vorgangs)?art nature")
+_KIND = _words(r"\w*(type|typ|tipo) kind (beleg|dokument|rechnungs|vorgangs)?art nature soort")
 _KIND_OF_SOMETHING_ELSE = _words(
     "tax vat expense cost account item line product service supplier vendor entity address file"
 )
 _NO_MONEY = _words(
     r"""no nr num number id ids code ref reference key line row seq page \w*(nummer|nr) numero year
-    quarter period month week days? age date time terms created modified updated phone fax mobile
+    quarter period month week days? age aging ageing date time terms created modified updated phone fax mobile
     zip postcode postal plz address\w* street account centre center qty quantity weight hours
     (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs steuersatz"""
 )
+_ADJUSTMENT = _words("adjustment rounding rundung")
 _RATE = _words("rate percent percentage pct")
 _TAX = _words("tax vat gst mwst ust tva iva")
 _MONEY = _words(
@@ -48,10 +48,11 @@ _MONEY = _words(
 
 @lru_cache(maxsize=1024)
 def _plain(header: str) -> str:
-    """`TaxType`, `tax_type` and `Tax type` are the same two words."""
-    spaced = re.sub("(?<=[a-z])(?=[A-Z])", " ", header[:200]).replace("%", " percent ")
-    letters = unicodedata.normalize("NFKD", spaced.replace("#", " no ").casefold())
-    return " ".join(re.findall(r"[^\W_]+", re.sub("[\u0300-\u036f]", "", letters)))
+    return words_of(header[:200].replace("%", " percent ").replace("#", " no "))
+
+
+def is_about_tax(header: str) -> bool:
+    return bool(_TAX.search(_plain(header)))
 
 
 def _asks_to_be_paid(text: str) -> bool:
@@ -69,24 +70,25 @@ def _is_about_payment(words: str) -> bool:
 def _may_be_money(words: str) -> bool:
     if words == "rate" or (_RATE.search(words) and _TAX.search(words)):
         return False
-    is_days = re.search(r"\b(days|date)\b", words)
-    return bool(_MONEY.search(words) and not is_days) or not _NO_MONEY.search(words)
+    is_days = re.search(r"\b(days|date)\b|^past due$", words)
+    return not is_days and bool(_MONEY.search(words) or not _NO_MONEY.search(words))
 
 
 def could_matter(header: str, text: str) -> bool:
     """Whether this text, under this header, could change what is due."""
     words = _plain(header)
-    if is_error(text):
+    is_mark = not squash(text) and bool(text.strip("-–—. "))  # such as a tick
+    if is_mark or is_error(text) or has_warning(text):
         return True
     if _is_about_payment(words):
         return not is_placeholder(text) and (text.isdecimal() or not _asks_to_be_paid(text))
-    if amount_readings(text.rstrip("% ")):
-        return _may_be_money(words)
-    is_mark = len(text) == 1 and not text.isalnum() and text not in "-–—."
+    if amounts := amount_readings(text.rstrip("% ")):
+        is_no_adjustment = _ADJUSTMENT.fullmatch(words) and not any(amounts.values())
+        return _may_be_money(words) and not is_no_adjustment
     is_stopped = meaning("status", text) not in (None, *PAYABLE["status"])
     is_paid_otherwise = meaning("means", text) not in (None, *PAYABLE["means"])
     is_no_bill = len(text) > 3 and meaning("type", text) in ("payment", "credit", "correction")
-    is_flag = is_mark or squash(text) in YES | NO
+    is_flag = squash(text) in YES | NO
     has_amount = bool(_MONEY.search(words) and _may_be_money(words) and re.search(r"\d", text))
     return is_flag or is_stopped or is_paid_otherwise or is_no_bill or has_amount
 

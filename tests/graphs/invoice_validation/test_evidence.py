@@ -26,6 +26,7 @@ from tests.graphs.invoice_validation.files import (
 COLUMNS = [
     *(("Status", word, "approved") for word in ("Open", "AUTHORISED", "Überfällig", "")),
     *(("Status", word, "review status") for word in ("Disputed", "Paid", "Zq", "3", "Partial")),
+    ("Currency", "Points", "review currency"),
     ("Type", "Purchase invoice", "approved"),
     *(("Type", word, "review document_type") for word in ("Pro forma invoice", "Sales", "Zq")),
     ("Payment method", "BACS", "approved"),
@@ -33,6 +34,13 @@ COLUMNS = [
     *(("Payment method", word, "review payment_means") for word in ("Amex 1005", "SEPA")),
     *((header, "no", "approved") for header in ("On hold", "Disputed", "Reversed")),
     *((header, "✓", "review status") for header in ("On hold", "Disputed", "Reversed")),
+    *(("Paid", mark, "review status") for mark in ("✓", "Yes", "1")),
+    *(("Paid", mark, "approved") for mark in ("No", "0", "")),
+    ("Paid", "40", "approved amount_due"),
+    *(("Memo", text, "review remark") for text in ("PAID", "Void: wrong firm", "200.00")),
+    *(("Memo", text, "approved") for text in ("To be paid by Friday", "Unpaid leave")),
+    ("IBAN", "Direct debit", "review direct_debit"),
+    ("Due date", "On receipt", "approved invalid_date"),
     ("Date paid", "2024-02-01", "review status"),
     ("Payment date", "2024-02-01", "review status"),
     ("Balance", "100.00", "approved"),
@@ -54,6 +62,9 @@ COLUMNS = [
             "Paid so far": "100",
             "Zq": "#N/A",
             "Checked": "N",
+            "Done": "✔️",
+            "Quote number": "Q7",
+            "Account": "1100 Accounts Receivable",
             "Workflow stage": "Zq",
             "DocKind": "Zq",
             "Cleared on": "2024-02-01",
@@ -70,6 +81,8 @@ COLUMNS = [
             "Approved by": "Stores",
             "Financial year": "2024",
             "Terms": "30",
+            "Past Due": "30",
+            "Adjustment": "0.00",
             "VAT rate": "20%",
             "Exchange rate": "1.17",
             "TaxType": "20% (VAT on Expenses)",
@@ -116,7 +129,35 @@ def test_documents_that_are_no_bills(command):
         ["Sales invoices", "Name,Invoice,Date,Total", "E,1,2024-01-01,10"],
     ]
     document = command(*(write(f"{n}.csv", *lines) for n, lines in enumerate(tables)))
-    assert verdicts(document) == ["review missing_field"] * 3 + ["review document_type"] * 3
+    assert verdicts(document) == ["review missing_field"] * 3 + ["review document_type"] * 2 + [
+        "review status"
+    ]
+
+
+def test_a_title_or_a_heading_is_true_of_the_rows_below_it(command):
+    rows = ["A,1,2024-01-01,5", "Already paid", "B,2,2024-01-01,6", "Not paid", "C,3,2024-01-01,7"]
+    credit = write("b.csv", "Credit notes, May", HEADER, "D,4,2024-01-01,8")
+    record = '{"name": "E", "invoice": "5", "date": "2024-01-01", "total": 9}'
+    sales = write("c.json", f'{{"sales_invoices": [{record}]}}')
+    document = command(write("a.csv", "Unpaid bills", HEADER, *rows), credit, sales)
+    numbered = {"invoices": [invoice for invoice in document["invoices"] if invoice["number"]]}
+    assert actions(numbered) == ["pay 5.00", "hold 0.00", "pay 7.00", "hold -8.00", "hold 9.00"]
+
+
+def test_a_total_is_not_worked_out_from_a_rate(command):
+    tables = {
+        ("Net,VAT", "1000,19"): "review doubtful_total",
+        ("Net,VAT", "100,19"): "approved",
+        ("Net,VAT rate", "1000,20%"): "review unread_column",
+        ("Net,VAT,Tax code", "1000,200,Reverse charge"): "review unread_column",
+        ("Net,VAT,Tax code", "1000,200,T1"): "approved",
+        ("Amount in doc. curr.,Local currency", "9200,EUR"): "review doubtful_total",
+    }
+    files = [
+        write(f"{n}.csv", f"Supplier,Invoice,Date,{header}", f"S{n},{n},2024-01-01,{cells}")
+        for n, (header, cells) in enumerate(tables, 1)
+    ]
+    assert verdicts(command(*files)) == list(tables.values())
 
 
 @pytest.mark.parametrize(
@@ -191,11 +232,35 @@ def test_what_else_an_einvoice_can_say(command, before, element, verdict):
     assert verdicts(command(write("a.xml", UBL.replace(before, element + before)))) == [verdict]
 
 
-def test_a_gap_in_the_sum_is_certain_only_if_all_was_read(command):
+def test_a_gap_in_the_sum_is_certain_only_if_nothing_can_explain_it(command):
     header = "Supplier,Invoice,Date,Net,VAT,Total"
-    bare = write("a.csv", header, "A,1,2024-01-01,100,20,105")
-    explained = write("b.csv", f"{header},IRPF", "B,2,2024-01-01,100,20,105,15")
-    assert verdicts(command(bare, explained)) == ["rejected totals", "review unread_column totals"]
+    sums = ["200,38,250", "200,38,200", "2000,19,2380", "200,38,-238"]
+    bare = write(
+        "a.csv", header, *(f"S{n},{n},2024-01-01,{cells}" for n, cells in enumerate(sums, 1))
+    )
+    explained = write("b.csv", f"{header},Levy", "B,9,2024-01-01,100,20,135,15")
+    assert verdicts(command(bare, explained)) == [
+        "rejected totals",
+        *["review totals"] * 3,
+        "review unread_column totals",
+    ]
+
+
+def test_ubl_that_does_not_claim_the_standard_is_not_rejected_by_it(command):
+    xml = UBL.replace("urn:cen.eu:en16931:2017", "OIOUBL-2.02").replace(">76.00<", ">77.00<")
+    assert actions(command(write("a.xml", xml))) == ["hold 476.00"]
+
+
+def test_an_einvoice_in_peppols_envelope(command):
+    body = UBL.partition("?>")[2]
+    xml = f"<StandardBusinessDocument><Header/>{body}</StandardBusinessDocument>"
+    assert actions(command(write("a.xml", xml))) == ["pay 476.00"]
+
+
+def test_a_mark_that_was_misread_as_paid_can_be_put_right(command):
+    file = write("a.csv", f"{HEADER},Paid", "A,1,2024-01-01,5,nej")
+    assert actions(command(file)) == ["hold 0.00"]
+    assert actions(command(file, "--ignore-column", "Paid")) == ["pay 5.00"]
 
 
 def nonsense(chance):
