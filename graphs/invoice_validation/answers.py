@@ -16,7 +16,7 @@ from .review import Answers, Reviewer, shown, waiting
 
 _NAMES = {name: name for name in ("id", "source", "supplier", "number", "total", "decision")}
 _NAMES |= {"reviewer": "reviewer, by", "reason": "reason, why"}
-_NAMES |= {"currency": "currency", "iban": "iban", "amount_due": "amount due"}
+_NAMES |= {"currency": "currency", "iban": "iban", "amount_due": "amount due", "pay": "pay"}
 _KEYS = {"id", "source", "number"}
 
 

@@ -7,23 +7,15 @@ them can make a bill payable.
 
 import datetime
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from decimal import Decimal
+from itertools import product
 
 from .evidence import doubts
 from .invoice import Finding, Invoice, money, review
-from .keys import (
-    account_key,
-    keys_of,
-    loose,
-    names_of,
-    numbered_keys,
-    numbers_of,
-    reference_of,
-    size_of,
-)
+from .keys import account_key, loose, names_of, numbers_of, size_of
 from .policy import Policy
-from .terms import each_of, meaning
+from .terms import CLOSED, each_of, meaning
 
 Names = Callable[[Invoice], list[str]]
 """All the names under which an invoice's supplier is known."""
@@ -32,76 +24,46 @@ _MOST_COMPARED = 50
 
 
 class _ByNumber:
-    """Documents by their supplier and their number."""
+    """Documents by their supplier and their number, or by the numbers that they name."""
 
-    def __init__(self, documents: Iterable[Invoice], names: Names) -> None:
+    def __init__(
+        self,
+        documents: Iterable[Invoice],
+        names: Names,
+        numbers: Callable[[Invoice], Iterable[str | None]] = numbers_of,
+    ) -> None:
         self._names = names
-        self._found = defaultdict[str, list[Invoice]](list)
+        self._found = defaultdict[tuple[str, str | None], list[Invoice]](list)
         for document in documents:
-            ways = [("number", loose(document.number)), ("reference", reference_of(document))]
-            for found in keys_of(names_of(document), ways):
-                self._found[found].append(document)
+            for place in product(names_of(document), numbers(document)):
+                self._found[place].append(document)
 
-    def named(self, numbers: Iterable[str], by: Invoice) -> list[Invoice]:
-        """The other documents of its supplier that have one of these numbers."""
-        keys = numbered_keys(numbers, self._names(by))
-        found = (other for k in keys for other in self._found.get(k, ())[:_MOST_COMPARED])
-        return list({id(other): other for other in found if other is not by}.values())
-
-
-def _add(invoice: Invoice, finding: Finding) -> bool:
-    """Whether the invoice did not know this yet."""
-    is_new = all(problem.message != finding.message for problem in invoice.problems)
-    if is_new:
-        invoice.problems = [*invoice.problems, finding]
-    return is_new
+    def about(self, bill: Invoice) -> list[Invoice]:
+        """The other documents of its supplier that are under one of its numbers."""
+        places = product(self._names(bill), numbers_of(bill)) if self._found else ()
+        found = (other for at in places for other in self._found.get(at, ())[:_MOST_COMPARED])
+        return list({id(other): other for other in found if other is not bill}.values())
 
 
-def own_doubts(invoice: Invoice, policy: Policy) -> list[Finding]:
+def _add(invoice: Invoice, rule: str, message: str) -> None:
+    if all(problem.message != message for problem in invoice.problems):
+        invoice.problems = [*invoice.problems, review(rule, message)]
+
+
+def _own_doubts(invoice: Invoice, policy: Policy) -> list[Finding]:
     found = doubts(invoice, policy)
     return [f for f in found if f.severity != "note" and f.rule not in _FROM_OTHERS]
 
 
-def apply_status(invoice: Invoice) -> None:
-    """Nothing is due on an invoice that is paid or void."""
-    if invoice.total and any(meaning("status", s) == "closed" for s in each_of(invoice.status)):
-        invoice.amount_due = Decimal(0)
+def is_same_bill(invoice: Invoice, other: Invoice) -> bool:
+    """Whether two documents with one number bill the same thing.
 
-
-def compare_copies(documents: Sequence[Invoice], policy: Policy, names: Names) -> None:
-    """Hold a bill if another document with its number is in doubt, or disagrees with it."""
-    index = _ByNumber(documents, names)
-    dues = {id(document): document.to_pay for document in documents}
-    for invoice in documents:
-        if invoice.is_credit:
-            continue
-        for other in index.named(numbers_of(invoice), invoice):
-            # Many bills may quote one reference, such as a contract's.
-            shares_number = (
-                {loose(invoice.number), loose(other.number)}
-                & {*numbers_of(invoice)}
-                & {*numbers_of(other)}
-            )
-            if not shares_number and size_of(other) != size_of(invoice):
-                continue
-            name = f"Another document about it, {other.number},"
-            if (reasons := own_doubts(other, policy)) and not own_doubts(invoice, policy):
-                _add(invoice, review("related", f"{name} is held. {reasons[0].message}"))
-            if not _is_same_bill(invoice, other):
-                continue
-            if dues[id(other)] < invoice.to_pay:
-                invoice.amount_due = dues[id(other)]
-                _add(invoice, review("related", f"{name} has {money(invoice.amount_due)} due."))
-            if have_other_accounts(invoice, other):
-                _add(invoice, review("related", f"{name} names the account {other.iban}."))
-
-
-def _is_same_bill(invoice: Invoice, other: Invoice) -> bool:
-    """One table may list a number again for the next month. Two systems may differ on the date."""
+    One table may list a number again for the next month. Two systems may differ on the date.
+    """
     is_repeated = invoice.origin.layout == other.origin.layout and invoice.date != other.date
-    if other.is_credit or is_repeated or "correction" in map(_kind, (invoice, other)):
+    if is_repeated or invoice.is_credit != other.is_credit or invoice.total is None:
         return False
-    return invoice.total is not None and invoice.total == other.total
+    return size_of(invoice) == size_of(other)
 
 
 def have_other_accounts(invoice: Invoice, other: Invoice) -> bool:
@@ -110,71 +72,101 @@ def have_other_accounts(invoice: Invoice, other: Invoice) -> bool:
     return bool(ours and theirs) and ours != theirs
 
 
-def _kind(invoice: Invoice) -> str | None:
-    return meaning("type", invoice.document_type)
+def is_correction(invoice: Invoice) -> bool:
+    return not invoice.is_credit and meaning("type", invoice.document_type) == "correction"
 
 
 def corrected_numbers(invoice: Invoice) -> list[str]:
-    """The loose numbers of the invoices whose place it takes, if it is a correction."""
-    if invoice.is_credit or _kind(invoice) != "correction":
-        return []
-    return list(filter(None, map(loose, [*invoice.refers_to, invoice.number])))
+    """The loose numbers under which the earlier versions of a correction are."""
+    numbers = [*invoice.refers_to, invoice.number] if is_correction(invoice) else []
+    return list(filter(None, map(loose, numbers)))
 
 
-def apply_corrections(documents: Sequence[Invoice], names: Names) -> None:
-    """Nothing is due on a bill that a correction has replaced."""
-
-    def age(invoice: Invoice) -> tuple[object, ...]:
-        is_correction = _kind(invoice) == "correction"
-        return is_correction, invoice.date or datetime.date.min, invoice.number or ""
-
-    corrections = [document for document in documents if corrected_numbers(document)]
-    index = _ByNumber(documents if corrections else (), names)
-    for correction in corrections:
-        numbers = corrected_numbers(correction)
-        others = [
-            other
-            for other in corrections
-            if {*numbers} & {*corrected_numbers(other)} and {*names(other)} & {*names(correction)}
-        ]
-        for bill in [*index.named(numbers, correction), *others]:
-            if not bill.is_credit and age(bill) < age(correction):
-                bill.amount_due = Decimal(0)
-                _add(bill, review("corrected", f"The correction {correction.number} replaces it."))
+def age_of(version: Invoice) -> tuple[bool, datetime.date, str]:
+    """It sorts the versions of one bill, with the original first."""
+    return is_correction(version), version.date or datetime.date.min, version.number or ""
 
 
-def deduct_approved(correction: Invoice, approved: Collection[Invoice]) -> None:
-    """What is due on a correction is what it adds to the documents that were approved before it."""
-    if already := sum((document.to_pay for document in approved), Decimal(0)):
-        correction.amount_due = correction.to_pay - already
-        numbers = ", ".join(sorted({document.number or "" for document in approved}))
-        message = f"{money(already)} was approved on {numbers}, and is deducted."
-        _add(correction, review("correction", message))
+def apply_status(invoice: Invoice) -> None:
+    """Nothing is due on an invoice that is paid or void."""
+    if invoice.total and any(meaning("status", s) in CLOSED for s in each_of(invoice.status)):
+        invoice.amount_due = Decimal(0)
 
 
-def apply_payments(
-    payments: Sequence[Invoice], batch: Sequence[Invoice], others: Sequence[Invoice], names: Names
+def compare_copies(documents: Sequence[Invoice], policy: Policy, names: Names) -> None:
+    """Hold a bill if another document with its number is in doubt, or disagrees with it."""
+    index = _ByNumber(documents, names)
+    dues = {id(document): document.to_pay for document in documents}
+    for bill in documents:
+        for other in () if bill.is_credit else index.about(bill):
+            # Many bills may quote one reference, such as a contract's.
+            by_number = loose(bill.number) in numbers_of(other) or loose(
+                other.number
+            ) in numbers_of(bill)
+            if not by_number and size_of(other) != size_of(bill):
+                continue
+            name = f"Another document about it, {other.number},"
+            if (reasons := _own_doubts(other, policy)) and not _own_doubts(bill, policy):
+                _add(bill, "related", f"{name} is held. {reasons[0].message}")
+            if not is_same_bill(bill, other):
+                continue
+            if dues[id(other)] < bill.to_pay:
+                bill.amount_due = dues[id(other)]
+                _add(bill, "related", f"{name} has {money(bill.amount_due)} due.")
+            if have_other_accounts(bill, other):
+                _add(bill, "related", f"{name} names the account {other.iban}.")
+
+
+def hold_what_is_corrected(
+    bills: Sequence[Invoice], known: Sequence[Invoice], names: Names
 ) -> None:
-    """Deduct each payment from the bill that it names. One that names none may be for any.
+    corrections = _ByNumber(known, names, corrected_numbers)
+    for bill in bills:
+        for correction in () if bill.is_credit else corrections.about(bill):
+            if age_of(bill) < age_of(correction) and not is_same_bill(bill, correction):
+                _add(bill, "corrected", f"The correction {correction.number} replaces it.")
 
-    Args:
-        others: The ledger's invoices that the payments may name.
-    """
-    index = _ByNumber([*batch, *others] if payments else (), names)
+
+def hold_what_is_credited_twice(
+    bills: Sequence[Invoice], known: Sequence[Invoice], names: Names
+) -> None:
+    """The books may have taken a credit note off a bill, while it also counts by itself."""
+    credits = (document for document in known if document.is_credit and document.to_pay)
+    index = _ByNumber(credits, names, lambda credit: map(loose, credit.refers_to))
+    for bill in bills:
+        for credit in () if bill.is_credit else index.about(bill):
+            if bill.to_pay < (bill.total or 0) - (bill.prepaid or 0) - 1:
+                note = f"the credit note {credit.number}, which counts by itself"
+                _add(bill, "related", f"What is due on it may already be less {note}.")
+
+
+def deduct_payments(payments: Sequence[Invoice], bills: Sequence[Invoice], names: Names) -> None:
+    """Hold each bill that a payment names, for no more than the payments leave of its total."""
+    index = _ByNumber(payments, names)
+    for bill in bills:
+        made = [] if bill.is_credit else index.about(bill)
+        for payment in made:
+            _add(bill, "payment", f"The books show {_described(payment)} for it.")
+        if made and bill.total:
+            left = bill.total - sum(abs(payment.to_pay) for payment in made)
+            bill.amount_due = min(bill.to_pay, max(left, Decimal(0)))
+
+
+def hold_what_may_be_paid(
+    payments: Sequence[Invoice], bills: Sequence[Invoice], known: Sequence[Invoice], names: Names
+) -> None:
+    """A payment that names no known bill may be for any of its supplier's, up to its own day."""
+    index = _ByNumber((bill for bill in known if payments and not bill.is_credit), names)
     unnamed = defaultdict[str, list[Invoice]](list)
     for payment in payments:
-        named = [bill for bill in index.named(numbers_of(payment), payment) if not bill.is_credit]
-        for bill in named:
-            if _add(bill, review("payment", f"The books show {_described(payment)} for it.")):
-                bill.amount_due = max(bill.to_pay - abs(payment.to_pay), Decimal(0))
-        for name in () if named else names(payment):
+        for name in () if index.about(payment) else names(payment):
             unnamed[name].append(payment)
-    for bill in batch if unnamed else ():
+    for bill in bills if unnamed else ():
         made = (payment for name in names_of(bill) for payment in unnamed.get(name, ()))
         since = (p for p in made if not (p.date and bill.date and p.date < bill.date))
         if not bill.is_credit and (first := next(since, None)):
-            message = f"The books show {_described(first)} to its supplier, which may be for it."
-            _add(bill, review("payment", message))
+            described = f"{_described(first)} to its supplier"
+            _add(bill, "payment", f"The books show {described}, which may be for it.")
 
 
 def _described(payment: Invoice) -> str:
@@ -186,11 +178,11 @@ def wait_for_credit_notes(undecided: Sequence[Invoice], policy: Policy, names: N
     in_doubt = {
         name: credit
         for credit in undecided
-        if credit.is_credit and credit.to_pay and credit.supplier and own_doubts(credit, policy)
+        if credit.is_credit and credit.to_pay and credit.supplier and _own_doubts(credit, policy)
         for name in names(credit)
     }
     for bill in undecided if in_doubt else ():
         credit = next((in_doubt[name] for name in names_of(bill) if name in in_doubt), None)
-        if credit and not bill.is_credit and not own_doubts(bill, policy):
+        if credit and not bill.is_credit and not _own_doubts(bill, policy):
             note = f"A credit of {size_of(credit)} from its supplier, {credit.number},"
-            _add(bill, review("open_credit", f"{note} is held, and may reduce what is due."))
+            _add(bill, "open_credit", f"{note} is held, and may reduce what is due.")

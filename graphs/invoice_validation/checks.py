@@ -144,7 +144,9 @@ def duplicates(invoice: Invoice, context: Context) -> Findings:
 @check
 def related_invoices(invoice: Invoice, context: Context) -> Findings:
     if later := context.referred_to_by:
-        yield review("related", f"{_where(later)} refers to it, and may cover it.")
+        yield review("related", f"{_where(later)} came first, and may cover it.")
+    if (bill := context.credited) and bill.decision in ("review", "rejected"):
+        yield review("related", f"It credits {_where(bill)}, which has not been paid.")
     if advance := context.open_prepayment:
         asked = f"{_where(advance)} asked for {money(advance.total)} in advance"
         yield review("prepayment", f"{asked}, and this invoice does not deduct all that was.")

@@ -12,14 +12,16 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from .bills import have_other_accounts
+from .bills import have_other_accounts, is_correction
 from .identity import file_of
 from .invoice import Decision, Invoice, squash
 from .keys import (
     key,
     left_keys,
     like_keys,
+    loose,
     names_of,
+    numbered_keys,
     numbers_of,
     referring_keys,
     same_keys,
@@ -55,7 +57,9 @@ class Context(BaseModel):
     similar: Earlier | None = None
     """One with nearly this number, or with this date and total."""
     referred_to_by: Earlier | None = None
-    """One that came first, and yet refers to this one."""
+    """One that came first, and yet refers to this one or may complete it."""
+    credited: Earlier | None = None
+    """For a credit note, the invoice that it refers to."""
     open_prepayment: Earlier | None = None
     """One that asked for money in advance, which this invoice should deduct and does not."""
     has_vendors: bool = False
@@ -81,6 +85,8 @@ def _earlier(seen: _Seen | None, invoice: Invoice) -> Earlier | None:
     differs = [name for name, (a, b) in pairs.items() if a and b and a != b]
     if have_other_accounts(invoice, other):
         differs.append("account")
+    if is_correction(invoice) and not is_correction(other):
+        differs.append("type")
     return Earlier(
         source=other.source,
         number=other.number,
@@ -88,6 +94,18 @@ def _earlier(seen: _Seen | None, invoice: Invoice) -> Earlier | None:
         decision=decision,
         differs_in=[name.replace("_", " ") for name in differs],
     )
+
+
+def _day(invoice: Invoice) -> datetime.date:
+    return invoice.date or datetime.date.max
+
+
+def _order_of(invoice: Invoice) -> str:
+    return key(supplier_key(invoice.supplier), squash(invoice.order))
+
+
+def _is_prepayment(invoice: Invoice) -> bool:
+    return not invoice.is_credit and meaning("type", invoice.document_type) == "prepayment"
 
 
 class _History:
@@ -98,6 +116,7 @@ class _History:
         self.accounts: dict[str, list[str]] = {}
         self._billed = defaultdict[str, Decimal](Decimal)
         self._in_advance = defaultdict[str, Decimal](Decimal)
+        self._last_on_order: dict[str, _Seen] = {}
         self._prepayments = defaultdict[str, list[_Seen]](list)
 
     def find(self, keys: Iterable[str], is_credit: bool) -> _Seen | None:
@@ -111,8 +130,19 @@ class _History:
             place = (invoice.is_credit, left)
             if place not in self._seen or self._seen[place][1] == "rejected":
                 self._seen[place] = (invoice, decision)
+        if (
+            invoice.order
+            and decision != "rejected"
+            and not (invoice.is_credit or _is_prepayment(invoice))
+        ):
+            self._last_on_order[_order_of(invoice)] = (invoice, decision)
         if invoice.iban and not invoice.is_credit and decision is None:
             self.accounts.setdefault(supplier_key(invoice.supplier), invoice.accounts)
+
+    def completing(self, invoice: Invoice) -> _Seen | None:
+        """For a prepayment that comes late, a later bill on its order."""
+        last = self._last_on_order.get(_order_of(invoice)) if _is_prepayment(invoice) else None
+        return last if last and _day(last[0]) >= _day(invoice) else None
 
     def count(self, invoice: Invoice) -> None:
         """Add the invoice to its order. What it deducts was counted when that was billed."""
@@ -131,8 +161,9 @@ class _History:
     def settle_prepayments(self, invoice: Invoice, decision: Decision | None) -> _Seen | None:
         """Note a prepayment, or end those that this invoice completes. It gives one undeducted."""
         waiting = self._prepayments[supplier_key(invoice.supplier)]
-        if meaning("type", invoice.document_type) == "prepayment" and not invoice.is_credit:
-            waiting.append((invoice, decision))
+        if _is_prepayment(invoice):
+            if all(other.number != invoice.number for other, _ in waiting):
+                waiting.append((invoice, decision))
             return None
         if invoice.is_credit:
             return None
@@ -150,8 +181,7 @@ class _History:
 def _age(item: tuple[str, Invoice]) -> tuple[Any, ...]:
     entry, invoice = item
     number = invoice.number or ""
-    is_prepayment = meaning("type", invoice.document_type) == "prepayment"
-    return invoice.date or datetime.date.max, not is_prepayment, len(number), number, entry
+    return _day(invoice), not _is_prepayment(invoice), len(number), number, entry
 
 
 def build_contexts(
@@ -169,11 +199,16 @@ def build_contexts(
     history = _History()
     history.accounts |= accounts
     for row, invoice in recorded:
-        history.add(invoice, row["decision"])
-        if row["decision"] != "rejected":
+        decision = row["decision"]
+        as_copy = [f["severity"] for f in row["findings"] if f["rule"] == "duplicate"]
+        if "reject" not in as_copy:  # an exact copy adds nothing to the invoice that it repeats
+            history.add(invoice, decision)
+        if decision != "rejected":
             history.count(invoice)
-            if concerns_a_prepayment(row, invoice):
-                history.settle_prepayments(invoice, row["decision"])
+        # A rejected copy may be the only document which says that the bill was a prepayment.
+        stands = decision != "rejected" or (as_copy and _is_prepayment(invoice))
+        if stands and concerns_a_prepayment(row, invoice):
+            history.settle_prepayments(invoice, decision)
     parts = defaultdict[str, dict[Any, Invoice]](dict)
     in_order = sorted(new.items(), key=_age)
     for _, invoice in in_order:
@@ -198,6 +233,11 @@ def _next_context(
     same = history.find(same_keys(invoice, names), invoice.is_credit)
     similar = None if same else history.find(like_keys(invoice, names), invoice.is_credit)
     referring = history.find(referring_keys(numbers_of(invoice), names), False)
+    if referring and is_correction(referring[0]):  # the bill has been told of that already
+        referring = None
+    referring = referring or history.completing(invoice)
+    cited = numbered_keys(filter(None, map(loose, invoice.refers_to)), names)
+    credited = history.find(cited, False) if invoice.is_credit else None
     own_part = (invoice.total, invoice.coding)
     other_part = next(((other, None) for part, other in parts.items() if part != own_part), None)
     last_used = history.accounts.get(supplier_key(invoice.supplier), [])
@@ -206,6 +246,7 @@ def _next_context(
     prepayment = None
     if not is_repeat:
         history.count(invoice)
+    if not is_repeat or _is_prepayment(invoice):
         prepayment = history.settle_prepayments(invoice, None)
     order = (reference.orders or {}).get(squash(invoice.order)) if invoice.order else None
     return Context(
@@ -214,6 +255,7 @@ def _next_context(
         other_part=_earlier(other_part, invoice),
         similar=_earlier(similar, invoice),
         referred_to_by=None if invoice.is_credit else _earlier(referring, invoice),
+        credited=_earlier(credited, invoice),
         open_prepayment=_earlier(prepayment, invoice),
         has_vendors=reference.vendors is not None,
         vendor=vendor,

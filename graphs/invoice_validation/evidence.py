@@ -8,7 +8,7 @@ from .invoice import Finding, Invoice, money, review
 from .policy import Policy
 from .readers.unread import could_matter
 from .readers.values import currency_in, is_error, is_placeholder
-from .terms import PAYABLE, Field, each_of, has_warning, meaning
+from .terms import CLOSED, PAYABLE, Field, each_of, has_warning, meaning
 
 MAX_NAME_LENGTH = 500
 
@@ -68,7 +68,7 @@ def _unknown_type(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
     stated = invoice.document_type or ""
     kind = meaning("type", stated)
     if kind == "correction":
-        yield review("correction", "It corrects an invoice, which may have been paid.")
+        yield review("correction", "It corrects an invoice. Approving it pays only what it adds.")
     elif stated and kind not in PAYABLE["type"] and not policy.accepts("type", stated):
         yield _not_known("document_type", "type", "type", stated, "a bill to pay")
     elif invoice.refers_to and not invoice.is_credit and not invoice.prepaid:
@@ -86,7 +86,7 @@ def _unknown_status(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
         state = meaning("status", status)
         if state in PAYABLE["status"] or policy.accepts("status", status):
             continue
-        if state == "closed":
+        if state in CLOSED:
             yield review("status", f"Its status is {status}, so it is not owed.")
         elif state != "part_paid":
             yield _not_known("status", "status", "status", status, "that it is to be paid")

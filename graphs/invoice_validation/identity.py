@@ -110,9 +110,12 @@ def own_rows(
             return False
         if row["details"] is None and squash(row["iban"]) not in ("", squash(invoice.iban)):
             return False
-        if file_of(row["source"]) == file_of(invoice.source):
-            return True
-        return not by_name and 2 * returned[file_key(row)] > size_of_file(file_key(row))
+        is_same_file = file_of(row["source"]) == file_of(invoice.source)
+        if by_name or is_same_file:
+            return is_same_file
+        if row["decision"] == "approved" and not row["is_handed_over"]:
+            return True  # nobody was told to pay it, so it must not be lost as a duplicate
+        return 2 * returned[file_key(row)] > size_of_file(file_key(row))
 
     size_of_file = cache(size_of_file)
     own: dict[int, str] = {}

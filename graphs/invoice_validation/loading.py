@@ -1,14 +1,14 @@
 """Set a batch beside the ledger: what it holds already, what is new, and what the news changes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 from . import bills, lookup
 from .context import Context, build_contexts
 from .identity import Entries, content_id, content_of, own_rows
 from .invoice import Finding, Invoice, decide
-from .keys import key, loose, numbered_keys, referring_keys, supplier_key
+from .keys import key, numbered_keys, numbers_of, supplier_key
 from .ledger import Decided, Ledger
 from .policy import Policy
 from .readers import Batch
@@ -25,7 +25,7 @@ class Loaded:
     """The batch in its order, by the entry that each invoice has or is to have in the ledger."""
     contexts: dict[str, Context]
     """For the invoices that are still to be decided."""
-    revised: list[Decided] = field(default_factory=list)
+    revised: list[Decided]
     """New versions of invoices that wait in the ledger, and that this batch has news of."""
 
     def entries(self) -> dict[str, dict[str, Any]]:
@@ -43,50 +43,46 @@ class Loaded:
 
 
 def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> Loaded:
-    """Work out what a batch adds to the ledger. It writes nothing."""
+    """Work out what a batch adds to the ledger. It records only the batch's payments."""
     invoices = [invoice.model_copy() for invoice in batch.invoices.values()]
+    names = reference.names_of
+    ledger.record_payments(batch.payments)
     related = _Related(ledger, reference)
     related.fetch_for([*invoices, *batch.payments])
     own = own_rows(invoices, related.rows, related.invoices, ledger.count)
-    undecided = [i for n, i in enumerate(invoices) if n not in own or is_open(related.rows[own[n]])]
     others = related.apart_from(own.values())
+    waiting = {entry: other for entry, other in others.items() if is_open(related.rows[entry])}
 
-    waiting = [invoice for entry, invoice in others.items() if is_open(related.rows[entry])]
-    names = reference.names_of
+    undecided = [i for n, i in enumerate(invoices) if n not in own or is_open(related.rows[own[n]])]
+    changeable = [*invoices, *waiting.values()]
+    standing = [other for e, other in others.items() if related.rows[e]["decision"] != "rejected"]
+    known = [*invoices, *standing]
+    payments = ledger.payments(
+        k for i in changeable for k in numbered_keys(numbers_of(i), names(i))
+    )
     for invoice in invoices:
         bills.apply_status(invoice)
-    bills.apply_payments(batch.payments, invoices, list(others.values()), names)
-    for invoice in undecided:
-        if bills.corrected_numbers(invoice):
-            bills.deduct_approved(invoice, related.approved_before(invoice, undecided))
-    bills.apply_corrections([*invoices, *waiting], names)
-    bills.compare_copies([*invoices, *waiting], policy, names)
+    bills.deduct_payments(payments, changeable, names)
+    bills.hold_what_may_be_paid(batch.payments, invoices, [*invoices, *others.values()], names)
+    bills.hold_what_is_corrected(changeable, known, names)
+    bills.hold_what_is_credited_twice(changeable, known, names)
+    bills.compare_copies(changeable, policy, names)
     bills.wait_for_credit_notes(undecided, policy, names)
 
     entries = Entries(related.taken)
-    loaded = Loaded({}, {})
-    new = {}
+    by_entry = {}
     for index, invoice in enumerate(invoices):
-        entry = own.get(index)
         invoice.origin = invoice.origin.model_copy(update={"reading": reading_of(invoice, policy)})
-        row = related.rows[entry] if entry else None
-        if row and is_open(row) and is_news(invoice, related.invoices[row["entry"]], row, policy):
-            succeed(invoice, related.invoices[row["entry"]], row)
-            entry = None
-        if entry is None:
-            entry = entries.new(content_id(invoice))
-            new[entry] = invoice
-        loaded.invoices[entry] = invoice
-    for entry, invoice in others.items():
-        if is_open(row := related.rows[entry]) and (findings := _news_for(invoice, row, policy)):
+        is_recorded = index in own and related.still_stands(own[index], invoice, policy)
+        by_entry[own[index] if is_recorded else entries.new(content_id(invoice))] = invoice
+    revised: list[Decided] = []
+    for entry, invoice in waiting.items():
+        if findings := _news_for(invoice, related.rows[entry], policy):
             invoice.replaces = entry
-            loaded.revised.append(
-                (entries.new(content_of(entry)), invoice, decide(findings), findings)
-            )
-            related.rows[entry] = row | {"decision": decide(findings)}
-            related.invoices[entry] = invoice
-    loaded.contexts = related.contexts_for(new)
-    return loaded
+            revised.append((entries.new(content_of(entry)), invoice, decide(findings), findings))
+            related.rows[entry] |= {"decision": decide(findings)}
+    new = {entry: invoice for entry, invoice in by_entry.items() if entry not in related.rows}
+    return Loaded(by_entry, related.contexts_for(new), revised)
 
 
 def _news_for(invoice: Invoice, row: dict[str, Any], policy: Policy) -> list[Finding]:
@@ -108,54 +104,30 @@ class _Related:
         self.taken: set[str] = set()
         """The entries of the current ones, and of those that have been replaced."""
 
-    def _fetch(self, keys: Iterable[str]) -> list[str]:
+    def _fetch(self, keys: Iterable[str]) -> None:
         found = self._ledger.related(keys)
         self.taken |= found.keys()
-        current = [entry for entry, row in found.items() if not row["replaced_by"]]
-        for entry in current:
-            if entry not in self.rows:
-                self.rows[entry] = found[entry]
-                self.invoices[entry] = invoice_of(found[entry])
-        return current
+        for entry, row in found.items():
+            if not row["replaced_by"] and entry not in self.rows:
+                self.rows[entry] = row
+                self.invoices[entry] = invoice_of(row)
 
     def fetch_for(self, invoices: Sequence[Invoice]) -> None:
         if not self._ledger.count():
             return
         names = self._reference.names_of
         self._fetch(k for invoice in invoices for k in lookup.keys_sought(invoice, names(invoice)))
-        for invoice in invoices:
-            self._family_of(invoice)
         # A waiting invoice may get a new version, whose entry must be free.
         waiting = [entry for entry, row in self.rows.items() if is_open(row)]
         self._fetch([key("content", content_of(entry)) for entry in waiting])
 
-    def _family_of(self, correction: Invoice) -> set[str]:
-        """The invoices that it corrects, and all the documents that correct or credit those."""
-        names = self._reference.names_of(correction)
-        family = set[str]()
-        asked = set[str]()
-        numbers = set(bills.corrected_numbers(correction))
-        while numbers:
-            asked |= numbers
-            family |= {*self._fetch(numbered_keys(numbers, names) + referring_keys(numbers, names))}
-            members = (self.invoices[entry] for entry in family)
-            numbers = {n for member in members for n in bills.corrected_numbers(member)} - asked
-        return family
-
-    def approved_before(self, correction: Invoice, undecided: Iterable[Invoice]) -> list[Invoice]:
-        """What has been handed over for the bill, and the credit notes on it in this batch."""
-        family = self._family_of(correction)
-        paid = [self.invoices[entry] for entry in family if self.rows[entry]["is_handed_over"]]
-        names = set(self._reference.names_of(correction))
-        numbers = set(bills.corrected_numbers(correction))
-        credits = [
-            credit
-            for credit in undecided
-            if credit.is_credit
-            and supplier_key(credit.supplier) in names
-            and numbers & {*map(loose, credit.refers_to)}
-        ]
-        return paid + credits if paid else []
+    def still_stands(self, entry: str, invoice: Invoice, policy: Policy) -> bool:
+        """Whether the invoice's own row stands. If not, the invoice becomes its next version."""
+        row = self.rows[entry]
+        if is_open(row) and is_news(invoice, self.invoices[entry], row, policy):
+            succeed(invoice, self.invoices[entry], row)
+            return False
+        return True
 
     def apart_from(self, entries: Iterable[str]) -> dict[str, Invoice]:
         """Copies of the other invoices, each with what was not understood of it as its problems."""
@@ -173,14 +145,7 @@ class _Related:
         replaced = {invoice.replaces for invoice in new.values()}
         rows = sorted(self.rows.values(), key=lambda row: (row["date"] or "", row["entry"]))
         recorded = [
-            (row, self.invoices[row["entry"]])
-            for row in rows
-            if row["entry"] not in replaced and not _is_rejected_copy(row)
+            (row, self.invoices[row["entry"]]) for row in rows if row["entry"] not in replaced
         ]
         suppliers = {supplier_key(invoice.supplier) for invoice in new.values() if invoice.iban}
         return build_contexts(new, recorded, self._ledger.last_accounts(suppliers), self._reference)
-
-
-def _is_rejected_copy(row: dict[str, Any]) -> bool:
-    """It adds nothing to the invoice that it repeats."""
-    return any(f["rule"] == "duplicate" and f["severity"] == "reject" for f in row["findings"])

@@ -9,7 +9,16 @@ from typing import Any
 
 from .identity import content_of, file_key, own_keys, row_keys
 from .invoice import Invoice, squash
-from .keys import key, left_keys, like_keys, numbers_of, referring_keys, supplier_key
+from .keys import (
+    key,
+    left_keys,
+    like_keys,
+    loose,
+    numbered_keys,
+    numbers_of,
+    referring_keys,
+    supplier_key,
+)
 from .terms import meaning
 
 EVERY_ROW = "every row"
@@ -53,6 +62,7 @@ def keys_sought(invoice: Invoice, names: list[str]) -> Iterator[str]:
     yield from own_keys(invoice)
     yield from like_keys(invoice, names)
     yield from referring_keys(numbers_of(invoice), names)
+    yield from numbered_keys(filter(None, map(loose, invoice.refers_to)), names)
     yield key("prepayment", supplier_key(invoice.supplier))
     if invoice.order:
         yield key("order", squash(invoice.order))

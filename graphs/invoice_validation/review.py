@@ -7,10 +7,13 @@ from typing import Any
 
 from langgraph.types import interrupt
 
+from .approval import amount_to_approve
+from .bills import age_of
 from .errors import CannotRun
 from .invoice import money
 from .keys import names_of, numbered_keys, numbers_of
 from .ledger import Ledger, Rows
+from .readers.values import amount_readings
 from .schema import DETAILS, invoice_of
 
 Answers = list[dict[str, Any]]
@@ -30,6 +33,7 @@ def shown(
     view["source"] = (seen or {}).get("source", view["source"])
     amount = Decimal(view["amount_due"] or view["total"] or 0)
     to_pay = -abs(amount) if view["kind"] == "credit_note" else amount
+    to_pay = Decimal((view["review"] or {}).get("amount") or to_pay)
     return view | {"findings": view["findings"] or [], "to_pay": money(to_pay), "id": entry}
 
 
@@ -70,7 +74,20 @@ def _as_reviews(answers: Any, asked: Entries, ledger: Ledger | None = None) -> l
         if not all(isinstance(text, str) and text.strip() for text in texts.values()):
             raise CannotRun(f"{name}: give the reviewer and the reason.")
         reviews[entry] = {"entry": entry} | {key: str(text) for key, text in texts.items()}
+        if answer.get("pay") not in (None, "") and answer["decision"] == "approved":
+            reviews[entry]["amount"] = _amount(answer["pay"], known[entry], name)
     return list(reviews.values())
+
+
+def _amount(written: Any, row: Mapping[str, Any], name: Any) -> str:
+    """The amount that a reviewer wrote under `pay`."""
+    readings = set(amount_readings(written).values())
+    if len(readings) != 1:
+        raise CannotRun(f"{name}: write what to pay with two decimals, and not as {written!r}.")
+    (amount,) = readings
+    if not amount or (row["total"] and abs(amount) > abs(Decimal(row["total"]))):
+        raise CannotRun(f"{name}: what to pay must be more than nothing, and at most its total.")
+    return str(money(-abs(amount) if row["kind"] == "credit_note" else amount))
 
 
 def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
@@ -88,18 +105,35 @@ def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
 def record(ledger: Ledger, reviews: list[dict[str, str]]) -> tuple[Rows, list[str]]:
     """Record the answers to invoices that still wait. It gives their rows, and notices."""
     rows = ledger.rows_of(review["entry"] for review in reviews)
-    applied = [review for review in reviews if is_waiting(rows[review["entry"]])]
+    invoices = {entry: invoice_of(row) for entry, row in rows.items()}
     ledger.begin_writing("review")
-    ledger.record_reviews(applied)
+    applied = {}
     notices = []
-    for review in reviews:
-        row = rows[review["entry"]]
+    # One at a time and the originals first, since each approval counts against the next.
+    for review in sorted(reviews, key=lambda review: age_of(invoices[review["entry"]])):
+        entry = review["entry"]
+        row = rows[entry]
+        invoice = invoices[entry]
         name = f"{row['supplier']} {row['number']}"
-        if row["replaced_by"] or row["decision"] not in ("review", review["decision"]):
-            notices.append(f"An answer was not applied: {name} ({row['source']}) {_why_not(row)}")
-        elif row["decision"] == "review" and _is_approved_twice(ledger, row):
+        refused = f"An answer was not applied: {name} ({row['source']})"
+        if not is_waiting(row):
+            if row["replaced_by"] or row["decision"] != review["decision"]:
+                notices.append(f"{refused} {_why_not(row)}")
+            continue
+        if review["decision"] == "approved" and "amount" not in review and invoice.total:
+            amount = amount_to_approve(entry, invoice, ledger)
+            if not amount:
+                advice = "Reject it, or write an amount under `pay`."
+                notices.append(f"{refused} is paid or approved already. {advice}")
+                continue
+            if amount != invoice.to_pay:
+                review = {**review, "amount": str(money(amount))}
+                notices.append(f"{name} pays {money(amount)}, after its earlier versions.")
+        ledger.record_review(review)
+        applied[entry] = row
+        if _is_approved_twice(ledger, row):
             notices.append(f"{name} is now approved more than once.")
-    return {review["entry"]: rows[review["entry"]] for review in applied}, [*dict.fromkeys(notices)]
+    return applied, notices
 
 
 def _why_not(row: Mapping[str, Any]) -> str:

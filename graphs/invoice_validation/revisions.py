@@ -21,7 +21,7 @@ READING_RULES = {
 """The rules that say what was not understood."""
 # These need no policy, no vendor list and no model, so any run finds them again if they still hold.
 _FOUND_AGAIN = {"duplicate", "near_duplicate", "totals", "line_sum", "line_amount", "amount_due"}
-_LOWERS_WHAT_IS_DUE = ("related", "payment", "corrected", "held_earlier")
+_LOWERS_WHAT_IS_DUE = ("related", "payment", "held_earlier")
 
 
 def is_open(row: Mapping[str, Any]) -> bool:

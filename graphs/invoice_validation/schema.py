@@ -43,6 +43,21 @@ reviews = sql.Table(
         for name in ("decision", "reviewer", "reason", "at")
     ),
 )
+# What a person's approval pays, where that is not the invoice's amount due.
+review_amounts = sql.Table(
+    "review_amounts",
+    metadata,
+    sql.Column("entry", sql.ForeignKey(reviews.c.entry), primary_key=True),
+    sql.Column("amount", sql.Text, nullable=False),
+)
+# The payments that the books have listed, by the hash of a key for each bill that they may name.
+payments = sql.Table(
+    "payments",
+    metadata,
+    sql.Column("key", sql.BigInteger, primary_key=True, autoincrement=False),
+    sql.Column("id", sql.Text, primary_key=True),
+    sql.Column("details", sql.Text, nullable=False),
+)
 # Which batch was told to pay an invoice. Its key is what keeps a second one from being told.
 handovers = sql.Table(
     "handovers",

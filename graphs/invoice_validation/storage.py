@@ -12,8 +12,9 @@ import sqlalchemy
 from langgraph.checkpoint.base import BaseCheckpointSaver
 from langgraph.checkpoint.sqlite import SqliteSaver
 
+from .database import limit_lock_waits
 from .errors import CannotRun
-from .ledger import Ledger, limit_lock_waits
+from .ledger import Ledger
 
 _ADVISORY_LOCK = 0x1_4EDCE4
 POLL_SECONDS = 0.05

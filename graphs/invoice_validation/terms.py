@@ -17,6 +17,7 @@ PAYABLE: dict[Field, tuple[str, ...]] = {
     "means": ("transfer",),
 }
 """The meanings under which an invoice may be approved."""
+CLOSED = ("paid", "void")
 
 _LISTED = tomllib.loads(Path(__file__).with_name("terms.toml").read_text("utf-8"))
 _IN_TEXT = _LISTED.pop("text")

@@ -13,12 +13,12 @@ from openpyxl.cell import WriteOnlyCell
 from ..result import Result
 from .text import lines, printable
 
-# The width of each column. A reviewer edits `decision`, `reviewer` and `reason`, for --answers.
+# The width of each column. A reviewer edits `decision`, `reviewer`, `reason` and `pay`.
 _COLUMNS = {"source": 18, "supplier": 28, "number": 16, "kind": 12, "date": 12, "currency": 9}
 _COLUMNS |= {"total": 14, "decision": 10, "findings": 60, "reviewer": 14, "reason": 30}
 _COLUMNS |= {"action": 16, "amount_due": 14, "net": 12, "tax": 12, "due_date": 12, "iban": 26}
 _COLUMNS |= {"vat_id": 16, "purchase_order": 15, "coding": 20, "description": 30, "lines": 50}
-_COLUMNS |= {"id": 24}
+_COLUMNS |= {"id": 24, "pay": 12}
 
 
 def _row(invoice: dict[str, Any]) -> list[Any]:

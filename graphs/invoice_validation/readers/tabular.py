@@ -9,7 +9,7 @@ from typing import Any
 
 from ..errors import CannotRun
 from ..invoice import Invoice, Line, Origin, digest_of, lines_fit, review, squash
-from ..terms import SEPARATOR, each_of, meaning
+from ..terms import CLOSED, SEPARATOR, each_of, meaning
 from .asides import TOTAL_LABEL
 from .columns import Headers
 from .grid import Grid
@@ -83,7 +83,7 @@ def _add_spare_cells(document: Invoice, rows: list[Spare]) -> None:
 def _mark_empty_statuses(groups: list[list[Record]]) -> None:
     """Where other invoices are marked as open or approved, one with no mark is not."""
     statuses = {s for rows in groups for text in stated(rows, "status") for s in each_of(text)}
-    if any(meaning("status", status) not in ("closed", "stopped") for status in statuses):
+    if any(meaning("status", status) not in (*CLOSED, "stopped") for status in statuses):
         for rows in groups:
             if not stated(rows, "status"):
                 rows[0].values["status"] = "(empty)"

@@ -19,13 +19,13 @@ def _words(pattern: str) -> re.Pattern[str]:
 
 # These patterns are for a header's words, in lower case and without accents.
 _ABOUT_PAYMENT = _words(
-    r"""\w*(status|statut|estado|stato|статус|状态)\w* situacao stan state stage workflow approval approved authori[sz]ed
-    (pre|un)?paid payments payable owed? owing hold held stop\w* block\w* disput\w* revers\w*
-    cancel\w* void\w* delet\w* clear(ed|ing) settle\w* reconciled refund\w* retention retain\w*
-    withh\w* deduct\w* method mode means mandate card\w* quot\w* valid betaal\w* cheque check debit autopay test duplicate
+    r"""\w*(status|statut|estado|stato|статус|状态)\w* situacao stan state stage workflow approval
+    approved authori[sz]ed (pre|un)?paid payments payable owed? owing hold held stop\w* block\w*
+    disput\w* revers\w* cancel\w* void\w* delet\w* clear(ed|ing) settle\w* reconciled refund\w*
+    retention retain\w* withh\w* deduct\w* method mode means mandate card\w* cheque check debit
+    autopay test duplicate quot\w* valid betaal\w* pay[ea]e?s? pagad[ao] reglement forma
     \w*(bezahlt|sperre|storn|mandat|freigabe|freigegeben|zahlweise|zahlweg|zahlart|ausgleich)\w*
-    zahlungs(art|weise|weg|methode|mittel) pay[ea]e?s? pagad[ao] reglement forma customer client
-    kunde debitor cliente"""
+    zahlungs(art|weise|weg|methode|mittel) customer client kunde debitor cliente"""
 )
 _KIND = _words(r"\w*(type|typ|tipo) kind (beleg|dokument|rechnungs|vorgangs)?art nature soort")
 _KIND_OF_SOMETHING_ELSE = _words(
@@ -33,9 +33,9 @@ _KIND_OF_SOMETHING_ELSE = _words(
 )
 _NO_MONEY = _words(
     r"""no nr num number id ids code ref reference key line row seq page \w*(nummer|nr) numero year
-    quarter period month week days? age aging ageing date time terms created modified updated phone fax mobile
-    zip postcode postal plz address\w* street account centre center qty quantity weight hours
-    (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs steuersatz"""
+    quarter period month week days? age aging ageing date time terms created modified updated phone
+    fax mobile zip postcode postal plz address\w* street account centre center qty quantity weight
+    hours (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs steuersatz"""
 )
 _ADJUSTMENT = _words("adjustment rounding rundung")
 _RATE = _words("rate percent percentage pct")

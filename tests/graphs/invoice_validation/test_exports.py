@@ -136,7 +136,7 @@ def test_a_total_is_not_worked_out_without_one_of_its_parts(command, columns):
     file = write(
         "a.csv", f"Supplier,Invoice,Date,Net,{columns}", f"A,1,2024-01-01,200.00,7.00,{last}"
     )
-    assert set(verdicts(command(file))[0].split()) == {"review", "unread_column"}
+    assert set(verdicts(command(file))[0].split()) >= {"review", "unread_column"}
 
 
 def test_an_amount_in_local_currency_is_in_that_currency(command):

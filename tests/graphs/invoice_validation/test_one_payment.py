@@ -1,5 +1,7 @@
 """One bill is paid once, for what is due by the latest that is known."""
 
+import re
+from decimal import Decimal
 from pathlib import Path
 
 import pytest
@@ -118,7 +120,10 @@ def test_a_correction_adds_only_its_difference(command):
 def test_a_correction_takes_the_place_of_a_bill_that_was_not_paid(command, limit, number):
     original = einvoice("R-1", "2024-05-01").rename("original.xml")
     correction = einvoice(number, "2024-05-02", 5, code=384, refers_to="R-1")
-    assert actions(command(original, correction, "--db", "both.db")) == ["hold 0.00", "hold 238.00"]
+    assert actions(command(original, correction, "--db", "both.db")) == [
+        "hold 476.00",
+        "hold 238.00",
+    ]
     command(original, *limit)
     assert "now has the id" in command(correction)["notices"][0]
     assert to_pay(approve_all(command)) == 238
@@ -127,7 +132,93 @@ def test_a_correction_takes_the_place_of_a_bill_that_was_not_paid(command, limit
 def test_an_original_that_comes_after_its_correction_is_held(command):
     command(einvoice("R-2", "2024-05-02", 5, code=384, refers_to="R-1"))
     assert to_pay(approve_all(command)) == 238
-    assert verdicts(command(einvoice("R-1", "2024-05-01"))) == ["review related"]
+    assert verdicts(command(einvoice("R-1", "2024-05-01"))) == ["review corrected"]
+    assert to_pay(approve_all(command)) == 0
+
+
+def test_rejecting_a_correction_leaves_the_original_to_pay(command):
+    files = (
+        einvoice("R-1", "2024-05-01"),
+        einvoice("R-2", "2024-05-02", 5, code=384, refers_to="R-1"),
+    )
+    original, correction = command(*files)["invoices"]
+    rows = [f"{correction['id']},rejected,x,y", f"{original['id']},approved,x,y"]
+    assert to_pay(command("--answers", write("r.csv", "id,decision,reviewer,reason", *rows))) == 476
+
+
+@pytest.mark.parametrize("order", ["102", "021", "210"])
+def test_a_chain_of_corrections_in_any_order_pays_the_last(command, order):
+    files = [einvoice("R-0", "2024-05-01")]
+    for n in (1, 2):
+        files.append(
+            einvoice(f"R-{n}", f"2024-05-0{n + 1}", 10 + n, code=384, refers_to=f"R-{n - 1}")
+        )
+    paid = sum(to_pay(command(files[int(n)])) for n in order)
+    assert paid + to_pay(approve_all(command)) == Decimal("571.20")
+
+
+@pytest.mark.parametrize(
+    ("rows", "owed"),
+    [
+        (["R-1,2024-05-01,476,Paid"], 238),
+        (["R-1,2024-05-01,476,Void"], 714),
+        (["R-1,2024-05-01,476,Open", "R-2,2024-05-02,714,Open"], 714),
+    ],
+    ids=["paid elsewhere", "void", "booked as a new bill"],
+)
+def test_a_correction_counts_what_the_books_know(command, rows, owed):
+    books = write("books.csv", f"{HEADER},Status", *(f"{SELLER},{row}" for row in rows))
+    paid = to_pay(command(books))
+    correction = command(einvoice("R-2", "2024-05-02", 15, code=384, refers_to="R-1"))["invoices"]
+    assert paid + to_pay(command("--answers", answers(*correction))) == owed
+
+
+def test_a_credit_note_counts_once_and_only_against_what_was_paid(command):
+    credit = einvoice("G-1", "2024-05-02", 5, code=384, refers_to="R-1")
+    credit.write_text(as_credit_note(credit.read_text("utf-8")), "utf-8")
+    assert actions(command(credit)) == ["pay -238.00"]
+    books = write("books.csv", f"{HEADER},Amount due", f"{SELLER},R-1,2024-05-01,476,238")
+    assert actions(command(books)) == ["hold 238.00"]
+    command(einvoice("R-1", "2024-05-01", means=48), "--db", "held.db")
+    assert verdicts(command(credit, "--db", "held.db")) == ["review related"]
+
+
+def as_credit_note(xml):
+    xml = re.sub(r"<cbc:DueDate>.*?</cbc:DueDate>", "", xml).replace(">384<", ">381<")
+    xml = xml.replace("InvoicedQuantity", "CreditedQuantity")
+    return re.sub(r"Invoice(?=Line|TypeCode|-2|[ >\n])", "CreditNote", xml)
+
+
+def test_a_payment_is_remembered_for_a_bill_that_comes_later(command):
+    books = write("a.csv", f"{HEADER},Type", "A,1,2024-02-01,600,Payment", "Z,9,2024-01-01,1,Bill")
+    for _ in range(2):
+        command(books)
+    assert actions(command(write("b.csv", HEADER, BILL))) == ["hold 300.00"]
+
+
+def test_a_second_copy_is_paid_only_for_an_amount_that_the_reviewer_writes(command):
+    rows = [f"{BILL},2024-02-01", f"{BILL},2024-03-01"]
+    first, second = command(write("a.csv", f"{HEADER},Due date", *rows))["invoices"]
+    assert (first["action"], second["action"]) == ("pay", "hold")
+    refused = command("--answers", answers(second))
+    assert to_pay(refused) == 0 and "approved already" in refused["notices"][0]
+
+    def paying(amount):
+        return write(
+            "r.csv", "id,decision,reviewer,reason,pay", f"{second['id']},approved,x,y,{amount}"
+        )
+
+    assert "at most its total" in command("--answers", paying("901"), status=2)
+    assert "two decimals" in command("--answers", paying("1.000"), status=2)
+    assert to_pay(command("--answers", paying("450.00"))) == 450
+
+
+def test_a_prepayment_that_is_known_late_still_counts(command):
+    advance = einvoice("V-1", "2024-05-01", 5, code=386)
+    final = einvoice("R-9", "2024-05-20")
+    assert to_pay(command(write("books.csv", HEADER, f"{SELLER},V-1,2024-05-01,238"))) == 238
+    assert [to_pay(command(file)) for file in (advance, final)] == [0, 0]
+    assert [to_pay(command(file, "--db", "b.db")) for file in (final, advance)] == [476, 0]
 
 
 @pytest.mark.parametrize(
@@ -180,12 +271,13 @@ def full_disk():
 
 
 def test_output_that_cannot_be_written_loses_no_bill(command, full_disk):
-    file = write("a.csv", HEADER, BILL)
+    file = write("a.csv", HEADER, BILL, "Y,8,2999-01-01,1", "Z,9,2999-01-01,2")
     assert "No space" in command(file, "--report", "r.html", *full_disk, status=2)
     assert not Path("r.html").read_text()
     other = command(write("b.csv", HEADER, "B,2,2024-01-01,5"))
     assert to_pay(other) == 5 and "approved 1 more" in other["notices"][0]
-    assert [to_pay(command(file)) for _ in range(2)] == [900, 0]
+    renamed = write("c.csv", HEADER, BILL)
+    assert [to_pay(command(given)) for given in (renamed, file)] == [900, 0]
 
 
 def test_nor_does_it_lose_a_reviewers_approval(command, limit, full_disk):
