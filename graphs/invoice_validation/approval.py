@@ -3,13 +3,14 @@
 It is worked out when the answer is recorded, so the order in which documents came does not count.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
+from typing import Any
 
 from .bills import age_of, corrected_numbers, is_correction, is_same_bill
-from .invoice import Invoice
-from .keys import names_of, numbered_keys, numbers_of, referring_keys
+from .invoice import Invoice, squash
+from .keys import key, loose, names_of, numbered_keys, numbers_of, referring_keys, supplier_key
 from .ledger import Ledger
 from .schema import invoice_of
 from .terms import each_of, meaning
@@ -24,20 +25,42 @@ class _Document:
     """The amount for which it was approved, if it was."""
 
 
-def amount_to_approve(entry: str, invoice: Invoice, ledger: Ledger) -> Decimal:
+def amount_to_approve(row: Mapping[str, Any], ledger: Ledger) -> Decimal:
     """It is negative if a correction shows that too much has been paid."""
-    family = _family(entry, invoice, ledger)
-    versions = [document for document in family if not document.invoice.is_credit]
-    if invoice.is_credit or not any(map(is_correction, [invoice, *(d.invoice for d in versions)])):
-        copies = (d for d in family if is_same_bill(invoice, d.invoice))
-        return _ZERO if any(d.approved is not None for d in copies) else invoice.to_pay
-    later = (
-        d for d in versions if is_correction(d.invoice) and age_of(d.invoice) > age_of(invoice)
-    )
-    if any(document.approved is not None for document in later):
+    invoice = invoice_of(row)
+    family = _family(row["entry"], invoice, ledger)
+    approved = [document for document in family if document.approved is not None]
+    if any(is_same_bill(invoice, document.invoice) for document in approved) and not is_correction(
+        invoice
+    ):
         return _ZERO
-    approved = sum((document.approved or _ZERO for document in family), _ZERO)
-    return invoice.to_pay - approved - (_paid_elsewhere(versions) if is_correction(invoice) else 0)
+    if invoice.is_credit:
+        return invoice.to_pay
+    due = invoice.to_pay
+    if any(finding["rule"] == "prepayment" for finding in row["findings"]):
+        due -= _not_deducted(invoice, ledger)
+    versions = [document for document in family if not document.invoice.is_credit]
+    if not any(map(is_correction, [invoice, *(document.invoice for document in versions)])):
+        return due
+    if any(is_correction(d.invoice) and age_of(d.invoice) > age_of(invoice) for d in approved):
+        return _ZERO
+    due -= sum((document.approved or _ZERO for document in approved), _ZERO)
+    return due - _paid_elsewhere(invoice, versions, ledger) if is_correction(invoice) else due
+
+
+def _not_deducted(final: Invoice, ledger: Ledger) -> Decimal:
+    """What was approved in advance on its order or its references, and no invoice has deducted."""
+    cited = set(map(loose, final.refers_to))
+    left = -(final.prepaid or _ZERO)
+    for row in ledger.related([key("prepayment", supplier_key(final.supplier))]).values():
+        other = invoice_of(row)
+        is_on_order = final.order and squash(other.order) == squash(final.order)
+        if row["decision"] != "approved" or row["replaced_by"]:
+            continue
+        if is_on_order or loose(other.number) in cited:
+            is_advance = meaning("type", other.document_type) == "prepayment"
+            left += (other.total or _ZERO) if is_advance else -(other.prepaid or _ZERO)
+    return max(left, _ZERO)
 
 
 def _family(entry: str, invoice: Invoice, ledger: Ledger) -> list[_Document]:
@@ -66,7 +89,7 @@ def _family(entry: str, invoice: Invoice, ledger: Ledger) -> list[_Document]:
     return list(found.values())
 
 
-def _paid_elsewhere(versions: Iterable[_Document]) -> Decimal:
+def _paid_elsewhere(correction: Invoice, versions: Iterable[_Document], ledger: Ledger) -> Decimal:
     """How much of the original the books say was paid, other than by an approval here."""
     originals = [
         document
@@ -75,6 +98,10 @@ def _paid_elsewhere(versions: Iterable[_Document]) -> Decimal:
         and all(meaning("status", each) != "void" for each in each_of(document.invoice.status))
     ]
     approved = [document for document in originals if document.approved is not None]
+    if not originals:  # the books may have listed only its payment
+        cited = {*corrected_numbers(correction)} - {*numbers_of(correction)}
+        payments = ledger.payments(numbered_keys(cited, names_of(correction)))
+        return sum((abs(payment.to_pay) for payment in payments), _ZERO)
     invoices = (document.invoice for document in approved or originals)
     paid = ((i.total or _ZERO) - (i.prepaid or _ZERO) - i.to_pay for i in invoices)
     return max([_ZERO, *paid])

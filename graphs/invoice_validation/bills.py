@@ -144,7 +144,8 @@ def deduct_payments(payments: Sequence[Invoice], bills: Sequence[Invoice], names
     """Hold each bill that a payment names, for no more than the payments leave of its total."""
     index = _ByNumber(payments, names)
     for bill in bills:
-        made = [] if bill.is_credit else index.about(bill)
+        is_bill = not bill.is_credit and meaning("type", bill.document_type) != "payment"
+        made = index.about(bill) if is_bill else []
         for payment in made:
             _add(bill, "payment", f"The books show {_described(payment)} for it.")
         if made and bill.total:

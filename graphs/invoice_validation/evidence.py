@@ -8,7 +8,7 @@ from .invoice import Finding, Invoice, money, review
 from .policy import Policy
 from .readers.unread import could_matter
 from .readers.values import currency_in, is_error, is_placeholder
-from .terms import CLOSED, PAYABLE, Field, each_of, has_warning, meaning
+from .terms import CLOSED, PAYABLE, Field, Place, each_of, has_warning, meaning
 
 MAX_NAME_LENGTH = 500
 
@@ -88,6 +88,8 @@ def _unknown_status(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
             continue
         if state in CLOSED:
             yield review("status", f"Its status is {status}, so it is not owed.")
+        elif state == "stopped":
+            yield review("status", f"Its status is {status}, so it is not to be paid yet.")
         elif state != "part_paid":
             yield _not_known("status", "status", "status", status, "that it is to be paid")
         elif invoice.amount_due is None:
@@ -109,16 +111,18 @@ def _unknown_means(invoice: Invoice, policy: Policy) -> Iterator[Finding]:
 def _remarks(invoice: Invoice) -> Iterator[Finding]:
     texts = {name: getattr(invoice, name) for name in ("number", "description", "coding")}
     texts["supplier"] = (invoice.supplier or "").partition("(")[2]
-    if invoice.document:  # where its codes say how to pay, its notes are the small print
-        terms = f"{invoice.other_columns.get('Terms', '')} {invoice.description}"
-        texts["description"] = None if invoice.payment_means else terms
+    if invoice.document:
+        texts["terms"] = invoice.other_columns.get("Terms")
+    place: Place = "small print" if invoice.document and invoice.payment_means else "remark"
     for name, text in texts.items():
         # An unquoted "1,200.00" spills its end into the next cell.
         is_spilt = name == "description" and re.fullmatch(r"\d{3}\.\d\d", text or "")
-        if is_spilt or has_warning(text):
-            yield review(
-                "remark", f"Its {name} says {text[:200]!r}, so it may not be due as it is."
-            )
+        if is_spilt or has_warning(text, place):
+            yield _remark(f"Its {name}", text)
+
+
+def _remark(where: str, text: str) -> Finding:
+    return review("remark", f"{where} says {text[:200]!r}, so it may not be due as it stands.")
 
 
 def _unread_columns(invoice: Invoice) -> Iterator[Finding]:
@@ -127,6 +131,9 @@ def _unread_columns(invoice: Invoice) -> Iterator[Finding]:
         unread = [name for name, text in invoice.other_columns.items() if could_matter(name, text)]
     for header in unread:
         text = invoice.other_columns.get(header, "")
+        if has_warning(text):
+            yield _remark(f"The column {header!r}", text)
+            continue
         shown = f"{header!r} ({text[:60] or 'empty'})"
         yield review(
             "unread_column",

@@ -112,7 +112,7 @@ def build_graph(
             "verification_start": {},
             "verification": None,
             "invoices": [],
-            "notices": loaded.notices() + batch.notices + batch.columns,
+            "notices": loaded.notices + batch.notices + batch.columns,
             "entries": loaded.entries(),
             "batch": uuid4().hex,
             "last_writer": ledger.last_writer,

@@ -27,19 +27,13 @@ class Loaded:
     """For the invoices that are still to be decided."""
     revised: list[Decided]
     """New versions of invoices that wait in the ledger, and that this batch has news of."""
+    notices: list[str]
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """What a graph keeps of each invoice, to verify its row or to show that it has none."""
         names = ("source", "supplier", "number", "currency", "total", "kind")
         rows = {entry: facts(invoice) for entry, invoice in self.invoices.items()}
         return {entry: {name: row[name] for name in names} for entry, row in rows.items()}
-
-    def notices(self) -> list[str]:
-        return [
-            f"{invoice.supplier} {invoice.number} ({invoice.source}) waits in the ledger, and now "
-            f"has the id {entry}. {findings[-1].message}"
-            for entry, invoice, _, findings in self.revised
-        ]
 
 
 def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> Loaded:
@@ -75,14 +69,33 @@ def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> 
         invoice.origin = invoice.origin.model_copy(update={"reading": reading_of(invoice, policy)})
         is_recorded = index in own and related.still_stands(own[index], invoice, policy)
         by_entry[own[index] if is_recorded else entries.new(content_id(invoice))] = invoice
+    notices = []
+    for entry in own.values():
+        if entry in by_entry and _is_read_anew(by_entry[entry], related.invoices[entry], entry):
+            source = by_entry[entry].source
+            by_entry[entry] = related.invoices[entry].model_copy(update={"source": source})
+            notices.append(f"{source} was read with another total before, and that stands.")
     revised: list[Decided] = []
     for entry, invoice in waiting.items():
         if findings := _news_for(invoice, related.rows[entry], policy):
             invoice.replaces = entry
             revised.append((entries.new(content_of(entry)), invoice, decide(findings), findings))
             related.rows[entry] |= {"decision": decide(findings)}
+            name = f"{invoice.supplier} {invoice.number} ({invoice.source})"
+            notices.append(
+                f"{name} waits, and now has the id {revised[-1][0]}. {findings[-1].message}"
+            )
     new = {entry: invoice for entry, invoice in by_entry.items() if entry not in related.rows}
-    return Loaded(by_entry, related.contexts_for(new), revised)
+    return Loaded(by_entry, related.contexts_for(new), revised, notices)
+
+
+def _is_read_anew(invoice: Invoice, recorded: Invoice, entry: str) -> bool:
+    """Whether an option has given the same cells another total."""
+    return (
+        invoice.total != recorded.total
+        and content_id(invoice) != content_of(entry)
+        and bool(recorded.origin.cells)
+    )
 
 
 def _news_for(invoice: Invoice, row: dict[str, Any], policy: Policy) -> list[Finding]:

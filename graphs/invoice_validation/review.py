@@ -85,9 +85,11 @@ def _amount(written: Any, row: Mapping[str, Any], name: Any) -> str:
     if len(readings) != 1:
         raise CannotRun(f"{name}: write what to pay with two decimals, and not as {written!r}.")
     (amount,) = readings
-    if not amount or (row["total"] and abs(amount) > abs(Decimal(row["total"]))):
+    is_credit = row["kind"] == "credit_note"
+    amount = abs(amount) if is_credit else amount
+    if amount <= 0 or (row["total"] and amount > abs(Decimal(row["total"]))):
         raise CannotRun(f"{name}: what to pay must be more than nothing, and at most its total.")
-    return str(money(-abs(amount) if row["kind"] == "credit_note" else amount))
+    return str(money(-amount if is_credit else amount))
 
 
 def ask(ledger: Ledger, entries: Entries) -> list[dict[str, str]]:
@@ -121,14 +123,14 @@ def record(ledger: Ledger, reviews: list[dict[str, str]]) -> tuple[Rows, list[st
                 notices.append(f"{refused} {_why_not(row)}")
             continue
         if review["decision"] == "approved" and "amount" not in review and invoice.total:
-            amount = amount_to_approve(entry, invoice, ledger)
+            amount = amount_to_approve(row, ledger)
             if not amount:
                 advice = "Reject it, or write an amount under `pay`."
                 notices.append(f"{refused} is paid or approved already. {advice}")
                 continue
             if amount != invoice.to_pay:
                 review = {**review, "amount": str(money(amount))}
-                notices.append(f"{name} pays {money(amount)}, after its earlier versions.")
+                notices.append(f"{name} pays {money(amount)}, after what was paid for it before.")
         ledger.record_review(review)
         applied[entry] = row
         if _is_approved_twice(ledger, row):

@@ -10,6 +10,7 @@ from typing import Literal, TypeAlias
 from .invoice import squash
 
 Field: TypeAlias = Literal["type", "status", "means"]
+Place: TypeAlias = Literal["small print", "remark", "title"]
 SEPARATOR = " / "
 PAYABLE: dict[Field, tuple[str, ...]] = {
     "type": ("bill", "prepayment", "instalment", "credit"),
@@ -43,15 +44,20 @@ def _phrases(heading: str) -> str:
 
 
 _HARMLESS = re.compile(_phrases("harmless"))
-_WARNING = re.compile(f"{_phrases('anywhere')}|^{_phrases('at_start')}")
-_WARNING_IN_TITLE = re.compile(f"{_WARNING.pattern}|{_phrases('in_titles')}")
+_IN_REMARKS = f"{_phrases('anywhere')}|{_phrases('in_remarks')}|^{_phrases('at_start')}"
+_WARNINGS = {
+    "small print": re.compile(_phrases("anywhere")),
+    "remark": re.compile(_IN_REMARKS),
+    "title": re.compile(f"{_IN_REMARKS}|{_phrases('in_titles')}"),
+}
 
 
 @lru_cache(maxsize=4096)
-def has_warning(text: str | None, *, is_title: bool = False) -> bool:
+def has_warning(text: str | None, place: Place = "remark") -> bool:
     """Whether free text has a word which suggests that the invoice is not to be paid."""
-    words = words_of((text or "")[:2000]).replace("pay pal", "paypal")
-    return bool((_WARNING_IN_TITLE if is_title else _WARNING).search(_HARMLESS.sub("-", words)))
+    without_addresses = (word for word in (text or "")[:4000].split() if "@" not in word)
+    words = words_of(" ".join(without_addresses)).replace("pay pal", "paypal")
+    return bool(_WARNINGS[place].search(_HARMLESS.sub("-", words)))
 
 
 def meaning(field: Field, text: str | None) -> str | None:

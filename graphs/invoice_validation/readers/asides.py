@@ -21,7 +21,7 @@ def warning_titles(sheet: str | None, above: list[Row], body: list[Row]) -> dict
 
     def warnings(cells: list[object]) -> list[str]:
         texts = filter(None, map(text_of, cells))
-        return [text for text in texts if has_warning(text, is_title=True) or _is_other_type(text)]
+        return [text for text in texts if has_warning(text, "title") or _is_other_type(text)]
 
     of_table = warnings([sheet, *(cell for _, cells in above for cell in cells)])
     titles = {}

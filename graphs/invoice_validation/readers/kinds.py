@@ -40,11 +40,11 @@ def sort_documents(
     found = Documents()
     passed_over = []
     for document, kind in zip(documents, kinds, strict=True):
+        if kind == "payment" and "amount_due" not in table.fields:
+            found.payments.append(document.model_copy())
         # With no bill beside them, the word may mean something else in this table.
         if kind in ("payment", "unrelated") and has_bills:
             passed_over.append(f"{document.source} ({document.document_type})")
-            if kind == "payment" and "amount_due" not in table.fields:
-                found.payments.append(document)
             continue
         if says_bill and squash(document.document_type) in ("invoice", "creditmemo"):
             message = f"Beside bills, the type {document.document_type} may mean a sale."

@@ -120,6 +120,11 @@ def _table(
     columns = headers.locate(header, [cells for _, cells in body], label)
     titles = warning_titles(grid.sheet, top[:at], body)
     body, groups = without_asides(body, columns, remarks)
+    if "supplier" not in columns and re.search("(?i)supplier|vendor|lieferant", " ".join(header)):
+        groups = {}  # a column that was not recognised has the supplier, so no heading does
+    for line, name in groups.items() if "supplier" not in columns else ():
+        # A supplier may well have "Sales" in its name.
+        titles[line] = [title for title in titles[line] if title != name or has_warning(title)]
     fields = {*columns, *["supplier"] * bool(groups)}
     if not is_enough(fields):
         seen = [name[:40] for name in header[:20] if name]

@@ -18,7 +18,7 @@ from .options import ReadOptions
 from .spare import Spare, spare_cells
 from .table import Record, Table, read_tables
 from .totals import doubtful_total, line_value, stated, still_due
-from .values import NO, amount_readings, text_of
+from .values import NO, YES, amount_readings, text_of
 
 _SUMS = ("net", "tax", "total")
 _KEY = ("supplier", "number", "date")
@@ -89,9 +89,14 @@ def _mark_empty_statuses(groups: list[list[Record]]) -> None:
                 rows[0].values["status"] = "(empty)"
 
 
-def _is_marked(rows: list[Record], name: str) -> bool:
-    marks = (mark for text in stated(rows, name) for mark in each_of(text))
-    return any(mark not in ("0", "-") and squash(mark) not in (*NO, "na", "none") for mark in marks)
+def _marks(rows: list[Record], table: Table, name: str, status: str) -> Iterator[str]:
+    """The status that each mark in a column such as "On hold" or "Paid" stands for."""
+    for mark in _all_of(rows, name):
+        word = squash(mark)
+        if mark == "-" or word in (*NO, "0", "na", "none") or meaning("status", mark) == "open":
+            continue
+        is_yes = word in YES or not word.isalpha() or meaning("status", mark) in CLOSED
+        yield status if is_yes else f"{mark} under {table.headers[name]}"
 
 
 def _all_of(rows: list[Record], name: str) -> list[str]:
@@ -218,7 +223,8 @@ def _invoice(
         if others or is_bare or len(purposes) < len(rows):
             doubt("split_invoice", f"Its {len(rows)} rows were added up. {_MAY_REPEAT}")
     statuses = _all_of(rows, "status") + [title.replace(SEPARATOR, " ") for title in rows[0].titles]
-    statuses += ["blocked"] * _is_marked(rows, "block") + ["settled"] * _is_marked(rows, "settled")
+    statuses += dict.fromkeys(_marks(rows, table, "block", "blocked"))
+    statuses += dict.fromkeys(_marks(rows, table, "settled", "settled"))
     amount_due, doubts = still_due(rows, total, table)
     return Invoice(
         source=f"{prefix}{rows[0].line}",

@@ -35,9 +35,14 @@ _NO_MONEY = _words(
     r"""no nr num number id ids code ref reference key line row seq page \w*(nummer|nr) numero year
     quarter period month week days? age aging ageing date time terms created modified updated phone
     fax mobile zip postcode postal plz address\w* street account centre center qty quantity weight
-    hours (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs steuersatz"""
+    tel\w* job dept assignment hours (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs
+    steuersatz"""
 )
-_ADJUSTMENT = _words("adjustment rounding rundung")
+# A zero under one of these changes nothing. Under "Left" it would mean that all is paid.
+_ADJUSTMENT = re.compile("(entity |amount )?(adjustment|rounding|rundung|credited|discount.*)")
+_APPROVAL = _words("approved authori[sz]ed freigegeben")
+_HARMLESS_FLAG = _words("billable attachments?")
+_NOTES = _words("notes? comments? remarks? bemerkung notiz kommentar")
 _RATE = _words("rate percent percentage pct")
 _TAX = _words("tax vat gst mwst ust tva iva")
 _MONEY = _words(
@@ -68,18 +73,25 @@ def _is_about_payment(words: str) -> bool:
 
 
 def _may_be_money(words: str) -> bool:
-    if words == "rate" or (_RATE.search(words) and _TAX.search(words)):
+    if words in ("rate", "currency rate") or (_RATE.search(words) and _TAX.search(words)):
         return False
-    is_days = re.search(r"\b(days|date)\b|^past due$", words)
+    is_days = re.search(r"\b(days|date|terms)\b|^past due$", words)
     return not is_days and bool(_MONEY.search(words) or not _NO_MONEY.search(words))
+
+
+def _is_flag(text: str) -> bool:
+    """Yes or no, in a word or in a mark such as a tick."""
+    return squash(text) in YES | NO or (not squash(text) and bool(text.strip("-–—. ")))
 
 
 def could_matter(header: str, text: str) -> bool:
     """Whether this text, under this header, could change what is due."""
     words = _plain(header)
-    is_mark = not squash(text) and bool(text.strip("-–—. "))  # such as a tick
-    if is_mark or is_error(text) or has_warning(text):
+    if is_error(text) or has_warning(text):
         return True
+    if _is_flag(text):
+        is_approved = _APPROVAL.fullmatch(words) and squash(text) in YES - {"x"}
+        return not (is_approved or _HARMLESS_FLAG.search(words))
     if _is_about_payment(words):
         return not is_placeholder(text) and (text.isdecimal() or not _asks_to_be_paid(text))
     if amounts := amount_readings(text.rstrip("% ")):
@@ -88,9 +100,8 @@ def could_matter(header: str, text: str) -> bool:
     is_stopped = meaning("status", text) not in (None, *PAYABLE["status"])
     is_paid_otherwise = meaning("means", text) not in (None, *PAYABLE["means"])
     is_no_bill = len(text) > 3 and meaning("type", text) in ("payment", "credit", "correction")
-    is_flag = squash(text) in YES | NO
     has_amount = bool(_MONEY.search(words) and _may_be_money(words) and re.search(r"\d", text))
-    return is_flag or is_stopped or is_paid_otherwise or is_no_bill or has_amount
+    return is_stopped or is_paid_otherwise or is_no_bill or has_amount
 
 
 def rows_in_doubt(header: str, texts: Sequence[str | None]) -> list[bool]:
@@ -102,11 +113,15 @@ def rows_in_doubt(header: str, texts: Sequence[str | None]) -> list[bool]:
     if not header.strip() and stated == [str(n) for n in _counting_from(stated)]:
         return [False] * len(texts)  # the numbers of the rows
     verdicts = {text: could_matter(header, text) for text in set(stated)}
-    figures = [text for text in stated if squash(text) in YES | NO or amount_readings(text)]
-    is_column_of_them = 2 * sum(verdicts[text] for text in figures) > len(stated)
-    says_something = _is_about_payment(_plain(header)) or all(verdicts.values())
-    is_empty_in_doubt = bool(stated) and says_something
-    return [is_column_of_them or verdicts.get(text or "", is_empty_in_doubt) for text in texts]
+    words = _plain(header)
+    figures = sum(verdicts[text] for text in stated if _is_flag(text) or amount_readings(text))
+    is_column_of_them = 2 * figures > len(stated) and not _NOTES.search(words)
+    is_empty_in_doubt = bool(stated) and _is_about_payment(words)
+    is_approval = _APPROVAL.fullmatch(words)
+    return [
+        (is_column_of_them and not is_approval) or verdicts.get(text or "", is_empty_in_doubt)
+        for text in texts
+    ]
 
 
 def _counting_from(texts: Sequence[str]) -> range:

@@ -36,6 +36,10 @@ COLUMNS = [
     *((header, "✓", "review status") for header in ("On hold", "Disputed", "Reversed")),
     *(("Paid", mark, "review status") for mark in ("✓", "Yes", "1")),
     *(("Paid", mark, "approved") for mark in ("No", "0", "")),
+    ("Paid", "Unpaid", "approved"),
+    ("Remarks", "do not pay", "review remark"),
+    ("Account", "1100 Accounts Receivable", "review remark"),
+    ("Approved", "No", "review unread_column"),
     ("Paid", "40", "approved amount_due"),
     *(("Memo", text, "review remark") for text in ("PAID", "Void: wrong firm", "200.00")),
     *(("Memo", text, "approved") for text in ("To be paid by Friday", "Unpaid leave")),
@@ -64,12 +68,10 @@ COLUMNS = [
             "Checked": "N",
             "Done": "✔️",
             "Quote number": "Q7",
-            "Account": "1100 Accounts Receivable",
             "Workflow stage": "Zq",
             "DocKind": "Zq",
             "Cleared on": "2024-02-01",
-            "Remarks": "do not pay",
-            "Terms": "Direct debit",
+            "Terms": "Cash",
             "Customer": "Birch Ltd",
             "": "12.50",
         }.items()
@@ -82,6 +84,10 @@ COLUMNS = [
             "Financial year": "2024",
             "Terms": "30",
             "Past Due": "30",
+            "Approved": "Yes",
+            "Email": "receivables@example.com",
+            "Credit terms": "30 days",
+            "Tel": "01632960000",
             "Adjustment": "0.00",
             "VAT rate": "20%",
             "Exchange rate": "1.17",
@@ -113,8 +119,9 @@ def test_an_empty_cell_beside_marked_ones_says_something_too(command, header, ma
     assert actions(command(file))[1] == "hold 6.00"
 
 
-def test_one_odd_remark_holds_only_its_own_row(command):
-    rows = ["A,1,2024-01-01,5,paid", "B,2,2024-01-01,6,by the gate", "C,3,2024-01-01,7,"]
+@pytest.mark.parametrize("remark", ["Already paid", "250"])
+def test_one_odd_remark_holds_only_its_own_row(command, remark):
+    rows = [f"A,1,2024-01-01,5,{remark}", "B,2,2024-01-01,6,", "C,3,2024-01-01,7,"]
     document = command(write("a.csv", f"{HEADER},Remarks", *rows))
     assert actions(document) == ["hold 5.00", "pay 6.00", "pay 7.00"]
 
@@ -144,6 +151,22 @@ def test_a_title_or_a_heading_is_true_of_the_rows_below_it(command):
     assert actions(numbered) == ["pay 5.00", "hold 0.00", "pay 7.00", "hold -8.00", "hold 9.00"]
 
 
+@pytest.mark.parametrize(
+    ("column", "wanted"), [("Note", "pay 5.00"), ("Vendor label", "hold 5.00")]
+)
+def test_a_heading_names_the_supplier_only_if_no_column_may(command, column, wanted):
+    rows = ["Alder Sales,,,,", ",1,2024-01-01,5,Birch", "Total for Alder Sales,,,5,"]
+    assert actions(command(write("a.csv", f",Invoice,Date,Total,{column}", *rows))) == [wanted]
+
+
+def test_an_option_cannot_take_back_what_was_handed_over(command):
+    file = write("a.csv", f"{HEADER},Other", "A,1,2024-01-01,5,7")
+    command(file, "--ignore-column", "Other")
+    document = command(file, "--column", "total=Other")
+    assert actions(document) == ["approved earlier 5.00"]
+    assert "another total" in document["notices"][1]
+
+
 def test_a_total_is_not_worked_out_from_a_rate(command):
     tables = {
         ("Net,VAT", "1000,19"): "review doubtful_total",
@@ -162,7 +185,12 @@ def test_a_total_is_not_worked_out_from_a_rate(command):
 
 @pytest.mark.parametrize(
     ("header", "cell"),
-    [("Status", "Signed off"), ("Type", "Goods"), ("Pay by", "Giro"), ("Loyalty points", "12")],
+    [
+        ("Status", "Signed off"),
+        ("Type", "Goods"),
+        ("Payment method", "Giro"),
+        ("Loyalty points", "12"),
+    ],
 )
 def test_the_option_in_the_message_settles_it(command, header, cell):
     file = write("a.csv", f"{HEADER},{header}", f"A,1,2024-01-01,5,{cell}")
@@ -224,6 +252,8 @@ def test_the_type_codes_and_means_of_an_einvoice(command):
     [
         ("<cbc:IssueDate>", "<cbc:CopyIndicator>true</cbc:CopyIndicator>", "review status"),
         ("<cbc:IssueDate>", "<cbc:CopyIndicator>false</cbc:CopyIndicator>", "approved"),
+        ("<cbc:DocumentCurrencyCode>", "<cbc:Note>Already paid.</cbc:Note>", "review remark"),
+        ("<cbc:DocumentCurrencyCode>", "<cbc:Note>Try direct debit.</cbc:Note>", "approved"),
         ("</cac:PaymentMeans>", "<cac:PaymentMandate/>", "review direct_debit"),
         ("<cac:LegalMonetaryTotal>", "<cac:WithholdingTaxTotal/>", "review unread_column"),
     ],
@@ -258,7 +288,7 @@ def test_an_einvoice_in_peppols_envelope(command):
 
 
 def test_a_mark_that_was_misread_as_paid_can_be_put_right(command):
-    file = write("a.csv", f"{HEADER},Paid", "A,1,2024-01-01,5,nej")
+    file = write("a.csv", f"{HEADER},Paid", "A,1,2024-01-01,5,2nd run")
     assert actions(command(file)) == ["hold 0.00"]
     assert actions(command(file, "--ignore-column", "Paid")) == ["pay 5.00"]
 

@@ -196,6 +196,17 @@ def test_a_payment_is_remembered_for_a_bill_that_comes_later(command):
     assert actions(command(write("b.csv", HEADER, BILL))) == ["hold 300.00"]
 
 
+def test_a_table_of_payments_alone_counts_against_a_bill_and_a_correction(command):
+    rows = ["A,1,2024-02-01,600,Payment", f"{SELLER},R-1,2024-05-02,476,Payment"]
+    listed = command(write("a.csv", f"{HEADER},Type", *rows))["invoices"]
+    rejections = (f"{payment['id']},rejected,x,y" for payment in listed)
+    command("--answers", write("r.csv", "id,decision,reviewer,reason", *rejections))
+    command(
+        write("b.csv", HEADER, BILL), einvoice("R-2", "2024-05-03", 15, code=384, refers_to="R-1")
+    )
+    assert actions(approve_all(command)) == ["pay 300.00", "pay 238.00"]
+
+
 def test_a_second_copy_is_paid_only_for_an_amount_that_the_reviewer_writes(command):
     rows = [f"{BILL},2024-02-01", f"{BILL},2024-03-01"]
     first, second = command(write("a.csv", f"{HEADER},Due date", *rows))["invoices"]
@@ -209,6 +220,7 @@ def test_a_second_copy_is_paid_only_for_an_amount_that_the_reviewer_writes(comma
         )
 
     assert "at most its total" in command("--answers", paying("901"), status=2)
+    assert "more than nothing" in command("--answers", paying("-5"), status=2)
     assert "two decimals" in command("--answers", paying("1.000"), status=2)
     assert to_pay(command("--answers", paying("450.00"))) == 450
 
@@ -236,6 +248,8 @@ def test_a_final_invoice_must_deduct_its_prepayment(command, final, wanted):
     document = command(einvoice("R-9", "2024-05-20", **final), *orders)
     assert actions(document) == [wanted]
     assert ("prepayment" in verdicts(document)[0]) == wanted.startswith("hold")
+    if wanted.startswith("hold"):
+        assert to_pay(approve_all(command)) == 238
     assert verdicts(command(einvoice("R-10", "2024-05-21", 1))) == ["approved"]
 
 
