@@ -129,6 +129,15 @@ def test_what_a_version_2_command_approved_before_it_broke_off_is_still_to_pay(s
     ]
 
 
+@pytest.mark.parametrize("saver", ["invoices_2"], indirect=True)
+def test_what_a_version_2_graph_approved_is_not_taken_for_a_commands(saver):
+    with closing(Ledger("graph.db")) as ledger:
+        ledger.open_run = "a command that broke off"
+        assert (
+            validate(read_invoices(["a.csv"]), ledger).invoices[0]["action"] == "approved earlier"
+        )
+
+
 @pytest.mark.parametrize("version", [2, 3])
 def test_a_stored_chat_goes_on_after_its_question(tmp_path, version):
     """`chat_2` has all messages in each checkpoint. `chat_3` has deltas, and a waiting start."""

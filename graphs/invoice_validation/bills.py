@@ -144,12 +144,12 @@ def deduct_payments(payments: Sequence[Invoice], bills: Sequence[Invoice], names
     """Hold each bill that a payment names, for no more than the payments leave of its total."""
     index = _ByNumber(payments, names)
     for bill in bills:
-        is_bill = not bill.is_credit and meaning("type", bill.document_type) != "payment"
-        made = index.about(bill) if is_bill else []
-        for payment in made:
-            _add(bill, "payment", f"The books show {_described(payment)} for it.")
-        if made and bill.total:
-            left = bill.total - sum(abs(payment.to_pay) for payment in made)
+        # What was paid before a correction is deducted when that is approved.
+        kind = meaning("type", bill.document_type)
+        made = [] if bill.is_credit or kind in ("payment", "correction") else index.about(bill)
+        if paid := sum((abs(payment.to_pay) for payment in made), Decimal(0)):
+            _add(bill, "payment", f"The books show that {money(paid)} has been paid for it.")
+            left = (bill.total or 0) - (bill.prepaid or 0) - paid
             bill.amount_due = min(bill.to_pay, max(left, Decimal(0)))
 
 
@@ -158,23 +158,22 @@ def hold_what_may_be_paid(
 ) -> None:
     """A payment that names no known bill may be for any of its supplier's, up to its own day."""
     index = _ByNumber((bill for bill in known if payments and not bill.is_credit), names)
-    unnamed = defaultdict[str, list[Invoice]](list)
-    for payment in payments:
-        for name in () if index.about(payment) else names(payment):
-            unnamed[name].append(payment)
-    for bill in bills if unnamed else ():
-        made = (payment for name in names_of(bill) for payment in unnamed.get(name, ()))
-        since = (p for p in made if not (p.date and bill.date and p.date < bill.date))
-        if not bill.is_credit and (first := next(since, None)):
-            described = f"{_described(first)} to its supplier"
-            _add(bill, "payment", f"The books show {described}, which may be for it.")
+    latest = {
+        name: payment
+        for payment in sorted(payments, key=lambda payment: payment.date or datetime.date.max)
+        if not index.about(payment)
+        for name in names(payment)
+    }
+    for bill in bills if latest else ():
+        for payment in filter(None, map(latest.get, names_of(bill))):
+            if not (bill.is_credit or (payment.date and bill.date and payment.date < bill.date)):
+                made = f"a payment of {size_of(payment)} to its supplier on {payment.date}"
+                _add(bill, "payment", f"The books show {made}, which may be for it.")
 
 
-def _described(payment: Invoice) -> str:
-    return f"a payment of {size_of(payment)} on {payment.date}"
-
-
-def wait_for_credit_notes(undecided: Sequence[Invoice], policy: Policy, names: Names) -> None:
+def wait_for_credit_notes(
+    bills: Sequence[Invoice], undecided: Sequence[Invoice], policy: Policy, names: Names
+) -> None:
     """Hold a supplier's bills while its credit note is not understood, or more would be paid."""
     in_doubt = {
         name: credit
@@ -182,7 +181,7 @@ def wait_for_credit_notes(undecided: Sequence[Invoice], policy: Policy, names: N
         if credit.is_credit and credit.to_pay and credit.supplier and _own_doubts(credit, policy)
         for name in names(credit)
     }
-    for bill in undecided if in_doubt else ():
+    for bill in bills if in_doubt else ():
         credit = next((in_doubt[name] for name in names_of(bill) if name in in_doubt), None)
         if credit and not bill.is_credit and not _own_doubts(bill, policy):
             note = f"A credit of {size_of(credit)} from its supplier, {credit.number},"

@@ -117,7 +117,7 @@ class _History:
         self._billed = defaultdict[str, Decimal](Decimal)
         self._in_advance = defaultdict[str, Decimal](Decimal)
         self._last_on_order: dict[str, _Seen] = {}
-        self._prepayments = defaultdict[str, list[_Seen]](list)
+        self._prepayments = defaultdict[str, dict[str | None, _Seen]](dict)
 
     def find(self, keys: Iterable[str], is_credit: bool) -> _Seen | None:
         """The first match, preferring one that was not rejected."""
@@ -162,19 +162,20 @@ class _History:
         """Note a prepayment, or end those that this invoice completes. It gives one undeducted."""
         waiting = self._prepayments[supplier_key(invoice.supplier)]
         if _is_prepayment(invoice):
-            if all(other.number != invoice.number for other, _ in waiting):
-                waiting.append((invoice, decision))
+            waiting.setdefault(invoice.number, (invoice, decision))
             return None
         if invoice.is_credit:
             return None
         order = squash(invoice.order)
-        own = [seen for seen in waiting if not order or squash(seen[0].order) in ("", order)]
+        own = [
+            seen for seen in waiting.values() if not order or squash(seen[0].order) in ("", order)
+        ]
         asked = sum((advance.total or _ZERO for advance, _ in own), _ZERO)
         is_deducted = (invoice.prepaid or 0) >= asked
         for seen in own:
             # A bill that names no order may be for something else, and the final one may follow.
             if is_deducted or order or not seen[0].order:
-                waiting.remove(seen)
+                del waiting[seen[0].number]
         return own[0] if own and not is_deducted else None
 
 

@@ -160,6 +160,12 @@ class LedgerDatabase:
         with self._transaction() as connection:
             self._set(connection, "open_run", thread)
 
+    @property
+    def run(self) -> int:
+        """The number that the next rows get as their `run`."""
+        with self._transaction() as connection:
+            return int(self._get(connection, "run") or 1)
+
     def count_run(self) -> None:
         """What is recorded from now on belongs to the next run."""
         with self._transaction() as connection:

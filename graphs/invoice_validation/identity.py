@@ -5,7 +5,7 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import cache
-from itertools import count, product
+from itertools import count
 from pathlib import PurePath
 from typing import Any
 
@@ -69,10 +69,10 @@ def own_keys(invoice: Invoice) -> list[str]:
 
 def row_keys(row: Row, origin: Origin) -> list[str]:
     """The keys that a row leaves for `own_keys`."""
+    found = [key("content", content_of(row["entry"]))]
     if row["details"] is None:  # version 1 named a row by its path, and kept only these facts
         bill = _bill(row["supplier"], row["number"])
-        return [key("version 1", *bill, row["date"], row["total"] or row["source"])]
-    found = [key("content", content_of(row["entry"]))]
+        found.append(key("version 1", *bill, row["date"], row["total"] or row["source"]))
     # The same cells may give a sound invoice when they are read with another option.
     if origin.cells and row["decision"] != "rejected":
         found.append(key("cells", origin.cells))
@@ -121,7 +121,8 @@ def own_rows(
     own: dict[int, str] = {}
     free = set(rows)
     sought = [own_keys(invoice) for invoice in invoices] if rows else []
-    for by_name, by_cells in product((True, False), repeat=2):
+    # The surest matches take their rows first: by the file's name, and then by the very cells.
+    for by_name, by_cells in [(True, True), (True, False), (False, True), (False, False)]:
         for index, keys in enumerate(sought):
             if index in own:
                 continue

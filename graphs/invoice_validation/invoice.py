@@ -40,7 +40,7 @@ class Line(BaseModel):
 
 
 class Origin(BaseModel):
-    """Hashes that show whether an invoice which turns up again says anything new."""
+    """How an invoice was read. The hashes show whether it says anything new when it is back."""
 
     layout: str | None = None
     """Of its table's headers."""
@@ -50,6 +50,8 @@ class Origin(BaseModel):
     """Of what is due on it, and of what was not understood."""
     earlier_cells: list[str] = []
     """The `cells` of the versions that it has replaced."""
+    vendor_names: list[str] = []
+    """The other keys of its supplier in the vendor list, for a review that is run without it."""
 
 
 class Invoice(BaseModel, extra="forbid"):

@@ -55,6 +55,11 @@ def names_of(invoice: Invoice) -> list[str]:
     return [supplier_key(invoice.supplier), *filter(None, [squash(invoice.vat_id)])]
 
 
+def all_names_of(invoice: Invoice) -> list[str]:
+    """Its own names, and those that the vendor list had for its supplier when it was recorded."""
+    return [*names_of(invoice), *invoice.origin.vendor_names]
+
+
 def reference_of(invoice: Invoice) -> str | None:
     """The supplier's own number beside the books', unless that column holds a mere word."""
     return loose(invoice.reference) if re.search(r"\d", invoice.reference or "") else None
@@ -120,6 +125,7 @@ def _shared_ways(invoice: Invoice) -> list[Way]:
         ("number", squash(number) or None),
         ("digits", loose(re.sub(r"^\D+|\D+$", "", number)), size),
         ("reference", reference_of(invoice), size),
+        ("reference", reference_of(invoice) and squash(invoice.reference), size),
         ("day", day, size, invoice.currency or ""),
     ]
 

@@ -167,10 +167,12 @@ class Ledger(LedgerDatabase):
             query = sql.select(handovers.c.entry).where(handovers.c.batch == batch)
             return set(connection.scalars(query))
 
-    def take_back(self, batch: str) -> None:
-        """Undo `hand_over`, for a batch whose output has reached nobody."""
+    def take_back(self, batch: str, entries: Iterable[str]) -> None:
+        """Undo `hand_over`, for invoices that nobody has been told to pay after all."""
+        query = sql.delete(handovers).where(handovers.c.batch == batch)
         with self._transaction() as connection:
-            connection.execute(sql.delete(handovers).where(handovers.c.batch == batch))
+            for part in _in_parts(entries):
+                connection.execute(query.where(handovers.c.entry.in_(part)))
 
     def _select(self, queries: Iterable[Any]) -> Rows:
         self._upgrade()
@@ -206,31 +208,39 @@ class Ledger(LedgerDatabase):
         hashes = {hashed(key) for key in set(keys)}
         return self._select(_ROWS.where(_having(part)) for part in _in_parts(hashes))
 
-    def count(self, key: str | None = None) -> int:
-        """How many rows there are, or how many current ones have left a key."""
-        query = sql.select(sql.func.count()).select_from(decisions)
-        if key is not None:
-            query = _ROWS.with_only_columns(sql.func.count())
-            query = query.where(_having([hashed(key)]), _IS_CURRENT)
+    def count(self) -> int:
+        """How many rows there are, those that have been replaced included."""
         with self._transaction() as connection:
-            return int(connection.scalar(query) or 0)
+            return connection.scalar(sql.select(sql.func.count()).select_from(decisions)) or 0
+
+    def count_related(self, key: str) -> int:
+        """How many current rows have left a key."""
+        query = _ROWS.with_only_columns(sql.func.count())
+        with self._transaction() as connection:
+            return connection.scalar(query.where(_having([hashed(key)]), _IS_CURRENT)) or 0
 
     def last_accounts(self, suppliers: Iterable[str]) -> dict[str, list[str]]:
         """For each supplier's key, the accounts of the last approved bill that named any."""
-        latest = (
-            _ROWS.with_only_columns(decisions.c.iban)
-            .where(_DECISION == "approved", _IS_CURRENT)
-            .order_by(decisions.c.date.desc().nulls_last(), decisions.c.entry.desc())
-            .limit(1)
+        by_hash = {hashed(account_of(supplier)): supplier for supplier in suppliers}
+        newest_first = (decisions.c.date.desc().nulls_last(), decisions.c.entry.desc())
+        rank = sql.func.row_number().over(partition_by=lookup.c.key, order_by=newest_first)
+        bills = (
+            sql.select(lookup.c.key, decisions.c.iban, rank.label("rank"))
+            .join_from(lookup, decisions, decisions.c.entry == lookup.c.entry)
+            .outerjoin(reviews)
+            .where(
+                _DECISION == "approved", ~sql.exists().where(_later.c.replaces == decisions.c.entry)
+            )
         )
+        accounts = {}
         with self._transaction() as connection:
-            return {
-                supplier: accounts_in(text)
-                for supplier in suppliers
-                if (
-                    text := connection.scalar(latest.where(_having([hashed(account_of(supplier))])))
-                )
-            }
+            for part in _in_parts(by_hash):
+                ranked = bills.where(lookup.c.key.in_(part)).subquery()
+                for key, text, _ in connection.execute(
+                    sql.select(ranked).where(ranked.c.rank == 1)
+                ):
+                    accounts[by_hash[key]] = accounts_in(text)
+        return accounts
 
     def confirm(self, entries: Mapping[str, Any], known: Mapping[str, str], others: int) -> Report:
         """Each entry must have its `total`, and a decision that fits its findings.

@@ -8,7 +8,7 @@ from . import bills, lookup
 from .context import Context, build_contexts
 from .identity import Entries, content_id, content_of, own_rows
 from .invoice import Finding, Invoice, decide
-from .keys import key, numbered_keys, numbers_of, supplier_key
+from .keys import key, names_of, numbered_keys, numbers_of, supplier_key
 from .ledger import Decided, Ledger
 from .policy import Policy
 from .readers import Batch
@@ -43,7 +43,7 @@ def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> 
     ledger.record_payments(batch.payments)
     related = _Related(ledger, reference)
     related.fetch_for([*invoices, *batch.payments])
-    own = own_rows(invoices, related.rows, related.invoices, ledger.count)
+    own = own_rows(invoices, related.rows, related.invoices, ledger.count_related)
     others = related.apart_from(own.values())
     waiting = {entry: other for entry, other in others.items() if is_open(related.rows[entry])}
 
@@ -61,12 +61,14 @@ def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> 
     bills.hold_what_is_corrected(changeable, known, names)
     bills.hold_what_is_credited_twice(changeable, known, names)
     bills.compare_copies(changeable, policy, names)
-    bills.wait_for_credit_notes(undecided, policy, names)
+    bills.wait_for_credit_notes(undecided, [*undecided, *waiting.values()], policy, names)
 
     entries = Entries(related.taken)
     by_entry = {}
     for index, invoice in enumerate(invoices):
-        invoice.origin = invoice.origin.model_copy(update={"reading": reading_of(invoice, policy)})
+        vendor_names = names(invoice)[len(names_of(invoice)) :]
+        how = {"reading": reading_of(invoice, policy), "vendor_names": vendor_names}
+        invoice.origin = invoice.origin.model_copy(update=how)
         is_recorded = index in own and related.still_stands(own[index], invoice, policy)
         by_entry[own[index] if is_recorded else entries.new(content_id(invoice))] = invoice
     notices = []

@@ -7,7 +7,7 @@ import hashlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from .identity import content_of, file_key, own_keys, row_keys
+from .identity import file_key, own_keys, row_keys
 from .invoice import Invoice, squash
 from .keys import (
     key,
@@ -46,13 +46,14 @@ def keys_of_row(row: Mapping[str, Any], invoice: Invoice) -> Iterator[str]:
     supplier = supplier_key(invoice.supplier)
     yield EVERY_ROW
     yield file_key(row)
-    yield key("content", content_of(row["entry"]))
     yield from row_keys(row, invoice.origin)
     yield from left_keys(invoice)
     if invoice.order:
         yield key("order", squash(invoice.order))
     if invoice.iban and not invoice.is_credit:
         yield account_of(supplier)
+    if invoice.is_credit and row["decision"] == "review":
+        yield key("held credit", supplier)
     if concerns_a_prepayment(row, invoice):
         yield key("prepayment", supplier)
 
@@ -64,5 +65,6 @@ def keys_sought(invoice: Invoice, names: list[str]) -> Iterator[str]:
     yield from referring_keys(numbers_of(invoice), names)
     yield from numbered_keys(filter(None, map(loose, invoice.refers_to)), names)
     yield key("prepayment", supplier_key(invoice.supplier))
+    yield from (key("held credit", name) for name in names)
     if invoice.order:
         yield key("order", squash(invoice.order))

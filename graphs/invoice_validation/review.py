@@ -11,7 +11,7 @@ from .approval import amount_to_approve
 from .bills import age_of
 from .errors import CannotRun
 from .invoice import money
-from .keys import names_of, numbered_keys, numbers_of
+from .keys import all_names_of, numbered_keys, numbers_of
 from .ledger import Ledger, Rows
 from .readers.values import amount_readings
 from .schema import DETAILS, invoice_of
@@ -148,7 +148,7 @@ def _why_not(row: Mapping[str, Any]) -> str:
 
 def _is_approved_twice(ledger: Ledger, row: Mapping[str, Any]) -> bool:
     invoice = invoice_of(row)
-    related = ledger.related(numbered_keys(numbers_of(invoice), names_of(invoice)))
+    related = ledger.related(numbered_keys(numbers_of(invoice), all_names_of(invoice)))
     approved = [
         entry
         for entry, other in related.items()

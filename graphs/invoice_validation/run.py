@@ -7,6 +7,7 @@ from uuid import uuid4
 
 from copilot_tools import Report
 
+from . import migrations
 from .errors import CannotRun
 from .graph import build_graph
 from .ledger import Ledger
@@ -52,6 +53,7 @@ def validate(
     with exclusive(ledger) as saver:
         job = _job_of(batch, options)
         if not (thread := ledger.open_run or "").startswith(job):  # other input's decisions stand
+            migrations.take_back_unfinished(ledger, saver, thread)
             saver.delete_thread(thread)
             ledger.open_run = thread = f"{job}-{uuid4().hex[:16]}"
         config: Any = {"configurable": {"thread_id": thread}}
@@ -126,6 +128,6 @@ def _conclude(
     try:
         send()
     except (Exception, SystemExit):  # `rich` exits if its pipe is closed
-        ledger.take_back(handover)
+        ledger.take_back(handover, to_pay)
         raise
     return result

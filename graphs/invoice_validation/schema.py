@@ -9,6 +9,8 @@ import sqlalchemy as sql
 from .invoice import Invoice, money
 
 LEDGER_VERSION = 3
+EARLIER_RELEASE = "before version 3"
+"""The batch that counts as having been handed all that an earlier release approved."""
 
 metadata = sql.MetaData()
 state = sql.Table(
@@ -116,15 +118,11 @@ def create_or_upgrade(connection: sql.Connection, version: int) -> None:
 
 
 def _hand_over_earlier_approvals(connection: sql.Connection) -> None:
-    """They may have been paid, apart from those of a command that never finished."""
-    values = dict(connection.execute(sql.select(state.c.name, state.c.value)).all())
+    """They may have been paid."""
     approved = (
-        sql.select(decisions.c.entry, sql.literal("before version 3"))
+        sql.select(decisions.c.entry, sql.literal(EARLIER_RELEASE))
         .outerjoin(reviews)
         .where(sql.func.coalesce(reviews.c.decision, decisions.c.decision) == "approved")
         .where(decisions.c.entry.not_in(sql.select(handovers.c.entry)))
     )
-    if values.get("open_run") and values.get("run"):
-        is_finished = decisions.c.run.is_distinct_from(int(values["run"]))
-        approved = approved.where(is_finished | reviews.c.entry.is_not(None))
     connection.execute(sql.insert(handovers).from_select(["entry", "batch"], approved))

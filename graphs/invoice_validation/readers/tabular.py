@@ -51,7 +51,8 @@ def read_table_documents(
             document = _invoice(rows, prefix, table, options, is_told)
             document.problems += doubts
             _add_spare_cells(document, [spare[row.line] for row in rows])
-            document.origin = Origin(layout=layout, cells=digest_of(sorted(r.digest for r in rows)))
+            cells = digest_of(table.header, sorted(row.digest for row in rows))
+            document.origin = Origin(layout=layout, cells=cells)
             documents.append(document)
         of_table = sort_documents(documents, table, options, notices)
         found.invoices += of_table.invoices

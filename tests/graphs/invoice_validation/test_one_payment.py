@@ -207,6 +207,46 @@ def test_a_table_of_payments_alone_counts_against_a_bill_and_a_correction(comman
     assert actions(approve_all(command)) == ["pay 300.00", "pay 238.00"]
 
 
+def payments(number, *amounts):
+    rows = (f"{SELLER},{number},2024-06-01,{amount},Payment" for amount in amounts)
+    return write("books.csv", f"{HEADER},Type", *rows, "Z,9,2024-01-01,1,Bill")
+
+
+def test_a_payment_of_an_approval_is_not_deducted_again(command):
+    command(einvoice("R-1", "2024-05-01"))
+    command(payments("R-1", 476))
+    command(einvoice("R-1", "2024-05-02", 15, code=384))
+    assert to_pay(approve_all(command)) == 238
+
+
+def test_payments_add_up_to_what_a_prepayment_has_left(command, limit):
+    command(einvoice("R-1", "2024-05-01", prepaid=200), *limit)
+    for amounts, due in [([138], "138.00"), ([138, 138], "0.00")]:
+        command(payments("R-1", *amounts))
+        assert actions(command("--waiting")) == [f"hold {due}"]
+
+
+def test_a_review_knows_the_vendors_code_without_the_list(command):
+    vendors = "--vendors", write("v.csv", "Name,Code", f"{SELLER},70001")
+    command(write("books.csv", HEADER, "70001,R-1,2024-05-01,476"), *vendors)
+    command(einvoice("R-2", "2024-05-02", 15, code=384, refers_to="R-1"), *vendors)
+    assert to_pay(approve_all(command)) == 238
+
+
+def test_a_reference_with_other_punctuation_is_the_same(command):
+    rows = ["BILL/7,A,INV-2024-007,2024-05-01,5", "BILL/31,A,INV2024007,2024-05-19,5"]
+    document = command(write("a.csv", "Number,Partner,Reference,Date,Total", *rows))
+    assert verdicts(document) == ["approved", "review near_duplicate"]
+
+
+def test_bills_wait_for_as_long_as_their_suppliers_credit_note_does(command):
+    bill = write("a.csv", HEADER, BILL)
+    (credit,) = command(write("b.csv", f"{HEADER},Status", "A,2,2024-01-02,-400,Zq"))["invoices"]
+    assert verdicts(command(bill)) == ["review open_credit"]
+    assert to_pay(command("--answers", answers(credit))) == -400
+    assert to_pay(command(bill)) == 900
+
+
 def test_a_second_copy_is_paid_only_for_an_amount_that_the_reviewer_writes(command):
     rows = [f"{BILL},2024-02-01", f"{BILL},2024-03-01"]
     first, second = command(write("a.csv", f"{HEADER},Due date", *rows))["invoices"]
