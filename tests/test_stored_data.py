@@ -184,6 +184,22 @@ def test_a_stored_ledgers_input_run_again_is_nothing_new(version, tmp_path, caps
     assert sum(bool(row["review"]) for row in Ledger(file).rows().values()) == 2
 
 
+def test_a_version_3_ledger_keeps_its_versions_payments_and_amounts(tmp_path):
+    """A's bill was revised by a payment, and B's was approved for less than its total."""
+    file = shutil.copy(Path(__file__).parent / "fixtures/ledger_3/ledger.db", tmp_path)
+    bills = tmp_path / "bills.csv"
+    rows = ["A,1,2024-01-01,900", "B,2,2024-01-02,500", "C,3,2024-01-03,50", "D,4,2024-01-04,70"]
+    bills.write_text("\n".join(["Supplier,Invoice,Date,Total", *rows]))
+    result = validate(read_invoices([bills]), Ledger(file))
+    assert result.report.passed
+    assert [(invoice["action"], invoice["to_pay"]) for invoice in result.invoices] == [
+        ("hold", "300.00"),
+        ("approved earlier", "450.00"),
+        ("approved earlier", "50.00"),
+        ("hold", "40.00"),
+    ]
+
+
 def test_data_from_a_newer_release_is_refused(stored):
     (record,) = task_workers(lambda _: None).invoke({"tasks": ["a"]})["tasks"]
     with pytest.raises(ValueError, match=r"version 4.*Upgrade"):

@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from dataclasses import dataclass, field
 
-from ..invoice import Invoice, review, squash
+from ..invoice import Finding, Invoice, review, squash
 from ..terms import meaning
 from .options import ReadOptions
 from .table import Table
@@ -50,6 +50,7 @@ def sort_documents(
             message = f"Beside bills, the type {document.document_type} may mean a sale."
             document.problems.append(review("document_type", message))
         document.document_type = document.document_type or _implied_type(document, table, has_bills)
+        document.problems += _may_be_an_order(document, table)
         found.invoices.append(document)
     _settle_signs(found.invoices, table, options)
     if passed_over:
@@ -66,7 +67,18 @@ def _implied_type(document: Invoice, table: Table, others_have_one: bool) -> str
         return None
     number = document.number or ""
     by_number = (kind for start, kind in _OWN_NUMBERS.items() if number.startswith(start))
-    return next(by_number, "purchase order" if "order" in table.fields else None)
+    return next(by_number, None)
+
+
+def _may_be_an_order(document: Invoice, table: Table) -> list[Finding]:
+    """A list of orders has their numbers, and beside those at most a reference."""
+    header = table.headers.get("number", "")
+    is_sure = document.document_type or "number" in table.chosen or table.has_invoice_numbers
+    is_mere_reference = squash(header).startswith("ref") or document.number == document.order
+    if is_sure or not (document.order and document.number and is_mere_reference):
+        return []
+    advice = f"If {header!r} has the numbers of invoices, use --column 'number={header}'."
+    return [review("document_type", f"It may be a purchase order. {advice}")]
 
 
 def _settle_signs(documents: list[Invoice], table: Table, options: ReadOptions) -> None:

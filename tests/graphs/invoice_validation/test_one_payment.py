@@ -247,6 +247,23 @@ def test_bills_wait_for_as_long_as_their_suppliers_credit_note_does(command):
     assert to_pay(command(bill)) == 900
 
 
+@pytest.mark.slow
+def test_a_bills_history_on_postgresql(command, postgres, limit):
+    def run(*args):
+        return command(*args, "--db", postgres)
+
+    assert to_pay(run(einvoice("R-1", "2024-05-01", 1))) == Decimal("47.60")
+    run(
+        einvoice("R-2", "2024-05-02"),
+        einvoice("R-3", "2024-05-03", 6, code=384, refers_to="R-1"),
+        *limit,
+    )
+    run(payments("R-2", 400))
+    assert actions(approve_all(run)) == ["pay 76.00", "pay 238.00"]
+    elsewhere = write("a.csv", f"{HEADER},IBAN", f"{SELLER},R-4,2024-06-04,5,{ONE}")
+    assert verdicts(run(elsewhere)) == ["review bank_account_changed"]
+
+
 def test_a_second_copy_is_paid_only_for_an_amount_that_the_reviewer_writes(command):
     rows = [f"{BILL},2024-02-01", f"{BILL},2024-03-01"]
     first, second = command(write("a.csv", f"{HEADER},Due date", *rows))["invoices"]
