@@ -22,18 +22,20 @@ def prepare(
 
     def send() -> None:
         _write_all(files)
+        has_told = bool(files)
         try:
             if document:
-                print(document)
+                print(document, flush=True)
             else:
-                terminal.show(result)
-            sys.stdout.flush()
+                terminal.show_totals(result)
+                has_told = True
+                terminal.show_details(result)
         except (Exception, SystemExit) as error:
-            if not files:
+            if not has_told:
                 raise
-            # A file has the result, so the next run must not list it as to pay again.
+            # Somebody has the result, so the next run must not list it as to pay again.
             print(
-                f"The result is in {next(iter(files))}, and only there: {error!r}", file=sys.stderr
+                f"The output was cut short, and what it listed stands: {error!r}", file=sys.stderr
             )
 
     return send

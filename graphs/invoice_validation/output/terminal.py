@@ -55,7 +55,7 @@ def progress(total: int) -> Iterator[Callable[[int], None]]:
             bar.stop()
 
 
-def show(result: Result) -> None:
+def show_totals(result: Result) -> None:
     console = Console(highlight=False)
     numbers = (Column(name, justify="right") for name in ("Invoices", "Due, less credit notes"))
     totals = Table("What to do", "Currency", *numbers, box=box.SIMPLE)
@@ -63,6 +63,10 @@ def show(result: Result) -> None:
         label = _text(action.capitalize(), f"bold {_COLOURS.get(action, '')}")
         totals.add_row(label, _text(currency or "not stated"), str(count), f"{amount:,.2f}")
     console.print(totals if result.invoices else "Nothing is waiting for review.")
+
+
+def show_details(result: Result) -> None:
+    console = Console(highlight=False)
     attention = [invoice for invoice in result.invoices if invoice["decision"] != "approved"]
     if attention:
         table = Table(

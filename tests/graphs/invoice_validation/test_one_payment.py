@@ -363,14 +363,19 @@ def test_a_bill_that_nobody_was_told_to_pay_still_follows_the_latest(command, fu
     assert actions(command(write("a.csv", f"{HEADER},Status", f"{BILL},Paid"))) == ["hold 0.00"]
 
 
-@pytest.mark.parametrize("options", [[], ["--out", "pay.csv"]])
-def test_a_terminal_that_has_gone_gives_the_bill_back_unless_a_file_has_it(monkeypatch, options):
+@pytest.mark.parametrize(
+    ("part", "options", "is_given_back"),
+    [("totals", [], True), ("totals", ["--out", "pay.csv"], False), ("details", [], False)],
+)
+def test_a_closed_pipe_gives_the_bill_back_if_nobody_saw_it(
+    monkeypatch, part, options, is_given_back
+):
     def closed(_):
         raise BrokenPipeError
 
-    monkeypatch.setattr("graphs.invoice_validation.output.terminal.show", closed)
-    assert main([str(write("a.csv", HEADER, BILL)), *options]) == (0 if options else 2)
-    assert len(Ledger("invoices.db").not_handed_over()) == (0 if options else 1)
+    monkeypatch.setattr(f"graphs.invoice_validation.output.terminal.show_{part}", closed)
+    assert main([str(write("a.csv", HEADER, BILL)), *options]) == (2 if is_given_back else 0)
+    assert bool(Ledger("invoices.db").not_handed_over()) == is_given_back
 
 
 def test_a_batch_reads_only_the_rows_that_bear_on_it(command, monkeypatch):
