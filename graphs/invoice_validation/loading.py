@@ -1,7 +1,7 @@
 """Set a batch beside the ledger: what it holds already, what is new, and what the news changes."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from . import bills, lookup
@@ -21,13 +21,25 @@ _Rows = dict[str, dict[str, Any]]
 
 @dataclass
 class Loaded:
-    invoices: dict[str, Invoice]
+    invoices: dict[str, Invoice] = field(default_factory=dict)
     """The batch in its order, by the entry that each invoice has or is to have in the ledger."""
-    contexts: dict[str, Context]
+    contexts: dict[str, Context] = field(default_factory=dict)
     """For the invoices that are still to be decided."""
-    revised: list[Decided]
+    revised: list[Decided] = field(default_factory=list)
     """New versions of invoices that wait in the ledger, and that this batch has news of."""
-    notices: list[str]
+    notices: list[str] = field(default_factory=list)
+
+    def add_recorded(self, entry: str, invoice: Invoice, recorded: Invoice) -> None:
+        is_read_anew = recorded.origin.cells and content_id(invoice) != content_of(entry)
+        if is_read_anew and invoice.total != recorded.total:  # the same cells, with another option
+            invoice = recorded.model_copy(update={"source": invoice.source})
+            self.notices.append(f"{invoice.source} was read with another total, and that stands.")
+        self.invoices[entry] = invoice
+
+    def add_revision(self, entry: str, invoice: Invoice, findings: list[Finding]) -> None:
+        self.revised.append((entry, invoice, decide(findings), findings))
+        name = f"{invoice.supplier} {invoice.number} ({invoice.source})"
+        self.notices.append(f"{name} waits, and now has the id {entry}. {findings[-1].message}")
 
     def entries(self) -> dict[str, dict[str, Any]]:
         """What a graph keeps of each invoice, to verify its row or to show that it has none."""
@@ -39,7 +51,6 @@ class Loaded:
 def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> Loaded:
     """Work out what a batch adds to the ledger. It records only the batch's payments."""
     invoices = [invoice.model_copy() for invoice in batch.invoices.values()]
-    names = reference.names_of
     ledger.record_payments(batch.payments)
     related = _Related(ledger, reference)
     related.fetch_for([*invoices, *batch.payments])
@@ -47,57 +58,44 @@ def load(batch: Batch, ledger: Ledger, policy: Policy, reference: Reference) -> 
     others = related.apart_from(own.values())
     waiting = {entry: other for entry, other in others.items() if is_open(related.rows[entry])}
 
-    undecided = [i for n, i in enumerate(invoices) if n not in own or is_open(related.rows[own[n]])]
+    names = reference.names_of
     changeable = [*invoices, *waiting.values()]
+    undecided = [i for n, i in enumerate(invoices) if n not in own or is_open(related.rows[own[n]])]
     standing = [other for e, other in others.items() if related.rows[e]["decision"] != "rejected"]
-    known = [*invoices, *standing]
-    payments = ledger.payments(
-        k for i in changeable for k in numbered_keys(numbers_of(i), names(i))
-    )
+    keys = (k for bill in changeable for k in numbered_keys(numbers_of(bill), names(bill)))
     for invoice in invoices:
         bills.apply_status(invoice)
-    bills.deduct_payments(payments, changeable, names)
+    bills.deduct_payments(ledger.payments(keys), changeable, names)
     bills.hold_what_may_be_paid(batch.payments, invoices, [*invoices, *others.values()], names)
-    bills.hold_what_is_corrected(changeable, known, names)
-    bills.hold_what_is_credited_twice(changeable, known, names)
+    bills.hold_what_is_corrected(changeable, [*invoices, *standing], names)
+    bills.hold_what_is_credited_twice(changeable, [*invoices, *standing], names)
     bills.compare_copies(changeable, policy, names)
     bills.wait_for_credit_notes(undecided, [*undecided, *waiting.values()], policy, names)
 
+    loaded = Loaded()
     entries = Entries(related.taken)
-    by_entry = {}
+    new = {}
     for index, invoice in enumerate(invoices):
-        vendor_names = names(invoice)[len(names_of(invoice)) :]
-        how = {"reading": reading_of(invoice, policy), "vendor_names": vendor_names}
-        invoice.origin = invoice.origin.model_copy(update=how)
-        is_recorded = index in own and related.still_stands(own[index], invoice, policy)
-        by_entry[own[index] if is_recorded else entries.new(content_id(invoice))] = invoice
-    notices = []
-    for entry in own.values():
-        if entry in by_entry and _is_read_anew(by_entry[entry], related.invoices[entry], entry):
-            source = by_entry[entry].source
-            by_entry[entry] = related.invoices[entry].model_copy(update={"source": source})
-            notices.append(f"{source} was read with another total before, and that stands.")
-    revised: list[Decided] = []
+        _note_origin(invoice, policy, reference)
+        if index in own and related.still_stands(own[index], invoice, policy):
+            loaded.add_recorded(own[index], invoice, related.invoices[own[index]])
+        else:
+            entry = entries.new(content_id(invoice))
+            loaded.invoices[entry] = new[entry] = invoice
     for entry, invoice in waiting.items():
         if findings := _news_for(invoice, related.rows[entry], policy):
             invoice.replaces = entry
-            revised.append((entries.new(content_of(entry)), invoice, decide(findings), findings))
-            related.rows[entry] |= {"decision": decide(findings)}
-            name = f"{invoice.supplier} {invoice.number} ({invoice.source})"
-            notices.append(
-                f"{name} waits, and now has the id {revised[-1][0]}. {findings[-1].message}"
-            )
-    new = {entry: invoice for entry, invoice in by_entry.items() if entry not in related.rows}
-    return Loaded(by_entry, related.contexts_for(new), revised, notices)
+            loaded.add_revision(entries.new(content_of(entry)), invoice, findings)
+            related.rows[entry]["decision"] = decide(findings)
+    loaded.contexts = related.contexts_for(new)
+    return loaded
 
 
-def _is_read_anew(invoice: Invoice, recorded: Invoice, entry: str) -> bool:
-    """Whether an option has given the same cells another total."""
-    return (
-        invoice.total != recorded.total
-        and content_id(invoice) != content_of(entry)
-        and bool(recorded.origin.cells)
-    )
+def _note_origin(invoice: Invoice, policy: Policy, reference: Reference) -> None:
+    own_names = names_of(invoice)
+    vendor_names = [name for name in reference.names_of(invoice) if name not in own_names]
+    how = {"reading": reading_of(invoice, policy), "vendor_names": vendor_names}
+    invoice.origin = invoice.origin.model_copy(update=how)
 
 
 def _news_for(invoice: Invoice, row: dict[str, Any], policy: Policy) -> list[Finding]:

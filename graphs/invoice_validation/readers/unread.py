@@ -34,9 +34,11 @@ _KIND_OF_SOMETHING_ELSE = _words(
 _NO_MONEY = _words(
     r"""no nr num number id ids code ref reference key line row seq page \w*(nummer|nr) numero year
     quarter period month week days? age aging ageing date time terms created modified updated phone
-    fax mobile zip postcode postal plz address\w* street account centre center qty quantity weight
-    tel\w* job dept assignment hours (geschafts)?jahr monat periode \w*datum fecha fx exchange kurs
-    steuersatz"""
+    fax mobile tel\w* zip postcode postal plz address\w* street account centre center job dept
+    assignment (geschafts)?jahr monat periode \w*datum fecha"""
+)
+_MEASURE = re.compile(
+    r"(^|(currency|exchange|fx) )rate$|\b(qty|quantity|weight|hours|kurs|steuersatz)$"
 )
 # A zero under one of these changes nothing. Under "Left" it would mean that all is paid.
 _ADJUSTMENT = re.compile("(entity |amount )?(adjustment|rounding|rundung|credited|discount.*)")
@@ -72,9 +74,12 @@ def _is_about_payment(words: str) -> bool:
     return bool(is_kind or _ABOUT_PAYMENT.search(words))
 
 
-def _may_be_money(words: str) -> bool:
-    if words in ("rate", "currency rate") or (_RATE.search(words) and _TAX.search(words)):
+def _may_be_money(words: str, text: str) -> bool:
+    """Whether a figure under a header may be money. Numbers, years and days have no cents."""
+    if _MEASURE.search(words) or (_RATE.search(words) and _TAX.search(words)):
         return False
+    if re.search(r"[.,]\d\d$|[£$€]", text) or "to date" in words:
+        return True
     is_days = re.search(r"\b(days|date|terms)\b|^past due$", words)
     return not is_days and bool(_MONEY.search(words) or not _NO_MONEY.search(words))
 
@@ -96,11 +101,13 @@ def could_matter(header: str, text: str) -> bool:
         return not is_placeholder(text) and (text.isdecimal() or not _asks_to_be_paid(text))
     if amounts := amount_readings(text.rstrip("% ")):
         is_no_adjustment = _ADJUSTMENT.fullmatch(words) and not any(amounts.values())
-        return _may_be_money(words) and not is_no_adjustment
+        return _may_be_money(words, text) and not is_no_adjustment
     is_stopped = meaning("status", text) not in (None, *PAYABLE["status"])
     is_paid_otherwise = meaning("means", text) not in (None, *PAYABLE["means"])
     is_no_bill = len(text) > 3 and meaning("type", text) in ("payment", "credit", "correction")
-    has_amount = bool(_MONEY.search(words) and _may_be_money(words) and re.search(r"\d", text))
+    has_amount = bool(
+        _MONEY.search(words) and _may_be_money(words, text) and re.search(r"\d", text)
+    )
     return is_stopped or is_paid_otherwise or is_no_bill or has_amount
 
 
