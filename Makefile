@@ -11,7 +11,7 @@ test: .venv/.dev
 	$(BIN)/pytest -n 2 -m 'not slow'
 
 test-all: test
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 lint: .venv/.dev
 	$(BIN)/ruff check

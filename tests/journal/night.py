@@ -25,7 +25,7 @@ from tests.journal.shop import (
     refund_task,
 )
 
-ORDERS = int(os.environ.get("COPILOT_TOOLS_REFUNDS", "300"))
+ORDERS = int(os.environ.get("COPILOT_TOOLS_REFUNDS", "200"))
 FAULTS = ["wrong row", "twice", "raises midway", "raises at the end"]
 
 

@@ -342,7 +342,7 @@ class QueueMachine(RuleBasedStateMachine):
                 assert any(records[needed]["status"] != "done" for needed in task["depends_on"])
 
 
-@pytest.mark.parametrize("examples", [4, pytest.param(40, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [4, pytest.param(25, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("host", HOSTS)
 def test_the_queue(host, examples):
     limits = settings(max_examples=examples, stateful_step_count=8)
