@@ -32,7 +32,11 @@ def _end_long_hold(transaction: Any, connection: AttemptConnection, limit: float
         return
     give_up_at = time.monotonic() + min(5, limit)
     while time.monotonic() < give_up_at:  # a short transaction of a tool may end first
-        if not transaction.is_in_use:
+        is_in_use = transaction.is_in_use
+        began_at = session.began_at
+        if began_at is not None and time.monotonic() - began_at <= limit:
+            return  # it had only waited, and has just got its first lock
+        if not is_in_use:
             with transaction.exclusive():
                 if transaction.connection is not connection:
                     return

@@ -49,6 +49,18 @@ def test_time_in_the_queue_for_a_lock_is_no_time_of_holding_it(make_shop, monkey
     assert (outcomes(state), stock(shop)) == ([("done", 0)] * 7, 7)
 
 
+@on_postgres
+def test_nor_is_it_if_the_lock_comes_while_the_wait_is_looked_into(make_shop, url, monkeypatch):
+    waits = hold_limit.AttemptConnection.waits_for_another_attempt
+
+    def slowly(connection):
+        time.sleep(0.3)
+        return waits(connection)
+
+    monkeypatch.setattr(hold_limit.AttemptConnection, "waits_for_another_attempt", slowly)
+    test_time_in_the_queue_for_a_lock_is_no_time_of_holding_it(make_shop, monkeypatch)
+
+
 def slow_query(shop):
     if not shop.is_sqlite:
         return "select pg_sleep(60)"
