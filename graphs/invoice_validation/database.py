@@ -168,8 +168,9 @@ class LedgerDatabase:
 
     def count_run(self) -> None:
         """What is recorded from now on belongs to the next run."""
+        next_run = self.run + 1
         with self._transaction() as connection:
-            self._set(connection, "run", str(int(self._get(connection, "run") or 1) + 1))
+            self._set(connection, "run", str(next_run))
 
     @property
     def last_writer(self) -> str | None:

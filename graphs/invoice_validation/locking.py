@@ -14,11 +14,9 @@ from .storage import POLL_SECONDS, InUse, lock, try_lock
 WAIT_SECONDS = 120
 
 
-def with_lock(
-    ledger: Ledger, node: Runnable[Any, Any] | Callable[[Any], Any]
-) -> Runnable[Any, Any]:
+def with_lock(ledger: Ledger, node: Callable[[Any], Any]) -> Runnable[Any, Any]:
     """The node, which waits for the lock and raises `CannotRun` if it waits too long."""
-    inner = node if isinstance(node, Runnable) else RunnableLambda(node)
+    inner = RunnableLambda(node)
 
     def locked(state: Any, config: RunnableConfig) -> Any:
         with lock(ledger, WAIT_SECONDS):

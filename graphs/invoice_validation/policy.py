@@ -5,10 +5,11 @@ import tomllib
 from collections.abc import Iterable
 from decimal import Decimal
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
 from pydantic import BaseModel, Field, ValidationError
 
+from . import terms
 from .errors import CannotRun, Unreadable
 from .invoice import Finding, Severity, squash
 from .readers.files import read_bytes
@@ -29,10 +30,10 @@ class Policy(BaseModel, frozen=True, extra="forbid"):
     max_age_days: Annotated[int, Field(ge=0)] | None = None
     severity: dict[str, Severity] = {}
     """Another severity for the findings of a rule."""
-    accept: dict[Literal["type", "status", "means"], list[str]] = {}
+    accept: dict[terms.Field, list[str]] = {}
     """More document types, statuses and means of payment that mean "pay this by transfer"."""
 
-    def accepts(self, field: Literal["type", "status", "means"], text: str) -> bool:
+    def accepts(self, field: terms.Field, text: str) -> bool:
         return any(
             (squash(word) or word) == (squash(text) or text) for word in self.accept.get(field, ())
         )

@@ -22,6 +22,8 @@ AMOUNTS = ("total", "net", "tax", "line_amount", "price", "quantity", *_EXTRAS)
 _Cells = Callable[[int], list[str]]
 SEVERAL = ("coding", "status", "means", "block", "settled")
 """The fields that are read from every column that has one of their headers."""
+INVOICE_WORDS = "inv|bill|rech|fact"
+"""A pattern for the headers which say that their numbers are those of invoices."""
 _RATE = re.compile(r"\d[\d.,]*\s?%")
 _WITH_RATE = 1000
 _FILLER = re.compile("del?|du?|la|of|[ie]n|at|the|sterling|euros?")
@@ -132,7 +134,7 @@ class Headers:
         if is_named("total", "local") and (local := spare("currency", "local")):
             columns["currency"] = local[0]
         # Beside a system's own number for a document, the reference is the supplier's number.
-        if not is_named("number", "inv|bill|rech|fact") and (references := spare("number", "ref")):
+        if not is_named("number", INVOICE_WORDS) and (references := spare("number", "ref")):
             columns["reference"] = references[0]
         # No account may go unchecked just because its header is unusual.
         for index in range(len(header)) if "iban" in self._names.keys() - columns.keys() else ():

@@ -13,7 +13,7 @@ from ..invoice import Finding, Severity, digest_of, review, squash
 from ..terms import SEPARATOR, has_warning
 from . import grid as grids
 from .asides import warning_titles, without_asides
-from .columns import AMOUNTS, SEVERAL, Headers
+from .columns import AMOUNTS, INVOICE_WORDS, SEVERAL, Headers
 from .conventions import Convention
 from .datev import as_documents
 from .grid import HEADER_SEARCH_ROWS, NO_VALUE, Grid, Row
@@ -65,7 +65,7 @@ class Table:
     @property
     def has_invoice_numbers(self) -> bool:
         """Whether the header of the numbers says that they are the numbers of invoices."""
-        return bool(re.search("inv|bill|rech|fact", self.headers.get("number", ""), re.I))
+        return bool(re.search(INVOICE_WORDS, self.headers.get("number", ""), re.I))
 
 
 def read_tables(
