@@ -12,6 +12,8 @@ from .table import Table
 _BILLS = ("bill", "prepayment", "instalment", "correction")
 # A type that is not known is held. If a person approves it, it must still have the right sign.
 _CREDIT_WORDS = re.compile("credit(?!card|or|ed)|gutschrift|avoir|abono|refund")
+# A title such as "Credit notes" comes as a status. A status such as "Credit hold" is a bill's.
+_CREDIT_NOTES = re.compile("creditnote|gutschrift")
 # How Odoo, Xero and others number their own documents.
 _OWN_NUMBERS = {
     "BILL/": "bill",
@@ -100,8 +102,10 @@ def _settle_signs(documents: list[Invoice], table: Table, options: ReadOptions) 
             total = document.total = -document.total if is_negative else document.total
             for name in ("net", "tax", "amount_due"):
                 setattr(document, name, (part := getattr(document, name)) and part.copy_sign(total))
-        called = squash(f"{document.document_type} {document.status}")
-        is_called_credit = bool(_CREDIT_WORDS.search(called))
+        is_called_credit = bool(
+            _CREDIT_WORDS.search(squash(document.document_type))
+            or _CREDIT_NOTES.search(squash(document.status))
+        )
         document.is_credit = kind == "credit" or is_called_credit or (document.total or 0) < 0
         if is_unsure:
             message = "Most totals are negative or debits, so invoices may be too."

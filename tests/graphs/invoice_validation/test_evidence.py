@@ -210,6 +210,11 @@ def test_an_option_settles_only_what_it_is_about(command):
     assert verdicts(command(file, "--ignore-column", "Points")) == ["review approval_limit"]
 
 
+def test_a_status_about_credit_makes_no_credit_note(command):
+    file = write("a.csv", f"{HEADER},Status", "A,1,2024-01-01,5,Credit checked")
+    assert actions(command(file, "--accept", "status=Credit checked")) == ["pay 5.00"]
+
+
 def test_a_policy_accepts_words_too(command):
     file = write("a.csv", f"{HEADER},Status", "A,1,2024-01-01,5,Signed off")
     policy = write("p.toml", "[accept]", "status = ['Signed Off']")
