@@ -3,13 +3,14 @@
 import asyncio
 import inspect
 import os
+import socket
 import threading
-from collections.abc import Awaitable, Callable, Generator
-from concurrent import futures
+from collections.abc import Awaitable, Callable, Coroutine, Generator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from functools import cache, partial
+from math import inf
 from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar, cast
 
@@ -77,6 +78,23 @@ def awaited(result: Any) -> Any:
     return asyncio.run_coroutine_threadsafe(result, loop).result()
 
 
+def on_own_loop(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run it on a new event loop, which no other code can hold up, and wait for it."""
+
+    def run() -> T:
+        with asyncio.Runner(loop_factory=_LoopWithoutPool) as runner:
+            return runner.run(coroutine)
+
+    return _in_thread(run, copy_context()).result()  # this thread may have a loop
+
+
+class _LoopWithoutPool(asyncio.SelectorEventLoop):
+    """A loop waits for its own pool as it closes, so a slow name lookup would outlast a timeout."""
+
+    async def getaddrinfo(self, *args: Any, **kwargs: Any) -> Any:
+        return await _result_of(_in_thread(partial(socket.getaddrinfo, *args, **kwargs), Context()))
+
+
 @cache
 def _lasting_loop(process: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
@@ -108,6 +126,12 @@ async def _result_of(future: Future[Any]) -> Any:
 
 def wait_at_most(future: Future[Any], seconds: float) -> Step:
     """Wait until the future is done or the time is up. Neither raises or cancels anything."""
+    limit = None if seconds == inf else seconds
+
+    def run() -> None:
+        done = threading.Event()  # `futures.wait` would sleep through a cancellation
+        future.add_done_callback(lambda _: done.set())
+        done.wait(limit)
 
     async def arun() -> None:
         loop = asyncio.get_running_loop()
@@ -119,10 +143,10 @@ def wait_at_most(future: Future[Any], seconds: float) -> Step:
 
         future.add_done_callback(wake)
         with suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+            async with asyncio.timeout(limit):
                 await done.wait()
 
-    return Step(partial(futures.wait, [future], seconds), arun)
+    return Step(run, arun)
 
 
 def is_async() -> Step:

@@ -51,7 +51,9 @@ class Postgres:
     def __exit__(self, *_):
         with contextlib.suppress(subprocess.CalledProcessError):
             self.stop()
-        shutil.rmtree(self.folder)
+        # A database for each test makes gigabytes, so the run does not wait for their removal.
+        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+        subprocess.run(["sh", "-c", 'rm -rf "$0" &', self.folder], check=True, **quiet)
 
     def _run(self, program, *args):
         command = [self.binaries() / program, "-D", f"{self.folder}/data", *args]

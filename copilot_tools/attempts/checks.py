@@ -10,6 +10,8 @@ from langgraph.errors import GraphBubbleUp
 
 from .._effects import EFFECTS
 from .._errors import SetupError
+from .._services.reading import read_error
+from .._services.wrapping import without_keys
 from .._steps import Steps, call
 from .._text import printable
 from ..tasks.context import redactor_for, storable
@@ -242,7 +244,7 @@ class TaskChecker:
         task: TaskRecord,
         ending: Ending,
         redactor: Redactor,
-        give_up_on: tuple[type[BaseException], ...] = (),
+        gives_up_on: Callable[[Exception], bool] = lambda _: False,
     ) -> Steps[Verdict]:
         """Check an attempt. A check that raises is tried a few more times before that is raised."""
         learn_from(task.get("held", ()), redactor)
@@ -252,9 +254,12 @@ class TaskChecker:
             try:
                 return (yield from self._check_once(task, ending, redactor))
             except Exception as error:
-                if isinstance(error, (GraphBubbleUp, SetupError, *give_up_on)):
+                if isinstance(error, GraphBubbleUp | SetupError) or gives_up_on(error):
                     raise
-            yield call(time.sleep, wait)
+                asked = read_error(error).retry_after or 0
+                if asked > _WAITS_BEFORE_CHECKING_AGAIN[-1]:  # too long to hold locks for
+                    raise
+            yield call(time.sleep, max(wait, asked))
         return (yield from self._check_once(task, ending, redactor))
 
     def _check_once(self, task: TaskRecord, ending: Ending, redactor: Redactor) -> Steps[Verdict]:
@@ -350,9 +355,11 @@ def _read_answer(answer: Any, redactor: Redactor) -> Verdict:
 
 def scrubbed(ending: Ending, redactor: Redactor) -> Ending:
     """The ending with no redacted value in its text or its output."""
-    if not redactor:
-        return ending
     text = ending.text and redactor.scrub(ending.text)
+    if text and ending.raised:
+        text = without_keys(text)
+    if not redactor:
+        return ending._replace(text=text)
     doubt = ending.doubt and redactor.scrub(ending.doubt)
     feedback = ending.feedback and redactor.scrub(ending.feedback)
     output = _scrubbed_data(ending.output, redactor)

@@ -2,16 +2,25 @@
 
 import pickle
 import sys
-import traceback
 from collections.abc import Callable
-from concurrent.futures import Executor, ProcessPoolExecutor, ThreadPoolExecutor
+from concurrent.futures import (
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ProcessPoolExecutor,
+    ThreadPoolExecutor,
+)
+from contextlib import suppress
 from contextvars import Context
 from dataclasses import dataclass, replace
+from math import inf
 from typing import Any, NamedTuple, cast
 
 from langchain_core.runnables import RunnableConfig
 
-from .._steps import Steps, call, run_steps, wait
+from .._services.wrapping import class_names, described
+from .._steps import Steps, call, run_steps
 from ..respond.outcome import Outcome
 from ..tasks.context import EnclosingAttempt
 from ..verify.spec import Spec
@@ -21,8 +30,16 @@ from .effects.held import HeldCalls
 from .effects.scope import CallScope
 from .log import Entry
 from .observer import Observer, Seen
+from .sent_errors import SentError, pickling_error
 from .timeouts import within
 from .worker import run_worker
+
+_GONE = "The executor takes no more work."
+_CLOSED = {"BrokenExecutor", "ClosedClientError"}
+
+
+class NotSubmitted(BrokenExecutor):
+    """The executor would not take a worker, which therefore has not run."""
 
 
 class Report(NamedTuple):
@@ -86,7 +103,7 @@ def refuse_unsendable_rules(spec: Spec, executor: Executor | None) -> None:
     """Raise for rules that a process pool could not judge the calls of effects by."""
     is_sent = spec.effects and isinstance(executor, ProcessPoolExecutor)
     for rule in spec.rules.before_commit() if is_sent else ():
-        if error := _pickling_error(rule):
+        if error := pickling_error(rule):
             raise TypeError(
                 f"The rule {rule!r} cannot be sent to another process ({error}). Give `Where` a "
                 "module-level function."
@@ -107,19 +124,32 @@ def run_on(
         if isinstance(executor, ProcessPoolExecutor | ThreadPoolExecutor):
             future.cancel()
 
-    if isinstance(executor, ThreadPoolExecutor):
-        future = executor.submit(shipment)
-    else:
-        future = executor.submit(_run_sendably, shipment, isinstance(executor, ProcessPoolExecutor))
-    if timeout is None:
-        report = yield wait(future)
-    else:
-        report = yield from within(timeout, future, give_up, is_waiting)
+    future = _submit(executor, shipment)
+    try:
+        # Not `wait`, which would turn the executor's cancellation into that of an async run.
+        report = yield from within(timeout or inf, future, give_up, is_waiting if timeout else None)
+    except CancelledError as error:
+        raise BrokenExecutor(f"{_GONE} It cancelled a task that it had been given.") from error
     if shipment.only_once and (client := getattr(executor, "_client", None)):
-        yield call(sys.modules["distributed"].Event(shipment.only_once, client).clear)
+        with suppress(Exception):  # the cluster may have gone, and the report must not be lost
+            yield call(sys.modules["distributed"].Event(shipment.only_once, client).clear)
     if report is None:
         raise RuntimeError("The executor lost the worker part of the way.")
-    return cast(Report, report)
+    if isinstance(executor, ThreadPoolExecutor):
+        return cast(Report, report)
+    return _with_errors(report, SentError.restored)
+
+
+def _submit(executor: Executor, shipment: Shipment) -> Future[Report | None]:
+    try:
+        if isinstance(executor, ThreadPoolExecutor):
+            return executor.submit(shipment)
+        return executor.submit(_run_sendably, shipment, isinstance(executor, ProcessPoolExecutor))
+    except Exception as error:
+        # After any other error, such as a thread that could not start, the work may be queued.
+        is_closed = class_names(error) & _CLOSED or str(error).startswith("cannot schedule new")
+        kind = NotSubmitted if is_closed else BrokenExecutor
+        raise kind(f"{_GONE} {described(error)}") from error
 
 
 def _has_run_on_dask(name: str) -> bool:
@@ -139,21 +169,16 @@ def _run_sendably(shipment: Shipment, needs_plain_pickle: bool) -> Report | None
     report = shipment()
     if report is None:
         return None
-    if error := report.error:
-        error.add_note("".join(traceback.format_tb(error.__traceback__)))  # pickle drops it
-    if error and _pickling_error(error):
-        report = report._replace(error=RuntimeError(f"{type(error).__name__}: {error}"))
-    if _pickling_error(report.seen.model_error):
-        report = report._replace(seen=replace(report.seen, model_error=None))
-    if needs_plain_pickle and (cause := _pickling_error(report.value)):
+    if needs_plain_pickle and (cause := pickling_error(report.value)):
         lost = Outcome("failed", f"The worker's result could not be sent back: {cause}")
         report = report._replace(value=lost)
-    return report
+    return _with_errors(report, SentError.of)
 
 
-def _pickling_error(value: Any) -> Exception | None:
-    try:
-        pickle.loads(pickle.dumps(value))
-    except Exception as error:
-        return error
-    return None
+def _with_errors(report: Report, convert: Callable[[Any], Any]) -> Report:
+    """The report with its errors converted. The worker's and its model's may be the same one."""
+    error = None if report.error is None else convert(report.error)
+    model_error = report.seen.model_error
+    if model_error is not None:
+        model_error = error if model_error is report.error else convert(model_error)
+    return report._replace(error=error, seen=replace(report.seen, model_error=model_error))

@@ -30,7 +30,7 @@ class Event(StrEnum):
     PAUSED = "paused"
     # An error stopped the worker, and left its attempt open.
     BROKE = "broke"
-    # The worker has ended as `detail` says, and its check has yet to run.
+    # The worker has ended as `detail` says, and its check has yet to run, or has `raised`.
     UNCHECKED = "unchecked"
     # Its work has passed and is set aside, and its plan waits for a person.
     PLANNED = "planned"

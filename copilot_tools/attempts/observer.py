@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 from uuid import UUID
 
 from langchain_core.callbacks import BaseCallbackHandler
@@ -91,12 +91,18 @@ class Observer(BaseCallbackHandler):
         if usage := reply.usage_metadata:
             self.seen.tokens.append((usage["input_tokens"], usage["output_tokens"]))
         if run_id in self._streamed & self._must_signal and stops.lacks_finish_signal(reply):
-            error = ReplyCutOff(stops.NO_FINISH_SIGNAL)
-            self.on_llm_error(error, run_id=run_id)
-            raise error
+            self._break_off(stops.NO_FINISH_SIGNAL, run_id)
+        if stops.is_blank(reply):
+            self._break_off(stops.BLANK_REPLY, run_id)
         self.seen.stop = stops.reply_ending(reply)
         self.seen.said_at_stop = first.text
         self._cut_off_calls = {call["id"] for call in reply.tool_calls if self.seen.stop}
+
+    def _break_off(self, reason: str, run_id: UUID) -> NoReturn:
+        """Make the call raise, so that an agent can go on from it."""
+        error = ReplyCutOff(reason)
+        self.on_llm_error(error, run_id=run_id)
+        raise error
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **kwargs: Any) -> None:
         self.seen.stop = stops.error_ending(error)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from langchain_core.runnables import RunnableConfig
 
-from .._provider_errors import provider_failure
+from .._services.reading import read_error
 from .._steps import Steps, call
 from ..tasks import context
 from ..tasks.records import TaskRecord, digest, revised, without
@@ -24,7 +24,7 @@ from .plans.planner import Planner
 from .plans.requirements import refuse_writes_that_would_stay
 from .runner import Launch
 from .settlement import after_conflict, after_loss, begin_recording, recover, withdraw
-from .work import CheckedTeam, Job
+from .work import CheckedTeam, CheckMustWait, Job
 
 _REJECTED = "A person rejected its plan."
 
@@ -159,33 +159,41 @@ class Pipeline:
         """Check the work. If the check must run again later, give the task to store until then."""
         if _is_done(recording):
             return Verdict()
-        is_last_chance = job.launch.decision.action is Action.CHECK
+        is_stored = job.launch.decision.action is Action.CHECK
+        has_waited_for_peers = is_stored and not task["log"][-1].get("raised")
+        has_raised = True
         after: Collection[str] = ()
         status = "pending"
+        backs_off = False
         try:
             verdict = yield from self.work.verdict(job, task, recording, ending)
         except AttemptLost:
             raise
-        except self.work.stops_the_run:
+        except CheckMustWait:
+            backs_off = True
+        except Exception:
             # That the work was done is stored first. The second check may stop the run.
-            if is_last_chance:
+            if is_stored:
                 raise
         else:
+            has_raised = False
             # If it wrote nothing, its check may have passed on another task's stray write.
-            is_by_check = verdict.shows_work and "changes" not in task and not is_last_chance
+            is_by_check = verdict.shows_work and "changes" not in task and not has_waited_for_peers
             sees_others = recording and not recording.is_atomic
             is_unsure = sees_others and is_by_check and job.peers.overlapped(task)
             if recording and is_unsure and not (yield call(recording.has_writes)):
                 after = yield call(job.peers.writing)
-            elif is_last_chance or not self._needs_approval(task, ending, verdict):
+            elif is_stored or not self._needs_approval(task, ending, verdict):
                 return verdict
             else:  # stored first, so that the pause does not run the worker again
                 status = "current"
         if recording:
             yield call(recording.suspend)
         unchecked = entry(Event.UNCHECKED, detail=scrubbed(ending, job.redactor)._asdict())
+        if has_raised:
+            unchecked["raised"] = True
         stored = with_held(job.launch.task, task["held"], job.redactor)
-        return Attempted(revised(logged(stored, unchecked), status=status), after=after)
+        return Attempted(revised(logged(stored, unchecked), status=status), backs_off, after)
 
     def _needs_approval(self, task: TaskRecord, ending: Ending, verdict: Verdict) -> bool:
         """Whether it must pause for its calls alone. In a plan, they wait with all the rest."""
@@ -210,7 +218,7 @@ class Pipeline:
         attempted = self._attempted(job, delivery, task)
         if strayed and is_blameless:
             return attempted._replace(after=[strayed])
-        gave_way = ending.retry == "free" and provider_failure(job.error) is None
+        gave_way = ending.retry == "free" and not read_error(job.error).is_temporary
         return attempted._replace(backs_off=ending.raised and not gave_way)
 
     def _attempted(self, job: Job, delivery: Delivery, task: TaskRecord) -> Attempted:

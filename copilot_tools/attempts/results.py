@@ -188,7 +188,7 @@ def _of_state(
     used_tool = any(is_task_reply(m) or m.name == REMINDER_NAME for m in messages)
     if stop:
         return stop
-    if response := _of_response(state.get("response")):
+    if response := _of_workflow(state):
         ending = response
     elif marked:
         ending = Ending("finished", latest["result"])
@@ -243,7 +243,9 @@ def _stop(messages: list[BaseMessage], turns: list[Turn], seen: Seen) -> Ending 
         return Ending("unfinished", "The worker ended with a tool call that did not run.")
     last = messages[-1] if messages else None
     if isinstance(last, ToolMessage):  # as from a `return_direct` tool
-        if read_outcome(last) in ("requested", "partial", "failed") and not is_held(last):
+        if read_outcome(last) in ("requested", "partial", "unknown", "failed") and not is_held(
+            last
+        ):
             return Ending("stopped", last.text.split("\n")[0])
         if last.status == "error":
             return Ending("unfinished", shorten(last.text, 500))
@@ -254,7 +256,8 @@ def _stop(messages: list[BaseMessage], turns: list[Turn], seen: Seen) -> Ending 
     return None
 
 
-def _of_response(response: Any) -> Ending | None:
+def _of_workflow(state: Mapping[str, Any]) -> Ending | None:
+    response = state.get("response")
     if not isinstance(response, Mapping):
         return None
     if response.get("error"):
@@ -263,6 +266,8 @@ def _of_response(response: Any) -> Ending | None:
     if isinstance(outcome, Mapping) and outcome.keys() <= {"status", "summary", "data"}:
         with suppress(TypeError, ValueError):
             return of_value(Outcome(**outcome))
+    if "payload" in response and (cause := state.get("prevError")) is not None:
+        return Ending("unfinished", f"The workflow took a Failure link: {cause}")
     return None
 
 

@@ -24,7 +24,7 @@ from ..verify.worlds.recording import writers
 from .calls import CallLog
 from .effects.scope import current_scope
 from .endings import Limits
-from .executors import Shipment, refuse_unsendable, run_on
+from .executors import NotSubmitted, Shipment, refuse_unsendable, run_on
 from .log import AT_REST, Action, Decision, Entry, Event, decide, entry, last_event, logged
 from .observer import Observer
 from .results import Returned
@@ -248,7 +248,11 @@ class Runner:
         shipment = Shipment(
             body, state, attempt, config, observer.calls, dict(writers.get()), scope, only_once
         )
-        report = yield from run_on(executor, shipment, self.timeout, launch.is_waiting)
+        try:
+            report = yield from run_on(executor, shipment, self.timeout, launch.is_waiting)
+        except NotSubmitted:
+            launch.has_run = False
+            raise
         scope.held = report.held
         observer.seen = report.seen
         observer.calls.entries = report.calls

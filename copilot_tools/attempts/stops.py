@@ -6,6 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 
+from .._services.wrapping import class_names, described, members
 from .._text import shorten
 from ..tasks.state import is_task_reply
 from .endings import Ending
@@ -22,7 +23,7 @@ CUT_OFF = re.compile(
     "model_context_window_exceeded|server_timeout|compaction|schema_enforcement_failed|"
     "incomplete|failed|cancelled|in_progress|queued|other|image_other|no_image|continuation|"
     "malformed_response|malformed_function_call|unexpected_tool_call|too_many_tool_calls|"
-    "missing_thought_signature"
+    "missing_thought_signature|insufficient_system_resource|aborted"
 )
 _REASON_KEYS = ("finish_reason", "stop_reason", "stopReason", "done_reason", "status")
 _LIMIT_NOTICE = re.compile(
@@ -35,6 +36,7 @@ NO_FINISH_SIGNAL = (
     "The model's stream ended without a finish reason, so its reply may be incomplete. If its "
     "server never sends one, give the model require_finish_signal=False."
 )
+BLANK_REPLY = "The model's server answered with no content and no finish reason."
 GUARDRAIL = "A guardrail stopped the agent."
 
 
@@ -54,6 +56,15 @@ def lacks_finish_signal(reply: AIMessage) -> bool:
     metadata = reply.response_metadata
     signals = {*_REASON_KEYS, "normalized_finish_reason", "finish_state"}
     return "model_provider" in metadata and signals.isdisjoint(metadata)
+
+
+def is_blank(reply: AIMessage) -> bool:
+    """Whether it is the empty reply that Google's client makes of an error that came as a 200."""
+    metadata = reply.response_metadata
+    if metadata.get("model_provider") != "google_genai" or metadata.get("prompt_feedback"):
+        return False
+    has_output = reply.content or reply.tool_calls or reply.invalid_tool_calls
+    return not has_output and lacks_finish_signal(reply)
 
 
 def is_by_model(reply: AIMessage) -> bool:
@@ -79,6 +90,8 @@ def reply_ending(reply: AIMessage) -> Ending | None:
         return Ending("stopped", f"The model refused: {shorten(str(why), 500)}")
     if cut_off:
         return Ending("unfinished", f"The model's reply was cut off ({cut_off}).")
+    if is_blank(reply):
+        return Ending("unfinished", BLANK_REPLY)
     if reply.invalid_tool_calls and not reply.tool_calls:
         return Ending("unfinished", "The model's last tool call was broken, and did not run.")
     return notice_ending(reply.text)
@@ -86,8 +99,9 @@ def reply_ending(reply: AIMessage) -> Ending | None:
 
 def error_ending(error: BaseException) -> Ending:
     """How an attempt that raised `error` ended."""
-    names = {kind.__name__ for kind in type(error).__mro__}
-    text = f"{type(error).__name__}: {error}"
+    text = described(error)
+    error = next(members(error))
+    names = class_names(error)
     reply = getattr(error, "ai_message", None)  # a reply that structured output could not parse
     if isinstance(reply, AIMessage) and (ending := reply_ending(reply)):
         return ending

@@ -15,7 +15,9 @@ from langgraph.types import RetryPolicy
 
 from .._errors import SetupError
 from .._langgraph.nodes import node_namespace
-from .._provider_errors import is_retryable, provider_failure
+from .._services.reading import Kind, read_error
+from .._services.retries import is_retryable
+from .._services.wrapping import described, members, without_keys
 from .._steps import Steps, call, wait_at_most
 from ..tasks import context
 from ..tasks.admission import refused
@@ -62,7 +64,7 @@ class Job:
     added: list[TaskRecord] = field(default_factory=list)
     """The tasks that the worker adds."""
     error: BaseException | None = None
-    """What the worker raised, if it did."""
+    """What the worker raised, or else its check or an effect."""
     has_timed_out: bool = False
     has_set_aside: bool = False
     """Whether it has stopped with rows that it must write again."""
@@ -72,6 +74,10 @@ class Job:
 
 class ModelCallBroke(GraphBubbleUp):
     """A call of a model has raised, and the worker will go on from that call after a wait."""
+
+
+class CheckMustWait(Exception):
+    """A service that a check needs is busy or down. The check runs again after a wait."""
 
 
 @dataclass
@@ -84,12 +90,6 @@ class CheckedTeam:
     stop_on: tuple[type[Exception], ...]
 
     def __post_init__(self) -> None:
-        self.stops_the_run: tuple[type[Exception], ...] = (
-            GraphBubbleUp,
-            SetupError,
-            BrokenExecutor,
-            *self.stop_on,
-        )
         if self.checker.records and any(r.worker.is_remote for r in self.team.runners.values()):
             raise SetupError(
                 "A journal cannot follow a RemoteGraph's writes. Run the worker here or on an "
@@ -104,6 +104,18 @@ class CheckedTeam:
                 )
             refuse_namesakes(runner.worker.tools.values(), self.checker.effects)
             refuse_unsendable_rules(self.checker.spec, runner.executor)
+
+    def stops_the_run(self, error: BaseException) -> bool:
+        """Whether the error is no fault of one task, and no wait can mend it."""
+        # A reply that was cut off is one task's trouble, however wide `stop_on` is.
+        if isinstance(error, ReplyCutOff):
+            return False
+        if isinstance(error, (GraphBubbleUp, *self.stop_on)):
+            return True
+        stopping: tuple[type[Exception], ...] = (SetupError, BrokenExecutor, *self.stop_on)
+        if any(isinstance(member, stopping) for member in members(error)):
+            return True
+        return read_error(error).is_locked_out
 
     def require_support(self, task: TaskRecord) -> None:
         """Raise if the task's `changes` or rules cannot be judged, or no worker may take it."""
@@ -191,8 +203,7 @@ class CheckedTeam:
         except AttemptLost as loss:
             return Ending("unfinished", str(loss), raised=True)
         except Exception as error:
-            # A reply that was cut off is one task's trouble, however wide `stop_on` is.
-            if isinstance(error, self.stops_the_run) and not isinstance(error, ReplyCutOff):
+            if self.stops_the_run(error):
                 raise
             # A traceback could quote a redacted value.
             logger.info("Task %r raised", task["title"], exc_info=None if job.redactor else error)
@@ -201,8 +212,10 @@ class CheckedTeam:
                 yield from self._go_on_if_possible(job, ending, config)
             return ending
         seen = returned.seen
-        if ending is seen.stop and ending.raised and seen.model_error:
+        if ending.kind == "unfinished" and seen.stop and seen.stop.raised and seen.model_error:
             # A middleware has turned the model's error into a message.
+            if read_error(seen.model_error).is_locked_out:
+                raise seen.model_error
             return self._after_error(job, ending, seen.model_error)
         return ending
 
@@ -213,12 +226,12 @@ class CheckedTeam:
     def _after_error(self, job: Job, ending: Ending, error: Any) -> Ending:
         """The ending, with what another attempt would cost."""
         job.error = error
-        failure = provider_failure(error)
-        if not is_retryable(self.retry_policy, error, failure):
+        reading = read_error(error)
+        if reading.kind is Kind.TOO_LONG or not is_retryable(self.retry_policy, error):
             return ending._replace(raised=True, retry="never")
         # A request that got no answer may have been carried out, unless it was to a model.
-        is_from_model = error is job.launch.observer.seen.model_error
-        is_providers = failure is not None and (failure.kind != "no answer" or is_from_model)
+        may_have_acted = reading.kind is Kind.NO_ANSWER and not reading.is_from_model
+        is_providers = reading.is_temporary and not may_have_acted
         is_free = is_providers and job.may_retry_freely and self.checker.limits.max_attempts > 1
         return ending._replace(raised=True, retry="free" if is_free else "counted")
 
@@ -249,17 +262,27 @@ class CheckedTeam:
         try:
             return (yield from self._check(job, task, recording, ending))
         except Exception as error:
-            if isinstance(error, (AttemptLost, *self.stops_the_run)):
+            if self._ends_a_check(error):
                 raise
-            raised = f"Its check raised {type(error).__name__}"
-            reason = job.redactor.scrub(f"{raised}: {error}")
-            return Verdict(False, reason, stuck=CHECK_BROKE, feedback=raised)
+            job.error = job.error or error
+            if self._is_waited_for(job, error):
+                raise CheckMustWait from error
+            reason = without_keys(job.redactor.scrub(f"Its check raised {described(error)}"))
+            feedback = f"Its check raised {type(next(members(error))).__name__}"
+            return Verdict(False, reason, stuck=CHECK_BROKE, feedback=feedback)
+
+    def _ends_a_check(self, error: Exception) -> bool:
+        return isinstance(error, AttemptLost) or self.stops_the_run(error)
+
+    def _is_waited_for(self, job: Job, error: Exception) -> bool:
+        is_busy = read_error(error).kind in (Kind.RATE_LIMIT, Kind.UNAVAILABLE)
+        return is_busy and job.may_retry_freely and self.checker.limits.max_attempts > 1
 
     def _check(
         self, job: Job, task: TaskRecord, recording: Recording | None, ending: Ending
     ) -> Steps[Verdict]:
         """In an atomic attempt, the checks read through its transaction."""
-        gives_up_on: tuple[type[Exception], ...] = (AttemptLost, *self.stops_the_run)
+        gives_up_on = self._ends_a_check
         if recording is None or not recording.is_atomic:
             return (yield from self.checker.verdict(task, ending, job.redactor, gives_up_on))
         with writing_as((yield call(recording.checking, self.checker.guarding_spec(task)))):

@@ -3,7 +3,7 @@
 from .outcome import Outcome
 from .response import Response, WorkflowState
 from .tools import WorkflowTool, outcome_tool, workflow_tool
-from .workflow import load_workflow
+from .workflows.loading import load_workflow
 
 __all__ = [
     "Outcome",

@@ -17,7 +17,11 @@ has_consent = ContextVar[str | None]("has_consent", default=None)
 
 def may_be_for(pauses: Sequence[Interrupt], graph: Any, tool: str, args: dict[str, Any]) -> bool:
     """Whether an answer to `pauses` can be meant for this call. Consent is for what was shown."""
-    return not has_node(graph, CONSENT_NODE) or any(p.value == _request(tool, args) for p in pauses)
+    return not has_node(graph, CONSENT_NODE) or is_consent_request(pauses, tool, args)
+
+
+def is_consent_request(pauses: Sequence[Interrupt], tool: str, args: dict[str, Any]) -> bool:
+    return any(pause.value == _request(tool, args) for pause in pauses)
 
 
 def _request(tool: str, args: dict[str, Any]) -> dict[str, Any]:

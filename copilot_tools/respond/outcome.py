@@ -8,13 +8,17 @@ from typing import Any, Literal, TypeAlias, cast
 from langchain_core.messages import ToolMessage
 from pydantic_core import to_json, to_jsonable_python
 
-Status: TypeAlias = Literal["done", "requested", "partial", "failed"]
+Status: TypeAlias = Literal["done", "requested", "partial", "unknown", "failed"]
 
 # For each status: how the message opens, and what the agent may say.
 _WORDING: dict[Status, tuple[str, str]] = {
     "done": ("Done", "You may tell the user that this step happened, but nothing beyond it."),
     "requested": ("Requested", "Tell the user only that it was requested, not that it happened."),
     "partial": ("Partly done", "Tell the user which part is done, and do not say that all is."),
+    "unknown": (
+        "Failed, but may have taken effect",
+        "Tell the user that it is not known whether it happened. Do not repeat it before you know.",
+    ),
     "failed": ("Failed", "Tell the user that it failed, and do not say that it is done."),
 }
 _HELD = "is held, and will be sent once the work has passed its checks."
@@ -27,8 +31,8 @@ class Outcome:
     Return one from an `@outcome_tool`, or from any tool as `outcome.to_message(tool_call_id)`.
 
     Args:
-        status: `done`, `partial`, `failed`, or `requested` if someone else decides whether the
-            action takes effect.
+        status: `done`, `partial` or `failed`. It is `requested` if someone else decides whether
+            the action takes effect, and `unknown` if it went wrong and may have all the same.
         summary: What happened, in a sentence.
         data: More for the agent to read. It is shown as JSON.
 
@@ -74,7 +78,7 @@ class Outcome:
         return with_guidance(self, _WORDING[self.status][1])
 
     def to_message(self, tool_call_id: str | None, *, name: str | None = None) -> ToolMessage:
-        """Make the `ToolMessage`, whose status is `error` if the outcome is partial or failed.
+        """Make the `ToolMessage`, whose status is `error` unless the outcome is done or requested.
 
         Args:
             tool_call_id: The id of the call that is answered.
@@ -133,8 +137,8 @@ def is_held(answer: Outcome | ToolMessage) -> bool:
 
 
 def has_failed(message: ToolMessage) -> bool:
-    """Whether a tool's answer is an error, or an `Outcome` that is failed or partial."""
-    return message.status == "error" or read_outcome(message) in ("failed", "partial")
+    """Whether a tool's answer is an error, or an `Outcome` that is partial, unknown or failed."""
+    return message.status == "error" or read_outcome(message) in ("partial", "unknown", "failed")
 
 
 def with_guidance(outcome: Outcome, guidance: str) -> str:

@@ -1,7 +1,7 @@
 """The Response node, and the Success and Failure exits that every workflow step has."""
 
 import json
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
 from langchain_core.runnables import RunnableConfig
@@ -13,9 +13,10 @@ from typing_extensions import TypedDict
 
 from .._langgraph.channels import state_channels
 from .._langgraph.graphs import Builder
+from .._services.wrapping import described
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call
-from .javascript import Expression
+from .javascript.expression import Expression
 from .outcome import Outcome
 
 Action: TypeAlias = Callable[[Any], Steps[dict[str, Any]]]
@@ -33,7 +34,7 @@ class WorkflowState(TypedDict, total=False):
     prevPayload: dict[str, Any]
     """The tool's arguments."""
     prevError: str | None
-    """What went wrong, on a Failure branch."""
+    """What went wrong, once a step has failed. A payload is an error result while it is set."""
     context: dict[str, Any]
     """Variables that have no key of their own."""
     response: dict[str, Any] | None
@@ -41,16 +42,24 @@ class WorkflowState(TypedDict, total=False):
 
 
 class StepFailed(ValueError):
-    """A failure that still sets variables, for the Failure branch to read."""
+    """A failure that still updates the state, for the Failure branch to read."""
 
-    def __init__(self, cause: str, variables: dict[str, Any]) -> None:
+    def __init__(self, cause: str, update: dict[str, Any]) -> None:
         super().__init__(cause)
-        self.variables = variables
+        self.update = update
+
+
+def cause_of(error: Exception) -> str:
+    """What `prevError` says of an error. A plain `ValueError` explains itself."""
+    is_explained = type(error) in (ValueError, StepFailed) and str(error)
+    return str(error) if is_explained else described(error)
 
 
 def set_variables(state: Any, variables: Mapping[str, Any]) -> dict[str, Any]:
     """The update that sets these variables."""
-    return {"context": {**(as_dict(state).get("context") or {}), **variables}}
+    context = {**(as_dict(state).get("context") or {}), **variables}
+    own_key = {"prevError": context.pop("prevError")} if "prevError" in context else {}
+    return {"context": context, **own_key}
 
 
 def variables_of(state: Any) -> dict[str, Any]:
@@ -67,14 +76,8 @@ def add_step(
     description: str,
     on_success: str | None,
     on_failure: str | None,
-    replaces: str | None = None,
-    secrets: Collection[str] = (),
 ) -> None:
-    """Add a node that leaves by Success with `action`'s update, or by Failure if it raises.
-
-    The variable that the step `replaces` does not keep its earlier value if the step fails. The
-    `secrets` are kept out of its error.
-    """
+    """Add a node that leaves by Success with `action`'s update, or by Failure if it raises."""
 
     def step(state: Any, _: RunnableConfig) -> Steps[Command[str]]:
         try:
@@ -82,14 +85,8 @@ def add_step(
         except GraphBubbleUp:
             raise
         except Exception as error:
-            explained = type(error) in (ValueError, StepFailed)
-            cause = str(error) if explained else f"{type(error).__name__}: {error}"
-            for secret in secrets:
-                cause = cause.replace(secret, "<secret>")
-            given = error.variables if isinstance(error, StepFailed) else {}
-            update = set_variables(state, given) if given or replaces else {}
-            if replaces and replaces not in given:
-                update["context"].pop(replaces, None)
+            cause = cause_of(error)
+            update = error.update if isinstance(error, StepFailed) else {}
             # An earlier Response no longer tells the whole story.
             result = None if on_failure else {"error": f'The step "{name}" failed: {cause}'}
             update |= {"prevError": cause, "response": result}
@@ -103,18 +100,6 @@ def add_step(
         destinations=exits | {on_success or END: "Success"},
         metadata={"description": description} if description else None,
     )
-
-
-def respond_with(payload: Callable[[dict[str, Any]], Any]) -> Action:
-    def action(state: Any) -> Steps[dict[str, Any]]:
-        result = yield call(payload, variables_of(state))
-        if isinstance(result, Outcome):
-            return {"response": {"outcome": to_jsonable_python(result)}}
-        # The round trip copies the payload, and refuses what is not JSON.
-        text = json.dumps(result, allow_nan=False, default=to_jsonable_python)
-        return {"response": {"payload": json.loads(text)}}
-
-    return action
 
 
 class Response:
@@ -168,5 +153,13 @@ class Response:
         """
         if missing := {"response", "prevError"} - state_channels(builder).keys():
             raise ValueError(f"The graph's state lacks {sorted(missing)}. Extend WorkflowState.")
-        action = respond_with(self.payload)
-        add_step(builder, self.name, action, self.description, on_success, on_failure)
+        add_step(builder, self.name, self._respond, self.description, on_success, on_failure)
+
+    def _respond(self, state: Any) -> Steps[dict[str, Any]]:
+        result = yield call(self.payload, variables_of(state))
+        if isinstance(result, Outcome):
+            return {"response": {"outcome": to_jsonable_python(result)}}
+        if not isinstance(self.payload, Expression):
+            # The round trip copies the payload, and refuses what is not JSON.
+            result = json.loads(json.dumps(result, allow_nan=False, default=to_jsonable_python))
+        return {"response": {"payload": result}}

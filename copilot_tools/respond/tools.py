@@ -1,7 +1,6 @@
 """Tools whose results carry the right status: from a function, or from a whole workflow."""
 
 import inspect
-import json
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
 from functools import wraps
@@ -10,19 +9,26 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.tools import BaseTool, StructuredTool
-from langgraph.errors import GraphBubbleUp
-from pydantic import BaseModel
-from pydantic_core import to_jsonable_python
+from langgraph.errors import GraphBubbleUp, GraphRecursionError
+from pydantic import BaseModel, PrivateAttr
 
 from .._extras import require
 from .._langgraph.channels import state_channels
 from .._langgraph.graphs import Graph, own_step_limit
 from .._langgraph.interrupts import INTERRUPT_KEY
+from .._services.wrapping import described, without_keys
 from .._state import last_words
 from .._steps import Steps, arun_steps, method, run_steps
-from .outcome import Outcome
+from .consent import is_consent_request
+from .data import as_data, write_json
+from .outcome import Outcome, read_outcome
 from .stored_calls import invoke_as_own_run
+from .workflows.progress import failure_of
 
+_PAUSED = (
+    "The workflow paused for a person, and has not finished. It can go on only inside a graph that "
+    "has a checkpointer."
+)
 # The id of the call being answered and the tool's name. No id means a plain `invoke`.
 _call: ContextVar[tuple[str | None, str]] = ContextVar("call", default=(None, ""))
 
@@ -97,6 +103,7 @@ class WorkflowTool(_AnsweringTool):
     """
 
     graph: Any
+    _is_loaded: bool = PrivateAttr(default=False)
 
     # StructuredTool would take an argument named `config` or `run_manager` for its own.
     def _run(self, /, **args: Any) -> Any:  # type: ignore[override]
@@ -118,8 +125,8 @@ def workflow_tool(
     """Make a tool of a graph that ends in a `Response`, or of one that is verified.
 
     The arguments reach the graph as `prevPayload`, and as any state keys of the same names.
-    The Response's payload is the tool's result, unchanged. No Response, an unhandled failure or
-    a failed verification gives an error message.
+    The Response's payload is the tool's result, unchanged. The message is an error if a step has
+    failed, if there is no Response, or if a verification has failed.
 
     Args:
         graph: The compiled graph.
@@ -161,8 +168,9 @@ def make_tool(
 
     def steps(args: dict[str, Any]) -> Steps[Any]:
         if validator and (problems := schema_problems(validator, args)):
-            return _failure(f"The arguments are not valid, so nothing was run. {problems}")
-        start = {"prevPayload": to_jsonable_python(args), "response": None}
+            summary = f"The arguments are not valid, so nothing was run. {problems}"
+            return _answer(Outcome("failed", summary))
+        start: dict[str, Any] = {"prevPayload": as_data(args), "prevError": None, "response": None}
         try:
             if is_loaded:
                 call = [name, _call.get()[0]]
@@ -171,9 +179,15 @@ def make_tool(
                 state = yield method(graph, "invoke", args | start, limit, output_keys=keys)
         except GraphBubbleUp:
             raise
+        except GraphRecursionError:  # its own text would tell the model to raise the limit
+            return _answer(Outcome("unknown", "The workflow was ended at its limit of steps."))
         except Exception as error:
-            return _failure(f"The workflow stopped with {type(error).__name__}: {error}")
-        return _result(state, verified="verification" in keys)
+            cause = without_keys(described(error))
+            return _answer(Outcome("unknown", f"The workflow stopped with {cause}"))
+        if pauses := state.get(INTERRUPT_KEY):
+            is_at_start = is_consent_request(pauses, name, start["prevPayload"])
+            return _answer(Outcome("failed" if is_at_start else "unknown", _PAUSED))
+        return _result(state, is_loaded=is_loaded, verified="verification" in keys)
 
     def run(**args: Any) -> Any:
         return run_steps(steps(args))
@@ -181,7 +195,7 @@ def make_tool(
     async def arun(**args: Any) -> Any:
         return await arun_steps(steps(args))
 
-    return WorkflowTool(
+    tool = WorkflowTool(
         name=name,
         description=description,
         args_schema=dict(args_schema) if isinstance(args_schema, Mapping) else args_schema,
@@ -189,6 +203,16 @@ def make_tool(
         coroutine=arun,
         graph=graph,
     )
+    tool._is_loaded = is_loaded
+    return tool
+
+
+def shows_that_nothing_happened(tool: Any, answer: ToolMessage) -> bool:
+    """Whether a tool's answer is a `failed` outcome that can be taken at its word."""
+    if not isinstance(tool, WorkflowTool):
+        return read_outcome(answer) == "failed"
+    # A verified graph also fails after it has acted, and a payload may have any key.
+    return tool._is_loaded and read_outcome(ToolMessage(answer.text, tool_call_id="")) == "failed"
 
 
 def schema_problems(validator: Any, args: Mapping[str, Any]) -> str:
@@ -211,17 +235,14 @@ def schema_validator(schema: Mapping[str, Any]) -> Any:
     return kind(schema, registry=require("referencing", "js").Registry())
 
 
-def _failure(summary: str) -> Any:
-    return _answer(Outcome("failed", summary))
+def _result(state: Mapping[str, Any], *, is_loaded: bool, verified: bool) -> Any:
+    def failure(summary: str) -> Outcome:
+        # Only a file's steps say how far they got. The user's own nodes may have done anything.
+        return failure_of(state, summary) if is_loaded else Outcome("unknown", summary)
 
-
-def _result(state: Mapping[str, Any], *, verified: bool) -> Any:
     response = state.get("response") or {}
-    if INTERRUPT_KEY in state:
-        cause = "It can go on only inside a graph that has a checkpointer."
-        return _failure(f"The workflow paused for a person, and has not finished. {cause}")
     if "error" in response:
-        return _failure(response["error"])
+        return _answer(failure(response["error"]))
     if verified:
         outcome = Outcome.from_report(state.get("verification"), last_words(state.get("messages")))
         if outcome.status != "done" or "response" not in state:
@@ -229,12 +250,13 @@ def _result(state: Mapping[str, Any], *, verified: bool) -> Any:
     if "outcome" in response:
         return _answer(Outcome(**response["outcome"]))
     if "payload" not in response:
-        return _failure("The workflow ended without a Response, so what it did is not known.")
+        return _answer(failure("The workflow ended without a Response."))
     payload = response["payload"]
     call_id, name = _call.get()
     if call_id is None:
         return payload
     is_text = isinstance(payload, str) and payload.strip()
-    content = payload if is_text else json.dumps(payload, ensure_ascii=False)
+    content = payload if is_text else write_json(payload)
     content = content.encode(errors="replace").decode()  # JavaScript can cut an emoji in half
-    return ToolMessage(content, tool_call_id=call_id, name=name, artifact=payload)
+    status = "success" if state.get("prevError") is None else "error"
+    return ToolMessage(content, tool_call_id=call_id, name=name, artifact=payload, status=status)

@@ -8,7 +8,7 @@ from langchain_core.runnables import RunnableConfig
 from .._errors import SetupError
 from .._langgraph.channels import state_channels
 from .._langgraph.checkpoints import checkpointer_of
-from .._langgraph.graphs import Graph
+from .._langgraph.graphs import Graph, is_remote
 from .._steps import Steps, arun_steps, run_steps
 from ..attempts.log import Repeatable
 from ..scheduler.lease import Lease
@@ -19,6 +19,12 @@ from ..verify.plans.requests import Answer
 from . import queue_changes
 from .decisions import TaskName, answer_in, journal_in, undo_in, undo_rows, warn_of_calls
 from .stored_queue import StoredQueue, workers_in
+
+_REMOTE = (
+    "QueueControl cannot work through a RemoteGraph, because it needs the thread's checkpointer. "
+    'Read the queue with `graph.get_state(config).values["tasks"]`, add tasks as new input, and '
+    "answer a plan or an `Ask` with `Command(resume=…)`."
+)
 
 
 class QueueControl:
@@ -52,6 +58,8 @@ class QueueControl:
             raise TypeError(
                 f"config is a dict with the `thread_id` in `configurable`, not {config!r}."
             )
+        if is_remote(graph):
+            raise SetupError(_REMOTE)
         self._graph = graph
         self._saver = checkpointer_of(config, graph)
         self._thread_id = config.get("configurable", {}).get("thread_id")

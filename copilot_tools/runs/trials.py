@@ -17,6 +17,8 @@ from uuid import uuid4
 from .._errors import SetupError
 from .._langgraph.graphs import Graph, bound_tools, needs_async
 from .._langgraph.interrupts import INTERRUPT_KEY
+from .._services.reading import read_error
+from .._services.wrapping import described
 from .._text import plural, printable, shorten
 from ..agent.modes import TOOL_NAME
 from ..verify.diff.differ import Difference, Kind
@@ -206,10 +208,11 @@ def _trial(invoke: Callable[..., Any], input: Any) -> Report:
         state = invoke(input, {"configurable": {"thread_id": str(uuid4())}})
     except VerificationError as failure:  # its report has the real values, not their JSON forms
         return failure.report
-    except SetupError:  # no fault of the agent's, so it must not be scored
-        raise
     except Exception as error:
-        ending = f"raised {type(error).__name__}: {error}"
+        # These are no fault of the agent's, so they must not be scored.
+        if isinstance(error, SetupError) or read_error(error).is_locked_out:
+            raise
+        ending = f"raised {described(error)}"
     else:
         if state.get("verification") and not state.get(INTERRUPT_KEY):
             return Report.from_dict(state["verification"])

@@ -7,6 +7,7 @@ node takes short steps beside them. Nothing starts unless that node is running.
 import time
 from collections import Counter
 from collections.abc import Callable, Mapping
+from concurrent.futures import BrokenExecutor
 from math import inf
 from typing import Any, NamedTuple
 
@@ -19,7 +20,8 @@ from .._langgraph.detached import DetachedNode
 from .._langgraph.interrupts import answers_by_id, take_bare_answer
 from .._langgraph.nodes import graph_namespace, node_id, node_namespace, run_control
 from .._langgraph.scratch import ScratchSaver
-from .._provider_errors import backoff, provider_failure
+from .._services.reading import read_error
+from .._services.retries import backoff
 from .._steps import Steps, is_async, method
 from ..attempts.log import Action, Event, entry, logged
 from ..attempts.peers import Peers
@@ -36,6 +38,7 @@ from ..verify.report.redaction import Redactor
 from .answers import with_decisions
 from .assignments import Assignment, Prefetcher, attempt_namespace, whole_queue
 from .backlog import Backlog
+from .breaker import CircuitBreaker
 from .guarded_graph import RunContext
 from .pacing import FREE_RETRIES, Pacer
 from .pool import Pool, RunningAttempt
@@ -89,6 +92,7 @@ class Scheduler:
             self.backlog, assignments, checker, settings.concurrency, config, strays
         )
         self._pacer = Pacer(self._pipeline.retry_policy, time.monotonic())
+        self._breaker = CircuitBreaker()
         self._peers = Peers()
         self._redactor = Redactor([])
         self._pool = Pool(self._pipeline)
@@ -104,6 +108,8 @@ class Scheduler:
         self._answers: dict[str, Any] = {}
         self._scratch: dict[str, ScratchSaver | None] = {}
         self._error: BaseException | None = None
+        self._error_at_end: BaseException | None = None
+        """An error that asks one task to wait too long. It is raised when the rest have ended."""
         self._bar: ProgressBar | None = None
         self._ask_limiter_at = 0.0
         self._are_all_done = True
@@ -178,10 +184,14 @@ class Scheduler:
     @property
     def is_finished(self) -> bool:
         """Whether all that can be done has been."""
-        return self._is_idle and not self._paused and not self._error
+        return self._is_idle and not (self._paused or self._error or self._error_at_end)
 
     @property
     def _is_idle(self) -> bool:
+        return self._has_nothing_to_try and bool(self._error or not self._breaker.waiting)
+
+    @property
+    def _has_nothing_to_try(self) -> bool:
         if self._pool or self._due or self._added:
             return False
         is_waiting = self.backlog.next_timer < inf or self._prefetcher.refill_at < inf
@@ -254,6 +264,7 @@ class Scheduler:
         return update
 
     def _rest(self) -> None:
+        self._error = self._error or self._error_at_end
         if self._error or self._paused:
             self.is_at_rest = True
             asked = (self._prefetcher.assignments[task_id] for task_id in self._paused)
@@ -273,6 +284,8 @@ class Scheduler:
         if self._error:
             self._give_back()
             return
+        for task_id in self._breaker.release(is_idle=self._has_nothing_to_try):
+            self.backlog.wait(task_id, until=0)
         for task_id in self.backlog.due(time.monotonic()):
             self._keep_their_workers.discard(task_id)
             if task_id in self._prefetcher.assignments:
@@ -292,7 +305,7 @@ class Scheduler:
     @property
     def _free_workers(self) -> int:
         taken = len(self._pool) + len(self._due) + len(self._keep_their_workers)
-        return 0 if self._error else self._width - taken
+        return 0 if self._error or self._breaker.error else self._width - taken
 
     def _top_up(self) -> Steps[bool]:
         """Hand out more tasks if a worker would lack one, and say whether any were."""
@@ -435,21 +448,33 @@ class Scheduler:
             if config:
                 attempt.node.forward_writes(config)
             error = future.exception()
-            self._are_all_done &= error is None and future.result().task["status"] == "done"
-            if failure := provider_failure(attempt.job.error):
-                self._pacer.was_refused(failure, attempt.began, attempt.ended)
-            elif error is None:
-                self._pacer.got_through(attempt.ended)
+            status = None if error else future.result().task["status"]
+            self._are_all_done &= status == "done"
+            self._learn_from(attempt, status)
             if error is None:
                 self._record(attempt, future.result())
             else:
                 self._hold(attempt, error)
-            if failure and self._pacer.is_hopeless:
-                self._error = self._error or attempt.job.error
+        # An attempt that is still running may yet show that the service works.
+        if self._breaker.error and not self._pool and not self._error:
+            has_work = self.backlog or self.backlog.waiting_count or self._prefetcher.assignments
+            self._error = self._breaker.error if has_work else None
         for task_id, keys in list(self._after.items()):
             if self._peers.open.keys().isdisjoint(keys):
                 del self._after[task_id]
                 self._make_ready(task_id)
+
+    def _learn_from(self, attempt: RunningAttempt, status: str | None) -> None:
+        """Note what the attempt shows about a service. It has no `status` if it is still open."""
+        error = attempt.job.error
+        reading = read_error(error)
+        if reading.is_temporary:
+            self._pacer.was_refused(reading, attempt.began, attempt.ended)
+            if self._pacer.is_hopeless:
+                self._error = self._error or error
+        elif status:
+            self._pacer.got_through(attempt.ended)
+        self._breaker.note(attempt.before["id"], error, has_failed=status == "failed")
 
     def _record(self, attempt: RunningAttempt, attempted: Attempted) -> None:
         task: TaskRecord = {**attempted.task, "usage": attempt.usage()}
@@ -480,7 +505,10 @@ class Scheduler:
         """The attempt has not ended, so its task stays handed out."""
         launch = attempt.job.launch
         task_id = launch.task["id"]
-        if launch.has_run:
+        if launch.has_run and isinstance(error, BrokenExecutor):
+            # With no end in its log, it counts as a crash, which this task may have caused.
+            self.backlog.update(launch.task)
+        elif launch.has_run:
             event = (
                 Event.PAUSED if isinstance(error, GraphInterrupt | GraphDrained) else Event.BROKE
             )
@@ -508,9 +536,18 @@ class Scheduler:
     def _back_off(self, attempt: RunningAttempt) -> None:
         task_id = attempt.before["id"]
         self._failures[task_id] += 1
-        failure = provider_failure(attempt.job.error)
-        seconds = backoff(self._pipeline.retry_policy, self._failures[task_id], failure)
-        self.backlog.wait(task_id, attempt.ended + seconds)
+        error = attempt.job.error
+        keeps_worker = task_id in self._keep_their_workers
+        if self._pacer.is_too_long_a_wait(read_error(error)):
+            self._error_at_end = error
+            self._keep_their_workers.discard(task_id)
+            self.backlog.wait(task_id)
+        elif not keeps_worker and self._breaker.should_wait(task_id):
+            self._breaker.hold(task_id)
+            self.backlog.wait(task_id)
+        else:
+            seconds = backoff(self._pipeline.retry_policy, self._failures[task_id], error)
+            self.backlog.wait(task_id, attempt.ended + seconds)
 
     def _admit(self) -> None:
         """Add the tasks that workers have made. It reads the whole queue, so they are gathered."""

@@ -6,7 +6,7 @@ from math import inf
 
 from langgraph.types import RetryPolicy
 
-from .._provider_errors import ProviderFailure
+from .._services.reading import Kind, Reading
 
 DEFAULT_POLICY = RetryPolicy(retry_on=Exception)
 LONGEST_OUTAGE = 3600.0
@@ -53,8 +53,8 @@ class Pacer:
         self._slowed_at = -inf
         self._paced = self._paused_until = self._last_start = self._last_error = -inf
         self._gaps = deque[float](maxlen=100)
-        self._last_success = now
         """The seconds between the latest successes."""
+        self._last_success = now
         self._errors = 0
         self._first_error = inf
 
@@ -73,13 +73,17 @@ class Pacer:
         """Whether the provider has been away, or asks us to stay away, for too long."""
         return max(self._last_error, self._paused_until) - self._first_error > LONGEST_OUTAGE
 
+    @staticmethod
+    def is_too_long_a_wait(reading: Reading) -> bool:
+        return (reading.retry_after or 0) > LONGEST_OUTAGE
+
     def started(self, now: float) -> None:
         self._last_start = now
         if self._rate < inf:  # a start that came a little late does not put off the next
             self._paced = max(self._paced, now - 0.05) + 1 / self._rate
 
     def got_through(self, now: float) -> None:
-        """An attempt has ended without failure from a provider."""
+        """An attempt has ended without an error from a provider."""
         if self._last_error - self._first_error < 4 * self._shortest:  # or else it was an outage
             self._gaps.append(max(0, now - self._last_success))
         self._errors = 0
@@ -91,12 +95,12 @@ class Pacer:
             self._rate = max(quick, self._rate * _CAREFUL_GROWTH)
             self._rate = inf if self._rate > _FASTEST_PACE else self._rate
 
-    def was_refused(self, failure: ProviderFailure, began: float, now: float) -> None:
-        """An attempt that started at `began` has met failure."""
+    def was_refused(self, failure: Reading, began: float, now: float) -> None:
+        """An attempt that started at `began` has met this error."""
         self._errors = self._errors + 1
         self._first_error = min(self._first_error, now)
         self._last_error = now
-        is_limit = failure.kind == "rate limit"
+        is_limit = failure.kind is Kind.RATE_LIMIT
         if failure.retry_after and (is_limit or self._errors >= _ERRORS_IN_AN_OUTAGE):
             self._paused_until = max(self._paused_until, now + failure.retry_after)
         # Once for each burst. What was started before the last cut says nothing about the new rate.

@@ -76,6 +76,10 @@ def outcome(run, worker, task="a", **options):
     return record["status"], len(starts), record["result"]
 
 
+def broken(_):
+    raise RuntimeError("The model is broken.")
+
+
 def down(_):
     raise ConnectionError("The provider is down.")
 
@@ -100,9 +104,9 @@ CUT_SHORT = {
     "model limit raised": plain(LOOK, ModelCallLimitMiddleware(run_limit=1, exit_behavior="error")),
     "tool limit, end": plain(LOOK, ToolCallLimitMiddleware(run_limit=1, exit_behavior="end")),
     "step limit": plain(LOOK).with_config(recursion_limit=4),
-    "model error": plain(down, ModelRetryMiddleware(max_retries=0, on_failure="continue")),
+    "model error": plain(broken, ModelRetryMiddleware(max_retries=0, on_failure="continue")),
     "model error, own words": plain(
-        down, ModelRetryMiddleware(max_retries=0, on_failure=lambda _: "Oops")
+        broken, ModelRetryMiddleware(max_retries=0, on_failure=lambda _: "Oops")
     ),
 }
 STOPPED = {

@@ -26,7 +26,13 @@ def pay() -> str:
 
 
 @pytest.mark.parametrize(
-    ("reason", "status"), [("stop", "done"), ("length", "failed"), ("content_filter", "failed")]
+    ("reason", "status"),
+    [
+        ("stop", "done"),
+        ("length", "failed"),
+        ("content_filter", "failed"),
+        ("insufficient_system_resource", "failed"),
+    ],
 )
 @pytest.mark.parametrize("kind", ["chain", "function"])
 def test_data_that_was_made_of_half_a_reply(kind, reason, status):

@@ -314,11 +314,7 @@ def test_a_node_that_skips_what_it_has_sent_gets_no_other_calls_result(thread, s
 def test_a_secret_stays_out_of_an_error_and_a_misspelt_name_is_pointed_out(load):
     secret = [{"name": "apiKey", "valueFrom": {"secretKeyRef": {}}}]
     document = with_spec(resource(step("a", payload="JSON.parse(vars.apiKey)")), variables=secret)
-    with pytest.warns(UserWarning, match="Is 'apiKey' meant"):
-        tool = load(document, variables={"apiKey": "SEKRET", "apikey": "x"})
-    assert "'<secret>'" in call(tool)[1]
-    with pytest.warns(UserWarning, match="vars.other, which has no value"):
-        load(resource(step("a", payload="vars.other")))
+    assert "'<secret>'" in call(load(document, variables={"apiKey": "SEKRET"}))[1]
     with pytest.raises(ValueError, match="Is `method` meant"):
         load(resource(step("a", "http-request", url="1", Method="1")))
 

@@ -10,7 +10,8 @@ from langgraph.types import Command, interrupt
 from pydantic import BaseModel
 
 from copilot_tools import Outcome, verify_state, with_verification
-from copilot_tools.respond import Response, WorkflowState, javascript, outcome_tool, workflow_tool
+from copilot_tools.respond import Response, WorkflowState, outcome_tool, workflow_tool
+from copilot_tools.respond.javascript import expression
 from copilot_tools.testing import tool_call
 from graphs.refund_desk import RUNS, build_graph, new_orders, scripted
 from tests.helpers import agent, answers, chain
@@ -52,6 +53,7 @@ def ask(run, tool, **args):
         ("done", "success", "You may tell"),
         ("requested", "success", "not that it happened"),
         ("partial", "error", "which part"),
+        ("unknown", "error", "Do not repeat it"),
         ("failed", "error", "do not say that it is done"),
     ],
 )
@@ -125,7 +127,6 @@ def test_an_empty_or_block_like_payload_arrives_unchanged(run, value):
         ("({f() {}})", 'Function at "f"'),
         ("[NaN]", "NaN"),
         ("new Map()", "Map"),
-        ("1n", "BigInt"),
         ("Promise.resolve(1)", "Promise"),
         ("(a => a.a = a)({})", "circular"),
         ("(() => { for (;;) try { for (;;); } catch {} })()", "seconds"),
@@ -139,9 +140,9 @@ def test_an_empty_or_block_like_payload_arrives_unchanged(run, value):
 )
 @sync_and_async
 def test_failure_takes_its_branch_or_is_an_error(run, monkeypatch, payload, cause):
-    monkeypatch.setattr(javascript, "TIME_LIMIT_SECONDS", 0.1 if cause == "seconds" else 30)
+    monkeypatch.setattr(expression, "TIME_LIMIT_SECONDS", 0.1 if cause == "seconds" else 30)
     handled = ask(run, flow(payload, on_failure="({error: prevError})"))
-    assert cause in handled.artifact["error"]
+    assert handled.status == "error" and cause in handled.artifact["error"]
     unhandled = ask(run, flow(payload))
     assert unhandled.status == "error" and cause in unhandled.text
 

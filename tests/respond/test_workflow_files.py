@@ -5,7 +5,6 @@ from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote
 
 import pytest
-import yaml
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 
@@ -95,15 +94,6 @@ def resource(*processors, links=(), kind="automation_tool"):
     spec = {"entries": [{"handlingProcessor": "a"}], "processors": list(processors)}
     metadata = {"labels": {"asgard-ai.com/workflow-set-type": kind}}
     return {"kind": "Workflow", "metadata": metadata, "spec": spec | {"relationships": list(links)}}
-
-
-@pytest.fixture
-def load(tmp_path):
-    def load(document, **options):
-        (tmp_path / "flow.yaml").write_text(yaml.safe_dump(document))
-        return load_workflow(tmp_path / "flow.yaml", **options)
-
-    return load
 
 
 def test_a_bare_list_with_a_registered_type_and_a_post(run, load, shop):

@@ -10,20 +10,19 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from langchain.agents import create_agent
-from langchain_anthropic import ChatAnthropic
 from langchain_core.rate_limiters import InMemoryRateLimiter
-from langchain_google_genai import ChatGoogleGenerativeAI
 from langchain_openai import ChatOpenAI
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import RetryPolicy
 
 from copilot_tools import task_lists, task_workers
-from copilot_tools._provider_errors import ProviderFailure, backoff, provider_failure
+from copilot_tools._services.reading import read_error
+from copilot_tools._services.retries import backoff
 from copilot_tools.scheduler import pacing
 from tests.helpers import statuses
 from tests.run_modes import sync_and_async
 from tests.scheduler.provider import Provider
-from tests.servers import free_port, http_server
+from tests.servers import http_server
 
 
 def http_error(status, **headers):
@@ -58,7 +57,7 @@ def test_by_default_the_waits_grow(run, real_waits):
 
 @given(st.integers(1, 2000), st.none() | st.floats(0, 1000))
 def test_a_wait_is_jittered_within_its_bounds_and_never_less_than_was_asked(failures, asked):
-    policy, trouble = RetryPolicy(), ProviderFailure("rate limit", asked)
+    policy, trouble = RetryPolicy(), http_error(429, retry_after=str(asked))
     plain = min(128, 0.5 * 2 ** min(failures - 1, 20))
     waits = {backoff(policy, failures, trouble) for _ in range(5)}
     assert all(max(plain, asked or 0) <= wait <= max(1.5 * plain, asked or 0) for wait in waits)
@@ -98,35 +97,9 @@ def test_the_policy_says_what_is_retried_and_how_often():
     assert len(worker.starts) == 4
 
 
-CLIENTS = {
-    "openai": lambda url: ChatOpenAI(model="x", api_key="k", base_url=url, max_retries=0),
-    "anthropic": lambda url: ChatAnthropic(model="x", api_key="k", base_url=url, max_retries=0),
-    "google": lambda url: ChatGoogleGenerativeAI(
-        model="x", api_key="k", base_url=url, max_retries=0
-    ),
-}
-
-
-@pytest.mark.parametrize("client", CLIENTS)
-def test_the_real_clients_errors_are_read(client):
-    def trouble(url):
-        with pytest.raises(Exception) as raised:
-            CLIENTS[client](url).invoke("Hi.")
-        return provider_failure(raised.value)
-
-    status = 429
-    with http_server(lambda *_: (status, b'{"error": {}}', ("Retry-After", "7"))) as url:
-        assert trouble(url) == ("rate limit", 7)
-        status = 503
-        assert trouble(url) == ("unavailable", 7)
-        for status in (400, 401):
-            assert trouble(url) is None, status
-    assert trouble(f"http://127.0.0.1:{free_port()}") == ("unavailable", None)
-
-
 def test_each_form_of_retry_after():
     def wait(**headers):
-        return provider_failure(http_error(429, **headers)).retry_after
+        return read_error(http_error(429, **headers)).retry_after
 
     assert wait(retry_after_ms="250", retry_after="1") == 0.25
     assert 50 < wait(retry_after=formatdate(time.time() + 60, usegmt=True)) <= 60
@@ -171,7 +144,7 @@ def test_an_endless_outage_stops_the_run_and_fails_nothing(thread, monkeypatch):
 def test_a_limited_provider_with_an_outage_through_the_real_client(run):
     provider = Provider(limit=40, down_after=50, outage=0.5)
     with http_server(provider) as url:
-        worker = create_agent(CLIENTS["openai"](url))
+        worker = create_agent(ChatOpenAI(model="x", api_key="k", base_url=url, max_retries=0))
         graph = task_workers(worker, concurrency=32, retry_policy=RetryPolicy(0.1))
         final = run(graph, {"tasks": [str(n) for n in range(100)]})
     assert set(statuses(final).values()) == {"done"} and provider.statuses[503]

@@ -17,12 +17,15 @@ from pydantic_core import to_json, to_jsonable_python
 
 from ..._errors import SetupError
 from ..._langgraph.nodes import outside_the_graph
-from ..._provider_errors import backoff, never_arrived, provider_failure, status_of
+from ..._services.arrival import never_arrived
+from ..._services.replies import status_of
+from ..._services.retries import backoff
+from ..._services.wrapping import described, members, without_keys
 from ..._steps import Background, Step, Steps, is_async, sleep
 from ..._text import shorten
 from ...respond.consent import has_consent
 from ...respond.outcome import Outcome, has_failed, read_outcome
-from ...respond.tools import WorkflowTool
+from ...respond.tools import shows_that_nothing_happened
 from ...tasks.context import running_task
 from ...tasks.records import HeldCall, TaskRecord
 from ...verify.report.redaction import Redactor
@@ -109,15 +112,18 @@ class Sender:
                 yield from self.confirm_lease()
             with _as_effect(effect, outbox.key_of(number), task):
                 answer = yield from self._request(effect, call)
-            outbox.note(number, answer.happening, retry, self._shown(answer.result))
+            shown = self._shown(answer.result)
+            if answer.error and isinstance(shown, str):
+                shown = without_keys(shown)
+            outbox.note(number, answer.happening, retry, shown)
             logger.info("A call of %s: %s.", effect.name, answer.happening)
             self.last_error = answer.error
             if answer.error is None:
                 return
             yield from outbox.store()
-            if isinstance(answer.error, self.stop_on):
+            if any(isinstance(member, self.stop_on) for member in members(answer.error)):
                 raise answer.error
-            wait = backoff(policy, tries, provider_failure(answer.error))
+            wait = backoff(policy, tries, answer.error)
             may_repeat = effect.idempotent or answer.happening == "failed"
             if not may_repeat or tries == most_tries or wait > LONGEST_WAIT:
                 return
@@ -127,7 +133,7 @@ class Sender:
         try:
             step = effect.send(effect.arguments.restored(call["args"], call["objects"]))
         except Exception as error:  # the effect's arguments have changed since the call was held
-            return _Answer("failed", _described(error))
+            return _Answer("failed", described(error))
         own_task = asyncio.current_task() if (yield is_async()) else None
         try:
             return _read(effect, (yield from self._in_time(step)))
@@ -137,7 +143,7 @@ class Sender:
             cause = "Something that the effect waited for was cancelled."
             return _after_error(RuntimeError(cause), cause)
         except Exception as error:
-            return _after_error(error, _described(error))
+            return _after_error(error, described(error))
 
     def _in_time(self, step: Step) -> Steps[Any]:
         def request() -> Steps[Any]:
@@ -169,8 +175,7 @@ def _read(effect: Effect, value: Any) -> _Answer:
     if isinstance(value, ToolMessage):
         outcome = read_outcome(value)
         text = value.text.rpartition("\n")[0] if outcome else value.text
-        # A workflow also fails when its request may have left.
-        if outcome == "failed" and not isinstance(effect.target, WorkflowTool):
+        if shows_that_nothing_happened(effect.target, value):
             return _Answer("failed", text)
         if has_failed(value):
             return _after_error(_ReturnedFailure(value), text)
@@ -195,12 +200,6 @@ def _says_no(body: Any) -> bool:
 
 def _after_error(error: Exception, text: str) -> _Answer:
     return _Answer("failed" if never_arrived(error) else "unknown", text, error)
-
-
-def _described(error: BaseException) -> str:
-    while isinstance(error, BaseExceptionGroup):
-        error = error.exceptions[0]
-    return f"{type(error).__name__}: {error}"
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """Hold back work that has passed its checks until someone agrees to it, and then apply it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from langchain_core.runnables import RunnableConfig
 
@@ -116,7 +116,8 @@ class Planner:
         if recording:
             yield call(recording.expect_rows_unchanged, self.work.checker.spec_of(task))
         # Two plans may each pass alone, and not together.
-        verdict: Verdict = yield from self.work.verdict(job, task, recording, ending)
+        at_once = replace(job, may_retry_freely=False)  # if its check cannot run, the plan waits
+        verdict: Verdict = yield from self.work.verdict(at_once, task, recording, ending)
         if verdict.stuck == CHECK_BROKE:
             return verdict.reason
         if not is_accepted(ending, verdict):

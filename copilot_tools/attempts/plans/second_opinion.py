@@ -10,7 +10,7 @@ from langgraph.errors import GraphInterrupt
 
 from ..._langgraph.detached import DetachedNode
 from ..._langgraph.nodes import node_namespace
-from ..._provider_errors import backoff, provider_failure
+from ..._services.retries import backoff
 from ..._steps import Background, Steps, call, sleep, wait
 from ...tasks.records import TaskRecord, revised, without
 from ...tasks.transitions import Stamp
@@ -63,8 +63,7 @@ class SecondOpinion:
             if task["status"] == "failed":
                 return Opinion(None, task["result"] or "")
             if job.error:
-                failure = provider_failure(job.error)
-                yield sleep(backoff(self.work.retry_policy, task["attempts"], failure))
+                yield sleep(backoff(self.work.retry_policy, task["attempts"], job.error))
 
     def _prepare(
         self, first: Job, task: TaskRecord, config: RunnableConfig

@@ -9,7 +9,7 @@ from typing import Any
 
 from tenacity import RetryCallState, Retrying, retry_if_exception, stop_before_delay
 
-from ..._provider_errors import provider_failure
+from ..._services.reading import Kind, read_error
 from ..._steps import awaited
 from ..diff.values import Source
 from ..spec import Spec
@@ -87,12 +87,13 @@ class World(Source, ABC):
 
 def _once_rate_limit_allows(read: Callable[[], Any]) -> Any:
     def is_limited(error: BaseException) -> bool:
-        failure = provider_failure(error)
-        return failure is not None and (failure.kind == "rate limit" or bool(failure.retry_after))
+        reading = read_error(error)
+        is_asked_to_wait = reading.is_temporary and bool(reading.retry_after)
+        return reading.kind is Kind.RATE_LIMIT or is_asked_to_wait
 
     def pause(state: RetryCallState) -> float:
-        failure = provider_failure(state.outcome.exception() if state.outcome else None)
-        return (failure and failure.retry_after) or 0.25 * 2.0**state.attempt_number
+        reading = read_error(state.outcome.exception() if state.outcome else None)
+        return reading.retry_after or 0.25 * 2.0**state.attempt_number
 
     return Retrying(
         retry=retry_if_exception(is_limited),

@@ -23,7 +23,7 @@ from copilot_tools import (
     task_table,
     task_workers,
 )
-from copilot_tools._provider_errors import never_arrived
+from copilot_tools._services.arrival import never_arrived
 from copilot_tools.verify import Allow, Ask, Number
 from tests.attempts.effects.hosts import THREAD, Job, Killed, mail, on_each_host, on_task_hosts, pay
 from tests.helpers import statuses, wait_until

@@ -53,6 +53,21 @@ class Processor(_Part):
     labels: dict[str, Any] = {}
     configs: list[Config] = []
 
+    @property
+    def code(self) -> str:
+        """Its expressions, without the lines that are comments."""
+        code = "\n".join(str(config.expression) for config in self.configs)
+        return re.sub(r"(?m)^\s*//.*", "", code)
+
+    @property
+    def result_variable(self) -> str | None:
+        """The variable that holds this step's result, and so must not outlive its failure."""
+        if self.type == "http-request":
+            return "httpResponse"
+        if self.type == "update-context":  # its configs are variables, whatever their names
+            return None
+        return next((str(c.value) for c in self.configs if c.name == "resultField"), None)
+
 
 class Tooling(_Part):
     only_describes = True

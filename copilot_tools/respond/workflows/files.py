@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
-from .._documents import read_yaml_documents
-from .workflow_format import Entry, Spec, read_spec
+from ..._documents import read_yaml_documents
+from .spec import Entry, Spec, read_spec
 
 KIND_LABEL = "asgard-ai.com/workflow-set-type"
 _HELM = re.compile(

@@ -1,0 +1,1 @@
+"""JavaScript expressions, which get Python's values exactly or fail."""
