@@ -243,9 +243,8 @@ def _stop(messages: list[BaseMessage], turns: list[Turn], seen: Seen) -> Ending 
         return Ending("unfinished", "The worker ended with a tool call that did not run.")
     last = messages[-1] if messages else None
     if isinstance(last, ToolMessage):  # as from a `return_direct` tool
-        if read_outcome(last) in ("requested", "partial", "unknown", "failed") and not is_held(
-            last
-        ):
+        falls_short = read_outcome(last) in ("requested", "partial", "unknown", "failed")
+        if falls_short and not is_held(last):
             return Ending("stopped", last.text.split("\n")[0])
         if last.status == "error":
             return Ending("unfinished", shorten(last.text, 500))
