@@ -1,7 +1,7 @@
 """The table of attempts: which task or run each path belongs to, and whether it may commit."""
 
 import json
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 from ..verify.worlds.recording import State
@@ -26,15 +26,31 @@ class Attempt(NamedTuple):
 
 
 def find(store: Store, value: str, *, by: str = "name", lock: bool = False) -> Attempt | None:
-    found = _select(store, f"{by} = {store.text(value)} {store.locking if lock else ''}")
+    found = _select(store, _has(store, by, value, lock=lock))
     return found[0] if found else None
+
+
+def _has(store: Store, column: str, value: str, *, lock: bool) -> str:
+    return f"{column} = {store.text(value)} {store.locking if lock else ''}"
 
 
 def unsettled_from(store: Store, origin: str) -> list[Attempt]:
     """The unsettled tasks with this origin. Before keys had a salt, the origin was the name."""
+    return _select(store, _is_unsettled_from(store, origin))
+
+
+def _is_unsettled_from(store: Store, origin: str) -> str:
     own = store.text(origin)
     is_same = f"(name = {own} or {store.position}(baseline, {own}) > 0)"
-    return _select(store, f"{UNFINISHED} and {is_same} {store.locking}")
+    return f"{UNFINISHED} and {is_same} {store.locking}"
+
+
+def queries_of_a_start(store: Store, name: str, origin: str) -> Iterator[str]:
+    """What is asked to learn whether some work has been begun before, for `Store.read_ahead`."""
+    yield _query(store, _has(store, "name", name, lock=True))
+    if origin:
+        yield _query(store, _is_unsettled_from(store, origin))
+    yield store.query_for_an_entry(written_by_hand(store, name))
 
 
 def with_outbox(store: Store, condition: str) -> list[Attempt]:
@@ -53,10 +69,17 @@ def outside(store: Store, names: Collection[str]) -> str | None:
     return f"not exists (select 1 from (select scope as spared {listed}) tasks where {is_under})"
 
 
+def _query(store: Store, condition: str) -> str:
+    return f"select {', '.join(Attempt._fields)} from {store.attempts_table} where {condition}"
+
+
 def _select(store: Store, condition: str) -> list[Attempt]:
-    columns = ", ".join(Attempt._fields)
-    rows = store.query(f"select {columns} from {store.attempts_table} where {condition}")
-    return [Attempt(*row)._replace(baseline=json.loads(row.baseline)) for row in rows]
+    return [
+        Attempt(name, scope, token, kind, state, json.loads(baseline), result)
+        for name, scope, token, kind, state, baseline, result in store.query(
+            _query(store, condition)
+        )
+    ]
 
 
 def _literals(store: Store, attempt: Attempt) -> dict[str, str]:
@@ -70,8 +93,8 @@ def add(store: Store, attempt: Attempt) -> None:
     """Add a row, in place of any undone one. It raises `IntegrityError` if the name is in use."""
     table = store.attempts_table
     values = _literals(store, attempt)
-    store.execute(f"delete from {table} where name = {values['name']} and state = 'undone'")
-    store.execute(
+    store.execute_later(f"delete from {table} where name = {values['name']} and state = 'undone'")
+    store.execute_later(
         f"insert into {table} ({', '.join(values)}) values ({', '.join(values.values())})"
     )
 
@@ -79,19 +102,19 @@ def add(store: Store, attempt: Attempt) -> None:
 def put(store: Store, attempt: Attempt) -> None:
     values = _literals(store, attempt)
     pairs = ", ".join(f"{column} = {value}" for column, value in values.items())
-    store.execute(f"update {store.attempts_table} set {pairs} where name = {values['name']}")
+    store.execute_later(f"update {store.attempts_table} set {pairs} where name = {values['name']}")
 
 
 def set_aside(store: Store, attempt: Attempt) -> None:
     """Free an attempt's name for new work. It can still be found by its token."""
     name = store.text(f"{attempt.name}-{attempt.token}")
-    store.execute(
+    store.execute_later(
         f"update {store.attempts_table} set name = {name} where token = '{attempt.token}'"
     )
 
 
 def set_state(store: Store, condition: str, state: State) -> None:
-    store.execute(
+    store.execute_later(
         f"update {store.attempts_table} set state = '{state}', changed_at = {store.now}"
         f" where {condition}"
     )
@@ -118,7 +141,7 @@ def written_by_hand(store: Store, name: str) -> str:
 def move(store: Store, old: str, new: str, condition: str = "1 = 1") -> None:
     """Put all that is under one path under another."""
     for table in (store.attempts_table, store.entries_table):
-        store.execute(
+        store.execute_later(
             f"update {table} set scope = {store.text(new)} || substr(scope, {len(old) + 1})"
             f" where {store.under(old)} and {condition}"
         )

@@ -19,6 +19,7 @@ class Counters:
     def __init__(self, patterns: Iterable[PathPattern] | str = ()) -> None:
         given = [patterns] if isinstance(patterns, str) else patterns
         self._selectors = {pattern: Selector(as_pattern(pattern)) for pattern in given}
+        self.are_checked = False
 
     def __bool__(self) -> bool:
         return bool(self._selectors)
@@ -39,6 +40,7 @@ class Counters:
             for table, column in found:
                 if problem := _why_no_counter(table, column, is_sqlite):
                     raise SetupError(f"{table.label}.*.{column} cannot be a counter: {problem}.")
+        self.are_checked = True
 
 
 def _selected(selector: Selector, table: Table) -> list[str]:

@@ -5,7 +5,7 @@ import random
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from contextvars import Context
 from math import inf
@@ -124,7 +124,17 @@ class Database:
     def store_on(
         self, connection: Connection, exclude: frozenset[str], counters: Counters
     ) -> Store:
-        return (SqliteStore if self.is_sqlite else PostgresStore)(connection, exclude, counters)
+        recorder = self.capture.recorder(connection.connection)
+
+        def batch(statements: Sequence[str]) -> list[list[Any]]:
+            """SQLAlchemy would double the cost of a short query, so it gets only the errors."""
+            try:
+                return recorder.run_all(statements)
+            except BaseException as error:
+                connection._handle_dbapi_exception(error, "; ".join(statements), None, None, None)
+
+        kind = SqliteStore if self.is_sqlite else PostgresStore
+        return kind(connection, exclude, counters, batch)
 
     def read(self, work: Callable[[Store], T]) -> T:
         """Give `work` a view of the database. In an atomic attempt, that has its writes too."""
@@ -170,6 +180,7 @@ class Database:
             try:
                 store.begin(write=write)
                 result = work(store)
+                store.flush()
             except DBAPIError as error:
                 if error.connection_invalidated:
                     raise _Unreachable from error

@@ -110,15 +110,21 @@ class Evidence:
 
     def observation(self) -> Observation:
         doubts = [*self._doubts_about_values(), *self._doubts_about_new_records()]
-        tables = self._store.tables.values()
-        unread: list[Path] = [(t.label, *rest) for t in tables for rest in [(), ("*",)]]
-        unread += [(t.label, "*", column) for t in tables for column in t.types]
         approved = {
             (table.label, row.key) if table.key else (table.label,)
             for table, entries in self._approved.items()
             for row in as_values(self._store, table, entries)
         }
-        return Observation(self._state("before"), self._state("after"), doubts, unread, approved)
+        before = self._state("before")
+        return Observation(before, self._state("after"), doubts, self._unread(), approved)
+
+    def _unread(self) -> list[Path]:
+        """Only the report of a run needs these, to warn of a pattern that matches nothing."""
+        if self._attempt.kind != "run" or not (self._spec.ignored or self._spec.redacted):
+            return []
+        tables = self._store.catalog.included().values()
+        unread: list[Path] = [(t.label, *rest) for t in tables for rest in [(), ("*",)]]
+        return unread + [(t.label, "*", column) for t in tables for column in t.types]
 
     def _state(self, side: str) -> dict[str, Any]:
         """The named and the written rows. Both sides hold the same in all that we did not write."""

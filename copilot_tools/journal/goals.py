@@ -27,25 +27,26 @@ class Goals:
         self.tables: dict[str, Table] = {}
         for goal in map(opened, goals):
             is_whole = spec.expected is not None or not isinstance(goal, Mapping)
-            for label, changes in (dict.fromkeys(store.tables) if is_whole else goal).items():
-                if table := self._table(label):
+            tables = store.catalog.included() if is_whole else store.catalog.with_labels(goal)
+            for label, changes in (dict.fromkeys(tables) if is_whole else goal).items():
+                if label not in tables:
+                    self._refuse_if_unrecorded(label)
+                else:
+                    table = self.tables[label] = tables[label]
                     for path, goes in self._read(table, changes):
                         if not spec.hides(path):
                             # For a row that must go, all that counts is whether its key is there.
                             self.paths[(*path, table.key[0]) if goes else path] = None
         self.with_paths = {path[0] for path in self.paths}
 
-    def _table(self, label: Any) -> Table | None:
+    def _refuse_if_unrecorded(self, label: Any) -> None:
         store = self._store
-        if label in store.tables:
-            return self.tables.setdefault(label, store.tables[label])
-        others = [SCHEMA, *store.unrecorded_tables(), *(t.label for t in store.catalog.values())]
-        if label in others:
+        excluded = (table.label for table in store.catalog.everything().values())
+        if label in [SCHEMA, *store.unrecorded_tables(), *excluded]:
             raise SetupError(
                 f"`changes` names {label!r}, which the journal does not record. It records rows "
                 "of ordinary tables that are not excluded."
             )
-        return None
 
     def _read(self, table: Table, changes: Any) -> Iterator[tuple[Path, bool]]:
         """Each path that `changes` names, and whether it is a row that must be deleted."""

@@ -104,9 +104,11 @@ class JournalRecording(Recording):
         name = self.name
 
         def begin(store: Store) -> None:
+            store.read_ahead(store.queries_of_a_start())
+            store.read_ahead(attempts.queries_of_a_start(store, name, work.origin))
             self._database.capture.installation = store.installation()
             store.check_schema()
-            store.check_patterns(spec)
+            store.catalog.check_patterns(spec)
             attempts.require_open(store, self._parent.token)
             old = attempts.find(store, name, lock=True) or self._broken_off(store, work)
             if old and old.state != "undone" and old.baseline["work"] != work.content:
@@ -414,5 +416,4 @@ def _tasks_in_the_way(conflict: UndoConflict, store: Store, attempt: Attempt) ->
 
 
 def _baseline(store: Store, spec: Spec, goals: Sequence[Any]) -> dict[str, Any]:
-    ((now,),) = store.query(f"select {store.now}")
-    return {"began": float(now), **Goals(store, spec, goals).baseline()}
+    return {"began": store.clock(), **Goals(store, spec, goals).baseline()}

@@ -1,13 +1,10 @@
 """One transaction of the journal's own: read and write its tables, and the user's rows."""
 
 import json
-import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import cached_property
 from typing import Any, ClassVar
 
 from sqlalchemy import Connection
@@ -15,18 +12,22 @@ from sqlalchemy import Connection
 from .._errors import SetupError, refuse_newer
 from .._text import some
 from ..verify.diff.paths import Path
-from ..verify.rules.names import Columns, check_against_schema
-from ..verify.spec import Spec
 from ..verify.worlds.tables import is_excluded, quote
+from .catalog import Catalog
 from .counters import Counters
 from .rows import ROWID, Cell, Entry, ForeignKey, Row, Table
 
 JOURNAL_VERSION = 1
 Query = Callable[[str], list[Any]]
+Batch = Callable[[Sequence[str]], list[list[Any]]]
+"""Runs statements, in one round trip where the driver can, and gives the rows of each."""
 ENTRY_COLUMNS = "scope, table_schema, table_name, columns, old_row, new_row"
 NOWHERE = "1 = 0"
 _KEYS_IN_A_QUERY = 200
-_INTEGER = re.compile("(small|big)?int(eger)?", re.I)
+NOT_INSTALLED = (
+    "The journal is not installed in this database. Call journal.install() once. "
+    "An engine for SQLite in memory also needs poolclass=StaticPool."
+)
 
 
 class TableChanged(SetupError):
@@ -41,7 +42,6 @@ class Store(ABC):
 
     entries_table: ClassVar[str]
     attempts_table: ClassVar[str]
-    about_table: ClassVar[str]
     entry_order: ClassVar[str]
     last_entry: ClassVar[str]
     """SQL for a value of `entry_order` that only later entries exceed."""
@@ -54,30 +54,41 @@ class Store(ABC):
     """The function that finds one text in another."""
 
     def __init__(
-        self,
-        connection: Connection,
-        exclude: Collection[str],
-        counters: Counters,
-        query: Query | None = None,
+        self, connection: Connection, exclude: Collection[str], counters: Counters, batch: Batch
     ) -> None:
-        """With the driver's own `query`, it works inside a transaction of the user's."""
         self.connection = connection
         self.exclude = exclude
         self.counters = counters
+        is_sqlite = connection.dialect.name == "sqlite"
+        self.catalog = Catalog(self._read_tables, exclude, counters, is_sqlite=is_sqlite)
         self.is_nested = False
         """Whether it works in a savepoint of a transaction that goes on afterwards."""
         self.last_keys: Mapping[str, int] = {}
         """SQLite's `AUTOINCREMENT` counters from before the transaction, if they were read."""
-        self.query = query or self._query
+        self._batch = batch
         self._column_lists: dict[str, list[str]] = {}
 
-    def _query(self, sql: str) -> list[Any]:
-        result = self.connection.exec_driver_sql(sql)
-        return list(result) if result.returns_rows else []
+    def query(self, sql: str) -> list[Any]:
+        return self._batch([sql])[0]
 
     def execute(self, sql: str) -> int:
         """Run a statement, and give the number of rows that it wrote."""
+        self.flush()
         return self.connection.exec_driver_sql(sql).rowcount
+
+    def execute_later(self, sql: str) -> None:
+        """Run a statement no later than the next one, or `flush`, whose round trip it may share."""
+        self.query(sql)
+
+    def flush(self) -> None:  # noqa: B027
+        """Run what `execute_later` has held back."""
+
+    def read_ahead(self, queries: Iterable[str]) -> None:  # noqa: B027
+        """Let these queries share the next one's round trip. `query` then has their rows."""
+
+    def queries_of_a_start(self) -> list[str]:
+        """What this store asks whenever an attempt begins, for `read_ahead`."""
+        return []
 
     @abstractmethod
     def begin(self, *, write: bool) -> None:
@@ -110,8 +121,8 @@ class Store(ABC):
         """Remove all that was installed."""
 
     @abstractmethod
-    def _catalog(self) -> dict[tuple[str, str], Table]:
-        """Every table whose writes can be recorded, by schema and name."""
+    def _read_tables(self, names: Collection[str] | None) -> dict[tuple[str, str], Table]:
+        """The tables with these names, or all, whose writes can be recorded, by schema and name."""
 
     @abstractmethod
     def unrecorded_tables(self) -> Collection[str]:
@@ -213,41 +224,19 @@ class Store(ABC):
 
     def installation(self) -> str:
         """The id that this database's journal was given when it was installed."""
-        if not self.is_installed():
-            raise SetupError(
-                "The journal is not installed in this database. Call journal.install() once. "
-                "An engine for SQLite in memory also needs poolclass=StaticPool."
-            )
-        ((version, identity),) = self.query(f"select version, id from {self.about_table}")
+        if not (found := self._about()):
+            raise SetupError(NOT_INSTALLED)
+        ((version, identity),) = found
         refuse_newer("This database's journal", version, JOURNAL_VERSION)
         return str(identity)
 
-    @cached_property
-    def catalog(self) -> dict[tuple[str, str], Table]:
-        found = self._catalog()
-        if not self.counters:
-            return found
-        return {name: replace(t, counters=self.counters.in_table(t)) for name, t in found.items()}
+    @abstractmethod
+    def _about(self) -> list[Any]:
+        """The row with the journal's version and id, or none if it is not installed."""
 
-    @cached_property
-    def tables(self) -> dict[str, Table]:
-        """The tables that are not excluded, by label."""
-        found = self.catalog.values()
-        return {t.label: t for t in found if not is_excluded(t.label, t.schema, self.exclude)}
-
-    @cached_property
-    def columns(self) -> dict[str, Columns]:
-        is_sqlite = self.connection.dialect.name == "sqlite"
-        return {
-            label: Columns.of(t.types, is_numbered, len(t.key), is_sqlite=is_sqlite)
-            for label, t in self.tables.items()
-            for is_numbered in [len(t.key) == 1 and bool(_INTEGER.fullmatch(t.types[t.key[0]]))]
-        }
-
-    def check_patterns(self, spec: Spec) -> None:
-        """Raise for a rule or a `redact` that names a table or a column which is not recorded."""
-        if spec.rules or spec.redacted:
-            check_against_schema(spec, self.columns)
+    def clock(self) -> float:
+        """The database's time, in seconds since 1970."""
+        return float(self.query(f"select {self.now}")[0][0])
 
     def check_schema(self) -> None:
         """Raise if the tables are such that no check or undo could be trusted."""
@@ -257,9 +246,7 @@ class Store(ABC):
                 "journal could neither check nor undo writes there. Connect as a role that "
                 "bypasses it, and let the tools `set local role`. Or exclude those tables."
             )
-        if self.counters:
-            is_sqlite = self.connection.dialect.name == "sqlite"
-            self.counters.check(self.tables.values(), is_sqlite=is_sqlite)
+        self.catalog.check_counters()
 
     def under(self, path: str) -> str:
         """A condition for the paths that start with `path`, in a form that uses the index."""
@@ -282,10 +269,11 @@ class Store(ABC):
     def read_entries(self, rows: list[Any], *, strict: bool = True) -> Iterator[tuple[str, Entry]]:
         """Rows of `ENTRY_COLUMNS` as entries, each with its path."""
         columns_of = self._column_lists
+        tables = self.catalog.with_names({name for _, _, name, *_ in rows})
         for scope, schema, name, columns, *images in rows:
             names = columns_of.get(columns) or columns_of.setdefault(columns, json.loads(columns))
-            table = self.catalog.get((schema, name))
-            if table and table.label not in self.tables:
+            table = tables.get((schema, name))
+            if table and self.catalog.excludes(table):
                 continue
             if entry := table and self._entry(table, names, images, scope):
                 yield scope, entry
@@ -310,8 +298,10 @@ class Store(ABC):
         return Entry(table, old, new, rowids=rowids, settings=self.settings_in(path))
 
     def has_entries(self, condition: str) -> bool:
-        found = f"select 1 from {self.entries_table} where {condition} and undone_at is null"
-        return bool(self.query(f"{found} limit 1"))
+        return bool(self.query(self.query_for_an_entry(condition)))
+
+    def query_for_an_entry(self, condition: str) -> str:
+        return f"select 1 from {self.entries_table} where {condition} and undone_at is null limit 1"
 
     def equals(self, row: Row) -> str:
         """A condition for the rows with these cells."""

@@ -56,13 +56,15 @@ def remember_stuck(store: Store, path: str) -> None:
     """Read a stuck task's writes now, so that the next task does not pay for that."""
     stuck = [task for task in other_tasks(store, "#") if task.scope == path]
     written = f"select distinct table_schema, table_name from {store.entries_table}"
-    for name in store.query(f"{written} where {store.under(path)}"):
-        if table := store.catalog.get(tuple(name)):
+    for schema, name in store.query(f"{written} where {store.under(path)}"):
+        if table := store.catalog.with_names([name]).get((schema, name)):
             list(writes_to(table, store, stuck))
 
 
 def _read(table: Table, store: Store, tasks: Sequence[OtherTask]) -> dict[OtherTask, Writes]:
-    names = {name for (_, name), whole in store.catalog.items() if whole == table}
+    names = {table.name}
+    if table.is_partitioned:
+        names |= {name for (_, name), whole in store.catalog.everything().items() if whole == table}
     in_table = f"table_name in ({', '.join(map(store.text, names))})"
     condition = f"({' or '.join(store.under(task.scope) for task in tasks)}) and {in_table}"
     found: dict[OtherTask, Writes] = {task: {} for task in tasks}

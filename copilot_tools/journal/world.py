@@ -189,8 +189,8 @@ class Journal(RecordingWorld):
         spec = Spec(rules=spec.rules)
 
         def check(store: Store) -> None:
-            store.check_patterns(spec)
-            self._tables = store.columns
+            self._tables = store.catalog.columns(store.catalog.included())
+            check_against_schema(spec, self._tables)
 
         try:
             check_against_schema(spec, self._tables)

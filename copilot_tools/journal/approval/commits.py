@@ -121,9 +121,9 @@ class GuardedCommit:
         recorder = self._recorder
         kind = SqliteStore if self._dialect.name == "sqlite" else PostgresStore
         connection: Any = SimpleNamespace(connection=recorder.connection, dialect=self._dialect)
-        store = kind(connection, self._scope.exclude, self._scope.counters, recorder.query)
+        store = kind(connection, self._scope.exclude, self._scope.counters, recorder.run_all)
         for guard in self._guards:  # a table may have been renamed since the scope began
-            store.check_patterns(Spec(rules=guard.spec.rules))
+            store.catalog.check_patterns(Spec(rules=guard.spec.rules))
         recorder.store = store
         recorder.store_made = time.monotonic()
 

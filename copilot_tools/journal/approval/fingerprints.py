@@ -58,7 +58,7 @@ class Normaliser:
         self._inserted = {(t, str(r.key)) for t, r in (*earlier, *rows) if r.before is ABSENT}
         self._parents = {
             (key.child, column): (parent, parent_column)
-            for parent in store.catalog.values()
+            for parent in store.catalog.everything().values()
             for key in store.foreign_keys_to(parent)
             for column, parent_column in zip(key.columns, key.parent_columns, strict=False)
         }
@@ -93,7 +93,7 @@ class Normaliser:
         """Then it was looked up and not generated, whether or not a foreign key says so."""
         return any(
             self._store.query(f"select 1 from {table.quoted} where {quote(*table.key)} = '{uuid}'")
-            for table in self._store.tables.values()
+            for table in self._store.catalog.included().values()
             if len(table.key) == 1 and (table, uuid) not in self._inserted
             if re.match(r"uuid|text|(var)?char|$", table.types[table.key[0]], re.I)
         )

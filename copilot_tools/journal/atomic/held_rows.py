@@ -66,7 +66,7 @@ class HeldRows:
             name for name, facts in _notes(store, path) if float(facts["after"]) >= latest
         ]
         entries = [[scope.removeprefix(path), *rest] for _, scope, *rest in rows]
-        recorded = {table.name.lower() for table in store.tables.values()}
+        recorded = {table.name.lower() for table in store.catalog.included().values()}
         return cls(entries, last_notes, sorted(targets & recorded))
 
     def write_again(
@@ -117,14 +117,14 @@ def _judge(store: Store, scope: Scope, entries: list[Entry]) -> None:
 
 def _insert(store: Store, paths: tuple[str, ...], entries: list[Entry]) -> None:
     has_token = store.connection.dialect.name == "postgresql"
-    ((now,),) = store.query(f"select {store.now}")
+    now = store.clock()
     rows = []
     for number, (path, entry) in enumerate(zip(paths, entries, strict=True)):
         names = [*entry.row, *[ROWID] * any(entry.rowids)]
         sides = zip((entry.old, entry.new), entry.rowids, strict=True)
         images = [_image(store, row, rowid, names) for row, rowid in sides]
         texts = [path, entry.table.schema, entry.table.name, json.dumps(names), *images]
-        written_at = float(now) - (len(entries) - number) / 1e6
+        written_at = now - (len(entries) - number) / 1e6
         rows.append(f"({', '.join(map(store.text, texts + [''] * has_token))}, {written_at!r})")
     columns = f"{ENTRY_COLUMNS}, {'token, ' * has_token}written_at"
     for start in range(0, len(rows), _ROWS_IN_A_STATEMENT):

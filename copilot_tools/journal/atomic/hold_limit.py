@@ -1,19 +1,54 @@
 """See to it that no attempt holds its locks for more than five minutes at a stretch."""
 
+import os
+import threading
 import time
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 from ...verify.worlds.recording import AttemptLost
+from ..capture.threads import in_background
 from .connection import AttemptConnection
 
 LONGEST_HOLD = 300.0
 """For how many seconds an attempt may hold locks at a stretch."""
+_FIRST_LOOK_AFTER = 0.2
 _LOOK_UP_EVERY = 0.01
+_lock = threading.Lock()
+_new: list[tuple[Any, AttemptConnection]] = []
 
 
 def watch(transaction: Any, connection: AttemptConnection) -> None:
-    """Free the locks of a transaction that has been open for too long."""
+    """Free the transaction's locks if it stays open for too long."""
+    with _lock:
+        _new.append((transaction, connection))
+        if len(_new) == 1:
+            in_background(_watch_those_still_open)
+
+
+def _watch_those_still_open() -> None:
+    """A thread for each would cost more than a quick attempt's statements."""
+    time.sleep(_FIRST_LOOK_AFTER)
+    with _lock:
+        new = _new.copy()
+        _new.clear()
+    for transaction, connection in new:
+        if transaction.connection is connection:
+            in_background(partial(_watch_one, transaction, connection))
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.Lock()
+    _new.clear()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)
+
+
+def _watch_one(transaction: Any, connection: AttemptConnection) -> None:
     session = connection.session
     while transaction.connection is connection:
         limit = session.longest_hold(LONGEST_HOLD)

@@ -56,7 +56,7 @@ class _Redo(Undo):
 
     def _dependants(self) -> tuple[dict[int, list[Entry]], list[Conflict]]:
         children, strangers = super()._dependants()
-        return children, [row for row in strangers if row.table.label in self._store.tables]
+        return children, [row for row in strangers if not self._store.catalog.excludes(row.table)]
 
     def _role_for(self, change: Entry) -> Row:
         role = self._settings_for(change).get("role")

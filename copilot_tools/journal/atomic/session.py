@@ -89,6 +89,9 @@ class Session(ABC):
     def _after_release(self) -> None:
         """End what a real commit would have ended."""
 
+    def _before_savepoint(self) -> None:  # noqa: B027
+        """Do what `_after_release` has left until more writes might follow."""
+
     @abstractmethod
     def _commit(self) -> None:
         """Make the real commit."""
@@ -121,6 +124,7 @@ class Session(ABC):
         recorder = self.recorder
         recorder.end_transaction()
         if self.has_writes:
+            self._before_savepoint()
             recorder.query(f"savepoint {TOOL}")
         recorder.boundary = _Savepoint(recorder) if self.has_writes else recorder.connection
 
@@ -171,34 +175,38 @@ class Session(ABC):
     def read(self, work: Callable[[Store], T], scope: Scope) -> T:
         """Do the journal's own reading inside the real transaction."""
         self._begin_in_sqlalchemy()
-        self.recorder.query(f"savepoint {_OWN}")
         try:
-            return self._own_work(work, scope)
+            return self.in_savepoint(work, scope)
         finally:
-            self._roll_back_own()
             if self.began_at is None:
                 self.roll_back()
 
     def write(self, work: Callable[[Store], T], scope: Scope) -> T:
-        """Do the journal's own writing inside the real transaction, all of it or none."""
+        """Do the journal's own writing inside the real transaction, and let the tools go on."""
         self.begin_writing()
-        self.recorder.query(f"savepoint {_OWN}")
+        self._before_savepoint()
         try:
-            result = self._own_work(work, scope)
-        except BaseException:
-            self._roll_back_own()
-            raise
+            result = self.in_savepoint(work, scope)
         finally:
             self.recorder.end_transaction()
-        self.recorder.query(f"release {_OWN}")
         self.has_writes = True
         self._after_release()
         return result
 
-    def _own_work(self, work: Callable[[Store], T], scope: Scope) -> T:
+    def in_savepoint(self, work: Callable[[Store], T], scope: Scope) -> T:
+        """Do work of the journal's own, all of it or none."""
         store = self.store(scope)
-        with store.with_own_settings():
-            return work(store)
+        store.execute_later(f"savepoint {_OWN}")
+        try:
+            with store.with_own_settings():
+                result = work(store)
+            store.query(f"release {_OWN}")
+        except BaseException:
+            with suppress(Exception):  # the savepoint may not have been made yet
+                store.flush()
+            self._roll_back_own()
+            raise
+        return result
 
     def _roll_back_own(self) -> None:
         with suppress(Exception):  # the error that has broken the connection says more

@@ -77,9 +77,9 @@ class Reads:
     def save(self, store: Store) -> dict[str, float]:
         """What `before_pause` must be when the attempt goes on."""
         here = time.monotonic()
-        ((there,),) = store.query(f"select {store.now}")
+        there = store.clock()
         names = (word for word in self._read_at if not word[0].isdigit())
-        times = {name: float(there) - (here - self._read_at[name]) for name in names}
+        times = {name: there - (here - self._read_at[name]) for name in names}
         return times | self._before_pause
 
     @property

@@ -17,7 +17,6 @@ from ...verify.worlds.recording import AttemptLost
 from ..approval.rule_check import forget_all
 from ..capture.gates import Gate
 from ..capture.scopes import Scope
-from ..capture.threads import in_background
 from ..database import Database
 from ..errors import UndoConflict
 from ..store import Store
@@ -131,7 +130,7 @@ class Transaction:
             self.give_up(AttemptLost(f"{NOT_WRITTEN_AGAIN}\n{cause}\n{ADVICE}"))
         if self.connection is None:
             self.connection = AttemptConnection(database or self.database, self.keep_waiting)
-            in_background(partial(watch, self, self.connection))
+            watch(self, self.connection)
         if with_rows and self.held.entries:
             self._write_again(self.connection)
         return self.connection.session
@@ -214,10 +213,10 @@ class Transaction:
             self.disconnect()
             return self.database.alone(work, write=True)
         try:
-            self.write(work, self.database)
+            session = self.connect()
+            self.call(lambda: session.in_savepoint(work, self.scope))
         except DBAPIError as error:
             self.lose(f"The database refused its commit: {causes(error)}")
-        session = self.connect()
         commit = stale_reads.Commit(self.scope.path)
         stale_reads.commits.append(commit)
         try:
@@ -271,7 +270,8 @@ class Transaction:
 
     def _writes_to_excluded(self, store: Store) -> list[str]:
         targets = self.session.targets if self.session else set()
-        excluded = (table for table in store.catalog.values() if table.label not in store.tables)
+        tables = store.catalog.everything().values() if store.exclude else ()
+        excluded = filter(store.catalog.excludes, tables)
         names = [table.label for table in excluded if table.name.lower() in targets]
         return [f"It writes to {some(names)}, which the journal excludes."] if names else []
 

@@ -59,6 +59,10 @@ class Recorder(ABC):
         rows = self._cursor.fetchall() if self._cursor.description else []
         return [tuple(row.values()) if isinstance(row, dict) else row for row in rows]
 
+    def run_all(self, statements: Sequence[str]) -> list[list[Any]]:
+        """Run them in one round trip where the driver can, and give the rows of each."""
+        return [self.query(statement) for statement in statements]
+
     @abstractmethod
     def installation(self) -> str | None:
         """The id of the journal in this connection's database, if there is one."""

@@ -74,14 +74,15 @@ class PostgresRecorder(Recorder):
         self._changed_settings = dict.fromkeys(lasting, False)
         self._settings = None if self._changed_settings else ""
 
-    def run_all(self, statements: Sequence[str]) -> list[Any]:
-        """Run them in one round trip where the driver can, and give the last one's rows."""
+    def run_all(self, statements: Sequence[str]) -> list[list[Any]]:
         if not self._is_psycopg:
-            return [self.query(statement) for statement in statements][-1]
-        self._cursor.execute(";".join(statements), prepare=False)
-        while self._cursor.nextset():
-            pass
-        return list(self._cursor.fetchall()) if self._cursor.description else []
+            return super().run_all(statements)
+        cursor = self._cursor
+        cursor.execute(";".join(statements), prepare=None if len(statements) == 1 else False)
+        results: list[list[Any]] = []
+        while not results or cursor.nextset():
+            results.append(cursor.fetchall() if cursor.pgresult.nfields else [])
+        return results
 
     def _begins_with(self, statement: str) -> bool:
         """Where psycopg would now send a plain BEGIN, send both in one round trip."""
@@ -101,7 +102,7 @@ class PostgresRecorder(Recorder):
             f" where scope in ({', '.join(map(store.text, paths))}) order by written_at",
         ]
         try:
-            return self.run_all(statements)
+            return self.run_all(statements)[-1]
         except Exception as error:
             raise_if_refusal(error)
             if sqlstate(error) != IN_FAILED_TRANSACTION:

@@ -21,18 +21,20 @@ def _refuse(what: str, advice: str = "") -> str:
 
 
 _INSTALL_AGAIN = "Call journal.install() again after you add a table, or exclude it."
-# It runs before each commit in a scope. PostgreSQL's write counters are cheap but may include
-# earlier transactions. They decide only whether to read the locks, which are exact but cost every
-# other session something.
+_BYTES_OF_A_SMALL_CATALOG = 256 * 1024
+# It runs before each commit in a scope. PostgreSQL's write counters may include earlier
+# transactions, so they only decide what to look at. The locks are exact, but reading them costs
+# every other session something. So where there are few tables, their counters are read first.
 GUARD = f"""create or replace function {JOURNAL}.guard(
   is_marked boolean, home text, excluded text[]) returns void language plpgsql as $$
-declare held record; has_temporary boolean; has_object boolean;
+declare held record; has_temporary boolean; has_object boolean; may_have_ddl boolean;
 begin
   if pg_current_xact_id_if_assigned() is null then return; end if;
   if is_marked and coalesce(current_setting('{SETTING}', true), '') = '' then
     {_refuse("a transaction that the tool restarted, or whose settings it reset,")};
   end if;
-  if current_setting('track_counts') = 'on' and {_CATALOG_WRITES} = 0 then
+  may_have_ddl := current_setting('track_counts') <> 'on' or {_CATALOG_WRITES} > 0;
+  if not may_have_ddl and pg_relation_size('pg_class') <= {_BYTES_OF_A_SMALL_CATALOG} then
     perform from pg_class c where c.oid >= 16384 and c.relkind in ('r', 'f')
       and case when c.relkind = 'f' or {_WRITES.format("c.oid")} > 0
       then c.relnamespace <> '{JOURNAL}'::regnamespace and not {IS_RECORDED} end;
@@ -45,6 +47,7 @@ begin
       left join pg_namespace n on n.oid = c.relnamespace
     where l.pid = pg_backend_pid() and (l.locktype = 'object' or l.locktype = 'relation' and (
       l.mode not in ('AccessShareLock', 'RowShareLock', 'RowExclusiveLock', 'SIReadLock')
+        and may_have_ddl
         and (c.oid is null or exists (select from (
           select c.xmin union all select xmin from pg_attribute where attrelid = c.oid
           union all select xmin from pg_trigger where tgrelid = c.oid
@@ -52,6 +55,7 @@ begin
           union all select xmin from pg_constraint where conrelid = c.oid
         ) as defined where age(defined.xmin) <= 0))
       or l.mode = 'RowExclusiveLock' and c.relkind in ('r', 'f') and c.relpersistence <> 't'
+        and (may_have_ddl or c.relkind = 'f' or {_WRITES.format("c.oid")} > 0)
         and n.nspname <> '{JOURNAL}' and not {IS_RECORDED}))
     order by l.mode, c.relkind <> 'r'
   loop
@@ -63,6 +67,7 @@ begin
       {_refuse("a write to %, which has no trigger,", _INSTALL_AGAIN)}, quote_literal(held.label);
     end if;
   end loop;
+  if not may_have_ddl then return; end if;
   if has_temporary is null and (has_object or exists (select from (
     select xmin from pg_class union all select xmin from pg_type
     union all select xmin from pg_proc union all select xmin from pg_namespace

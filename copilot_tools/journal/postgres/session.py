@@ -87,15 +87,15 @@ class PostgresSession(Session):
     def prepare(self, request: Request, scope: Scope) -> None:
         recorder = self.recorder
         statement = request.statement
-        # After a query it is too late for the tool to choose an isolation level.
-        if not statement.verbs & {"set", "lock"}:
-            self._learn_of_the_backend()
         if statement.changes_settings:
             changed = settings.changed_by(request.sql, request.parameters)
             # What is set together with a write cannot be set again, and so is left in force.
             self._remember([n for n, is_local in changed.items() if is_local or request.only_reads])
             self._for_the_session |= {name for name, is_local in changed.items() if not is_local}
         recorder.before_statement(statement, scope)
+        # After a query it is too late for the tool to choose an isolation level.
+        if not statement.verbs & {"set", "lock"}:
+            self._learn_of_the_backend()
         if statement.changes_settings:
             recorder.note_settings(request.sql, request.parameters)
         if "create" in statement.verbs:
@@ -139,7 +139,7 @@ class PostgresSession(Session):
     def _commit_tool(self, keep: Callable[[], None]) -> None:
         has_id = "select pg_current_xact_id_if_assigned() is not null"
         try:
-            ((has_written,),) = self.recorder.run_all(["set constraints all immediate", has_id])
+            _, ((has_written,),) = self.recorder.run_all(["set constraints all immediate", has_id])
         except Exception as error:
             raise_if_refusal(error, self.recorder.scope.refusal if self.recorder.scope else "")
             if sqlstate(error) != IN_FAILED_TRANSACTION:
@@ -173,13 +173,18 @@ class PostgresSession(Session):
             if self.recorder.query(f"select to_regclass({text(f'pg_temp.{name}')})::text")[0][0]:
                 statements.append(f"delete from pg_temp.{name}")
         self._forget_tool()
-        if self._deferred is None:
-            self._deferred = [name for (name,) in self.recorder.run_all([*statements, _DEFERRED])]
-            self._learn_of_the_backend()
-            statements = []
-        if self._deferred:
-            statements.append(f"set constraints {', '.join(self._deferred)} deferred")
-        self.recorder.run_all(statements or ["select"])
+        self.recorder.run_all([*statements, *self._deferring()])
+        self._learn_of_the_backend()
+
+    def _before_savepoint(self) -> None:
+        """Finding the deferred constraints takes a scan, which one transaction does not need."""
+        if self._deferred is None and self.has_writes:
+            self._deferred = [name for (name,) in self.recorder.query(_DEFERRED)]
+            for statement in self._deferring():
+                self.recorder.query(statement)
+
+    def _deferring(self) -> list[str]:
+        return [f"set constraints {', '.join(self._deferred)} deferred"] if self._deferred else []
 
     def roll_back_tool(self) -> None:
         self._forget_tool()

@@ -3,29 +3,45 @@
 import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from datetime import date, datetime, time
 from decimal import Decimal
 from functools import cache, cached_property
 from typing import Any
 from uuid import UUID, uuid4
 
+from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
+
 from ..._errors import SetupError
 from ..._text import some
-from ...verify.worlds.postgres import as_value, exact_cursor
-from ...verify.worlds.tables import JOURNAL
+from ...verify.worlds.postgres import as_value, exact_cursor, sqlstate
+from ...verify.worlds.tables import JOURNAL, is_excluded
+from ..counters import Counters
 from ..rows import Cell, ForeignKey, Row, Table
-from ..store import JOURNAL_VERSION, Store
+from ..store import JOURNAL_VERSION, Batch, Store
 from . import settings
 from .schema import GUARD, IS_RECORDED, NOW, SETTING, STATEMENTS
 
 _IS_OF_AN_EXTENSION = """exists (select from pg_depend
   where (classid, objid, deptype) = ('pg_class'::regclass, c.oid, 'e'))"""
-_HIDDEN = "select oid::bigint from pg_class where relrowsecurity and row_security_active(oid)"
+_IS_THE_USERS = f"""c.oid >= 16384 and c.relkind in ('r', 'p', 'f', 'v', 'm')
+  and n.nspname !~ '^pg_' and n.nspname not in ('information_schema', '{JOURNAL}')"""
+_UNRECORDED = f"""
+select n.nspname::text, c.relname::text
+from pg_class c join pg_namespace n on n.oid = c.relnamespace
+where {_IS_THE_USERS} and (c.relkind in ('v', 'm') or c.relispartition or c.relnatts = 0
+  or {_IS_OF_AN_EXTENSION} and not {IS_RECORDED})"""
+_ABOUT = f"select version, id from {JOURNAL}.about"
+_OLDEST_TRANSACTION = "select txid_snapshot_xmin(txid_current_snapshot())"
+_HIDDEN = """select (select nspname::text from pg_namespace where oid = relnamespace), relname::text
+from pg_class where relrowsecurity and not relispartition and row_security_active(oid)"""
+_UNDEFINED_TABLE = "42P01"
 _NOT_OWNED = "select oid::bigint from pg_class where not pg_has_role(relowner, 'usage')"
 _FUNCTIONS = f"{JOURNAL}.image(anyelement), {JOURNAL}.guard(boolean, text, text[])"
 # Images must be read as they were written, and an undo must outlast a timeout that suits the tools.
 _OWN_SETTINGS = {"array_nulls": "on", "xmloption": "content", "statement_timeout": "0"}
+_OWN_SETTINGS_INSIDE = _OWN_SETTINGS | {"lock_timeout": "0"}
 _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
   coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
@@ -39,8 +55,9 @@ select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
    where attrelid = c.oid and attnum > 0 and not attisdropped
      and ({IS_RECORDED} or not {_IS_OF_AN_EXTENSION}))
 from pg_class c join pg_namespace n on n.oid = c.relnamespace
-where c.oid >= 16384 and c.relkind in ('r', 'p', 'f', 'v', 'm') and n.nspname !~ '^pg_'
-  and n.nspname not in ('information_schema', '{JOURNAL}') order by 1, 2"""
+where {_IS_THE_USERS} and {{}} order by 1, 2"""
+_HAS_A_NAME = """c.oid = any(array(
+  select unnest(array[oid, pg_partition_root(oid)::oid]) from pg_class where relname in ({})))"""
 _COLUMN_NAMES = """(select json_agg(attname order by array_position({0}key, attnum))::text
   from pg_attribute where attrelid = {0}relid and attnum = any({0}key))"""
 _FOREIGN_KEYS = f"""
@@ -102,6 +119,17 @@ def setting(values: Mapping[str, str | None], *, is_local: bool = True) -> str:
     return f"select {', '.join(calls)}"
 
 
+def _copying(names: Iterable[str], source: str, target: str) -> str:
+    """The statement that copies settings from names with one prefix to those with another."""
+    calls = (f"set_config('{target}{n}', current_setting('{source}{n}'), true)" for n in names)
+    return f"select {', '.join(calls)}"
+
+
+# The server keeps the tool's values meanwhile, which saves a round trip to read them.
+_SET_ASIDE = _copying(_OWN_SETTINGS_INSIDE, "", f"{JOURNAL}.tools_")
+_PUT_BACK = _copying(_OWN_SETTINGS_INSIDE, f"{JOURNAL}.tools_", "")
+
+
 def _family(kind: str) -> str:
     return "" if kind.endswith("]") else re.split(r"[ (]", kind)[0]
 
@@ -115,7 +143,6 @@ def _reader(kind: str) -> Callable[[str], Any]:
 class PostgresStore(Store):
     entries_table = f"{JOURNAL}.entries"
     attempts_table = f"{JOURNAL}.attempts"
-    about_table = f"{JOURNAL}.about"
     now = NOW
     locking = "for update"
     entry_order = "written_at"
@@ -123,11 +150,47 @@ class PostgresStore(Store):
     row_address = "tableoid::text || ' ' || ctid::text"
     position = "strpos"
 
+    def __init__(
+        self, connection: Connection, exclude: Collection[str], counters: Counters, batch: Batch
+    ) -> None:
+        super().__init__(connection, exclude, counters, batch)
+        self._held_back: list[str] = []
+        self._to_read_ahead: list[str] = []
+        self._read_ahead: dict[str, list[Any]] = {}
+
+    def query(self, sql: str) -> list[Any]:
+        if sql in self._read_ahead:
+            return self._read_ahead.pop(sql)
+        queries = list(dict.fromkeys([sql, *self._to_read_ahead]))
+        statements = [*self._held_back, *queries]
+        self._held_back = []
+        self._to_read_ahead = []
+        rows, *ahead = self._batch(statements)[-len(queries) :]
+        self._read_ahead |= zip(queries[1:], ahead, strict=True)
+        return rows
+
+    def read_ahead(self, queries: Iterable[str]) -> None:
+        self._to_read_ahead += queries
+
+    def execute_later(self, sql: str) -> None:
+        self._read_ahead = {}
+        self._held_back.append(sql)
+
+    def flush(self) -> None:
+        self._read_ahead = {}
+        if statements := self._held_back:
+            self._held_back = []
+            self._batch(statements)
+
+    def queries_of_a_start(self) -> list[str]:
+        return [_HIDDEN, f"select {self.now}", _OLDEST_TRANSACTION]
+
     def begin(self, *, write: bool) -> None:
         level = "READ COMMITTED" if write else "REPEATABLE READ"
         self.connection.execution_options(isolation_level=level)
+        self.connection.begin()
         # A lock that we wait for makes the user's own statements queue up behind us.
-        self._set(_OWN_SETTINGS | ({"lock_timeout": "2s"} if write else {}))
+        self.execute_later(setting(_OWN_SETTINGS | ({"lock_timeout": "2s"} if write else {})))
 
     def _set(self, values: Mapping[str, str | None]) -> None:
         self.query(setting(values))
@@ -145,17 +208,29 @@ class PostgresStore(Store):
         yield  # after an error, the caller's rollback puts them back
         self._set(before)
 
-    def with_own_settings(self) -> AbstractContextManager[None]:
-        return self.with_settings(_OWN_SETTINGS | {"lock_timeout": "0"})
+    @contextmanager
+    def with_own_settings(self) -> Iterator[None]:
+        self.execute_later(_SET_ASIDE)
+        self.execute_later(setting(_OWN_SETTINGS_INSIDE))
+        yield  # after an error, the caller's rollback puts them back
+        self.execute_later(_PUT_BACK)
 
     def locking_in(self, table: Table) -> str:
         may_lock = f"select has_any_column_privilege({text(table.quoted)}, 'update')"
         return self.locking if self.query(may_lock)[0][0] else ""
 
     def hidden_tables(self) -> list[str]:
-        if not (oids := {oid for (oid,) in self.query(_HIDDEN)}):
+        labels = {self._label(schema, name): schema for schema, name in self.query(_HIDDEN)}
+        included = (each for each in labels if not is_excluded(each, labels[each], self.exclude))
+        return sorted(self.catalog.with_labels(included))
+
+    def _about(self) -> list[Any]:
+        try:
+            return self.query(_ABOUT)
+        except DBAPIError as error:
+            if sqlstate(error.orig) != _UNDEFINED_TABLE:
+                raise
             return []
-        return [table.label for table in self._tables_among(oids)]
 
     def is_installed(self) -> bool:
         return bool(self.query(f"select to_regclass('{JOURNAL}.about') is not null")[0][0])
@@ -183,7 +258,9 @@ class PostgresStore(Store):
 
     def _tables_among(self, oids: set[int]) -> list[Table]:
         """Those that are not excluded."""
-        return [t for oid, t in self._by_oid.items() if oid in oids and t.label in self.tables]
+        return [
+            t for oid, t in self._by_oid.items() if oid in oids and not self.catalog.excludes(t)
+        ]
 
     def _upgrades(self) -> list[str]:
         """What a journal lacks that an earlier release installed, if this role may give it."""
@@ -222,15 +299,18 @@ class PostgresStore(Store):
 
     @cached_property
     def _listed(self) -> list[Any]:
-        return self.query(_TABLES)
+        return self.query(_TABLES.format("true"))
 
     def _label(self, schema: str, name: str) -> str:
         return name if schema == self.connection.dialect.default_schema_name else f"{schema}.{name}"
 
     @cached_property
     def _by_oid(self) -> dict[int, Table]:
+        return self._tables_in(self._listed)
+
+    def _tables_in(self, rows: list[Any]) -> dict[int, Table]:
         found = {}
-        for schema, name, oid, kind, root, _, is_deferrable, columns in self._listed:
+        for schema, name, oid, kind, root, _, is_deferrable, columns in rows:
             if oid == root and kind in "rpf" and columns:
                 listed = json.loads(columns)
                 types = {column: kind for column, kind, _, _ in listed}
@@ -242,13 +322,17 @@ class PostgresStore(Store):
                 found[oid] = Table(self._label(schema, name), schema, name, *facts)
         return found
 
-    def _catalog(self) -> dict[tuple[str, str], Table]:
-        """A partition stands for the table that it is a part of."""
-        roots = {(schema, name): root for schema, name, _, _, root, *_ in self._listed}
-        return {name: self._by_oid[root] for name, root in roots.items() if root in self._by_oid}
+    def _read_tables(self, names: Collection[str] | None) -> dict[tuple[str, str], Table]:
+        if names is None:
+            rows = self._listed
+        else:
+            rows = self.query(_TABLES.format(_HAS_A_NAME.format(", ".join(map(text, names)))))
+        tables = self._tables_in(rows)
+        roots = {(schema, name): root for schema, name, _, _, root, *_ in rows}
+        return {name: tables[root] for name, root in roots.items() if root in tables}
 
     def unrecorded_tables(self) -> Collection[str]:
-        return [self._label(*row[:2]) for row in self._listed if row[2] not in self._by_oid]
+        return [self._label(schema, name) for schema, name in self.query(_UNRECORDED)]
 
     @cached_property
     def _foreign_keys(self) -> list[Any]:
@@ -346,6 +430,7 @@ class PostgresStore(Store):
         columns = list({column: None for row in rows for column in row})
         casts = ", ".join(f"(r ->> {n})::{table.types[c]}" for n, c in enumerate(columns))
         cells = json.dumps([[row.get(c) for c in columns] for row in rows], ensure_ascii=False)
+        self.flush()
         self._cursor.execute(f"select {casts} from json_array_elements({text(cells)}) as r")
         return [
             {c: as_value(value) for c, value in zip(columns, found, strict=True) if c in row}
@@ -353,7 +438,7 @@ class PostgresStore(Store):
         ]
 
     def mark(self, table: Table) -> int:
-        return int(self.query("select txid_snapshot_xmin(txid_current_snapshot())")[0][0]) % 2**32
+        return int(self.query(_OLDEST_TRANSACTION)[0][0]) % 2**32
 
     def written_since(self, table: Table, mark: int) -> str:
         return f"age(xmin) <= age('{mark}'::xid)" if mark else "1 = 1"

@@ -71,13 +71,20 @@ def has_rowid(query: Query, table: Table) -> bool:
     return not query(f"pragma {quote(table.schema)}.index_xinfo({quote(table.name)})")
 
 
-def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]:
-    """The ordinary tables, and the label, name and type of each view and each other table."""
+def read_catalog(
+    query: Query, names: Collection[str] | None = None
+) -> tuple[list[Table], list[tuple[str, str, str]]]:
+    """The ordinary tables, and the label, name and type of each view and each other table.
+
+    With `names`, it leaves out all others apart from the virtual tables.
+    """
     tables = []
     others = []
+    wanted = "type in ('table', 'view')"
+    if names is not None:
+        wanted += f" and (name in ({', '.join(map(text, names))}) or sql like 'create virtual%')"
     for schema in schema_names(query):
-        master = f"{quote(schema)}.sqlite_master"
-        listed = query(f"select name, type, sql from {master} where type in ('table', 'view')")
+        listed = query(f"select name, type, sql from {quote(schema)}.sqlite_master where {wanted}")
         special = {shadow for name, _, sql in listed for shadow in shadow_tables(name, sql)}
         for name, kind, sql in listed:
             label = name if schema == "main" else f"{schema}.{name}"
@@ -96,7 +103,6 @@ def read_catalog(query: Query) -> tuple[list[Table], list[tuple[str, str, str]]]
 class SqliteStore(Store):
     entries_table = ENTRIES
     attempts_table = ATTEMPTS
-    about_table = JOURNAL
     entry_order = "id"
     last_entry = f"coalesce(max(id), 0) from {ENTRIES}"
     now = NOW
@@ -109,7 +115,7 @@ class SqliteStore(Store):
         if write and self.in_transaction():  # the engine began one, which holds no lock
             self.execute("rollback")
         if not self.in_transaction():
-            self.execute("begin immediate" if write else "begin")
+            self.query("begin immediate" if write else "begin")
 
     @cached_property
     def _driver(self) -> Any:
@@ -142,20 +148,21 @@ class SqliteStore(Store):
         for table in (ENTRIES, ATTEMPTS, JOURNAL):
             self.execute(f"drop table if exists {table}")
 
-    @cached_property
-    def _listed(self) -> tuple[list[Table], list[tuple[str, str, str]]]:
-        return read_catalog(self.query)
+    def _about(self) -> list[Any]:
+        return self.query(f"select version, id from {JOURNAL}") if self.is_installed() else []
 
-    def _catalog(self) -> dict[tuple[str, str], Table]:
-        return {(table.schema, table.name): table for table in self._listed[0]}
+    def _read_tables(self, names: Collection[str] | None) -> dict[tuple[str, str], Table]:
+        tables, _ = read_catalog(self.query, names)
+        return {(table.schema, table.name): table for table in tables}
 
     def unrecorded_tables(self) -> Collection[str]:
-        return [label for label, _, _ in self._listed[1]]
+        _, others = read_catalog(self.query)
+        return [label for label, _, _ in others]
 
     @cached_property
     def _foreign_keys(self) -> list[tuple[str, ForeignKey]]:
         found = []
-        for child in self.catalog.values():
+        for child in self.catalog.everything().values():
             listed = self.query(
                 f"pragma {quote(child.schema)}.foreign_key_list({quote(child.name)})"
             )

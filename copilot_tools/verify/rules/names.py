@@ -34,28 +34,45 @@ class Columns(NamedTuple):
         return cls(list(types), [] if is_sqlite else nested, has_number_keys, key_length)
 
 
-def check_against_schema(spec: Spec, tables: Mapping[str, Columns]) -> None:
-    """Raise for a rule or a `redact` that names a table or a column which is not among `tables`."""
-    for rule in spec.rules.about_world().of_kind(PathRule):
-        if problem := _problem(rule, tables):
-            raise SetupError(f"The rule {rule!r} can never apply: {problem}")
-    for selector in spec.redacted_in_world:
-        if problem := _problem(Forbid(selector.pattern), tables):
-            raise SetupError(f"The redact pattern {selector.pattern!r} can never apply: {problem}")
+def check_against_schema(spec: Spec, tables: Mapping[str, Columns]) -> list[tuple[str, str]]:
+    """Raise for a rule or a `redact` that names a table or a column which is not among `tables`.
+
+    It gives the first key of each pattern, with the label of a table that the pattern fits.
+    """
+    fitted = []
+    for rule, is_redact in _patterns(spec):
+        problems = []
+        for label, problem in _problems(rule, tables):
+            if problem is None:
+                fitted.append((rule.selector.keys[0], label))
+                break
+            problems.append(problem)
+        else:
+            name = f"redact pattern {rule.selector.pattern!r}" if is_redact else f"rule {rule!r}"
+            unknown = (
+                f"no table that is watched goes by that name. They are {some(list(tables), 30)}."
+            )
+            raise SetupError(f"The {name} can never apply: {problems[0] if problems else unknown}")
+    return fitted
 
 
-def _problem(rule: PathRule, tables: Mapping[str, Columns]) -> str | None:
-    keys = rule.selector.keys
-    if keys[0] == SCHEMA:
-        return None
-    problems = [
-        _problem_in_table(rule, label, columns, rest)
-        for label, columns in tables.items()
-        for rest in _after(label, keys, rule.selector)
-    ]
-    if not problems:
-        return f"no table that is watched goes by that name. They are {some(list(tables), 30)}."
-    return None if None in problems else problems[0]
+def first_keys(spec: Spec) -> set[str]:
+    """Those of the patterns that `check_against_schema` looks at."""
+    return {rule.selector.keys[0] for rule, _ in _patterns(spec)}
+
+
+def _patterns(spec: Spec) -> list[tuple[PathRule, bool]]:
+    """The rules about tables, and a stand-in for each `redact`, with whether it is one."""
+    found = [(rule, False) for rule in spec.rules.about_world().of_kind(PathRule)]
+    found += [(Forbid(selector.pattern), True) for selector in spec.redacted_in_world]
+    return [(rule, is_redact) for rule, is_redact in found if rule.selector.keys[0] != SCHEMA]
+
+
+def _problems(rule: PathRule, tables: Mapping[str, Columns]) -> Iterator[tuple[str, str | None]]:
+    """Each table that the pattern can start with, and why the rest does not fit, or `None`."""
+    for label, columns in tables.items():
+        for rest in _after(label, rule.selector.keys, rule.selector):
+            yield label, _problem_in_table(rule, label, columns, rest)
 
 
 def _after(name: str, keys: Sequence[str], selector: Selector) -> Iterator[Sequence[str]]:
