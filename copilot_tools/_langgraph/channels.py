@@ -1,6 +1,7 @@
 """State channels: which kinds there are, and how to write past a reducer."""
 
 import inspect
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias, get_args, get_type_hints
 
@@ -16,8 +17,12 @@ ROOT_KEY = "__root__"
 
 
 def delta_channel(reducer: Callable[[Any, Sequence[Any]], Any]) -> Channel:
-    """A channel that stores each write once. An ordinary one is copied into every checkpoint."""
-    return channels.DeltaChannel(reducer, snapshot_frequency=1000)
+    """A channel that stores each write once. An ordinary one is copied into every checkpoint.
+
+    A copy of a long queue costs more than the writes between two copies, so it is made only when
+    LangGraph insists, which by default is after 5,000 steps.
+    """
+    return channels.DeltaChannel(reducer, snapshot_frequency=sys.maxsize)
 
 
 def state_channels(graph: Any) -> dict[str, Channel]:

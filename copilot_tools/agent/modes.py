@@ -79,7 +79,7 @@ def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Rep
     try:
         given = read_arguments(args)
         if given.mode == "add_tasks":
-            return _add(queue, given, call)
+            return _add(queue, given, call.origin)
         reply = yield from _without_adding(queue, given, call)
     except Mistake as mistake:
         return Reply(f"{mistake} Nothing changed.", status="failed")
@@ -88,10 +88,18 @@ def apply(queue: Queue, args: Mapping[str, Any], call: CallContext) -> Steps[Rep
     return reply
 
 
-def _add(queue: Queue, given: Arguments, call: CallContext) -> Reply:
+def added_by(queue: Queue, args: Mapping[str, Any], origin: str) -> Sequence[TaskRecord]:
+    """The tasks that `apply` would add for a call of `add_tasks`."""
+    try:
+        return _add(queue, read_arguments(args), origin).changed
+    except Mistake:
+        return ()
+
+
+def _add(queue: Queue, given: Arguments, origin: str) -> Reply:
     if queue.assigned and "team" in queue.assigned:
         raise Mistake("In this team each task needs an assignee, which you cannot give.")
-    added = as_planned(create(queue.records, given.new_tasks, call.origin), queue)
+    added = as_planned(create(queue.records, given.new_tasks, origin), queue)
     return Reply(f"Added {plural(len(added), 'task')}: {some(titles(added), 3)}.", added)
 
 

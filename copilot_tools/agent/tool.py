@@ -1,8 +1,7 @@
 """The task-management tool: a thin shell over the queue's rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any
-from uuid import uuid4
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables import ensure_config
@@ -23,7 +22,7 @@ from ..attempts.task_rules import TaskRules, split_rules
 from ..respond.outcome import Outcome
 from ..tasks import context
 from ..tasks.keys import idempotency_key
-from ..tasks.records import FINISHED, digest
+from ..tasks.records import FINISHED
 from ..tasks.state import uses_records
 from ..tasks.todos import as_todos
 from ..tasks.view import Queue, titles
@@ -33,9 +32,10 @@ from . import positions
 from .arguments import MODES
 from .handoff import HANDOFF_PREFIX, Injected
 from .layout import check_layout
-from .modes import CallContext, Reply, ToolOptions, apply
+from .modes import Reply, ToolOptions
 from .positions import CallPosition
 from .replies import next_step
+from .siblings import play
 from .updates import publish, state_update, visible_queue
 
 _WORLD = "task_tool_world"
@@ -168,7 +168,7 @@ def _answer(
         return Command(update={key: [refusal.to_message(call_id, name=tool.name)]})
 
     position = CallPosition.of(this, tool.name, call_id, args)
-    before, reply = yield from _play(values, messages, this, position, start, tool)
+    before, reply = yield from play(values, messages, this, position, (call_id, args), start, tool)
     queue = before.with_changes(reply.changed)
     yield from publish(state, start, reply.changed, config)
     update: dict[str, Any] = {}
@@ -196,53 +196,10 @@ def _answer(
         message.artifact["kept_current"] = True
     if queue.current and not uses_records(values):  # plain lists have no other place for it
         message.artifact["idempotency_key"] = idempotency_key(queue.current)
-    if len(position.siblings) > 1:
+    if position.neighbours:
         message.artifact["call"] = positions.fingerprint(call_id, args)
-        message.artifact["siblings"] = position.siblings
+        message.artifact["siblings"] = position.neighbours
     return Command(update={**update, key: [message]})
-
-
-def _play(
-    values: Mapping[str, Any],
-    messages: Sequence[Any],
-    turn: Turn | None,
-    position: CallPosition,
-    start: Queue,
-    tool: ToolOptions,
-) -> Steps[tuple[Queue, Reply]]:
-    """The queue that a call finds, and its reply.
-
-    Calls in one message all see the same state, so each first plays those before it.
-    """
-    config = ensure_config()
-    adds = any(args.get("mode") == "add_tasks" for _, args in position.calls_so_far)
-    source = context.origin(values, config) if adds else ""
-    thread = config.get("configurable", {}).get("thread_id")
-    queue = start
-    reply = Reply("Identical calls share one id. Send them one at a time.", status="failed")
-    for call_id, args in position.calls_so_far:
-        queue = queue.with_changes(reply.changed)
-        claim = digest(context.branch(config), call_id)
-        # What came before this message has no bearing on a task that is taken in it.
-        is_held = queue.current and start.current and queue.current["id"] == start.current["id"]
-        seen = messages
-        if turn:
-            earlier = messages[: turn.begin] if is_held else []
-            seen = [*earlier, turn.reply, *positions.before_next_task(turn, call_id)]
-        call = CallContext(
-            tool,
-            has_records=uses_records(values),
-            can_fail=uses_records(values) or "failed_tasks" in values,
-            beside_work=any(not name.startswith(HANDOFF_PREFIX) for name in position.other_tools),
-            is_last=turn is None or turn.calls[-1]["id"] == call_id,
-            origin=digest(source, call_id),
-            claim=claim,
-            token=digest(turn.reply.id if turn and turn.reply.id else uuid4().hex, claim, thread),
-            messages=seen,
-            conversation=messages,
-        )
-        reply = yield from apply(queue, args, call)
-    return queue, reply
 
 
 def _may_be_pruned(queue: Queue, previous: Turn | None) -> bool:

@@ -26,7 +26,6 @@ from ..verify.preflight import Preflight, refuse_ignored_changes
 from ..verify.report.redaction import Redactor
 from ..verify.report.render import still_missing
 from ..verify.report.result import Report, redacted
-from ..verify.rules.files import from_data
 from ..verify.rules.kinds import PathRule, RuleSet
 from ..verify.rules.names import MATCHED_NOTHING
 from ..verify.rules.narrowing import refuse_void_allows
@@ -39,7 +38,7 @@ from .comparison import Comparison
 from .effects.calls import learn_from, opened_calls
 from .effects.declaration import by_name, with_effects
 from .endings import Ending, Limits, Verdict
-from .task_rules import RulesOfTask
+from .task_rules import RulesOfTask, own_rules
 
 Check: TypeAlias = Callable[[TaskRecord], Any]
 
@@ -102,8 +101,8 @@ class TaskChecker:
         if "changes" not in task and not task.get("rules") and not self.rules_of:
             return
         spec = self._whole_spec(task)
-        if own := task.get("rules"):
-            refuse_void_allows(task["title"], from_data(own), self._shared_spec(task).rules)
+        if task.get("rules"):
+            refuse_void_allows(task["title"], own_rules(task), self._shared_spec(task).rules)
         if "assigned" not in task:  # or else the pool of workers sees to its calls
             refuse_unknown_effects(spec)
         is_of_calls = (
@@ -227,7 +226,7 @@ class TaskChecker:
     def _whole_spec(self, task: TaskRecord) -> Spec:
         spec = self._shared_spec(task)
         if "rules" in task:
-            spec = spec.with_rules(from_data(task["rules"]))
+            spec = spec.with_rules(own_rules(task))
         return replace(spec, changes=decode(task.get("changes", None if spec.rules else {})))
 
     def open(self, task: TaskRecord, recording: Recording) -> Mapping[str, Writer]:

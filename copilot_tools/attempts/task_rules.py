@@ -1,4 +1,4 @@
-"""Rules that are a function of the task."""
+"""The rules of one task: those in its record, and those that are a function of it."""
 
 import inspect
 import json
@@ -8,11 +8,22 @@ from typing import Any, TypeAlias
 
 from .._errors import SetupError
 from ..tasks.records import TASK_FIELDS, TaskRecord, copy_of, without
-from ..verify.rules.files import Rules, rule_set
-from ..verify.rules.kinds import RuleSet
+from ..verify.rules.files import Rules, from_data, rule_set
+from ..verify.rules.kinds import Rule, RuleSet
 
 TaskRules: TypeAlias = Rules | Callable[[TaskRecord], Rules]
 _MOST_REMEMBERED = 4096
+
+
+def own_rules(task: TaskRecord) -> tuple[Rule, ...]:
+    """Those that `Task(rules=…)` was given."""
+    return _read(json.dumps(task["rules"]))
+
+
+@lru_cache(maxsize=128)
+def _read(stored: str) -> tuple[Rule, ...]:
+    """An attempt asks many times, and each rule has patterns to compile."""
+    return tuple(from_data(json.loads(stored)))
 
 
 class RulesOfTask:

@@ -61,6 +61,11 @@ def is_refusal(error: BaseException) -> bool:
 
 def persistently(work: Callable[[], T]) -> T:
     """Try again while another transaction is in the way. The driver waits between the tries."""
+    try:
+        return work()  # most often it works, and setting up the retries would take longer
+    except Exception as error:
+        if not is_passing(error):
+            raise
     retrying = Retrying(
         retry=retry_if_exception(is_passing), stop=stop_after_delay(PATIENCE), reraise=True
     )

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from datetime import UTC, datetime
-from functools import cache
+from functools import cache, cached_property
 from typing import Any, TypeAlias
 
 import sqlalchemy as sql
@@ -91,15 +91,18 @@ class Ledger(LedgerDatabase):
             row = facts(invoice) | {"entry": entry, "idempotency_key": entry}
             row |= {"decision": decision, "decided_by": by}
             rows.append(row | {"findings": [finding.model_dump() for finding in findings]})
-        run = sql.select(sql.cast(schema.state.c.value, sql.Integer))
-        run = run.where(schema.state.c.name == "run")
-        insert = self._insert(decisions).values(run=run.scalar_subquery()).on_conflict_do_nothing()
         with self._transaction() as connection:
-            result = connection.execute(insert.returning(decisions.c.entry, decisions.c.run), rows)
-            runs = dict(result.all())
+            runs = dict(connection.execute(self._insert_decisions, rows).all())
             written = [row | {"run": runs[row["entry"]]} for row in rows if row["entry"] in runs]
             self._index(connection, [(row, invoices[row["entry"]]) for row in written])
         return len(written) == len(rows)
+
+    @cached_property
+    def _insert_decisions(self) -> Any:
+        run = sql.select(sql.cast(schema.state.c.value, sql.Integer))
+        run = run.where(schema.state.c.name == "run")
+        insert = self._insert(decisions).values(run=run.scalar_subquery()).on_conflict_do_nothing()
+        return insert.returning(decisions.c.entry, decisions.c.run)
 
     def record_review(self, answer: Mapping[str, str]) -> None:
         """Record a person's answer. The journal refuses the commit if it changes anything else."""

@@ -89,10 +89,12 @@ class PostgresRecorder(Recorder):
         driver = self.driver
         if not self._is_psycopg:
             return False
-        modes = {driver.isolation_level, driver.read_only, driver.deferrable}
-        if modes != {None} or driver.pgconn.transaction_status or driver.pgconn.pipeline_status:
+        has_modes = {driver.read_only, driver.deferrable} != {None}
+        if has_modes or driver.pgconn.transaction_status or driver.pgconn.pipeline_status:
             return False
-        return bool(driver.pgconn.exec_(f"begin; {statement}".encode()).status == _COMMAND_OK)
+        level = driver.isolation_level
+        begin = f"begin isolation level {level.name.replace('_', ' ')}" if level else "begin"
+        return bool(driver.pgconn.exec_(f"{begin}; {statement}".encode()).status == _COMMAND_OK)
 
     def read_before_commit(self, paths: Sequence[str], lock: str) -> list[Any]:
         statements = [

@@ -38,6 +38,10 @@ _Comparison: TypeAlias = tuple[Path, Any, Any, Any]
 UNVERIFIED = ("<unverified>",)
 # Larger containers are compared record by record, so that no record is read twice.
 _RECORD_SIZE = 64
+# A key may be a number, or a subclass of `str` as SQLAlchemy's column names are.
+_AS_JSON = (
+    orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS | orjson.OPT_NON_STR_KEYS
+)
 
 
 class Feedback(NamedTuple):
@@ -96,8 +100,7 @@ def _identical(a: Any, b: Any) -> bool:
     try:
         if a != b:
             return False
-        option = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS
-        return orjson.dumps(a, _as_json, option) == orjson.dumps(b, _as_json, option)
+        return orjson.dumps(a, _as_json, _AS_JSON) == orjson.dumps(b, _as_json, _AS_JSON)
     except Exception:  # not JSON, too deep, or an odd `__eq__`: the slow way decides
         return False
 

@@ -30,7 +30,9 @@ def in_order(sizes: tuple[int, int], fits: Fits, left: Identities, right: Identi
     middle: Pairs = {}
     row = column = head
     for i, j in [*_anchors(ours, theirs), (len(ours), len(theirs))]:
-        middle |= _stretch(range(row, head + i), range(column, head + j), fits)
+        rows = dict(enumerate(ours[row - head : i], row))
+        columns = dict(enumerate(theirs[column - head : j], column))
+        middle |= _stretch(rows, columns, fits)
         row = head + i + 1
         column = head + j + 1
         if i < len(ours):
@@ -92,21 +94,37 @@ def _longest_rising(pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
     return chain[::-1]
 
 
-def _stretch(rows: range, columns: range, fits: Fits) -> Pairs:
-    """Items that hold matchers have no identity, so anchor on those that fit."""
+def _stretch(rows: dict[int, Hashable], columns: dict[int, Hashable], fits: Fits) -> Pairs:
+    """Pair the positions between two anchors, which are given with their items' identities."""
+    if not rows or not columns:
+        return {}
     pairs: Pairs = {}
-    row_from = rows.start
-    column_from = columns.start
-    if len(rows) != len(columns) and len(rows) * len(columns) <= SEARCH_LIMIT:
-        for row in rows:
-            column = next((c for c in range(column_from, columns.stop) if fits(row, c)), None)
-            if column is not None:
-                pairs.update(zip(range(row_from, row), range(column_from, column), strict=False))
-                pairs[row] = column
-                row_from = row + 1
-                column_from = column + 1
-    rest = zip(range(row_from, rows.stop), range(column_from, columns.stop), strict=False)
+    row_from = min(rows)
+    column_from = min(columns)
+    for row, column in _fitting(rows, columns, fits) if len(rows) != len(columns) else ():
+        pairs.update(zip(range(row_from, row), range(column_from, column), strict=False))
+        pairs[row] = column
+        row_from = row + 1
+        column_from = column + 1
+    rest = zip(range(row_from, max(rows) + 1), range(column_from, max(columns) + 1), strict=False)
     return pairs | dict(rest)
+
+
+def _fitting(
+    rows: dict[int, Hashable], columns: dict[int, Hashable], fits: Fits
+) -> Iterator[tuple[int, int]]:
+    """Positions that fit, rising on both sides. Only an item with a matcher must try them all."""
+    candidates: dict[Hashable, list[int]] = {}
+    for column, identity in columns.items():
+        candidates.setdefault(identity, []).append(column)
+    candidates[None] = list(columns)
+    column_from = 0
+    for row, identity in rows.items() if len(rows) * len(columns) <= SEARCH_LIMIT else ():
+        alike = candidates.get(identity, [])
+        later = alike[bisect_left(alike, column_from) :]
+        if (found := next((column for column in later if fits(row, column)), None)) is not None:
+            yield row, found
+            column_from = found + 1
 
 
 def by_identity(left: Sequence[Hashable | None], right: Sequence[Hashable]) -> Pairs:

@@ -276,7 +276,8 @@ def with_plain_keys(value: Any) -> Any:
     """An opened value with keys that a checkpoint gives back unchanged: an enum is its value."""
     if not isinstance(value, dict) or SCALARS.issuperset(map(type, value)):
         return value
-    renamed = {_plain_key(key): item for key, item in value.items()}
+    is_text = all(issubclass(t, str) and not issubclass(t, Enum) for t in set(map(type, value)))
+    renamed = dict(zip(map(str if is_text else _plain_key, value), value.values(), strict=True))
     if len(renamed) < len(value):  # such as both `Status.PAID` and "paid"
         renamed = {k if type(k) in SCALARS else repr(k): item for k, item in value.items()}
     return with_details(renamed, details_of(value)) if len(renamed) == len(value) else value

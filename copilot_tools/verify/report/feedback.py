@@ -11,7 +11,7 @@ from typing import Any
 
 from ..diff.differ import Differ, Difference, Feedback
 from ..diff.paths import Path
-from ..diff.values import ABSENT, MAX_DEPTH, Expectation, leaf_identity, opened
+from ..diff.values import ABSENT, MAX_DEPTH, Expectation, leaf_identity, opened, with_plain_keys
 from ..expect.changes import as_table
 from ..expect.foreign import as_matcher
 from ..expect.matchers import Matcher, NewRecords, OneOf
@@ -32,8 +32,7 @@ def add_feedback(differences: Sequence[Difference], start: Any, spec: Spec) -> l
     goals = spec.steps or spec.goals
     written = goals
     if spec.expected is not None:  # most of a whole state only repeats the start
-        walk = Differ(spec).walk((), start, start, spec.expected, note_hidden=False)
-        written = [after for *_, after in walk]
+        written = list(_unlike_the_start([result[i].path for i in unmet[:_MOST]], start, spec))
     leaves = {leaf for value in written for leaf in _leaves(value)}
     for index in unmet[:_MOST]:
         d = result[index]
@@ -49,6 +48,28 @@ def add_feedback(differences: Sequence[Difference], start: Any, spec: Spec) -> l
         feedback = Feedback(expected_text, start_text if is_named or d.start is ABSENT else "")
         result[index] = replace(d, feedback=feedback)
     return result
+
+
+def _unlike_the_start(paths: Sequence[Path], start: Any, spec: Spec) -> Iterator[Any]:
+    """The values of a whole expected state that are not the start's, around these paths."""
+    tables: dict[Path, list[Any]] = {}
+    roots: dict[Path, list[Any]] = {}
+    for path in paths:
+        root: Path = ()
+        sides = [start, spec.expected]
+        for key in path:
+            if root not in tables:
+                tables[root] = [with_plain_keys(opened(side, root)) for side in sides]
+            # A list's items may have moved, so it is compared whole.
+            are_dicts = all(isinstance(table, dict) for table in tables[root])
+            if not are_dicts or all(key not in table for table in tables[root]):
+                break
+            sides = [table.get(key, ABSENT) for table in tables[root]]
+            root = (*root, key)
+        roots[root] = sides
+    for root, (before, wanted) in roots.items():
+        for *_, value in Differ(spec).walk(root, before, before, wanted, note_hidden=False):
+            yield value
 
 
 def _leaves(value: Any, depth: int = 0) -> Iterator[Any]:

@@ -395,7 +395,8 @@ class RuleSet:
 
     def about_world(self) -> "RuleSet":
         """All but those that speak only of the calls of effects."""
-        return RuleSet(tuple(rule for rule in self.rules if not is_about_calls(rule)))
+        kept = tuple(rule for rule in self.rules if not is_about_calls(rule))
+        return self if len(kept) == len(self.rules) else RuleSet(kept)
 
     def refuse_ask(self) -> None:
         """Raise if there is an `Ask` for the world, where that is not a journal."""
