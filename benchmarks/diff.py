@@ -6,11 +6,13 @@ import sqlite3
 import sys
 import tracemalloc
 from contextlib import closing
+from statistics import median
 from tempfile import TemporaryDirectory
 
 import dictdiffer
 import jsonpatch
 from deepdiff import DeepDiff
+from sqlalchemy import quoted_name
 
 from copilot_tools import verify_state
 from copilot_tools.verify import as_world
@@ -35,10 +37,9 @@ def airline(times):
 
 
 def against_peers(times):
-    start, expected, final, twin = airline(times)
+    start, expected, final, _ = airline(times)
     assert not verify_state(start=start, expected=expected, final=final).passed
     ours = seconds(lambda: verify_state(start=start, expected=expected, final=final), 7)
-    bare = seconds(lambda: start == twin, 7)
     peers = [
         seconds(lambda: jsonpatch.make_patch(expected, final), 2),
         seconds(lambda: list(dictdiffer.diff(expected, final)), 2),
@@ -48,9 +49,28 @@ def against_peers(times):
     row(
         f"{sum(map(len, start.values())):,}",
         f"{ours * 1e3:.0f}",
-        f"{bare * 1e3:.0f} ({bare / ours:.2f}×)",
         *cells,
     )
+
+
+def with_named_keys(value):
+    """Each key becomes a subclass of `str`, as the names of SQLAlchemy's columns are."""
+    if isinstance(value, dict):
+        return {quoted_name(key, None): with_named_keys(item) for key, item in value.items()}
+    return list(map(with_named_keys, value)) if isinstance(value, list) else value
+
+
+def against_equality(name, states):
+    start, expected, final, twin = states
+    turns = [
+        (
+            seconds(lambda: start == twin, 3),
+            seconds(lambda: verify_state(start=start, expected=expected, final=final), 3),
+        )
+        for _ in range(15)
+    ]
+    times = (f"{median(side) * 1e3:.1f}" for side in zip(*turns, strict=True))
+    row(name, *times, f"{median(ours / bare for bare, ours in turns):.1f}×")
 
 
 def time_and_memory(name, function):
@@ -88,7 +108,10 @@ def large_worlds():
 
 if __name__ == "__main__":
     if DATA.is_dir():
-        header("Records", "`verify_state`, ms", "bare `==`", "jsonpatch", "dictdiffer", "DeepDiff")
+        header("Keys", "Bare `==`, ms", "`verify_state`, ms", "Ratio")
+        against_equality("`str`", airline(1))
+        against_equality("A subclass of `str`", list(map(with_named_keys, airline(1))))
+        header("Records", "`verify_state`, ms", "jsonpatch", "dictdiffer", "DeepDiff")
         for times in (1, 10):
             against_peers(times)
     else:

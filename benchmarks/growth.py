@@ -31,6 +31,16 @@ def shuffled_new_records(size):
     return mean_seconds(run, size)
 
 
+def shuffled_list(size):
+    start = [{"id": n} for n in range(size)]
+    final = random.Random(0).sample(start, size)
+
+    def run():
+        assert not verify_state(start=start, final=final).passed
+
+    return mean_seconds(run, size)
+
+
 def every_other_item_changed(size):
     start = [{"id": n, "paid": False} for n in range(size)]
     final = [{"id": n, "paid": bool(n % 2)} for n in range(size)]
@@ -72,6 +82,7 @@ if __name__ == "__main__":
     header("Work", f"{small:,} items, s", f"{large:,} items, s", "Grows by", "n log n grows by")
     for name, measure in {
         "Shuffled `NewRecords`": shuffled_new_records,
+        "A shuffled list whose order counts": shuffled_list,
         "A list with every other item changed": every_other_item_changed,
         "Parallel tasks that each check a row of SQLite": tasks_on_their_own_rows,
     }.items():

@@ -1,4 +1,4 @@
-"""What the journal costs: a transaction, other writers, and a checked task as the table grows."""
+"""What the journal costs: a transaction, other writers, and a checked task as a database grows."""
 
 import sqlite3
 import tracemalloc
@@ -77,7 +77,7 @@ def compare(ours, bare, scope=nullcontext):
             own = seconds(lambda: [ours() for _ in range(50)])
         times.append((own / 50, seconds(lambda: [bare() for _ in range(50)]) / 50))
     ratio = median(own / other for own, other in times)
-    return f"{ratio:.2f}x of {median(other for _, other in times) * 1e6:.0f} µs"
+    return f"{ratio:.2f}× of {median(other for _, other in times) * 1e6:.0f} µs"
 
 
 def transactions(name, server, durable):
@@ -137,9 +137,43 @@ def checked_tasks(name, server):
     row(
         name,
         f"{few * 1e3:.1f} ms",
-        f"{many * 1e3:.1f} ms ({many / few:.2f}x)",
-        f"{high / 1e3:.0f} kB ({high / low:.2f}x)",
-        f"{snapshots:.1f} s ({snapshots / many:,.0f}x)",
+        f"{many * 1e3:.1f} ms ({many / few:.2f}×)",
+        f"{high / 1e3:.0f} kB ({high / low:.2f}×)",
+        f"{snapshots:.1f} s ({snapshots / many:,.0f}×)",
+    )
+
+
+def add_tables(address, total):
+    columns = "id serial primary key, name text, amount integer, note text"
+    for first in range(2, total, 100):  # a transaction has room for only so many locks
+        numbers = range(first, min(first + 100, total))
+        execute(address, "".join(f"create table other_{n} ({columns});" for n in numbers))
+    execute(address, "analyze")
+
+
+def beside_its_transaction(name, server):
+    """A checked task, the transaction that it makes, and the task among 1,000 tables, in turns."""
+    global orders
+    orders = count(1)
+    with (
+        shop(server, 2000) as (bare, _),
+        shop(server, 2000) as (few, _),
+        shop(server, 2000) as (many, address),
+    ):
+        if server:
+            add_tables(address, 1000)
+        else:
+            tables = (f"create table other_{n} (id integer primary key, name);" for n in range(998))
+            execute(address, f"begin; {''.join(tables)} commit")
+        runs = [partial(work, engine, installed(engine), 40) for engine in (few, many)]
+        runs.insert(0, lambda: seconds(lambda: [refund(bare) for _ in range(200)]) / 200)
+        times = [[run() for run in runs] for _ in range(21)]
+    alone, task, among_many = (median(column) * 1e3 for column in zip(*times, strict=True))
+    row(
+        name,
+        f"{alone:.2f} ms",
+        f"{task:.1f} ms ({median(t[1] / t[0] for t in times):.1f}×)",
+        f"{among_many:.1f} ms ({median(t[2] / t[1] for t in times):.2f}×)",
     )
 
 
@@ -160,6 +194,9 @@ def main():
         for name, kind in kinds.items():
             for durable in (True, False):
                 transactions(name, kind, durable)
+        header("Database", "Bare transaction", "Checked task", "With 1,000 tables in place of 2")
+        for name, kind in kinds.items():
+            beside_its_transaction(name, kind)
         header("Database", "1,000 rows", "1,000,000 rows", "Peak memory there", "`SqlWorld` there")
         for name, kind in kinds.items():
             checked_tasks(name, kind)

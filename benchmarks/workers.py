@@ -6,14 +6,20 @@ import random
 import time
 from functools import partial
 from statistics import median
+from typing import NamedTuple
 
 from langchain.agents import create_agent
 
 from copilot_tools import Task, TaskState, task_lists, task_management_tool, task_workers
 from copilot_tools.testing import task_call, tool_call
 
-from .common import THREAD, header, row, saver, seconds
+from .common import THREAD, header, row, saver, seconds, stored_bytes
 from .queue import Meter, send_loop, worker, workers
+
+
+class Cost(NamedTuple):
+    ms: float
+    stored: float
 
 
 def sleeper(state):
@@ -71,7 +77,7 @@ def ceiling():
 
 
 def each(tasks, *, concurrency=16, repeatable=True):
-    """Milliseconds for each task that does nothing."""
+    """Milliseconds, and bytes of checkpoints, for each task that does nothing."""
     with saver() as checkpointer:
         graph = task_workers(
             lambda _: None,
@@ -79,9 +85,8 @@ def each(tasks, *, concurrency=16, repeatable=True):
             repeatable=repeatable,
             checkpointer=checkpointer,
         )
-        return (
-            seconds(lambda: assert_done(graph.invoke({"tasks": tasks}, THREAD))) / len(tasks) * 1e3
-        )
+        took = seconds(lambda: assert_done(graph.invoke({"tasks": tasks}, THREAD)))
+        return Cost(took / len(tasks) * 1e3, stored_bytes(checkpointer) / len(tasks))
 
 
 def assert_done(state):
@@ -93,14 +98,27 @@ def chained(count):
 
 
 def growth():
-    header("Queue", "Tasks", "ms a task", "Ten times as many")
+    header(
+        "Queue",
+        "Tasks",
+        "ms a task",
+        "With ten times as many",
+        "Bytes a task",
+        "With ten times as many",
+    )
     for name, make, count in [
         ("A chain", chained, 200),
         ("Independent", lambda n: ["t"] * n, 10_000),
     ]:
         turns = [(each(make(count)), each(make(10 * count))) for _ in range(3)]
-        ratio = median(large / small for small, large in turns)
-        row(name, f"{count:,}", f"{median(small for small, _ in turns):.2f}", f"{ratio:.2f}×")
+        row(
+            name,
+            f"{count:,}",
+            f"{median(small.ms for small, _ in turns):.2f}",
+            f"{median(large.ms / small.ms for small, large in turns):.2f}×",
+            f"{median(small.stored for small, _ in turns):,.0f}",
+            f"{median(large.stored / small.stored for small, large in turns):.2f}×",
+        )
 
 
 def storing_each_start():
@@ -108,7 +126,7 @@ def storing_each_start():
     header("2,000 empty functions", "`repeatable=True`, ms a task", "Default", "Ratio")
     for concurrency in (1, 16):
         measure = partial(each, ["t"] * 2000, concurrency=concurrency)
-        turns = [(measure(repeatable=True), measure(repeatable=False)) for _ in range(5)]
+        turns = [(measure(repeatable=True).ms, measure(repeatable=False).ms) for _ in range(5)]
         times = (f"{median(side):.2f}" for side in zip(*turns, strict=True))
         ratio = median(default / repeatable for repeatable, default in turns)
         row(f"{concurrency} at a time", *times, f"{ratio:.2f}×")

@@ -90,6 +90,9 @@ class Decision:
     reason: str
 
 
+_HARMLESS = Decision(Action.START, "Nothing has run that could do harm a second time.")
+
+
 @dataclass(frozen=True)
 class Repeatable:
     """The user's word for which code does no harm if it runs again."""
@@ -159,6 +162,8 @@ def decide(
         unfinished: If the worker is a graph with a checkpoint, the nodes that it would run again.
         max_deaths: How many processes in a row may die while the task is under way.
     """
+    if not log and unfinished is None:
+        return _HARMLESS
     newest_first = list(_until(reversed(log), Event.RETRIED))
     last = newest_first[0]["event"] if newest_first else None
     if last == Event.UNCHECKED:
@@ -187,7 +192,7 @@ def decide(
     if unfinished is not None and not any(_runs_again(call, unfinished) for call in calls):
         return Decision(Action.GO_ON, "Its worker's checkpoint holds all that must not run twice.")
     if not calls:
-        return Decision(Action.START, "Nothing has run that could do harm a second time.")
+        return _HARMLESS
     names = some(list(dict.fromkeys(call["name"] for call in calls)))
     return Decision(
         Action.FAIL,

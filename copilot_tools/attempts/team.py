@@ -21,12 +21,12 @@ class Team:
 
     def why_nobody_takes(self, task: TaskRecord) -> str | None:
         """Why no worker may take the task, if none may."""
-        names = some(list(self.runners), len(self.runners))
         assignee = task.get("assignee")
-        if assignee is None and len(self.runners) > 1:
-            return f"Task {task['title']!r} has no assignee. Give it one of {names}."
-        if assignee is None or assignee in self.runners:
+        if assignee in self.runners or (assignee is None and len(self.runners) == 1):
             return None
+        names = some(list(self.runners), len(self.runners))
+        if assignee is None:
+            return f"Task {task['title']!r} has no assignee. Give it one of {names}."
         problem = f"Task {task['title']!r} is for {assignee!r}, which is no worker's name."
         if "" in self.runners:
             return f"{problem} Name the workers, as in task_workers({{{assignee!r}: worker}})."

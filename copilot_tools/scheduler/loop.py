@@ -51,6 +51,8 @@ _WINDOW = 0.02
 """For how many seconds after a step has begun it gathers results, to store them together."""
 _WINDOW_WITH_OWN_CHECKPOINTS = 0.5
 """The same for a graph's successes. After a crash, its own checkpoint gives such a result again."""
+_WINDOW_FOR_EACH_TASK = 2e-6
+"""A step copies the list of tasks, so past 10,000 its window grows in step with that cost."""
 _LOOK_UP_EVERY = 0.1
 _ASK_LIMITER_EVERY = 0.005
 
@@ -239,7 +241,10 @@ class Scheduler:
         # Why an attempt did not succeed, such as a guardrail's jump, may show in no checkpoint.
         runners = self._pipeline.team.runners.values()
         can_wait = self._are_all_done and all(r.uses_checkpointer(config) for r in runners)
-        return _WINDOW_WITH_OWN_CHECKPOINTS if can_wait else _WINDOW
+        if can_wait:
+            return _WINDOW_WITH_OWN_CHECKPOINTS
+        for_its_size = _WINDOW_FOR_EACH_TASK * len(self.backlog.records)
+        return min(max(_WINDOW, for_its_size), _WINDOW_WITH_OWN_CHECKPOINTS)
 
     def update(self) -> Steps[dict[str, Any]]:
         """What has changed since the last update, to be stored as the step ends."""

@@ -82,7 +82,7 @@ class Pool:
         self._pipeline = pipeline
         self._threads = Threads()
         self._running: dict[str, RunningAttempt] = {}
-        self._ended = deque[RunningAttempt]()
+        self._ended = deque[str]()
         self._wakeup = Future[None]()
         self.has_started = False
 
@@ -93,14 +93,16 @@ class Pool:
         return iter(self._running.values())
 
     def start(self, attempt: RunningAttempt, *, in_this_thread: bool) -> Steps[None]:
+        task_id = attempt.before["id"]
+
         def on_end(_: object) -> None:
-            self._ended.append(attempt)
+            self._ended.append(task_id)  # with the attempt itself, its future would be in a cycle
             with suppress(InvalidStateError):
                 self._wakeup.set_result(None)
 
         background = yield from attempt.prepare(self._pipeline)
         background.future.add_done_callback(on_end)
-        self._running[attempt.before["id"]] = attempt
+        self._running[task_id] = attempt
         self.has_started = True
         if in_this_thread:
             background.run_here()
@@ -115,7 +117,7 @@ class Pool:
 
     def take_ended(self) -> Iterator[RunningAttempt]:
         while self._ended:
-            yield self._running.pop(self._ended.popleft().before["id"])
+            yield self._running.pop(self._ended.popleft())
 
     def close(self) -> None:
         """Let no worker that is still running start anything more."""

@@ -30,6 +30,7 @@ TASK_FIELDS: dict[str, type] = {
 FAILED = ("failed", "cancelled")
 FINISHED = ("done", *FAILED)
 _sort_key = itemgetter("position", "id")
+_in_fixed_order = json.JSONEncoder(sort_keys=True, default=str).encode
 
 
 class Usage(TypedDict):
@@ -253,7 +254,7 @@ def with_note(task: TaskRecord, note: str) -> TaskRecord:
 
 def digest(*parts: Any) -> str:
     """A short hash of JSON-like values, the same in every process."""
-    text = json.dumps(parts, sort_keys=True, default=str)
+    text = _in_fixed_order(parts)
     return hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
 
 
@@ -280,6 +281,8 @@ def without(record: TaskRecord, *keys: str) -> TaskRecord:
 
 
 def _fields(task: Any) -> dict[str, Any]:
+    if type(task) is str and task.isprintable() and task.strip():  # a queue may have very many
+        return {"title": task}
     fields = {"title": task} if isinstance(task, str) else task
     title = fields.get("title") if isinstance(fields, Mapping) else None
     if not isinstance(title, str) or not title.strip():

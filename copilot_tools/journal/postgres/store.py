@@ -46,12 +46,13 @@ _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
   coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
   exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and condeferrable),
-  (select json_agg(json_build_array(attname, case when typtype = 'd'
-      then format_type(typbasetype, typtypmod) else format_type(atttypid, atttypmod) end,
+  (select json_agg(json_build_array(attname,
+      (select case when typtype = 'd' then format_type(typbasetype, typtypmod)
+         else format_type(atttypid, atttypmod) end from pg_type where oid = atttypid),
       attgenerated <> '',
       (select array_position(conkey, attnum) from pg_constraint
        where conrelid = c.oid and contype = 'p')) order by attnum)::text
-   from pg_attribute join pg_type t on t.oid = atttypid
+   from pg_attribute
    where attrelid = c.oid and attnum > 0 and not attisdropped
      and ({IS_RECORDED} or not {_IS_OF_AN_EXTENSION}))
 from pg_class c join pg_namespace n on n.oid = c.relnamespace

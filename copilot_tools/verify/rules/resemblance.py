@@ -130,10 +130,12 @@ def _edit_distance(one: str, other: str) -> int:
     return row[-1]
 
 
+@lru_cache(4096)
 def _digits(text: str) -> str:
     return re.sub(r"\D", "", text)
 
 
+@lru_cache(4096)
 def _letters(text: str) -> str:
     return re.sub(r"[\W_]", "", text.casefold()) or text
 
