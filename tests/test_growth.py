@@ -59,6 +59,11 @@ def test_a_key_that_is_no_plain_text_hides_no_difference(key):
     assert found_key == key and type(found_key) in (str, int)
 
 
+def test_keys_that_json_writes_alike_hide_no_difference():
+    report = verify_state(start={"t": {1: True, "1": 1}}, final={"t": {"1": True, 1: 1}})
+    assert {difference.path for difference in report.differences} == {("t", 1), ("t", "1")}
+
+
 def test_a_failure_against_a_whole_state_reads_it_once():
     start = {"t": {f"row {n}": {"n": n} for n in range(1000)}}
     expected = {"t": start["t"] | {"row 7": {"n": -1}}}
@@ -105,6 +110,12 @@ def test_calls_between_two_rows_of_additions_see_just_what_came_before_them():
     assert task_lists(state) == lists(["c", "d", "e"], current="b", done=["a"])
     pending = [answer.artifact["counts"]["pending"] for answer in answers(state)]
     assert pending == [1, 1, 3, 2, 2, 3, 4, 3]
+
+
+def test_a_task_that_was_taken_in_the_same_message_can_be_put_back():
+    message = [NEXT, task_call("get_next", task="b"), DONE]
+    state = agent([message, "Stopped."]).invoke({"messages": "Go.", "tasks": ["a", "b"]})
+    assert task_lists(state) == lists(["a"], done=["b"])
 
 
 def test_a_thousand_updates_store_no_copy_of_the_queue(thread):

@@ -51,6 +51,8 @@ class CallContext(NamedTuple):
     """Whether other tools are running from the same message."""
     is_last: bool
     """Whether it is the last call of any tool in its message."""
+    is_just_taken: bool
+    """Whether an earlier call in its message has taken the current task."""
     origin: str
     claim: str
     token: str
@@ -164,7 +166,8 @@ def _get_next(queue: Queue, named: TaskRecord | None, call: CallContext) -> Step
         return Reply("")
     before = Reply("")
     if current:
-        if call.beside_work or tools_run_for(current, call.conversation) != set():
+        is_untouched = call.is_just_taken or tools_run_for(current, call.conversation) == set()
+        if call.beside_work or not is_untouched:
             raise Mistake(f"You have begun {quote(current)}. Finish it, or mark it failed, first.")
         returned = yield from return_to_queue(current, call.tool.checker)
         before = Reply(f"Put {quote(current)} back in the queue.", [returned])

@@ -45,7 +45,7 @@ class CallPosition:
     """How many of them come before it, or `None` if it must not run."""
     is_last: bool
     neighbours: list[str]
-    """The fingerprints of the task calls on either side. So some answer names any that is lost."""
+    """The fingerprints of the task calls on either side, by which a lost one is noticed."""
     other_tools: list[str]
     shared: dict[Any, Any]
 

@@ -52,6 +52,7 @@ def play(
             can_fail=uses_records(values) or "failed_tasks" in values,
             beside_work=any(not name.startswith(HANDOFF_PREFIX) for name in position.other_tools),
             is_last=turn is None or turn.calls[-1]["id"] == call_id,
+            is_just_taken=not is_held,
             origin=digest(source, call_id),
             claim=claim,
             token=digest(turn.reply.id if turn and turn.reply.id else uuid4().hex, claim, thread),

@@ -59,7 +59,7 @@ class Catalog:
 
     def _add(self, tables: Tables) -> None:
         for name, table in tables.items():
-            counters = self._counters.in_table(table) if self._counters else None
+            counters = self._counters and self._counters.in_table(table, is_sqlite=self._is_sqlite)
             self._known[name] = replace(table, counters=counters) if counters else table
 
     def excludes(self, table: Table) -> bool:
@@ -92,9 +92,12 @@ class Catalog:
             _fitted_before[key] |= {label}
 
     def check_counters(self) -> None:
-        """Raise for a counter that is no column of numbers. Once is enough to find a slip."""
-        if self._counters and not self._counters.are_checked:
-            self._counters.check(self.included().values(), is_sqlite=self._is_sqlite)
+        """Raise for a counter that is not a column of numbers."""
+        counters = self._counters
+        with suppress(SetupError):  # most often they are where they were
+            counters.check(self.with_labels(counters.labels).values(), is_sqlite=self._is_sqlite)
+            return
+        counters.check(self.included().values(), is_sqlite=self._is_sqlite)
 
 
 def _names_in(label: str) -> list[str]:

@@ -19,17 +19,20 @@ class Counters:
     def __init__(self, patterns: Iterable[PathPattern] | str = ()) -> None:
         given = [patterns] if isinstance(patterns, str) else patterns
         self._selectors = {pattern: Selector(as_pattern(pattern)) for pattern in given}
-        self.are_checked = False
+        self.labels: set[str] = set()
+        """Those of the tables that had counters when they were last checked."""
 
     def __bool__(self) -> bool:
         return bool(self._selectors)
 
-    def in_table(self, table: Table) -> frozenset[str]:
-        return frozenset(c for s in self._selectors.values() for c in _selected(s, table))
+    def in_table(self, table: Table, *, is_sqlite: bool) -> frozenset[str]:
+        named = (c for s in self._selectors.values() for c in _selected(s, table))
+        return frozenset(c for c in named if not _why_no_counter(table, c, is_sqlite))
 
     def check(self, tables: Iterable[Table], *, is_sqlite: bool) -> None:
         """Raise for a pattern that names no column, or one to which nothing can be added."""
         tables = list(tables)
+        labels = set()
         for pattern, selector in self._selectors.items():
             found = [(table, column) for table in tables for column in _selected(selector, table)]
             if not found:
@@ -40,7 +43,8 @@ class Counters:
             for table, column in found:
                 if problem := _why_no_counter(table, column, is_sqlite):
                     raise SetupError(f"{table.label}.*.{column} cannot be a counter: {problem}.")
-        self.are_checked = True
+                labels.add(table.label)
+        self.labels = labels
 
 
 def _selected(selector: Selector, table: Table) -> list[str]:

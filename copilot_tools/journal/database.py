@@ -136,6 +136,7 @@ class Database:
             try:
                 return recorder.run_all(statements)
             except BaseException as error:
+                # It raises the error as SQLAlchemy's, and drops a connection that is lost.
                 connection._handle_dbapi_exception(error, "; ".join(statements), None, None, None)
 
         kind = SqliteStore if self.is_sqlite else PostgresStore

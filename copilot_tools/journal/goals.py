@@ -41,8 +41,8 @@ class Goals:
 
     def _refuse_if_unrecorded(self, label: Any) -> None:
         store = self._store
-        excluded = (table.label for table in store.catalog.everything().values())
-        if label in [SCHEMA, *store.unrecorded_tables(), *excluded]:
+        tables = (table.label for table in store.catalog.everything().values())
+        if label in [SCHEMA, *store.unrecorded_tables(), *tables]:
             raise SetupError(
                 f"`changes` names {label!r}, which the journal does not record. It records rows "
                 "of ordinary tables that are not excluded."

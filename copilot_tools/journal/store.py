@@ -66,6 +66,7 @@ class Store(ABC):
         self.last_keys: Mapping[str, int] = {}
         """SQLite's `AUTOINCREMENT` counters from before the transaction, if they were read."""
         self._batch = batch
+        self._foreign_keys_to: dict[Table, list[ForeignKey]] = {}
         self._column_lists: dict[str, list[str]] = {}
 
     def query(self, sql: str) -> list[Any]:
@@ -84,7 +85,10 @@ class Store(ABC):
         """Run what `execute_later` has held back."""
 
     def read_ahead(self, queries: Iterable[str]) -> None:  # noqa: B027
-        """Let these queries share the next one's round trip. `query` then has their rows."""
+        """Let these queries share the next one's round trip.
+
+        `query` then has their rows, until `execute` or `execute_later` is called.
+        """
 
     def queries_of_a_start(self) -> list[str]:
         """What this store asks whenever an attempt begins, for `read_ahead`."""
@@ -129,8 +133,17 @@ class Store(ABC):
         """The labels of the views and the tables whose writes are never recorded."""
 
     @abstractmethod
+    def foreign_keys(self, to: Table | None = None) -> list[tuple[Table, ForeignKey]]:
+        """Those that refer to one table, or all, from excluded tables too. Each has its parent."""
+
     def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
-        """The foreign keys that refer to the table, from excluded tables too."""
+        if table not in self._foreign_keys_to:
+            self._foreign_keys_to[table] = [key for _, key in self.foreign_keys(table)]
+        return self._foreign_keys_to[table]
+
+    def drawn_keys(self) -> list[Any]:
+        """SQLite's `AUTOINCREMENT` counters, each as the name of a table and its last key."""
+        return []
 
     @abstractmethod
     def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:

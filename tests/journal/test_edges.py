@@ -349,3 +349,29 @@ def test_mistakes_in_the_set_up_raise_early():
             build()
     with pytest.raises(TypeError, match="create_engine"):
         Journal("sqlite:///shop.db")
+
+
+@on_postgres
+@pytest.mark.parametrize("action", ["truncate refunds", "insert into later values (1)"])
+def test_what_a_deferred_trigger_does_is_refused_like_the_tools_own_writes(shop, action):
+    shop.refund(1)
+    shop.elsewhere(f"""create table later (n integer);
+        create function late() returns trigger language plpgsql
+          as 'begin {action}; return null; end';
+        create constraint trigger late after update on orders deferrable initially deferred
+          for each row execute function late()""")
+    with pytest.raises(Refused):
+        shop.write(NOTE, scope="a")
+    assert shop.refunds() == [1] and shop.read("select * from later") == []
+
+
+@on_postgres
+def test_replica_mode_is_refused_once_a_bulk_load_has_reset_the_trigger(shop):
+    shop.elsewhere(
+        "alter table orders disable trigger user; alter table orders enable trigger user"
+    )
+    with pytest.raises(Refused, match="has no trigger"):
+        shop.write("set local session_replication_role = replica", NOTE, scope="a")
+    shop.journal.install()
+    shop.write("set local session_replication_role = replica", NOTE, scope="b")
+    assert len(shop.seen("b")) == 1

@@ -25,10 +25,8 @@ def refunds(shop, orders, **options):
     return graph.invoke({"tasks": [refund_task(order) for order in orders]})
 
 
-def test_later_tasks_read_only_the_tables_that_they_touch(make_shop, atomic, monkeypatch):
-    unused = "create table unused (id integer primary key);"
-    shop = make_shop(sqlite=unused, postgres=unused)
-    refunds(shop, [1], rules=RULES, atomic=atomic)
+def tables_read(monkeypatch):
+    """The names of the tables whose definitions are read from now on."""
     read = set()
     add = Catalog._add
 
@@ -37,9 +35,26 @@ def test_later_tasks_read_only_the_tables_that_they_touch(make_shop, atomic, mon
         add(catalog, tables)
 
     monkeypatch.setattr(Catalog, "_add", note)
+    return read
+
+
+def test_later_tasks_read_only_the_tables_that_they_touch(make_shop, atomic, monkeypatch):
+    unused = "create table unused (id integer primary key);"
+    shop = make_shop(sqlite=unused, postgres=unused)
+    refunds(shop, [1], rules=RULES, atomic=atomic)
+    read = tables_read(monkeypatch)
     state = refunds(shop, [2, 3, 4], rules=RULES, atomic=atomic, concurrency=2)
     assert outcomes(state) == [("done", 0)] * 3
     assert read == {"orders", "refunds"}
+
+
+def test_an_undo_reads_only_its_own_tables_and_those_that_refer_to_them(make_shop, monkeypatch):
+    others = "create table a (id integer primary key); create table b (a integer references a);"
+    shop = make_shop(sqlite=others, postgres=others)
+    shop.write("insert into orders (id) values (9)", scope="new")
+    read = tables_read(monkeypatch)
+    shop.journal.undo("new")
+    assert read == {"orders", "refunds"} and shop.read("select id from orders where id = 9") == []
 
 
 @on_postgres
@@ -72,6 +87,14 @@ def test_a_rule_whose_column_is_renamed_between_two_tasks_is_refused(shop):
     shop.elsewhere("alter table orders rename column note to remark")
     with pytest.raises(SetupError, match="'note' is no column"):
         refunds(shop, [2], rules=rules)
+
+
+def test_a_counter_whose_column_is_renamed_between_two_tasks_is_refused(make_shop):
+    shop = make_shop(counters=["orders.*.views"])
+    assert outcomes(refunds(shop, [1])) == [("done", 0)]
+    shop.elsewhere("alter table orders rename column views to visits")
+    with pytest.raises(SetupError, match="names no column"):
+        refunds(shop, [2])
 
 
 @on_postgres

@@ -58,8 +58,7 @@ class Normaliser:
         self._inserted = {(t, str(r.key)) for t, r in (*earlier, *rows) if r.before is ABSENT}
         self._parents = {
             (key.child, column): (parent, parent_column)
-            for parent in store.catalog.everything().values()
-            for key in store.foreign_keys_to(parent)
+            for parent, key in store.foreign_keys()
             for column, parent_column in zip(key.columns, key.parent_columns, strict=False)
         }
         self._new: dict[tuple[Any, ...], tuple[Table, Written]] = {}

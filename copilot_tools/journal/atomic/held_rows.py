@@ -150,8 +150,7 @@ class KeptAfterRollback(NamedTuple):
             f"select {', '.join(_ATTEMPT_COLUMNS)} from {store.attempts_table}"
             f" where {store.under(path)} and (scope <> {store.text(path)} or kind not like 'task%')"
         )
-        has_counters = "sqlite_sequence" in store.unrecorded_tables()
-        return cls(inner, store.query("select * from sqlite_sequence") if has_counters else [])
+        return cls(inner, store.drawn_keys())
 
     def write(self, store: Store) -> None:
         table = store.attempts_table

@@ -22,9 +22,9 @@ _new: list[tuple[Any, AttemptConnection]] = []
 def watch(transaction: Any, connection: AttemptConnection) -> None:
     """Free the transaction's locks if it stays open for too long."""
     with _lock:
-        _new.append((transaction, connection))
-        if len(_new) == 1:
+        if not _new:
             in_background(_watch_those_still_open)
+        _new.append((transaction, connection))
 
 
 def _watch_those_still_open() -> None:

@@ -173,7 +173,7 @@ class Session(ABC):
             self.roll_back()
 
     def read(self, work: Callable[[Store], T], scope: Scope) -> T:
-        """Do the journal's own reading inside the real transaction."""
+        """Do the journal's own reading inside the real transaction. `work` must not write."""
         self._begin_in_sqlalchemy()
         try:
             return self.in_savepoint(work, scope)

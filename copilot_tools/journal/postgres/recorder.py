@@ -15,6 +15,8 @@ from . import settings, store
 from .schema import SETTING
 
 IN_FAILED_TRANSACTION = "25P02"
+_RUN_DEFERRED_TRIGGERS = "set constraints all immediate"
+"""They may write, so they must run before a transaction is judged."""
 _COMMAND_OK = 1
 _ACTIVE = 1
 _IDLE_IN_TRANSACTION = 2
@@ -98,7 +100,7 @@ class PostgresRecorder(Recorder):
 
     def read_before_commit(self, paths: Sequence[str], lock: str) -> list[Any]:
         statements = [
-            "set constraints all immediate",  # a deferred trigger may write
+            _RUN_DEFERRED_TRIGGERS,
             f"select pg_advisory_xact_lock({_LOCKS}, {zlib.crc32(lock.encode()) >> 1})::text",
             f"select {ENTRY_COLUMNS} from {self.entries_table}"
             f" where scope in ({', '.join(map(store.text, paths))}) order by written_at",
@@ -116,12 +118,13 @@ class PostgresRecorder(Recorder):
         is_marked = bool(self.scope and self._is_mark_sure)
         excluded = f"array[{', '.join(map(text, sorted(scope.exclude)))}]::text[]"
         guard = f"select {JOURNAL}.guard({is_marked}, {text(self._default_schema)}, {excluded})"
+        statements = [guard]
+        if not self.is_in_attempt:  # an attempt has done the first, and commits later
+            statements.insert(0, _RUN_DEFERRED_TRIGGERS)
+            if self._is_psycopg:  # in the same round trip; the driver's commit then has no work
+                statements.append("commit")
         try:
-            if self._is_psycopg and not self.is_in_attempt:
-                # One round trip for both. The driver's commit then has no work.
-                self._cursor.execute(f"{guard}; commit", prepare=False)
-            else:
-                self._cursor.execute(guard)
+            self.run_all(statements)
         except Exception as error:
             raise_if_refusal(error)
             if sqlstate(error) != IN_FAILED_TRANSACTION:  # whose commit is a rollback

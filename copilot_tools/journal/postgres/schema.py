@@ -9,7 +9,8 @@ NOW = "extract(epoch from clock_timestamp())"
 _EXACT = """set search_path = pg_catalog, pg_temp set datestyle = 'ISO' set timezone = 'UTC'
   set intervalstyle = 'postgres' set extra_float_digits = 3 set bytea_output = 'hex'"""
 IS_RECORDED = f"""exists (select from pg_catalog.pg_trigger
-      where tgrelid = c.oid and tgname = '{JOURNAL}' and tgenabled in ('A', 'O'))"""
+      where tgrelid = c.oid and tgname = '{JOURNAL}' and (tgenabled = 'A'
+        or tgenabled = 'O' and current_setting('session_replication_role') <> 'replica'))"""
 _WRITES = """pg_stat_get_xact_tuples_inserted({0})
     + pg_stat_get_xact_tuples_updated({0}) + pg_stat_get_xact_tuples_deleted({0})"""
 _CATALOGS = "class attribute depend proc trigger constraint namespace enum largeobject"
@@ -55,7 +56,7 @@ begin
           union all select xmin from pg_constraint where conrelid = c.oid
         ) as defined where age(defined.xmin) <= 0))
       or l.mode = 'RowExclusiveLock' and c.relkind in ('r', 'f') and c.relpersistence <> 't'
-        and (may_have_ddl or c.relkind = 'f' or {_WRITES.format("c.oid")} > 0)
+        and (may_have_ddl or c.oid >= 16384 and (c.relkind = 'f' or {_WRITES.format("c.oid")} > 0))
         and n.nspname <> '{JOURNAL}' and not {IS_RECORDED}))
     order by l.mode, c.relkind <> 'r'
   loop

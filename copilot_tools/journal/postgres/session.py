@@ -177,7 +177,7 @@ class PostgresSession(Session):
         self._learn_of_the_backend()
 
     def _before_savepoint(self) -> None:
-        """Finding the deferred constraints takes a scan, which one transaction does not need."""
+        """Defer the constraints again. Finding them takes a scan, so it is put off until now."""
         if self._deferred is None and self.has_writes:
             self._deferred = [name for (name,) in self.recorder.query(_DEFERRED)]
             for statement in self._deferring():

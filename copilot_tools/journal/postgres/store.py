@@ -44,7 +44,8 @@ _OWN_SETTINGS = {"array_nulls": "on", "xmloption": "content", "statement_timeout
 _OWN_SETTINGS_INSIDE = _OWN_SETTINGS | {"lock_timeout": "0"}
 _TABLES = f"""
 select n.nspname::text, c.relname::text, c.oid::bigint, c.relkind::text,
-  coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint, {IS_RECORDED},
+  coalesce(pg_partition_root(c.oid)::oid, c.oid)::bigint,
+  exists (select from pg_trigger where (tgrelid, tgname, tgenabled) = (c.oid, '{JOURNAL}', 'A')),
   exists (select from pg_constraint where conrelid = c.oid and contype = 'p' and condeferrable),
   (select json_agg(json_build_array(attname,
       (select case when typtype = 'd' then format_type(typbasetype, typtypmod)
@@ -62,9 +63,13 @@ _HAS_A_NAME = """c.oid = any(array(
 _COLUMN_NAMES = """(select json_agg(attname order by array_position({0}key, attnum))::text
   from pg_attribute where attrelid = {0}relid and attnum = any({0}key))"""
 _FOREIGN_KEYS = f"""
-select confrelid::bigint, conrelid::bigint, {_COLUMN_NAMES.format("con")},
-  {_COLUMN_NAMES.format("conf")}
-from pg_constraint where contype = 'f' and conparentid = 0"""
+select pn.nspname::text, p.relname::text, cn.nspname::text, c.relname::text,
+  {_COLUMN_NAMES.format("con")}, {_COLUMN_NAMES.format("conf")}
+from pg_constraint
+  join pg_class p on p.oid = confrelid join pg_namespace pn on pn.oid = p.relnamespace
+  join pg_class c on c.oid = conrelid join pg_namespace cn on cn.oid = c.relnamespace
+where contype = 'f' and conparentid = 0"""
+_REFERS_TO = " and coalesce(pg_partition_root(confrelid)::oid, confrelid) = {}::regclass"
 # A transaction keeps a lock on each sequence that it has drawn from.
 _SEQUENCES_DRAWN = """select c.oid::bigint from pg_locks join pg_class c on c.oid = relation
   where pid = pg_backend_pid() and relkind = 'S'"""
@@ -259,9 +264,8 @@ class PostgresStore(Store):
 
     def _tables_among(self, oids: set[int]) -> list[Table]:
         """Those that are not excluded."""
-        return [
-            t for oid, t in self._by_oid.items() if oid in oids and not self.catalog.excludes(t)
-        ]
+        tables = self._tables_in(self._listed)
+        return [t for oid, t in tables.items() if oid in oids and not self.catalog.excludes(t)]
 
     def _upgrades(self) -> list[str]:
         """What a journal lacks that an earlier release installed, if this role may give it."""
@@ -305,10 +309,6 @@ class PostgresStore(Store):
     def _label(self, schema: str, name: str) -> str:
         return name if schema == self.connection.dialect.default_schema_name else f"{schema}.{name}"
 
-    @cached_property
-    def _by_oid(self) -> dict[int, Table]:
-        return self._tables_in(self._listed)
-
     def _tables_in(self, rows: list[Any]) -> dict[int, Table]:
         found = {}
         for schema, name, oid, kind, root, _, is_deferrable, columns in rows:
@@ -335,17 +335,14 @@ class PostgresStore(Store):
     def unrecorded_tables(self) -> Collection[str]:
         return [self._label(schema, name) for schema, name in self.query(_UNRECORDED)]
 
-    @cached_property
-    def _foreign_keys(self) -> list[Any]:
-        tables = {oid: self._by_oid.get(root) for _, _, oid, _, root, *_ in self._listed}
+    def foreign_keys(self, to: Table | None = None) -> list[tuple[Table, ForeignKey]]:
+        rows = self.query(_FOREIGN_KEYS + (_REFERS_TO.format(text(to.quoted)) if to else ""))
+        tables = self.catalog.with_names(name for row in rows for name in (row[1], row[3]))
         return [
-            (tables.get(parent), ForeignKey(table, *map(json.loads, columns)))
-            for parent, child, *columns in self.query(_FOREIGN_KEYS)
-            if (table := tables.get(child))
+            (parent, ForeignKey(child, *map(json.loads, row[4:])))
+            for row in rows
+            if (parent := tables.get(row[:2])) and (child := tables.get(row[2:4]))
         ]
-
-    def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
-        return [key for parent, key in self._foreign_keys if parent == table]
 
     def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         drawn = {oid for (oid,) in self.query(_SEQUENCES_DRAWN)}

@@ -9,7 +9,7 @@ from ..atomic.session import Session
 from ..capture.scopes import Scope
 from ..database import Database, persistently
 from ..store import Store
-from .store import commit_mode
+from .store import commit_mode, read_drawn_keys
 
 
 class SqliteSession(Session):
@@ -40,15 +40,9 @@ class SqliteSession(Session):
             is_first = self.began_at is None
             self.begin_writing()
             if is_first and scope.is_plan:
-                self._last_keys = self._read_last_keys()
+                # They tell a key that `AUTOINCREMENT` goes on to draw from one that is chosen.
+                self._last_keys = dict(read_drawn_keys(self.recorder.query))
             self.recorder.mark(scope)
-
-    def _read_last_keys(self) -> dict[str, int]:
-        """They tell a key that `AUTOINCREMENT` goes on to draw from one that is chosen."""
-        query = self.recorder.query
-        if not query("select 1 from sqlite_master where name = 'sqlite_sequence'"):
-            return {}
-        return dict(query("select name, seq from sqlite_sequence"))
 
     def store(self, scope: Scope) -> Store:
         store = super().store(scope)

@@ -7,6 +7,7 @@ and the value: `i` an integer, `r` a real in hexadecimal, `t` text and `b` a blo
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 from uuid import uuid4
 
@@ -71,6 +72,11 @@ def has_rowid(query: Query, table: Table) -> bool:
     return not query(f"pragma {quote(table.schema)}.index_xinfo({quote(table.name)})")
 
 
+def read_drawn_keys(query: Query) -> list[Any]:
+    has_any = query("select 1 from sqlite_master where name = 'sqlite_sequence'")
+    return query("select name, seq from sqlite_sequence") if has_any else []
+
+
 def read_catalog(
     query: Query, names: Collection[str] | None = None
 ) -> tuple[list[Table], list[tuple[str, str, str]]]:
@@ -98,6 +104,12 @@ def read_catalog(
             types = {c[1]: c[2] for c in columns}
             tables.append(Table(label, schema, name, types, key, generated))
     return tables, others
+
+
+def _referred(parent: Table, columns: Sequence[str | None]) -> Sequence[str]:
+    """A foreign key may leave out the parent's columns, or spell them in another case."""
+    names = {column.lower(): column for column in parent.types}
+    return [names[c.lower()] for c in columns if c and c.lower() in names] or parent.key
 
 
 class SqliteStore(Store):
@@ -159,29 +171,27 @@ class SqliteStore(Store):
         _, others = read_catalog(self.query)
         return [label for label, _, _ in others]
 
-    @cached_property
-    def _foreign_keys(self) -> list[tuple[str, ForeignKey]]:
-        found = []
-        for child in self.catalog.everything().values():
-            listed = self.query(
-                f"pragma {quote(child.schema)}.foreign_key_list({quote(child.name)})"
-            )
-            for number in {row[0] for row in listed}:
-                _, _, parents, columns, referred, *_ = zip(
-                    *(row for row in listed if row[0] == number), strict=True
-                )
-                found.append((parents[0].lower(), ForeignKey(child, columns, referred)))
-        return found
+    def drawn_keys(self) -> list[Any]:
+        return read_drawn_keys(self.query)
 
-    def foreign_keys_to(self, table: Table) -> list[ForeignKey]:
-        # A foreign key may leave out the parent's columns, or spell them in another case.
-        names = {column.lower(): column for column in table.types}
+    def foreign_keys(self, to: Table | None = None) -> list[tuple[Table, ForeignKey]]:
         found = []
-        for parent, key in self._foreign_keys:
-            if parent == table.name.lower() and key.child.schema == table.schema:
-                columns = [names[c.lower()] for c in key.parent_columns if c and c.lower() in names]
-                if len(columns or table.key) == len(key.columns):
-                    found.append(key._replace(parent_columns=columns or table.key))
+        for schema in [to.schema] if to else schema_names(self.query):
+            master = f"{quote(schema)}.sqlite_master"
+            listed = self.query(
+                f"""select parent.name, child.name, k.id, k."from", k."to"
+                from {master} child cross join pragma_foreign_key_list(child.name, {text(schema)}) k
+                  join {master} parent on parent.name = k."table" collate nocase
+                where child.type = 'table' and child.sql like '%references%'
+                  and parent.type = 'table' {f"and parent.name = {text(to.name)}" if to else ""}
+                order by child.rowid, k.id, k.seq"""
+            )
+            tables = self.catalog.with_names(name for row in listed for name in row[:2])
+            for (*names, _), rows in groupby(listed, key=lambda row: row[:3]):
+                parent, child = (tables.get((schema, name)) for name in names)
+                columns, referred = zip(*(row[3:] for row in rows), strict=True)
+                if parent and child and len(keys := _referred(parent, referred)) == len(columns):
+                    found.append((parent, ForeignKey(child, columns, keys)))
         return found
 
     def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:

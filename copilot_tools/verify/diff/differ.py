@@ -38,10 +38,7 @@ _Comparison: TypeAlias = tuple[Path, Any, Any, Any]
 UNVERIFIED = ("<unverified>",)
 # Larger containers are compared record by record, so that no record is read twice.
 _RECORD_SIZE = 64
-# A key may be a number, or a subclass of `str` as SQLAlchemy's column names are.
-_AS_JSON = (
-    orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS | orjson.OPT_NON_STR_KEYS
-)
+_ONLY_PLAIN_TYPES = orjson.OPT_PASSTHROUGH_DATACLASS | orjson.OPT_PASSTHROUGH_SUBCLASS
 
 
 class Feedback(NamedTuple):
@@ -95,12 +92,26 @@ def _as_json(value: Any) -> Any:
     raise TypeError
 
 
+def _have_same_json(a: Any, b: Any) -> bool:
+    option = _ONLY_PLAIN_TYPES
+    try:
+        return orjson.dumps(a, _as_json, option) == orjson.dumps(b, _as_json, option)
+    except TypeError:  # a key may be a number, or a subclass of `str` as SQLAlchemy's names are
+        option |= orjson.OPT_NON_STR_KEYS
+    data = orjson.dumps(a, _as_json, option)
+    if data != orjson.dumps(b, _as_json, option):
+        return False
+    # The keys 1 and "1" are written alike, so a True under one could pass for a 1 under the other.
+    has_booleans = b"true" in data or b"false" in data
+    return not has_booleans or orjson.dumps(orjson.loads(data)) == data
+
+
 def _identical(a: Any, b: Any) -> bool:
     """Sure equality, at C speed. `==` takes True for 1, and the JSON bytes do not."""
     try:
         if a != b:
             return False
-        return orjson.dumps(a, _as_json, _AS_JSON) == orjson.dumps(b, _as_json, _AS_JSON)
+        return _have_same_json(a, b)
     except Exception:  # not JSON, too deep, or an odd `__eq__`: the slow way decides
         return False
 

@@ -101,7 +101,8 @@ def _stretch(rows: dict[int, Hashable], columns: dict[int, Hashable], fits: Fits
     pairs: Pairs = {}
     row_from = min(rows)
     column_from = min(columns)
-    for row, column in _fitting(rows, columns, fits) if len(rows) != len(columns) else ():
+    is_worth_a_search = len(rows) != len(columns) and len(rows) * len(columns) <= SEARCH_LIMIT
+    for row, column in _fitting(rows, columns, fits) if is_worth_a_search else ():
         pairs.update(zip(range(row_from, row), range(column_from, column), strict=False))
         pairs[row] = column
         row_from = row + 1
@@ -119,7 +120,7 @@ def _fitting(
         candidates.setdefault(identity, []).append(column)
     candidates[None] = list(columns)
     column_from = 0
-    for row, identity in rows.items() if len(rows) * len(columns) <= SEARCH_LIMIT else ():
+    for row, identity in rows.items():
         alike = candidates.get(identity, [])
         later = alike[bisect_left(alike, column_from) :]
         if (found := next((column for column in later if fits(row, column)), None)) is not None:
