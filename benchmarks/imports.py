@@ -3,7 +3,6 @@
 import os
 import subprocess
 import sys
-from statistics import median
 from tempfile import TemporaryDirectory
 
 from .common import header, row, seconds
@@ -25,8 +24,8 @@ def running(statement, bytecode):
 
 if __name__ == "__main__":
     with TemporaryDirectory() as folder:
-        _, *turns = [[running(each, folder) for each in STATEMENTS] for _ in range(12)]
+        _, *turns = [[running(each, folder) for each in STATEMENTS] for _ in range(21)]
     header("Statement", "Seconds", "Ratio")
-    for n, statement in enumerate(STATEMENTS):
-        ratio = median(turn[n] / turn[0] for turn in turns)
-        row(f"`{statement}`", f"{median(turn[n] for turn in turns):.2f}", f"{ratio:.2f}×")
+    best = [min(times) for times in zip(*turns, strict=True)]
+    for statement, took in zip(STATEMENTS, best, strict=True):
+        row(f"`{statement}`", f"{took:.2f}", f"{took / best[0]:.2f}×")
