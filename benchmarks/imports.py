@@ -1,31 +1,40 @@
-"""Importing the library, beside importing the part of LangGraph that it builds on."""
+"""What importing the library adds to importing the part of LangGraph that it builds on."""
 
 import os
 import subprocess
 import sys
+from statistics import median
 from tempfile import TemporaryDirectory
 
-from .common import header, row, seconds
+from .common import header, row
 
 STATEMENTS = [
-    "import langgraph.prebuilt",
     "import copilot_tools",
-    "from copilot_tools import verify_state",
     "from copilot_tools import task_management_tool, verification_node",
     "from copilot_tools import *",
 ]
+# Both in one process, since a busy machine slows a whole process by more than the difference.
+PROGRAM = """
+from time import perf_counter
+began = perf_counter()
+import langgraph.prebuilt
+theirs = perf_counter() - began
+{}
+print(theirs, perf_counter() - began)
+"""
 
 
-def running(statement, bytecode):
+def timed(statement, bytecode):
     """Both sides get compiled modules, as they have once they are installed."""
     env = os.environ | {"PYTHONPYCACHEPREFIX": bytecode, "PYTHONDONTWRITEBYTECODE": ""}
-    return seconds(lambda: subprocess.run([sys.executable, "-c", statement], check=True, env=env))
+    printed = subprocess.check_output([sys.executable, "-c", PROGRAM.format(statement)], env=env)
+    return list(map(float, printed.split()))
 
 
 if __name__ == "__main__":
+    header("Statement", "`langgraph.prebuilt`, s", "With the statement after it")
     with TemporaryDirectory() as folder:
-        _, *turns = [[running(each, folder) for each in STATEMENTS] for _ in range(21)]
-    header("Statement", "Seconds", "Ratio")
-    best = [min(times) for times in zip(*turns, strict=True)]
-    for statement, took in zip(STATEMENTS, best, strict=True):
-        row(f"`{statement}`", f"{took:.2f}", f"{took / best[0]:.2f}×")
+        for statement in STATEMENTS:
+            _, *turns = [timed(statement, folder) for _ in range(16)]
+            ratio = median(both / theirs for theirs, both in turns)
+            row(f"`{statement}`", f"{median(theirs for theirs, _ in turns):.2f}", f"{ratio:.2f}×")

@@ -152,7 +152,7 @@ def beside_a_send_loop():
     titles = [f"Task {n}" for n in range(300)]
     header("300 tasks for an agent, 4 at a time", "Bare `Send` loop, ms a task", "`task_workers`")
     for name, make in [("It only marks its task", worker), ("It first calls a tool", mailer)]:
-        turns = [(turn(workers, make), turn(send_loop, make)) for _ in range(7)]
+        turns = [(turn(workers, make), turn(send_loop, make)) for _ in range(15)]
         ratio = median(ours / bare for ours, bare in turns)
         row(name, f"{median(bare for _, bare in turns):.1f}", f"{ratio:.2f}×")
 
