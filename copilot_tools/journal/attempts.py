@@ -74,11 +74,10 @@ def _query(store: Store, condition: str) -> str:
 
 
 def _select(store: Store, condition: str) -> list[Attempt]:
+    rows = store.query(_query(store, condition))
     return [
         Attempt(name, scope, token, kind, state, json.loads(baseline), result)
-        for name, scope, token, kind, state, baseline, result in store.query(
-            _query(store, condition)
-        )
+        for name, scope, token, kind, state, baseline, result in rows
     ]
 
 

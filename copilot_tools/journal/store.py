@@ -24,10 +24,6 @@ Batch = Callable[[Sequence[str]], list[list[Any]]]
 ENTRY_COLUMNS = "scope, table_schema, table_name, columns, old_row, new_row"
 NOWHERE = "1 = 0"
 _KEYS_IN_A_QUERY = 200
-NOT_INSTALLED = (
-    "The journal is not installed in this database. Call journal.install() once. "
-    "An engine for SQLite in memory also needs poolclass=StaticPool."
-)
 
 
 class TableChanged(SetupError):
@@ -238,7 +234,10 @@ class Store(ABC):
     def installation(self) -> str:
         """The id that this database's journal was given when it was installed."""
         if not (found := self._about()):
-            raise SetupError(NOT_INSTALLED)
+            raise SetupError(
+                "The journal is not installed in this database. Call journal.install() once. "
+                "An engine for SQLite in memory also needs poolclass=StaticPool."
+            )
         ((version, identity),) = found
         refuse_newer("This database's journal", version, JOURNAL_VERSION)
         return str(identity)

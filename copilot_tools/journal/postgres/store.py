@@ -338,11 +338,13 @@ class PostgresStore(Store):
     def foreign_keys(self, to: Table | None = None) -> list[tuple[Table, ForeignKey]]:
         rows = self.query(_FOREIGN_KEYS + (_REFERS_TO.format(text(to.quoted)) if to else ""))
         tables = self.catalog.with_names(name for row in rows for name in (row[1], row[3]))
-        return [
-            (parent, ForeignKey(child, *map(json.loads, row[4:])))
-            for row in rows
-            if (parent := tables.get(row[:2])) and (child := tables.get(row[2:4]))
-        ]
+        found = []
+        for parent_schema, parent_name, schema, name, *columns in rows:
+            parent = tables.get((parent_schema, parent_name))
+            child = tables.get((schema, name))
+            if parent and child:
+                found.append((parent, ForeignKey(child, *map(json.loads, columns))))
+        return found
 
     def generated_columns(self, table: Table, rows: Sequence[Mapping[str, Any]]) -> list[str]:
         drawn = {oid for (oid,) in self.query(_SEQUENCES_DRAWN)}
