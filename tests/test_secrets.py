@@ -4,14 +4,18 @@ import random
 from contextlib import suppress
 
 import pytest
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.graph import StateGraph
 from sqlalchemy import create_engine
 
 from copilot_tools import (
     Outcome,
     Report,
     Task,
+    TaskState,
     make_task_tool,
+    run_trials,
     task_management_tool,
     task_workers,
     verify_state,
@@ -19,8 +23,9 @@ from copilot_tools import (
 )
 from copilot_tools.journal import Journal
 from copilot_tools.middleware import TaskQueueMiddleware
+from copilot_tools.respond import Response, WorkflowState
 from copilot_tools.testing import task_call, tool_call
-from copilot_tools.verify import ABSENT, Allow, Forbid, NewRecords, Require
+from copilot_tools.verify import ABSENT, Allow, Forbid, NewRecords, Require, replay
 from tests.helpers import DONE, NEXT, agent, write_files
 
 SECRET = "s3cret"
@@ -220,3 +225,38 @@ def test_a_check_that_returns_a_report_tells_the_model_no_value(thread):
     (task,) = graph.invoke({"tasks": ["Tidy"]}, thread)["tasks"]
     assert SECRET in task["result"]
     assert "token: deleted" in prompts[-1] and SECRET not in str(prompts)
+
+
+def call_an_api(*_):
+    raise ConnectionError(f"No answer from https://api.test/orders?page=2&api_key={SECRET}")
+
+
+def replayed(answer):
+    log = [AIMessage("", tool_calls=[{"name": "call_an_api", "args": {}, "id": "1"}]), *answer]
+    return replay(log, world={}, make_tools=lambda _: [call_an_api])
+
+
+def tried():
+    graph = StateGraph(TaskState).add_node("call", call_an_api).set_entry_point("call").compile()
+    return run_trials(lambda _: graph, {}, k=1, world={})
+
+
+def answered():
+    builder = StateGraph(WorkflowState).set_entry_point("answer")
+    Response("answer", payload=call_an_api).add_to(builder)
+    return builder.compile().invoke({})
+
+
+@pytest.mark.parametrize(
+    "run",
+    [
+        lambda: replayed([]),
+        lambda: replayed([ToolMessage("OK", tool_call_id="1")]),
+        lambda: verify_state(start={}, final={}, rules=[Require(call_an_api, "The API agrees.")]),
+        tried,
+        answered,
+    ],
+)
+def test_an_error_is_quoted_without_the_key_in_its_url(run):
+    shown = str(run())
+    assert "page=2&api_key=<secret>" in shown and SECRET not in shown

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 
 from .._langgraph.channels import state_channels
 from .._langgraph.graphs import Builder
-from .._services.wrapping import described
+from .._services.wrapping import described, without_keys
 from .._state import as_dict
 from .._steps import Steps, StepsNode, call
 from .javascript.expression import Expression
@@ -85,7 +85,7 @@ def add_step(
         except GraphBubbleUp:
             raise
         except Exception as error:
-            cause = cause_of(error)
+            cause = without_keys(cause_of(error))
             update = error.update if isinstance(error, StepFailed) else {}
             # An earlier Response no longer tells the whole story.
             result = None if on_failure else {"error": f'The step "{name}" failed: {cause}'}

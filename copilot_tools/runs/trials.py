@@ -18,7 +18,7 @@ from .._errors import SetupError
 from .._langgraph.graphs import Graph, bound_tools, needs_async
 from .._langgraph.interrupts import INTERRUPT_KEY
 from .._services.reading import read_error
-from .._services.wrapping import described
+from .._services.wrapping import described, without_keys
 from .._text import plural, printable, shorten
 from ..agent.modes import TOOL_NAME
 from ..verify.diff.differ import Difference, Kind
@@ -212,7 +212,7 @@ def _trial(invoke: Callable[..., Any], input: Any) -> Report:
         # These are no fault of the agent's, so they must not be scored.
         if isinstance(error, SetupError) or read_error(error).is_locked_out:
             raise
-        ending = f"raised {described(error)}"
+        ending = f"raised {without_keys(described(error))}"
     else:
         if state.get("verification") and not state.get(INTERRUPT_KEY):
             return Report.from_dict(state["verification"])

@@ -6,6 +6,7 @@ from itertools import islice
 from typing import Any
 
 from .._errors import SetupError
+from .._services.wrapping import without_keys
 from .diff.details import GITIGNORE, LEFT_OUT, SCHEMA, is_folder
 from .diff.differ import UNVERIFIED, Differ, Difference, Feedback, Kind, unverified
 from .diff.paths import Ignore, Path, Redact, Selector, Unordered, show_path
@@ -196,7 +197,16 @@ def build_report(
     for state in (start, spec.goal, final):
         redactor.learn(state)
     report = Report(differences, records, ignored, [*warnings, *notes], said)
-    return redacted(replace(report, is_of_folder=spec.in_folder), redactor)
+    return _without_keys(redacted(replace(report, is_of_folder=spec.in_folder), redactor))
+
+
+def _without_keys(report: Report) -> Report:
+    """A warning or a reason may quote an error, and with it a URL that holds a key."""
+    differences = [
+        replace(d, rule=without_keys(d.rule)) if d.rule else d for d in report.differences
+    ]
+    warnings = list(map(without_keys, report.warnings))
+    return replace(report, differences=differences, warnings=warnings)
 
 
 def _record_kinds(

@@ -14,6 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from langchain_core.messages import AIMessage, HumanMessage
 from pydantic import BaseModel
+from sqlalchemy import create_engine
 
 from copilot_tools import verify_state
 from copilot_tools.verify import ABSENT, Anything, NewRecords, OneOf
@@ -276,3 +277,13 @@ def test_one_wrong_row_among_very_many_alike():
     final = {key: {"to": "x", "at": key} for key in range(3000)} | {7: {"to": "y", "at": 7}}
     changes = NewRecords(*({"to": "x", "at": Anything()} for _ in final))
     assert changed({}, final, changes=changes) == [("wrong", (7, "to"))]
+
+
+def test_a_mapping_that_repeats_a_key_is_refused():
+    with create_engine("sqlite://").connect() as connection:
+        start, final = (
+            connection.exec_driver_sql(f"select {n} as id, 9 as id").mappings().one()
+            for n in (1, 2)
+        )
+    with pytest.raises(TypeError, match="has the key 'id' more than once"):
+        verify_state(start={"row": start}, final={"row": final})

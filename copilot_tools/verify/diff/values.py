@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections import OrderedDict, UserList, defaultdict, deque
+from collections import Counter, OrderedDict, UserList, defaultdict, deque
 from collections.abc import Mapping, Set
 from contextlib import suppress
 from contextvars import ContextVar, copy_context
@@ -165,6 +165,7 @@ def opened(value: Any, path: Path = ()) -> Any:
 def _container(value: Any, path: Path) -> Any:
     items: Any
     if isinstance(value, Mapping):
+        _refuse_repeated_keys(value, path)
         items = dict(value)
     else:
         items = Bag(sorted(value, key=repr)) if isinstance(value, Set) else list(value)
@@ -172,6 +173,18 @@ def _container(value: Any, path: Path) -> Any:
         return items
     order = {ORDER: list(with_plain_keys(items))} if isinstance(value, OrderedDict) else {}
     return with_details(items, _extras(value, container_data(value), path) | order)
+
+
+def _refuse_repeated_keys(value: Mapping[Any, Any], path: Path) -> None:
+    """A row of a join can have two columns of one name, and a dict would keep only the last."""
+    if isinstance(value, dict):
+        return
+    for key, count in Counter(iter(value)).items():
+        if count > 1:
+            raise TypeError(
+                f"Cannot compare the {type(value).__name__} at {show_path(path)}, which has the "
+                f"key {key!r} more than once. Give each value a name of its own."
+            )
 
 
 def _object(value: Any, path: Path) -> Any:
