@@ -1,4 +1,8 @@
-"""Choose what an agent that works a queue sees. The stored messages are never changed."""
+"""Choose what an agent that works a queue sees. The stored messages are never changed.
+
+A task that the model planned keeps the conversation. Finished tasks are left out of that 16 at a
+time, so that the provider's prompt cache holds in between. No prompt ends on an assistant message.
+"""
 
 import json
 from collections import defaultdict

@@ -1,4 +1,8 @@
-"""Tell an agent that needs an answer from one that has simply stopped."""
+"""Tell an agent that needs an answer from one that has simply stopped.
+
+A question has a question mark, or is an English request such as "please confirm". An offer such as
+"Shall I continue?" gets one reminder first, and "Anything else?" is no question.
+"""
 
 import re
 from collections.abc import Sequence

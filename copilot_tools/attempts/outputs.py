@@ -1,4 +1,8 @@
-"""A worker's structured result, as JSON data that any checkpointer can store."""
+"""A worker's structured result, as JSON data that any checkpointer can store.
+
+NaN, and whole numbers over 64 bits, become text. The keys `messages`, `tasks` and `current_task`
+belong to the graph, and are left out.
+"""
 
 import json
 from collections.abc import Mapping

@@ -1,4 +1,8 @@
-"""When a resumed graph runs a node again, first undo what that node wrote the last time."""
+"""When a resumed graph runs a node again, first undo what that node wrote the last time.
+
+The writes of a graph that the node has called stay, unless that has `checkpointer=False`, since
+that graph goes on from its own checkpoint.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager

@@ -1,4 +1,9 @@
-"""Give up on a worker that takes too long."""
+"""Give up on a worker that takes too long.
+
+An async worker is cancelled, and an agent can start no further call. Python cannot kill a thread,
+so a journal stops its statement and fences it off. On any other world it gets two seconds to end.
+The time of a check, a pause or a wait for another attempt's locks does not count.
+"""
 
 import time
 from collections.abc import Callable

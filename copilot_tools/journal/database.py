@@ -231,7 +231,7 @@ def refusals_named() -> Iterator[None]:
         cause = str(error.orig).partition("\n")[0]
         raise NotPermitted(
             f"The journal's role lacks a right: {cause}. It must be able to read the recorded "
-            "tables, and needs the grants in docs/journal.md. If it has those, call "
+            "tables, and needs the grants in docs/reference/journal.md. If it has those, call "
             "journal.install() again as the owner."
         ) from None
 

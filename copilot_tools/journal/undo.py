@@ -2,6 +2,10 @@
 
 The user's foreign keys and triggers stay in force, so undoing one row can change others. The undo
 is therefore recorded like any scope, and goes on in rounds until both together come to nothing.
+
+What triggers wrote is undone once. A trigger, a constraint or a missing grant that forbids the undo
+is a conflict, so undoing an insert needs the right to delete. In PostgreSQL, triggers run under the
+`search_path`, the time zone and the custom settings that the writer had set.
 """
 
 import re

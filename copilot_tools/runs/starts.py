@@ -1,4 +1,9 @@
-"""Record where a turn starts: anew, or from a turn that waits or that broke off."""
+"""Record where a turn starts: anew, or from a turn that waits or that broke off.
+
+What others change while a turn waits is left out of the next, unless the turn had changed the same
+value. After a crash or a pause, the next report covers both turns and all that came between. A turn
+whose report was raised, or shown in a pause, has been verified, so the next one starts anew.
+"""
 
 from collections.abc import Collection, Mapping
 from contextlib import suppress

@@ -1,4 +1,8 @@
-"""Stop a run in which a service turns away one task after another."""
+"""Stop a run in which a service turns away one task after another.
+
+Tasks are in a row if no other gets through, not even one that is still running. Each task that has
+met such an error alone raises the limit by one, so a few expired accounts stop no long queue.
+"""
 
 from .._services.reading import Kind, read_error
 

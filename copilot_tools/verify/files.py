@@ -1,4 +1,8 @@
-"""Read a state from a JSON or YAML file, a SQLite file or a folder."""
+"""Read a state from a JSON or YAML file, a SQLite file or a folder.
+
+Keys compare as text, and a composite key is `"1,2"`. Numbers keep all their digits. In YAML, `NO`,
+`0123` and dates stay text.
+"""
 
 from pathlib import Path
 from typing import Any

@@ -1,4 +1,9 @@
-"""Files of decisions, and which invoice in the ledger each answer in one was written for."""
+"""Files of decisions, and which invoice in the ledger each answer in one was written for.
+
+Any supplier, amount, currency or account beside an answer must agree with the ledger. A `source`
+alone will do only if no other invoice has been seen in that place. If an answer fits no invoice or
+several, none is applied.
+"""
 
 import re
 from collections import defaultdict

@@ -1,4 +1,9 @@
-"""An invoice is known by its content, and not by its file or row."""
+"""An invoice is known by its content, and not by its file or row.
+
+That is its supplier, number, date, currency, amounts, lines, VAT number, accounts and order, or all
+of an e-invoice's XML. In a file of another name, it is the same invoice if the run has more than
+half of those that first came with it, as when a file is renamed, split or merged.
+"""
 
 import hashlib
 import re

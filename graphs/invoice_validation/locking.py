@@ -1,4 +1,8 @@
-"""Nodes that hold the ledger's lock while they run, so that two batches take turns."""
+"""Nodes that hold the ledger's lock while they run, so that two batches take turns.
+
+Each is compared with all that the other has recorded. One that has waited two minutes raises
+`CannotRun`.
+"""
 
 import asyncio
 import time

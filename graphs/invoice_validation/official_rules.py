@@ -1,4 +1,10 @@
-"""The EN 16931 business rules, from the stylesheets that `factur-x` ships, run offline by Saxon."""
+"""The EN 16931 business rules, from the stylesheets that `factur-x` ships, run offline by Saxon.
+
+UBL gets the official stylesheet, and is held if it does not claim the standard or extends it. CII
+gets Factur-X's, of which only the `BR-*` rules count. MINIMUM, BASIC WL and EXTENDED are judged by
+their own profile. Saxon does not survive a fork, so a forked worker starts a fresh process for it,
+and its script needs `if __name__ == "__main__":`.
+"""
 
 import os
 import re

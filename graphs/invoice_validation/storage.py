@@ -1,4 +1,8 @@
-"""One batch at a time has a ledger: its lock, and the checkpointer that lives beside it."""
+"""One batch at a time has a ledger: its lock, and the checkpointer that lives beside it.
+
+A finished run deletes its checkpoints. On PostgreSQL, give the ledger a database of its own, since
+the journal puts a trigger on every table there.
+"""
 
 import sqlite3
 import sys

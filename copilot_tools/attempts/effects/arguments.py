@@ -1,4 +1,9 @@
-"""Store a call's arguments so that another process sends exactly what was checked."""
+"""Store a call's arguments so that another process sends exactly what was checked.
+
+They may be 90 levels deep. A time keeps its offset, and not its zone's name. A dataclass, a model,
+an enum, a path, a set or a tuple needs its annotation. A value that would not come back equal
+raises a `SetupError`.
+"""
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress

@@ -1,4 +1,10 @@
-"""Keep an attempt's exact row images while it holds no locks, and write them again afterwards."""
+"""Keep an attempt's exact row images while it holds no locks, and write them again afterwards.
+
+The user's triggers run again. Where the same rows cannot be had, as in an audit table that only
+takes inserts, those that the triggers make this time stand. The attempt fails if a trigger alters
+the value being written or needs several rows at once, if it has sent a `NOTIFY`, if a tool's
+transaction is still open, or if an excluded table's row refers to a new one.
+"""
 
 import json
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""What a tool is given in place of a DB-API connection, while an atomic attempt is running."""
+"""What a tool is given in place of a DB-API connection, while an atomic attempt is running.
+
+Results are read whole, also with `stream_results`. A connection from before the attempt loses its
+settings. A second engine joins the transaction if it has the same URL, and is otherwise refused
+once the attempt has written. So is an async driver's own connection.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

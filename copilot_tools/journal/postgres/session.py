@@ -2,6 +2,9 @@
 
 A savepoint is not a transaction, so this does by hand what a tool's commit would have done. It
 checks deferred constraints, ends `SET LOCAL`, and does what `ON COMMIT` asks for.
+
+The first write fixes the isolation level, and serializable attempts take turns. A `SET LOCAL`
+inside a function outlasts the tool's commit.
 """
 
 import re

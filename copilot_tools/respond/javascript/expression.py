@@ -1,4 +1,9 @@
-"""Evaluate one JavaScript expression in QuickJS, which has no files and no network."""
+"""Evaluate one JavaScript expression in QuickJS, which has no files and no network.
+
+Each megabyte of the variables that it reads gives it as much memory and time again. `urlEncode`
+escapes all but letters, digits and `-_.~`. `isoNow` and `isoToday` are in UTC. Asgard does not
+publish its own formats, so they may differ in detail.
+"""
 
 import json
 import re

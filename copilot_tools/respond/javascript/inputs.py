@@ -1,4 +1,12 @@
-"""Turn the variables that an expression reads into JSON, with no number changed on the way."""
+"""Turn the variables that an expression reads into JSON, with no number changed on the way.
+
+- A whole number past 2^53 is a `BigInt`, which cannot be mixed with plain numbers.
+- A `Decimal` that a float can hold is a number. A result with a rounding error takes Failure,
+  unless it is rounded with `toFixed`.
+- A decimal with more digits is an object that can be returned, put in a text or compared with
+  `===`. Arithmetic on it needs `parseFloat` or `toFixed`.
+- NaN and the infinities are themselves, and cannot be returned outside a text.
+"""
 
 import json
 import re

@@ -1,4 +1,8 @@
-"""The `http-request` processor."""
+"""The `http-request` processor.
+
+Redirects are not followed. If no whole reply came, `httpResponse` is `undefined`, even after an
+earlier request. Otherwise it has `statusCode`, `body` and `json`.
+"""
 
 import asyncio
 from collections.abc import Mapping

@@ -39,6 +39,18 @@ def load_workflow(
 ) -> WorkflowTool:
     """Load an `automation_tool` workflow as a tool. Its graph is `tool.graph`.
 
+    A config has a `value` or an `expression`. End an expression with `?? null` if it reads an
+    optional argument. A bare list of processors runs from top to bottom. Replies, and whatever a
+    step sets, are stored, even if they hold a token.
+
+    It differs from Asgard in these ways. `prevPayload` keeps the arguments after a request.
+    `prevMessage`, `prevBlobs`, `prevToolCalls`, `customChannelId` and `customMessageId` are
+    `undefined`. `history`, `historySize`, `xpathExtract` and `vecToStr` are not built in.
+
+    What cannot be run raises a `ValueError` that names it. That covers a processor that no entry
+    reaches, two links from one way out, an exit with a `handlingWorkflow`, and Push Message's
+    `message`, `template` and `flush`.
+
     Args:
         path: The YAML or JSON file.
         variables: Values for the file's `spec.variables`, which expressions read as `vars.NAME`.

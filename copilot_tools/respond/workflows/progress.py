@@ -1,4 +1,8 @@
-"""How far a run of a workflow file has got, and how a failure says so."""
+"""How far a run of a workflow file has got, and how a failure says so.
+
+A run has `failed` only if none of the user's processors ran, and no request left apart from an
+answered GET, HEAD or OPTIONS, or one that met a 429. In every other case it is `unknown`.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import Any

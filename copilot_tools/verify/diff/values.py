@@ -1,4 +1,14 @@
-"""What counts as data, and how any Python value is seen as dicts, lists and leaves."""
+"""What counts as data, and how any Python value is seen as dicts, lists and leaves.
+
+- Numbers compare by value, and NaN equals NaN. A tuple is a list. An enum is its value, as a key
+  too. The order of an `OrderedDict` counts.
+- Objects compare by their attributes, whatever their class. Functions and locks hold no data.
+- An attribute of a dict or list subclass, one that `__getstate__` leaves out, and data on a class
+  (under `<classes>`) must stay as they were. One that cannot be read must be ignored.
+- The private attributes of an installed library's classes are not compared, nor are attributes of
+  strings, numbers and keys.
+- Messages compare without their `id`, `response_metadata` and `usage_metadata`.
+"""
 
 import logging
 import threading

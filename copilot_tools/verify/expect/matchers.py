@@ -161,6 +161,9 @@ class OneOf(Expectation):
 class NewRecords(Expectation):
     """Matches a table or list as it started, plus exactly these records under any keys.
 
+    Each record is found by its literal fields. Records that differ only in a matcher are tried pair
+    by pair, which takes seconds for a thousand.
+
     Args:
         records: The new records. Name every field, except one that repeats the generated key.
         changes: What should change in the records that were there already.

@@ -1,4 +1,9 @@
-"""Keep the values at redacted paths out of reports, results, messages and checkpoints."""
+"""Keep the values at redacted paths out of reports, results, messages and checkpoints.
+
+A value of three or more characters is also hidden wherever else it turns up in what we write. Keys
+are shown. The user's own input, the model's and the tools' messages, and errors that are raised to
+the caller are left alone. In a snapshot, a copy under another path is stored as it is.
+"""
 
 import hashlib
 import json

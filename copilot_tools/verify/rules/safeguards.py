@@ -1,6 +1,10 @@
 """With no schema: refuse a `Forbid`, an `Only`, an `AtMost` or a `redact` that protects nothing.
 
 A slip in any other pattern makes the check stricter, and so shows in a failed report.
+
+A guard that matches nothing is refused if it nearly names a real key, if it covers only updates or
+deletes of something that is not there, or if it cannot match at all. If the real key appears only
+during the work, such a rule fails the report, and such a `redact` raises.
 """
 
 import re

@@ -31,6 +31,16 @@ class SqlWorld(World):
     A composite key is a tuple, and a table with no key is a list without order. A table
     that cannot be read in full raises `SetupError`, until you exclude it.
 
+    - `<schema>` has columns, constraints, indexes, triggers, policies and views. On PostgreSQL it
+      also has stored functions, extensions, owners and grants. It leaves out publications, custom
+      types, the definitions of partitions, and a column's collation or identity.
+    - Values compare as the driver gives them, so a year equals 365 days, and a boolean in SQLite is
+      0 or 1. A time that Python lacks, such as `infinity`, is text.
+    - In SQLite, an attached database's tables are `name.table`, and a search index is judged by its
+      rows. A database in memory needs `check_same_thread=False`, and as an engine `StaticPool`.
+    - In PostgreSQL, a table outside the first schema of the search path is `schema.table`. A
+      partition's rows are under its parent.
+
     Args:
         target: A SQLite file or connection, a database URL, or a SQLAlchemy engine.
         exclude: Tables not to read at all, such as a checkpointer's in the same database.

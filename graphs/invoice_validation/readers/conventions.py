@@ -1,4 +1,8 @@
-"""The decimal mark, and the order of day and month, are decided for a column and never a cell."""
+"""The decimal mark, and the order of day and month, are decided for a column and never a cell.
+
+All of the column's values decide, and then the columns like it. Dates with dots are day first.
+Where doubt remains, the run stops and names the option that settles it.
+"""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence

@@ -1,6 +1,9 @@
 """A DATEV posting batch (Buchungsstapel), whose rows are bookings between two accounts.
 
 It is turned into a table of documents, by the fields of the DATEV format.
+
+The supplier is the creditor's account number, which `--vendors` can list as `code`. Bookings
+against bank or cash accounts are payments. Reversals, blocks and direct debits are held.
 """
 
 import re

@@ -1,4 +1,9 @@
-"""Which of a table's documents are invoices, which are credit notes, and which are neither."""
+"""Which of a table's documents are invoices, which are credit notes, and which are neither.
+
+Beside bills, payments and sales are not listed, and get a note. With types, every sign is reversed
+if most invoices are negative. With none, a negative total is a credit note, and the run stops for
+`--sign` if most are negative. A debit with no type is held, since it may be a payment.
+"""
 
 import re
 from collections import Counter

@@ -1,4 +1,9 @@
-"""Invoices from a table, with one row for each invoice, or for each line or cost centre of one."""
+"""Invoices from a table, with one row for each invoice, or for each line or cost centre of one.
+
+The rows below an invoice that leave its supplier, number and date empty belong to it. Amounts are
+added up, but a total that stands beside each of its lines counts once. Where the sum is in doubt,
+the invoice is held. With no total column, the total is net + freight - discount + tax.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator

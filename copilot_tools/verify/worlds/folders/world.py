@@ -29,6 +29,14 @@ class FolderWorld(World):
 
     A binary file, or one of over 1 MB, is its size and a digest. Links are not followed.
 
+    Files' owners and times are not compared. What `ignore` covers is neither read nor stored. Old
+    texts are kept in memory, so after a resume in another process a changed file is still found,
+    but its old text is a placeholder.
+
+    A pattern keeps an ignored file watched only if it ends on that file or folder, so
+    `Forbid("**")` does not see `.env`. Ignore lists outside the folder are not read. A new folder
+    that ignores itself, such as `.pytest_cache`, must be in your own `.gitignore`.
+
     Args:
         target: The folder.
         gitignore: Leave out `.git`, and what the `.gitignore` files name when the folder is first
