@@ -40,9 +40,9 @@ def desk(tmp_path, monkeypatch):
 
 
 def test_the_invoice_commands_and_policy(monkeypatch, capsys):
-    Path("policy.toml").write_text(*blocks("invoices.md", "toml"))
+    Path("policy.toml").write_text(*blocks("reference/invoices.md", "toml"))
     monkeypatch.setattr("sys.stdin", io.StringIO("reviewer\nq\n"))
-    for arguments in commands("invoices.md", "validate-invoices"):
+    for arguments in commands("guides/invoices.md", "validate-invoices"):
         if "--answers" in arguments:
             book = openpyxl.load_workbook("held.xlsx")
             answer = {"decision": "rejected", "reviewer": "reviewer", "reason": "Not ours."}
@@ -53,14 +53,13 @@ def test_the_invoice_commands_and_policy(monkeypatch, capsys):
     assert "Not ours." in Path("april.html").read_text(encoding="utf-8")
 
 
-def test_the_production_commands(postgres, capsys):
+def test_the_production_command(postgres, capsys):
     local = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": "127.0.0.1:0"}
     with LocalCluster(n_workers=1, processes=False, **local) as cluster:
         servers = {"postgresql": postgres, "tcp": cluster.scheduler_address}
-        # The command with a scheduler goes first, while the ledger still leaves it work to do.
-        for arguments in reversed(commands("production.md", "validate-invoices")):
-            assert validate_invoices([servers.get(a.split(":")[0], a) for a in arguments]) == 0
-            assert "Ledger verified" in capsys.readouterr().out
+        (arguments,) = commands("reference/production.md", "validate-invoices")
+        assert validate_invoices([servers.get(a.split(":")[0], a) for a in arguments]) == 0
+    assert "Ledger verified" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("status", "exit_status"), [("refunded", 0), ("paid", 1)])
@@ -69,12 +68,12 @@ def test_the_verify_state_command(status, exit_status):
     execute("before.db", f"{table} insert into orders values (1, 'paid', 1)")
     execute("after.db", f"{table} insert into orders values (1, '{status}', 2)")
     Path("changes.yaml").write_text("orders: {1: {status: refunded}}")
-    assert verify_state_command(*commands("verification.md", "verify-state")) == exit_status
+    assert verify_state_command(*commands("guides/evaluation.md", "verify-state")) == exit_status
 
 
 @pytest.mark.parametrize(("amount", "passed"), [(500, True), (501, False)])
 def test_the_rules_file(amount, passed):
-    Path("rules.yaml").write_text(*blocks("rules.md", "yaml"))
+    Path("rules.yaml").write_text(*blocks("reference/rules.md", "yaml"))
     Path("checks.py").write_text("def adds_up(changes):\n    return True\n")
     start = {"orders": {1: {"status": "paid", "region": "north"}}, "refunds": {}}
     final = {

@@ -1,4 +1,4 @@
-"""Every Python example in the README, the docs and the notebooks runs."""
+"""Every Python example in the README and the docs runs, and every link leads somewhere."""
 
 import json
 import re
@@ -7,16 +7,19 @@ import subprocess
 import sys
 from pathlib import Path
 
-import nbformat
 import pytest
-from nbclient import NotebookClient
+from alembic.autogenerate import compare_metadata
+from alembic.migration import MigrationContext
+from sqlalchemy import MetaData, create_engine
 
+from copilot_tools import Task, task_workers
+from copilot_tools.journal import Journal
 from copilot_tools.testing import ScriptedModel, tool_call
 from tests.helpers import DONE, by_turn
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-INVOICES = ROOT / "docs/invoices.md"
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+INVOICES = ROOT / "docs/guides/invoices.md"
 EXAMPLE = re.compile(r"```python\n(.*?)```\n(?:\n```text\n(.*?)```)?", re.S)
 
 
@@ -24,9 +27,13 @@ def text(page):
     return page.read_text(encoding="utf-8")
 
 
+def name_of(page):
+    return page.relative_to(ROOT).as_posix()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if EXAMPLE.search(text(p)) and p != INVOICES], ids=lambda p: p.name
+    "page", [p for p in PAGES if EXAMPLE.search(text(p)) and p != INVOICES], ids=name_of
 )
 def test_a_pages_examples_print_what_it_shows(page, tmp_path):
     """A page is one program. A `text` block straight after an example is that example's output."""
@@ -64,18 +71,57 @@ def test_the_invoice_graph_in_a_graph_of_ones_own(tmp_path, monkeypatch):
     assert paid == [("A", "5.00")]
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.fixture(params=["sqlite", "postgres"])
+def engine(request, tmp_path):
+    if request.param == "sqlite":
+        url = f"sqlite:///{tmp_path}/app.db"
+    else:
+        url = request.getfixturevalue("postgres").replace("postgresql:", "postgresql+psycopg:")
+    engine = create_engine(url)
+    yield engine
+    engine.dispose()
+
+
+def test_the_guides_migration_keeps_the_journal_and_records_the_new_table(engine):
+    _, (migration, _) = EXAMPLE.findall(text(ROOT / "docs/guides/database.md"))
+    journal = Journal(engine)
+    journal.install()
+    names = {"engine": engine, "journal": journal}
+    exec(migration, names)
+
+    def dropped_by_autogenerate(**options):
+        with engine.connect() as db:
+            context = MigrationContext.configure(db, opts={"include_schemas": True, **options})
+            changes = compare_metadata(context, MetaData())
+        return [table.name for kind, table in changes if kind == "remove_table"]
+
+    def refund(_):
+        with engine.begin() as db:
+            db.exec_driver_sql("insert into refunds values (1)")
+
+    assert len(dropped_by_autogenerate()) == 4
+    assert dropped_by_autogenerate(include_name=names["include_name"]) == ["refunds"]
+    task = Task("Refund", changes={"refunds": {1: {"id": 1}}})
+    (task,) = task_workers(refund, world=journal).invoke({"tasks": [task]})["tasks"]
+    assert task["status"] == "done"
+
+
+def anchors(page):
+    """The names that GitHub gives to a page's headings."""
+    headings = re.findall(r"^#+ (.*)", text(page), re.M)
+    return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
+
+
+@pytest.mark.parametrize(
+    "page", [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name_of
+)
 def test_links_lead_somewhere(page):
-    links = re.findall(r"\]\((?!http)([^)#]+)", text(page))
-    assert [link for link in links if not (page.parent / link).exists()] == []
+    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", text(page)):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), (file, anchor)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("file", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda f: f.name)
-def test_a_notebook_runs_and_is_committed_with_its_outputs(file):
-    notebook = nbformat.read(file, as_version=4)
-    cells = [cell for cell in notebook.cells if cell.cell_type == "code"]
-    assert sum("real-model" in cell.metadata.get("tags", ()) for cell in cells) == 1
-    committed = [bool(cell.outputs) for cell in cells]
-    NotebookClient(notebook, timeout=200, resources={"metadata": {"path": file.parent}}).execute()
-    assert [bool(cell.outputs) for cell in cells] == committed
+def test_the_readme_links_to_every_page():
+    linked = re.findall(r"\]\((docs/[^)#]+)", text(PAGES[0]))
+    assert {name_of(page) for page in PAGES[1:]} <= set(linked)

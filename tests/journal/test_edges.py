@@ -307,7 +307,7 @@ def test_pruning_takes_whole_scopes_and_spares_unfinished_tasks(shop):
 @on_postgres
 def test_a_role_with_the_documented_grants_can_use_it(shop):
     role = f"app_{make_url(shop.url).database}"
-    page = (Path(__file__).parents[2] / "docs/journal.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs/reference/journal.md").read_text(encoding="utf-8")
     grants = page.partition("```sql\n")[2].partition("```")[0].replace(" app;", f" {role};")
     shop.elsewhere(f"""create role {role} login; {grants}
         grant all on all tables in schema public to {role};

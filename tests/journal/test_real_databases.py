@@ -28,7 +28,7 @@ from tests.journal.shop import (
 from tests.journal.test_approval import APPROVE, amounts
 from tests.journal.test_rules import refund, sql, sql_tool
 
-PAGE = (Path(__file__).parents[2] / "docs/journal.md").read_text(encoding="utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/reference/journal.md").read_text(encoding="utf-8")
 GRANTS = PAGE.partition("```sql\n")[2].partition("```")[0]
 
 
