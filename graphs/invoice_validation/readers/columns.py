@@ -111,7 +111,7 @@ class Headers:
         columns = {field: index for field, (_, index) in best.items()}
         _settle_amounts(columns, cells)
         columns.pop("balance", None)  # it may be this invoice's, or the whole account's
-        # A list of payments to make has only the day on which they are to be made.
+        # A list of payments has only their day. `doubtful_total` asks whether they were made.
         settled = header[columns["settled"]] if "settled" in columns else None
         if "date" not in columns and _key(settled) == "paymentdate":
             columns["date"] = columns.pop("settled")

@@ -1,6 +1,7 @@
 """Whether the column that was taken for the total is the total, and what is still due of it."""
 
 import re
+import shlex
 from collections.abc import Iterable
 from decimal import Decimal
 from typing import Any
@@ -24,9 +25,19 @@ def line_value(record: Record) -> Decimal | None:
 
 
 def doubtful_total(table: Table) -> list[Finding]:
-    """Why the figures that were taken for the table's totals may be something else."""
-    messages = (_may_be_net(table), _may_be_rates(table), _may_be_converted(table))
-    return [review("doubtful_total", message) for message in messages if message]
+    """Why the figures that were taken for the table's totals may not be what is owed."""
+    doubts = (_may_be_net, _may_be_rates, _may_be_converted, _may_be_paid)
+    return [review("doubtful_total", message) for doubt in doubts if (message := doubt(table))]
+
+
+def _may_be_paid(table: Table) -> str | None:
+    header = table.headers.get("date", "")
+    if "payment" not in header.lower() or "date" in table.chosen:
+        return None
+    return (
+        f"Its only date is under {header!r}, so it may have been paid. If it is still to pay, "
+        f"give --column {shlex.quote(f'date={header}')}."
+    )
 
 
 def _is_mostly(verdicts: Iterable[bool]) -> bool:

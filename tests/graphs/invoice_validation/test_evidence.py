@@ -129,6 +129,14 @@ def test_one_odd_remark_holds_only_its_own_row(command, remark):
     assert actions(document) == ["hold 5.00", "pay 6.00", "pay 7.00"]
 
 
+def test_a_list_of_payments_is_held_until_it_is_said_to_be_unpaid(command):
+    file = write("a.csv", "Supplier,Invoice,Payment date,Total", "A,1,2024-01-01,5")
+    document = command(file)
+    assert actions(document) == ["hold 5.00"]
+    assert "--column 'date=Payment date'" in document["invoices"][0]["findings"][0]["message"]
+    assert actions(command(file, "--column", "date=Payment date")) == ["pay 5.00"]
+
+
 def test_documents_that_are_no_bills(command):
     tables = [
         ["Supplier,Date,Total", "A,2024-01-01,5"],
