@@ -156,11 +156,11 @@ class Normaliser:
             if not self._is_ignored((table.label, row.key, column))
         }
 
-    def sign(self, rows: Rows, signer: Signer, is_asked: _RowTest) -> list[Item]:
+    def sign(self, rows: Rows, signer: Signer, is_shown_whole: _RowTest) -> list[Item]:
         """An item for each row. The signer learns the new keys, which calls may quote too."""
 
         def item(table: Table, row: Written) -> Item:
-            rest = self.rest(table, row) if is_asked(table, row) else {}
+            rest = self.rest(table, row) if is_shown_whole(table, row) else {}
             fields = {column: (value, value) for column, value in rest.items()}
             return signer.sign(
                 (table.label, row.key), {**fields, **self._fields(table, row, summary)}

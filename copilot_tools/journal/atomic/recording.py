@@ -186,11 +186,12 @@ class AtomicRecording(JournalRecording):
             written = list(store.entries_with_scopes(store.under(transaction.scope.path)))
             rows = net_rows(store, [entry for _, entry in written])
             normaliser = Normaliser(store, rows, [], signer.is_ignored, generated)
-            asked = {entry.table for path, entry in written if APPROVED in path}
-            items = normaliser.sign(rows, signer, lambda table, _: table in asked)
+            is_asked = any(APPROVED in path for path, _ in written)
+            # A plan shows whole rows, so whoever agrees to it agrees to all of their values.
+            items = normaliser.sign(rows, signer, is_shown_whole=lambda table, row: True)
             unshown = transaction.without_images(store)
             changes = record_changes(rows)
-            return PlannedRows(changes, items, normaliser.generated, bool(asked), unshown)
+            return PlannedRows(changes, items, normaliser.generated, is_asked, unshown)
 
         self.require_intact()
         planned: PlannedRows = self._read(read)

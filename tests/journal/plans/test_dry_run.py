@@ -77,20 +77,20 @@ def test_it_works_with_effects_alone():
     assert (statuses(desk.approve(2)), desk.sent) == (["current", "done"], [(2, 10)])
 
 
-def test_a_stale_plan_is_worked_again_and_commits_unasked_only_if_it_is_the_same(desk):
+@pytest.mark.parametrize("column", ["status", "note"])
+def test_a_plan_whose_row_has_moved_is_worked_again_and_needs_a_new_answer(desk, column):
     desk.graph(desk.worker(desk.refund))
     desk.start(1, 2)
-    desk.shop.elsewhere("update orders set note = 'rang' where id = 1")
-    desk.shop.elsewhere("update orders set status = 'shipped' where id = 2")
+    desk.shop.elsewhere(f"update orders set {column} = 'disputed' where id = 2")
     desk.runs.clear()
     seen = desk.control.tasks()[1]
     state = desk.approve(1, 2)
-    assert outcomes(state) == [("done", 0), ("current", 0)] and len(desk.runs) == 2
+    assert outcomes(state) == [("done", 0), ("current", 0)] and len(desk.runs) == 1
     assert (desk.shop.refunds(), desk.sent) == ([1], [(1, 10)])
-    assert "orders[2].status was changed by someone else" in description(state)
+    assert f"orders[2].{column} was changed by someone else" in description(state)
     with pytest.raises(ValueError, match="worked on since"):
         desk.control.approve([seen], by="late")
-    assert statuses(desk.approve(2)) == ["done", "done"] and len(desk.runs) == 2
+    assert statuses(desk.approve(2)) == ["done", "done"] and len(desk.runs) == 1
 
 
 def test_counters_and_ignored_columns_do_not_make_a_plan_stale(make_desk):

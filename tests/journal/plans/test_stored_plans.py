@@ -21,7 +21,7 @@ from tests.journal.shop import Shop
 from tests.servers import execute
 
 
-def test_they_are_shown_applied_and_known_again(url, tmp_path, monkeypatch):
+def test_they_are_shown_and_applied_unless_they_are_stale(url, tmp_path, monkeypatch):
     folder = Path(jobs.__file__).parent / "plans_1"
     kind = "sqlite" if "sqlite" in url else "postgres"
     shop = Shop(url, installs=False)
@@ -38,7 +38,9 @@ def test_they_are_shown_applied_and_known_again(url, tmp_path, monkeypatch):
             graph.invoke(None, config)
         control.approve(["2", "4"], by="ops")
         shop.elsewhere("update orders set note = 'stale' where id = 4")
+        assert statuses(graph.invoke(None, config)) == ["current", "done", "done", "current"]
+        control.approve(["4"], by="ops")
         assert statuses(graph.invoke(None, config)) == ["current", "done", "done", "done"]
-    assert (runs, shop.refunds()) == ([4], [2, 3, 4])
+    assert (runs, shop.refunds()) == ([4, 4], [2, 3, 4])  # once by each worker
     assert sorted(sent) == [Decimal("2.50"), Decimal("3.50"), Decimal("4.50")]
     shop.engine.dispose()
