@@ -13,11 +13,12 @@ from .._state import as_dict
 from .._steps import Steps, run_steps_beside
 from ..attempts import stops
 from ..attempts.calls import CallLog
+from ..attempts.doubts import doubt_in
 from ..attempts.effects.approval import rejection_of
 from ..attempts.effects.calls import dropped_note, lacking_note, with_shown
 from ..attempts.effects.held import HeldCalls
 from ..attempts.effects.scope import CallScope, Kind, current_scope
-from ..attempts.history import attempt_turns
+from ..attempts.history import Turn, attempt_turns
 from ..attempts.log import Event, Repeatable, entry, logged
 from ..attempts.observer import Observer, Seen, current_observer
 from ..attempts.store import LogStore
@@ -26,6 +27,7 @@ from ..tasks.state import has_lists
 from ..tasks.transitions import revoke
 from ..verify.diff.differ import Difference
 from ..verify.diff.values import ABSENT
+from ..verify.spec import Spec
 from .starts import Start
 from .turn_tasks import queue_in
 from .verifier import RunVerifier
@@ -64,24 +66,30 @@ def with_calls_made(
     records: Sequence[Any] = queue_in(state).records
     given_up = {task[name] for task in records if task["status"] in FAILED}
     calls = [c for c in scope.held.close() if "sent_inside" in c or c.get("task") not in given_up]
+    messages = state.get("messages")
+    turns = attempt_turns(messages if isinstance(messages, list) else [])
     return {
         **start,
         "calls": calls,
         "calls_of": scope.key,
         "outbox": node_namespace(config),  # a resume keeps it, and a fork does not
         "refusals": list(dict.fromkeys(scope.held.refusals))[:3],
-        "stopped": _why_stopped(state, seen),
+        "stopped": _why_stopped(turns, seen) or _doubt(turns, calls, scope.spec),
     }
 
 
-def _why_stopped(state: Mapping[str, Any], seen: Seen) -> str | None:
+def _why_stopped(turns: Sequence[Turn], seen: Seen) -> str | None:
     """Why the agent did not finish, if a limit, an error, a guardrail or a person stopped it."""
-    messages = state.get("messages")
-    turns = attempt_turns(messages if isinstance(messages, list) else [])
     veto = stops.veto_ending(turns)
     ending = seen.stop or (stops.reply_ending(turns[0].reply) if turns else None)
     ending = ending or (veto if veto and veto.kind == "stopped" else None)
     return ending.text if ending else None
+
+
+def _doubt(turns: Sequence[Turn], calls: Sequence[HeldCall], spec: Spec) -> str | None:
+    """Why an email may tell of work that was not done. Rules alone do not show that it was."""
+    are_of_tasks = all("from" in call or "task" in call for call in calls)
+    return None if are_of_tasks or spec.goal is not None else doubt_in(turns)
 
 
 @contextmanager

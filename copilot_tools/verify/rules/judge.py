@@ -89,6 +89,7 @@ class Judge:
         return any(
             change.op in rule.ops and self._fits(rule, change, in_doubt=False)
             for rule in self._rules.allowing(change.path)
+            if not rule.passes_over(change.path)
         )
 
     def counted(self, rule: PathRule, change: Change) -> list[Path]:
@@ -97,6 +98,8 @@ class Judge:
 
     def _parts(self, rule: PathRule, change: Change) -> list[Change]:
         """The change if the rule covers it, or else what the rule covers inside its values."""
+        if rule.passes_over(change.path):
+            return []
         text = path_text(change.path)
         if rule.selector.covers(text):
             return [change] if change.op in rule.ops else []

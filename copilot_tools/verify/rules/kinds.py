@@ -9,6 +9,7 @@ from typing import Any, TypeAlias, TypeVar
 
 from langchain_core.tools import BaseTool
 
+from ..._effects import EFFECTS
 from ..._errors import SetupError
 from ..._text import plural, shorten
 from ..diff.paths import Path, PathPattern, Selector, as_pattern, path_text
@@ -51,6 +52,15 @@ class PathRule(Rule):
         keys = self.selector.keys
         is_whole = self.selector.is_for_calls and keys[2:] == ["*"] and "*" not in keys[1]
         return keys[1] if is_whole else None
+
+    def passes_over(self, path: Path) -> bool:
+        """Whether `path` is of a call, and this rule has only a wildcard where it would be named.
+
+        Such a pattern was written for records. It must not allow a call, or count one as the work.
+        """
+        if path[:1] != (EFFECTS,) or self.selector.is_for_calls or self.selector.keys == ["**"]:
+            return False
+        return isinstance(self, Allow | AtLeast | Only)
 
     def for_folder(self) -> "PathRule":
         """This rule as it is read where the world is a folder."""

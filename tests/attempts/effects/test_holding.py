@@ -36,6 +36,7 @@ from copilot_tools.verify import (
     Forbid,
     NewRecords,
     Number,
+    Only,
     Regex,
     Require,
 )
@@ -89,7 +90,47 @@ def test_a_refusal_reaches_the_model_at_once(host, outside, run):
     assert len(errors) == 2
     assert all("allowed only to: call pay with {'customer': 1}" in text for text in errors)
     # An agent that has ended on a refusal may not have done its work.
-    assert outside.sent == ([("pay", 1, 500)] if host == "wrapper" else [])
+    assert outside.sent == [] and not job.is_done
+
+
+@on_each_host
+@pytest.mark.parametrize("is_expected", [False, True])
+def test_after_a_failed_call_only_expected_changes_let_an_email_go(host, outside, is_expected):
+    @tool
+    def water() -> str:
+        """Water the bed."""
+        raise Refused("That bed is someone else's.")
+
+    script = [tool_call("water"), mail(), "Watered!"]
+    changes = calls(mail=[{"to": "ann"}]) if is_expected else None
+    options = {"rules": [Allow(outside.mail)], "changes": changes, "max_attempts": 1}
+    job = Job(host, script, [outside.mail], [water, outside.mail], **options).start()
+    assert (job.is_done, bool(outside.sent)) == (is_expected, is_expected)
+    assert is_expected or "The last call of water failed" in job.result
+
+
+@on_each_host
+@pytest.mark.parametrize(
+    ("works", "allows_mail", "is_sent"),
+    [(True, True, True), (False, True, False), (True, False, False)],
+)
+def test_a_wildcard_for_records_neither_allows_a_call_nor_counts_it(
+    host, outside, works, allows_mail, is_sent
+):
+    beds = {"b1": {"owner": "ivy", "soil": "dry"}}
+
+    def water() -> str:
+        """Water the bed."""
+        beds["b1"]["soil"] = "wet"
+        return "Watered."
+
+    rules = [Allow("*"), Only("*", where={"owner": "ivy"}), AtLeast(1, "*")]
+    rules += [Allow(outside.mail)] * allows_mail
+    script = [*[tool_call("water")] * works, mail(), "Watered!"]
+    options = {"world": beds, "rules": rules, "max_attempts": 1}
+    job = Job(host, script, [outside.mail], [water, outside.mail], **options).start()
+    assert bool(outside.sent) is is_sent
+    assert works or not job.is_done
 
 
 @on_each_host
