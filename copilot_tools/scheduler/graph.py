@@ -263,7 +263,7 @@ def task_workers(
             attempt has passed its checks.
         repeatable: Your word that running the worker again does no harm, because it only reads,
             writes to the journal, calls effects, or is idempotent. A list gives that word for some
-            tools, or for some nodes of a graph by name. Nothing else is ever run a second time.
+            tools, or for some nodes of a graph by name. Nothing else is started again.
         max_attempts: A task that may be tried again fails after this many attempts. The default
             is 3, or the number in `retry_policy`.
         stop_on: Exceptions that are no fault of one task, such as a database that is down. They

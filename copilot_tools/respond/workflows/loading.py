@@ -47,8 +47,8 @@ def load_workflow(
     `prevMessage`, `prevBlobs`, `prevToolCalls`, `customChannelId` and `customMessageId` are
     `undefined`. `history`, `historySize`, `xpathExtract` and `vecToStr` are not built in.
 
-    What cannot be run raises a `ValueError` that names it. That covers a processor that no entry
-    reaches, two links from one way out, an exit with a `handlingWorkflow`, and Push Message's
+    What cannot be run raises a `ValueError` that names it. That covers a known processor that no
+    entry reaches, two links from one way out, an exit with a `handlingWorkflow`, and Push Message's
     `message`, `template` and `flush`.
 
     Args:
