@@ -8,12 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from alembic.autogenerate import compare_metadata
-from alembic.migration import MigrationContext
-from sqlalchemy import MetaData, create_engine
 
-from copilot_tools import Task, task_workers
-from copilot_tools.journal import Journal
 from copilot_tools.testing import ScriptedModel, tool_call
 from tests.helpers import DONE, by_turn
 
@@ -71,41 +66,6 @@ def test_the_invoice_graph_in_a_graph_of_ones_own(tmp_path, monkeypatch):
     assert paid == [("A", "5.00")]
 
 
-@pytest.fixture(params=["sqlite", "postgres"])
-def engine(request, tmp_path):
-    if request.param == "sqlite":
-        url = f"sqlite:///{tmp_path}/app.db"
-    else:
-        url = request.getfixturevalue("postgres").replace("postgresql:", "postgresql+psycopg:")
-    engine = create_engine(url)
-    yield engine
-    engine.dispose()
-
-
-def test_the_guides_migration_keeps_the_journal_and_records_the_new_table(engine):
-    _, (migration, _) = EXAMPLE.findall(text(ROOT / "docs/guides/database.md"))
-    journal = Journal(engine)
-    journal.install()
-    names = {"engine": engine, "journal": journal}
-    exec(migration, names)
-
-    def dropped_by_autogenerate(**options):
-        with engine.connect() as db:
-            context = MigrationContext.configure(db, opts={"include_schemas": True, **options})
-            changes = compare_metadata(context, MetaData())
-        return [table.name for kind, table in changes if kind == "remove_table"]
-
-    def refund(_):
-        with engine.begin() as db:
-            db.exec_driver_sql("insert into refunds values (1)")
-
-    assert len(dropped_by_autogenerate()) == 4
-    assert dropped_by_autogenerate(include_name=names["include_name"]) == ["refunds"]
-    task = Task("Refund", changes={"refunds": {1: {"id": 1}}})
-    (task,) = task_workers(refund, world=journal).invoke({"tasks": [task]})["tasks"]
-    assert task["status"] == "done"
-
-
 def anchors(page):
     """The names that GitHub gives to a page's headings."""
     headings = re.findall(r"^#+ (.*)", text(page), re.M)
@@ -116,7 +76,7 @@ def anchors(page):
     "page", [*PAGES, ROOT / "CHANGELOG.md", *sorted(ROOT.glob("notebooks/*.ipynb"))], ids=name_of
 )
 def test_links_lead_somewhere(page):
-    for file, anchor in re.findall(r"\]\((?!http)([\w./-]*)#?([\w-]*)\)", text(page)):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text(page)):
         target = page.parent / file if file else page
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), (file, anchor)

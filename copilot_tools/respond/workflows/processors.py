@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, TypeAlias
 
 from langgraph.errors import GraphBubbleUp
 
-from ..._services.wrapping import without_keys
 from ..._steps import Steps, call
 from ..data import read_json, write_json
 from ..javascript.expression import Expression
@@ -123,7 +122,7 @@ class ProcessorStep:
             "context": context | trace.variables,
             **_with_act(state, trace.act),
         }
-        return StepFailed(with_doubts(without_keys(cause), trace.act, earlier), update)
+        return StepFailed(with_doubts(cause, trace.act, earlier), update)
 
 
 def _with_act(state: RunState, act: Act | None) -> dict[str, Any]:
